@@ -1,0 +1,1 @@
+"""Video autoencoders in JAX and Flax."""
