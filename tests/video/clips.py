@@ -1,0 +1,49 @@
+"""Small media files made without jaxvae's writer, so that its reader is checked against something else."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+
+BARS = np.array([[r, g, b] for g in (191, 16) for r in (191, 16) for b in (191, 16)], np.uint8)
+
+
+def colour_bars(frames=2):
+    """`(frames, 16, 256, 3)`: eight upright bars, 32 pixels wide."""
+    return np.broadcast_to(np.repeat(BARS, 32, axis=0), (frames, 16, 256, 3))
+
+
+def bar_colours(frame):
+    return frame[8, 16::32].astype(int)
+
+
+def moving_pattern(frames, height, width):
+    """Smooth uint8 frames that differ from each other, and from their turns and mirror images."""
+    t, y, x = np.meshgrid(np.arange(frames), np.arange(height), np.arange(width), indexing="ij")
+    waves = [np.sin(x / 7 + t / 2), np.cos(y / 5 + t / 3), np.sin((x + 2 * y) / 11 - t / 4)]
+    return (127.5 + 100 * np.stack(waves, axis=-1)).astype(np.uint8)
+
+
+def make_video(path, frames, *, codec="libx264", pix_fmt="yuv444p", rate=25, times=None, prepare=None, **open_options):
+    """Encodes RGB arrays or `av.VideoFrame`s. `times` are in milliseconds; `prepare(container, stream)` runs first."""
+    frames = [f if isinstance(f, av.VideoFrame) else av.VideoFrame.from_ndarray(f.copy(), "rgb24") for f in frames]
+    with av.open(f"file:{path}", "w", **open_options) as container:
+        quality = {"qp": "0" if times is None else "1"}  # Lossless coding would leave the frames in order.
+        stream = container.add_stream(codec, rate=rate, options=quality if codec == "libx264" else {})
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt = frames[0].height, frames[0].width, pix_fmt
+        if times is not None:
+            encoder.time_base = Fraction(1, 1000)
+        if prepare is not None:
+            prepare(container, stream)
+        for index, frame in enumerate(frames):
+            if times is not None:
+                frame.pts, frame.time_base = times[index], Fraction(1, 1000)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+def largest_difference(a, b):
+    assert np.shape(a) == np.shape(b)
+    return np.abs(np.asarray(a, float) - np.asarray(b, float)).max()

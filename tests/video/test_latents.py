@@ -1,0 +1,94 @@
+import os
+import struct
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+from jaxvae.video import Clip, LatentReader
+from jaxvae.video._latents import LatentHeader, latent_writer
+
+# Written by release 0.1.0. Every later release must open it, so it is never regenerated.
+VERSION_1 = Path(__file__).parents[1] / "data" / "latents-v1.safetensors"
+CLIP = Clip(15, 21, Fraction(30000, 1001))
+LATENTS = np.arange(3 * 2 * 3 * 16, dtype=np.float32).reshape(3, 2, 3, 16) / 64 - 2
+
+
+def write(path, is_video=True):
+    with latent_writer(path, CLIP, family="wan2.1", model="demo", is_video=is_video) as append:
+        append(LATENTS[:1], 1)
+        append(LATENTS[1:], 7)
+    return path
+
+
+def test_a_version_1_file_opens():
+    reader = LatentReader(VERSION_1)
+    assert reader.header == LatentHeader(CLIP, 7, "wan2.1", "demo", (1, 3, 2, 3, 16))
+    np.testing.assert_array_equal(list(reader), LATENTS)
+
+
+@pytest.mark.parametrize("is_video", [True, False])
+def test_the_safetensors_library_reads_what_was_streamed(tmp_path, is_video):
+    path = write(tmp_path / "é 50%:.safetensors", is_video)
+    np.testing.assert_array_equal(load_file(path)["latents"], LATENTS[None] if is_video else LATENTS, strict=True)
+    np.testing.assert_array_equal(list(LatentReader(path)), LATENTS)
+    assert (LatentReader(path).header.clip, LatentReader(path).header.frames) == (CLIP, 7)
+
+
+def edited(path, tensors=None, **changes):
+    with safe_open(VERSION_1, "numpy") as file:
+        metadata = {key: value for key, value in (file.metadata() | changes).items() if value is not None}
+    save_file(tensors or {"latents": LATENTS[None]}, path, metadata)
+    return path
+
+
+def test_a_file_saved_by_the_library_opens_and_unknown_keys_are_ignored(tmp_path):
+    np.testing.assert_array_equal(list(LatentReader(edited(tmp_path / "z", caption="a cat"))), LATENTS)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"jaxvae_latents_version": "2"}, "version 2.*upgrade"),
+        ({"jaxvae_latents_version": None}, "not a latent file"),
+        ({"rate": None}, "lacks 'rate'"),
+        ({"rate": "1/0"}, "not a ratio"),
+        ({"rate": "-5"}, "positive ratio"),
+        ({"rate": "1e999999999"}, "not a valid latent file"),
+        ({"frames": "0"}, "claims 0 frames"),
+        ({"height": "100000"}, "over the limit"),
+        ({"tensors": {"latents": LATENTS.astype(np.float16)}}, "one float32 tensor"),
+        ({"tensors": {"latents": np.stack([LATENTS] * 2)}}, "one clip"),
+        ({"tensors": {"latents": LATENTS * np.nan}}, "NaN or infinite values in latent frame 0"),
+    ],
+)
+def test_bad_contents_are_named(tmp_path, changes, message):
+    with pytest.raises(ValueError, match=message):
+        list(LatentReader(edited(tmp_path / "z", **changes)))
+
+
+def test_every_truncation_is_refused(tmp_path):
+    path = write(tmp_path / "z")
+    for size in range(path.stat().st_size - 1, -1, -7):
+        os.truncate(path, size)
+        with pytest.raises(ValueError, match=r"truncated|not a latent file|empty"):
+            LatentReader(path)
+
+
+def test_a_huge_header_is_refused_unread(tmp_path):
+    (tmp_path / "z").write_bytes(struct.pack("<Q", 2**20 + 1) + b"{")
+    with pytest.raises(ValueError, match="header of 1048577 bytes, over the limit of 1048576"):
+        LatentReader(tmp_path / "z")
+
+
+@pytest.mark.parametrize(("latents", "message"), [(LATENTS * np.nan, "NaN"), (LATENTS[:, :1], "of one size")])
+def test_a_failed_write_keeps_the_old_file(tmp_path, latents, message):
+    before = write(tmp_path / "z").read_bytes()
+    writer = latent_writer(tmp_path / "z", CLIP, family="wan2.1", model="other", is_video=True)
+    with pytest.raises(ValueError, match=message), writer as append:
+        append(LATENTS, 9)
+        append(latents, 21)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]

@@ -1,0 +1,173 @@
+import errno
+import os
+import resource
+from contextlib import contextmanager
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+import pytest
+
+from jaxvae.video import Clip, VideoReader, _paths, video_writer, write_video
+from tests.video.clips import largest_difference, moving_pattern
+
+PATTERN = moving_pattern(6, 24, 40)
+OUTPUTS = ["a.mp4", "a.mkv", "a.webm", "a.png", "frames"]
+
+
+@pytest.fixture(params=["nameless", "hidden"])
+def either_draft(request, monkeypatch):
+    """Runs a test as it is, and as on a file system that has no nameless files."""
+    if request.param == "hidden":
+        monkeypatch.setattr(_paths, "_open_nameless", lambda folder: None)
+
+
+def contents(folder):
+    return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("size", [(24, 40), (23, 37), (1, 1)])
+@pytest.mark.parametrize(("name", "tolerance"), [("a.mp4", 4), ("a.MOV", 4), ("a.webm", 4), ("a.mkv", 0), ("a", 0)])
+def test_size_length_and_rate_are_kept(tmp_path, name, tolerance, size):
+    frames, rate = moving_pattern(6, *size), Fraction(30000, 1001)
+    with video_writer(tmp_path / name, Clip(*size, rate)) as write:
+        write(frames[:1])
+        write(frames[1:])
+    reader = VideoReader(tmp_path / name)
+    assert reader.clip == Clip(*size, rate if "." in name else 25)
+    assert np.abs(np.stack(list(reader)) - frames.astype(int)).mean() <= tolerance
+    assert os.listdir(tmp_path) == [name]
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("a.png", 0), ("a.jpg", 10)])
+def test_an_image_holds_one_frame(tmp_path, name, tolerance):
+    write_video(tmp_path / name, PATTERN[:1])
+    with pytest.raises(ValueError, match="only one frame"):
+        write_video(tmp_path / name, PATTERN[1:])
+    assert largest_difference(list(VideoReader(tmp_path / name)), PATTERN[:1]) <= tolerance
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.webm"])
+def test_the_matrix_and_range_are_tagged(tmp_path, name):
+    write_video(tmp_path / name, PATTERN)
+    with av.open(str(tmp_path / name)) as container:
+        frame = next(container.decode(video=0))
+    assert (frame.format.name, frame.colorspace, frame.color_range) == ("yuv420p", 1, 1)
+
+
+def test_pixel_aspect_and_hdr_tags_are_kept(tmp_path):
+    clip = Clip(24, 40, pixel_aspect=Fraction(4, 3), primaries=9, transfer=18)
+    with video_writer(tmp_path / "a.mp4", clip) as write:
+        write(PATTERN)
+    assert VideoReader(tmp_path / "a.mp4").clip == clip
+
+
+def test_floats_are_rounded_and_clamped(tmp_path):
+    write_video(tmp_path / "a.png", np.array([[[[-1, 0.003, 1], [-7, -0.003, 7]]]]))
+    assert next(iter(VideoReader(tmp_path / "a.png"))).tolist() == [[[0, 128, 255], [0, 127, 255]]]
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_non_finite_frames_are_an_error(tmp_path, value):
+    frames = np.zeros((3, 8, 8, 3), np.float32)
+    frames[2, 7, 7, 2] = value
+    with pytest.raises(ValueError, match="frame 2 holds NaN or infinite"):
+        write_video(tmp_path / "a.mp4", frames)
+    assert not contents(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "frames", "message"),
+    [
+        ("a.mp4", PATTERN[None], "no batch axis"),
+        ("a.mp4", PATTERN[:0], "no frames"),
+        ("a.mp4", PATTERN.astype(int), "uint8, or floats"),
+        ("a.doc", PATTERN, r"one of \.mp4"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, name, frames, message):
+    with pytest.raises(ValueError, match=message):
+        write_video(tmp_path / name, frames)
+    assert not contents(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", ["my clip.mp4", "été 夏.mp4", "12:30.mp4", "concat:a|b.mp4", "100%.mp4", "%03d.png", "*.png", "-", "%d:x"]
+)
+@pytest.mark.usefixtures("either_draft")
+def test_odd_paths_are_just_paths(tmp_path, monkeypatch, name):
+    folder = tmp_path / "a%d:b"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    write_video(name, PATTERN[:1])
+    assert os.listdir() == [name]
+    assert np.abs(np.stack(list(VideoReader(name))) - PATTERN[:1].astype(int)).mean() <= 4
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+@pytest.mark.usefixtures("either_draft")
+def test_ctrl_c_leaves_everything_as_it_was(tmp_path, name):
+    if "." in name:
+        (tmp_path / name).write_bytes(b"precious")
+    before = contents(tmp_path)
+    with pytest.raises(KeyboardInterrupt), video_writer(tmp_path / name, Clip(24, 40)) as write:
+        write(PATTERN[:1])
+        raise KeyboardInterrupt
+    assert contents(tmp_path) == before
+
+
+@contextmanager
+def room_for(size):
+    """Makes writes past `size` bytes fail, as they do on a full disk."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("share", [0.01, 0.5, 0.999])
+@pytest.mark.parametrize("name", OUTPUTS)
+@pytest.mark.usefixtures("either_draft")
+def test_a_full_disk_leaves_everything_as_it_was(tmp_path, name, share):
+    noise = np.random.default_rng(0).integers(0, 256, (1 if name == "a.png" else 3, 32, 32, 3), np.uint8)
+    write_video(tmp_path / name, noise)
+    size = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+    before, target = contents(tmp_path), tmp_path / (name if "." in name else "more")
+    with pytest.raises(OSError) as caught, room_for(int(size * share)):
+        write_video(target, noise)
+    assert (caught.value.errno, caught.value.filename) == (errno.EFBIG, str(target))
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.usefixtures("either_draft")
+def test_replacing_follows_a_link_and_keeps_the_mode(tmp_path):
+    (tmp_path / "real.mkv").touch(mode=0o600)
+    (tmp_path / "link.mkv").symlink_to("real.mkv")
+    write_video(tmp_path / "link.mkv", PATTERN)
+    assert (tmp_path / "link.mkv").is_symlink()
+    assert (tmp_path / "real.mkv").stat().st_mode & 0o777 == 0o600
+    assert VideoReader(tmp_path / "real.mkv").expected_frames == 6
+
+
+def test_a_folder_with_contents_is_never_replaced(tmp_path):
+    (tmp_path / "keep.txt").touch()
+    with pytest.raises(ValueError, match="not an empty folder"):
+        write_video(tmp_path, PATTERN)
+    with pytest.raises(FileNotFoundError, match="No such folder"):
+        write_video(tmp_path / "missing" / "a.mp4", PATTERN)
+    assert os.listdir(tmp_path) == ["keep.txt"]
+
+
+def test_the_input_is_recognised_under_any_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("a.png").touch()
+    Path("other.png").touch()
+    os.symlink("a.png", "soft.png")
+    os.link("a.png", "hard.png")
+    for source, target in [("a.png", tmp_path / "a.png"), ("a.png", "soft.png"), ("a.png", "hard.png"), (".", "a.png")]:
+        with pytest.raises(ValueError, match="would overwrite the input"):
+            _paths.check_distinct(Path(source), Path(target))
+    _paths.check_distinct(Path("a.png"), Path("other.png"))
