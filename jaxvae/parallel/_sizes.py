@@ -51,9 +51,14 @@ def strip_to(x: jax.Array, axis: int, size: int | None, argument: str = "size") 
     """The first `size` entries of `x` along `axis`; all of them for `None`."""
     if size is None or size == x.shape[axis]:
         return x
-    if not 0 <= size <= x.shape[axis]:
+    check_size(x.shape, axis, size, argument)
+    return lax.slice_in_dim(x, 0, size, axis=axis)
+
+
+def check_size(shape: Sequence[int], axis: int, size: int, argument: str) -> None:
+    """Refuses a true length that a dimension with filler cannot have."""
+    if not 0 <= size <= shape[axis]:
         raise ValueError(
-            f"{argument}={size}, but dimension {axis} has {x.shape[axis]} entries, filler included. "
+            f"{argument}={size}, but dimension {axis} has {shape[axis]} entries, filler included. "
             "Pass the length that the dimension had before it was split."
         )
-    return lax.slice_in_dim(x, 0, size, axis=axis)

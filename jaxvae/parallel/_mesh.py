@@ -1,0 +1,118 @@
+"""Saying where a whole array lies, in one way for `Auto` and `Explicit` mesh axes, inside `jit` and outside."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax import numpy as jnp
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+
+def concrete_mesh(mesh: Mesh | None) -> Mesh | None:
+    """`mesh`, or else the one of `jax.set_mesh`, whose devices can only be asked for outside a trace."""
+    if mesh is None and not is_tracing():
+        mesh = jax.sharding.get_mesh()
+    return None if mesh is None or mesh.empty else mesh
+
+
+def is_tracing() -> bool:
+    """Whether the caller is inside `jit`, `grad` or the like."""
+    try:
+        jax.sharding.get_mesh()
+    except ValueError:
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def entered(mesh: Mesh | AbstractMesh) -> Iterator[None]:
+    """Makes `mesh` the ambient mesh, whichever was before."""
+    if isinstance(mesh, Mesh) and not is_tracing():
+        with jax.set_mesh(mesh):
+            yield
+        return
+    ambient = jax.sharding.get_abstract_mesh()
+    if not ambient.empty and ambient.shape_tuple != mesh.shape_tuple:
+        raise ValueError(
+            f"mesh={dict(mesh.shape)} differs from the mesh that this trace runs under, {dict(ambient.shape)}. "
+            "Use one mesh within a jit, or make the call outside it."
+        )
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh if ambient.empty else ambient):
+        yield
+
+
+def run_on_mesh(body: Callable[..., jax.Array], arrays: Sequence[Any], mesh: Mesh | None) -> jax.Array:
+    """Calls `body(*arrays)` under `mesh`, else the ambient mesh, else the first array's, with the arrays on it."""
+    arrays = [x if isinstance(x, jax.Array) else jnp.asarray(check_dtype(np.asarray(x))) for x in arrays]
+    ambient, target = jax.sharding.get_abstract_mesh(), concrete_mesh(mesh)
+    with entered(target if target is not None else _home(arrays[0]) if ambient.empty else ambient):
+        if target is not None:
+            homes = (target, target.abstract_mesh, ambient if not ambient.empty else target)
+            arrays = [x if _home(x) in homes else replicate(x, target) for x in arrays]
+        return body(*arrays)
+
+
+def _home(x: jax.Array) -> Mesh | AbstractMesh:
+    """The mesh that `x` lies on, which may be empty."""
+    if isinstance(x, jax.core.Tracer) or not isinstance(x.sharding, NamedSharding):
+        return jax.typeof(x).sharding.mesh
+    return x.sharding.mesh
+
+
+def check_dtype(x: np.ndarray) -> np.ndarray:
+    """`x`, if a device can hold it without loss."""
+    if (narrowed := jax.dtypes.canonicalize_dtype(x.dtype)) != x.dtype:
+        raise ValueError(f"JAX would narrow x from {x.dtype} to {narrowed}. Convert it first, or set jax_enable_x64.")
+    return x
+
+
+def devices_along(names: tuple[str, ...], mesh: Mesh | AbstractMesh) -> int:
+    """How many ways the axes `names` of `mesh` split a whole array: 1 if there is no mesh."""
+    if mesh.empty:
+        return 1
+    if len(set(names)) != len(names) or not set(names) <= set(mesh.axis_names):
+        raise ValueError(f"axis_name={names} must name distinct axes of the mesh, which has {mesh.axis_names}.")
+    if set(names) & set(mesh.manual_axes):
+        raise ValueError(
+            f"axis_name={names} is already taken by an enclosing shard_map, and this function takes whole arrays. "
+            "On one device's block, use scatter, gather or all_to_all."
+        )
+    return math.prod(mesh.shape[name] for name in names)
+
+
+def replicate(x: Any, mesh: Mesh | None) -> Any:
+    """`x` on every device of `mesh`, or of the ambient mesh; `x` itself if there is none."""
+    if (mesh := concrete_mesh(mesh)) is not None:
+        return jax.device_put(x, NamedSharding(mesh, PartitionSpec()))
+    if jax.sharding.get_abstract_mesh().empty:
+        return x
+    return lay(x, dict.fromkeys(range(x.ndim), ()))
+
+
+def lay(x: jax.Array, dimensions: Mapping[int, tuple[str, ...]]) -> jax.Array:
+    """Splits some dimensions over the ambient mesh's axes, `()` meaning whole. The others stay as they are."""
+    mesh = jax.sharding.get_abstract_mesh()
+
+    def among(names: Any, axes: tuple[str, ...]) -> tuple[str, ...] | None:
+        return tuple(name for name in ((names,) if isinstance(names, str) else names or ()) if name in axes) or None
+
+    if mesh.explicit_axes:
+        unclaimed = tuple(set(mesh.explicit_axes).difference(*dimensions.values()))
+        spec = [
+            among(dimensions[index], mesh.explicit_axes) if index in dimensions else among(names, unclaimed)
+            for index, names in enumerate(jax.typeof(x).sharding.spec)
+        ]
+        x = jax.sharding.reshard(x, PartitionSpec(*spec))
+    # Beside an Explicit split, JAX closes a constraint's open dimensions, so one that adds nothing is left out.
+    claimed = set().union(*dimensions.values())
+    if mesh.auto_axes and not (claimed and claimed <= set(mesh.explicit_axes)):
+        spec = [
+            among(dimensions[index], mesh.auto_axes) if index in dimensions else PartitionSpec.UNCONSTRAINED
+            for index in range(x.ndim)
+        ]
+        x = lax.with_sharding_constraint(x, PartitionSpec(*spec))
+    return x
