@@ -1,0 +1,32 @@
+"""The error that a bad checkpoint raises, and the limits on what is parsed."""
+
+from collections.abc import Iterable
+
+# Safetensors headers, pickles, zip directories and JSON files describe tensors; they hold none. The largest all-in-one
+# checkpoints need a megabyte or two.
+MAX_HEADER_BYTES = 16 * 2**20
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, unsafe, or not a supported VAE."""
+
+
+def check_header_size(size: int, what: str) -> None:
+    """Refuses a header of `size` bytes before it is read."""
+    if size > MAX_HEADER_BYTES:
+        raise CheckpointError(
+            f"{what} takes {size:,} bytes, over the limit of {MAX_HEADER_BYTES // 2**20} MiB. "
+            "The file is probably damaged: download it again."
+        )
+
+
+def truncated(path: object, evidence: str) -> CheckpointError:
+    """The error for a file whose parts do not fit together, most often after an interrupted download."""
+    return CheckpointError(f"{path} is truncated or damaged ({evidence}). Download it again.")
+
+
+def listing(items: Iterable[str], most: int = 12) -> str:
+    """Joins the first few items for a message, and counts the rest."""
+    items = list(items)
+    shown = ", ".join(items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most} more"

@@ -1,0 +1,112 @@
+"""The two places that hold a model's files, behind one interface: a local folder, and a repository on the Hub."""
+
+import os
+from pathlib import Path
+from typing import Protocol
+
+from jaxvae.checkpoints._errors import CheckpointError
+
+
+class Store(Protocol):
+    """Files by relative name, such as "vae/config.json"."""
+
+    label: str
+    is_local: bool
+
+    def find(self, name: str) -> Path | None:
+        """The file's path on this machine, fetching it if need be; None if the store lacks it."""
+
+    def names(self, folder: str) -> list[str]:
+        """The names of the files in a folder."""
+
+    def missing(self, explanation: str) -> FileNotFoundError:
+        """The error for something that was not found here."""
+
+
+class Folder:
+    """A folder on this machine."""
+
+    is_local = True
+
+    def __init__(self, root: Path) -> None:
+        self.root, self.label = root, str(root)
+
+    def find(self, name: str) -> Path | None:
+        path = self.root / name
+        return path if os.path.isfile(path) else None
+
+    def names(self, folder: str) -> list[str]:
+        paths = (self.root / folder).glob("*")
+        return sorted(f"{folder}/{path.name}".lstrip("/") for path in paths if path.is_file())
+
+    def missing(self, explanation: str) -> FileNotFoundError:
+        return FileNotFoundError(f"{self.label} {explanation}")
+
+
+class HubRepository:
+    """A model repository. Files are asked for one by one, so only the VAE's are ever downloaded."""
+
+    is_local = False
+
+    def __init__(self, repo_id: str, revision: str | None) -> None:
+        self.label = repo_id
+        self._revision = revision
+        self._failure: Exception | None = None  # once the Hub has not answered, only the cache is consulted
+
+    def find(self, name: str) -> Path | None:
+        import huggingface_hub  # slow to import, and local files do not need it
+        from huggingface_hub import errors
+
+        try:
+            found = huggingface_hub.hf_hub_download(
+                self.label, name, revision=self._revision, local_files_only=self._failure is not None
+            )
+        except errors.LocalEntryNotFoundError as error:
+            self._failure = self._failure or error
+            return None
+        except errors.EntryNotFoundError:
+            return None
+        except errors.GatedRepoError as error:
+            raise CheckpointError(
+                f"{self.label} is gated. Accept its terms on the Hub, then run `hf auth login` or set HF_TOKEN."
+            ) from error
+        except errors.RepositoryNotFoundError as error:
+            raise self.missing(
+                "is neither a local path nor a repository on the Hub. "
+                "If it is private, run `hf auth login` or set HF_TOKEN."
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise self.missing(f"has no revision {self._revision!r} on the Hub.") from error
+
+        # The cache keeps it as snapshots/COMMIT/name. Later files come from the same commit, even if the branch moves.
+        self._revision = Path(found).parents[name.count("/")].name
+        return Path(found)
+
+    def names(self, folder: str) -> list[str]:
+        import huggingface_hub
+
+        try:
+            if self._failure is None:
+                names = huggingface_hub.list_repo_files(self.label, revision=self._revision)
+                return sorted(name for name in names if name.rpartition("/")[0] == folder)
+        except Exception as error:  # the HTTP library's errors differ between versions; `missing` reports this one
+            self._failure = error
+        return self._cached_names(folder)
+
+    def _cached_names(self, folder: str) -> list[str]:
+        from huggingface_hub import constants
+
+        cache = Path(constants.HF_HUB_CACHE) / f"models--{self.label.replace('/', '--')}"
+        revision = self._revision or "main"
+        reference = cache / "refs" / revision
+        commit = reference.read_text().strip() if reference.is_file() else revision
+        return Folder(cache / "snapshots" / commit).names(folder)
+
+    def missing(self, explanation: str) -> FileNotFoundError:
+        if self._failure is None:
+            return FileNotFoundError(f"{self.label} {explanation}")
+        cause = str(self._failure.__cause__ or self._failure).strip().partition("\n")[0]
+        return FileNotFoundError(
+            f"{self.label} is not a local path, its VAE is not in the cache, and the Hub did not give it ({cause}). "
+            "Check the name, the connection and HF_HUB_OFFLINE."
+        )

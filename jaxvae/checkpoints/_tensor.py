@@ -1,0 +1,61 @@
+"""Tensors that are known by shape, and read only when their values are needed."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jaxvae.checkpoints._errors import CheckpointError
+
+FLOAT_DTYPES = ("float32", "float16", "bfloat16", "float64")
+
+
+@dataclasses.dataclass(frozen=True)
+class LazyTensor:
+    """A tensor in a file. Each `np.asarray(tensor)` reads it afresh, so nothing stays in memory.
+
+    Attributes:
+        shape: its shape, in PyTorch's layout.
+        dtype: the name of its dtype. An all-in-one file may hold some that NumPy lacks.
+        read: returns its values, in any shape of the right size.
+        name: what the file calls it, for messages.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[], np.ndarray]
+    name: str = ""
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.read().reshape(self.shape), dtype)
+
+
+Tensors = Mapping[str, LazyTensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """Everything that a weights file holds: tensors by name, and the text that safetensors keeps beside them."""
+
+    tensors: Tensors
+    metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+class PinnedFile:
+    """A file that is opened once for each tensor, and must stay the same file meanwhile."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.size = path.stat().st_size
+        self._stamp = self._current_stamp()
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = self.path.stat()
+        return status.st_size, status.st_mtime_ns
+
+    def check_unchanged(self) -> None:
+        """Keeps a load from mixing two checkpoints when a training run saves over the one being read."""
+        if self._current_stamp() != self._stamp:
+            raise CheckpointError(f"{self.path} changed while it was being loaded. Load it again.")
