@@ -47,9 +47,12 @@ def _wan_common(shapes: Shapes, widths: list[int], depth: int, downsamplers: lis
 def _wan_flat(shapes: Shapes) -> Config:
     """The encoder is one list: a stage's residual blocks, its downsampler, the next stage's blocks, and so on."""
     downsamplers = indices(shapes.tensors, "encoder.down_blocks.{i}.resample")
-    widths = [shapes.outputs(f"encoder.down_blocks.{first}.conv1") for first in (0, *(i + 1 for i in downsamplers))]
-    depth = downsamplers[0] if downsamplers else shapes.count("encoder.down_blocks")
-    return _wan_common(shapes, widths, depth, [f"encoder.down_blocks.{i}" for i in downsamplers])
+    firsts = (0, *(i + 1 for i in downsamplers))
+    widths = [shapes.outputs(f"encoder.down_blocks.{first}.conv1") for first in firsts]
+    depth = sum(i >= firsts[-1] for i in indices(shapes.tensors, "encoder.down_blocks.{i}.conv1"))
+    attending = [i for i, first in enumerate(firsts) if shapes.has(f"encoder.down_blocks.{first + 1}.to_qkv")]
+    common = _wan_common(shapes, widths, depth, [f"encoder.down_blocks.{i}" for i in downsamplers])
+    return common | {"attn_scales": [0.5**i for i in attending]}
 
 
 def _qwen_image(shapes: Shapes) -> Config:

@@ -19,7 +19,7 @@ _UNUSED_NAMES = frozenset(
 # In each table, the first pattern that is found in any name decides.
 _OTHER_MODELS = {
     r"lora[._]|\.hada_w|\.lokr_": "a LoRA's weights",
-    r"diffusion_model\.|(transformer|double|single|joint|input)_blocks\.|time_embed|patch_embed": (
+    r"diffusion_model\.|(transformer|double|single|joint|input)_blocks\.|time_embed|patch_embed|self_attn\.q\.": (
         "a diffusion model's weights"
     ),
     r"text_model\.|embed_tokens|token_embedding|SelfAttention": "a text encoder's weights",
@@ -32,7 +32,6 @@ _UNSUPPORTED_VAES = {
     r"per_channel_scale|^encoder\.down_blocks\.\d+\.(conv_out\.conv1|conv1\.conv)\.": (
         "the VAE of LTX-Video 0.9.0 or 0.9.1 (0.9.5 and later are supported)"
     ),
-    r"^encoder\.(down_blocks|downsamples)\.\d+\.to_qkv": "a Wan VAE with attention in its stages (attn_scales)",
 }
 _ARCHITECTURES = {
     r"\.to_qkv\.|^decoder\.middle\.": "wan",

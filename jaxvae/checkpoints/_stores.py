@@ -87,7 +87,7 @@ class HubRepository:
 
         try:
             if self._failure is None:
-                names = huggingface_hub.list_repo_files(self.label, revision=self._revision)
+                names = huggingface_hub.HfApi().list_repo_files(self.label, revision=self._revision)
                 return sorted(name for name in names if name.rpartition("/")[0] == folder)
         except Exception as error:  # the HTTP library's errors differ between versions; `missing` reports this one
             self._failure = error
