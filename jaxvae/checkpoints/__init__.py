@@ -1,1 +1,5 @@
 """Loading and saving checkpoints."""
+
+from jaxvae.checkpoints._torch import from_torch
+
+__all__ = ["from_torch"]

@@ -1,0 +1,70 @@
+"""A model's configuration, in diffusers' terms."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+
+class Config(Mapping[str, Any]):
+    """A frozen, hashable mapping whose fields can also be read as attributes. Lists become tuples."""
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        self._fields = {name: _freeze(value) for name, value in fields.items()}
+        self._hash = hash(frozenset(self._fields.items()))
+
+    @classmethod
+    def complete(
+        cls,
+        given: Mapping[str, Any],
+        class_name: str,
+        defaults: Mapping[str, Any],
+        fixed: Mapping[str, Any],
+        ignored: frozenset[str],
+    ) -> "Config":
+        """Fills in `defaults`, and refuses what might change the arithmetic without our knowing how.
+
+        `fixed` fields are supported at one value only; `ignored` ones have no effect in diffusers and are dropped.
+        """
+        fields = {name: value for name, value in given.items() if not name.startswith("_") and name not in ignored}
+        if unknown := sorted(fields.keys() - defaults.keys() - fixed.keys()):
+            raise ValueError(
+                f"The config of this {class_name} has fields that jaxvae does not know: "
+                f"{ {name: fields[name] for name in unknown} }. They may change the result, so they are not ignored; "
+                "remove them from the config if you know that they do not."
+            )
+        for name, value in fixed.items():
+            if _freeze(fields.get(name, value)) != _freeze(value):
+                raise ValueError(
+                    f"This {class_name} is an unsupported variant: it has {name}={fields[name]!r}, and jaxvae "
+                    f"implements only {name}={value!r}."
+                )
+        return cls({"_class_name": class_name, **defaults, **fixed, **fields})
+
+    def __getitem__(self, name: str) -> Any:
+        return self._fields[name]
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self.__dict__["_fields"][name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Config, (self._fields,)
+
+    def __repr__(self) -> str:
+        return f"Config({self._fields})"
+
+
+def _freeze(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return Config(value)
+    return tuple(map(_freeze, value)) if isinstance(value, list | tuple) else value

@@ -1,0 +1,25 @@
+"""What an encoder returns."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Posterior:
+    """A diagonal Gaussian over raw latents, channels-last. `logvar` is clamped to [-30, 20], as in diffusers."""
+
+    mean: jax.Array
+    logvar: jax.Array
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        """Draws latents. The same key gives the same noise on any mesh."""
+        noise = jax.random.normal(key, self.mean.shape, jnp.float32)
+        return (self.mean + jnp.exp(0.5 * self.logvar.astype(jnp.float32)) * noise).astype(self.mean.dtype)
+
+    def kl(self) -> jax.Array:
+        """Each sample's divergence from the standard normal, summed over its latents: (batch,), in float32."""
+        mean, logvar = self.mean.astype(jnp.float32), self.logvar.astype(jnp.float32)
+        return 0.5 * (mean * mean + jnp.exp(logvar) - 1 - logvar).sum(tuple(range(1, mean.ndim)))

@@ -1,0 +1,215 @@
+"""Convolutions of any geometry, on one device or split over a mesh."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from jaxvae.kernels.conv.problem import Weights
+from jaxvae.nn._layer import FusedLayer, Opening, Signal, State, Step, check_channels
+from jaxvae.nn._norm import RMSNorm
+from jaxvae.parallel._conv import convolve
+from jaxvae.parallel._window import Window
+
+Ints = int | Sequence[int]
+PaddingLike = str | int | Sequence[int | Sequence[int]]
+
+_LECUN_NORMAL = nnx.initializers.lecun_normal()
+
+
+class Conv(FusedLayer):
+    """A 2-D or 3-D convolution, with `.kernel` and `.bias` laid out as in `nnx.Conv`.
+
+    A 2-D one takes images, or videos frame by frame. Under a mesh, each device convolves its own block and fetches
+    the rows, columns and frames that it lacks from whichever devices hold them.
+
+    Args:
+        in_features, out_features: Channels.
+        kernel_size: (height, width) or (time, height, width).
+        strides, kernel_dilation: One number, or one for each dimension of the kernel.
+        padding: "SAME", "VALID", one number, or for each dimension a number or a pair (before, after).
+        feature_group_count: Groups of channels that are convolved apart.
+        padding_mode: "zeros", "replicate" or "reflect", as in PyTorch; or one for each dimension.
+        upsample: Repeat every row and column first. The repeat is folded into the kernel, which must be 3x3 in
+            space, with stride 1 and a border of 1 that is not reflected.
+        dtype: Of the arithmetic's operands and the result; by default the input's. Sums are taken in float32.
+        precision: As in `jax.lax`; by default what `jax.default_matmul_precision` says.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: Sequence[int],
+        strides: Ints = 1,
+        *,
+        padding: PaddingLike = "SAME",
+        kernel_dilation: Ints = 1,
+        feature_group_count: int = 1,
+        padding_mode: str | Sequence[str] = "zeros",
+        upsample: bool = False,
+        use_bias: bool = True,
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        precision: Any = None,
+        kernel_init: nnx.Initializer = _LECUN_NORMAL,
+        bias_init: nnx.Initializer = nnx.initializers.zeros,
+        rngs: nnx.Rngs,
+    ) -> None:
+        if not isinstance(kernel_size, Sequence) or len(kernel_size) not in (2, 3):
+            raise ValueError(f"kernel_size={kernel_size!r} must be (height, width) or (time, height, width).")
+        if feature_group_count < 1 or in_features % feature_group_count or out_features % feature_group_count:
+            raise ValueError(
+                f"feature_group_count={feature_group_count} must divide in_features={in_features} "
+                f"and out_features={out_features}."
+            )
+        rank = len(kernel_size)
+        pairs = _each("padding", padding, rank)
+        self._same = tuple(pair == "SAME" for pair in ("VALID",) * (3 - rank) + pairs)
+        geometry = (
+            kernel_size,
+            _each("strides", strides, rank),
+            _each("kernel_dilation", kernel_dilation, rank),
+            map(_pair, pairs),
+            _each("padding_mode", padding_mode, rank),
+        )
+        self._windows = (Window(),) * (3 - rank) + tuple(Window(*fields) for fields in zip(*geometry, strict=True))
+        self.in_features, self.out_features, self.kernel_size = in_features, out_features, tuple(kernel_size)
+        self.feature_group_count, self.upsample = feature_group_count, upsample
+        self.dtype, self.precision = dtype, precision
+        if upsample:
+            self._check_foldable()
+        shape = (*kernel_size, in_features // feature_group_count, out_features)
+        self.kernel = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
+        self.bias = nnx.Param(bias_init(rngs.params(), (out_features,), param_dtype)) if use_bias else None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if len(self.kernel_size) == 3 and x.ndim != 5:
+            raise ValueError(f"A 3-D convolution takes (batch, time, height, width, channels), but got {x.shape}.")
+        return super().__call__(x)
+
+    def _fused(
+        self,
+        signal: Signal,
+        state: State,
+        step: Step,
+        following: Opening,
+        residual: jax.Array | None,
+        norm: RMSNorm | None = None,
+    ) -> tuple[Signal, State]:
+        normed = norm is not None and signal.activated is not None
+        x = signal.activated if normed else signal.raw
+        assert x is not None
+        check_channels(self, x, self.in_features)
+        x = x.astype(self.dtype or (x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else self.kernel.dtype))
+        windows, after = self._windows_for(x.shape[1:4]), following.norm
+        if not (step.first and step.last):
+            self._check_streams()
+        weights = Weights(
+            self.kernel[...] if len(self.kernel_size) == 3 else self.kernel[...][None],
+            None if self.bias is None else self.bias[...],
+            None if norm is None else norm._gain,
+            None if after is None else after._gain,
+        )
+        raw, activated, state = convolve(
+            x,
+            weights,
+            windows,
+            history=state,
+            last=step.last,
+            residual=residual,
+            groups=self.feature_group_count,
+            upsample=self.upsample,
+            norm=None if norm is None else norm._norm,
+            normed=normed,
+            next_norm=None if after is None else after._norm,
+            keep_raw=following.needs_raw,
+            precision=self.precision or jax.config.jax_default_matmul_precision,
+        )
+        return Signal(raw, activated), state
+
+    def _windows_for(self, sizes: Sequence[int]) -> tuple[Window, Window, Window]:
+        def resolve(window: Window, size: int) -> Window:
+            (padding,) = lax.padtype_to_pads([size], [window.reach], [window.stride], "SAME")
+            return dataclasses.replace(window, padding=(int(padding[0]), int(padding[1])))
+
+        windows = zip(self._windows, sizes, self._same, strict=True)
+        time, rows, columns = (resolve(window, size) if same else window for window, size, same in windows)
+        return time, rows, columns
+
+    def _check_foldable(self) -> None:
+        foldable = [Window(3, padding=(1, 1), mode=mode) for mode in ("zeros", "replicate")]
+        if self.feature_group_count > 1 or any(window not in foldable for window in self._windows_for((1, 1, 1))[1:]):
+            raise ValueError(
+                "upsample=True needs an ungrouped kernel of 3x3 in space, with stride 1 and a border of one zero or "
+                f"replicated pixel, but got {self._windows[1:]}. Put an Upsample layer before the convolution instead."
+            )
+
+    def _check_streams(self) -> None:
+        time = self._windows[0]
+        if time.stride > time.reach or (time.stride > 1 and self._same[0]) or (time.mode == "reflect" and time.reach > 1):
+            raise ValueError(
+                f"A convolution with {time} along time cannot take a clip in chunks: the stride must not exceed the "
+                "kernel, and the padding must be explicit and not reflected. Give it the whole clip."
+            )
+
+
+class CausalConv(Conv):
+    """A 3-D convolution in which no frame sees a later one: all the padding in time goes in front.
+
+    With a kernel of 3 and the frames `a b c d` in two chunks, the state holds the frames left of the bar::
+
+        0 0 | a b    ->    a b | c d
+
+    `padding` and `padding_mode` are for height and width; `time_padding_mode` is "zeros" or "replicate".
+    The other arguments are those of `Conv`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: Ints = 3,
+        strides: Ints = 1,
+        *,
+        padding: PaddingLike = "SAME",
+        kernel_dilation: Ints = 1,
+        padding_mode: str | Sequence[str] = "zeros",
+        time_padding_mode: str = "zeros",
+        **options: Any,
+    ) -> None:
+        if time_padding_mode not in ("zeros", "replicate"):
+            raise ValueError(f"time_padding_mode={time_padding_mode!r} is not causal; choose 'zeros' or 'replicate'.")
+        kernel_size = _each("kernel_size", kernel_size, 3)
+        past = (kernel_size[0] - 1) * _each("kernel_dilation", kernel_dilation, 3)[0]
+        super().__init__(
+            in_features,
+            out_features,
+            kernel_size,
+            strides,
+            padding=((past, 0), *_each("padding", padding, 2)),
+            kernel_dilation=kernel_dilation,
+            padding_mode=(time_padding_mode, *_each("padding_mode", padding_mode, 2)),
+            **options,
+        )
+
+
+def _each(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    if isinstance(value, str) or not isinstance(value, Sequence):
+        return (value,) * rank
+    if len(value) != rank:
+        raise ValueError(f"{name}={value!r} must be one value, or one for each of {rank} dimensions.")
+    return tuple(value)
+
+
+def _pair(padding: Any) -> tuple[int, int]:
+    if padding in ("SAME", "VALID"):
+        return 0, 0
+    if isinstance(padding, str):
+        raise ValueError(f"padding={padding!r} must be 'SAME', 'VALID' or numbers; padding_mode says what fills it.")
+    before, after = _each("padding", padding, 2)
+    return before, after

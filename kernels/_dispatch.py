@@ -1,0 +1,64 @@
+"""What a kernel may know of the device, and how an op picks its back end."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import jax
+
+T = TypeVar("T")
+
+
+class Declined(NotImplementedError):
+    """A back end cannot do this job. Raised while tracing, with the reason."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """The device that a program is traced for."""
+
+    platform: str
+    """"cpu", "gpu" or "tpu"."""
+    capability: tuple[int, ...] = ()
+    """CUDA compute capability; empty on other devices."""
+    cores: int = 1
+    """Streaming multiprocessors of a GPU."""
+
+    @classmethod
+    def of(cls, device: Any) -> "Target":
+        capability = str(getattr(device, "compute_capability", ""))
+        if device.platform != "gpu" or not capability.replace(".", "").isdigit():
+            return cls(device.platform)
+        return cls("gpu", tuple(int(part) for part in capability.split(".")), device.core_count)
+
+
+def default_target() -> Target:
+    """The device on which JAX would run a program whose inputs are not committed to one."""
+    device = jax.config.jax_default_device
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    return Target.of(device)
+
+
+def require_mosaic_gpu(target: Target) -> None:
+    """Declines unless the Mosaic GPU kernels can run."""
+    if target.capability != (9, 0):
+        found = f"compute capability {target.capability}" if target.capability else f"a {target.platform.upper()}"
+        raise Declined(f"needs a Hopper GPU (H100, H200), not {found}")
+    if jax.__version_info__ < (0, 11, 2):
+        raise Declined(f"needs JAX 0.11.2 or later, not {jax.__version__}")
+
+
+def select(op: str, back_ends: Mapping[str, Callable[[], T]], implementation: str | None) -> T:
+    """The result of the named back end, or of the first that does not decline."""
+    if implementation is not None and implementation not in back_ends:
+        raise ValueError(f"implementation={implementation!r} is unknown for {op}; choose one of {list(back_ends)}.")
+    reasons = []
+    for name in back_ends if implementation is None else [implementation]:
+        try:
+            return back_ends[name]()
+        except Declined as reason:
+            reasons.append(f"{name!r} {reason}")
+    raise ValueError(
+        f"Cannot run {op}: implementation {'; '.join(reasons)}. Leave `implementation` out to get one that applies."
+    )

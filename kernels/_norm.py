@@ -1,0 +1,29 @@
+"""The per-position norm that a convolution can absorb."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+@dataclasses.dataclass(frozen=True)
+class Norm:
+    """`x / sqrt(max(sum(x²), floor) / channels + epsilon) * gain`, then SiLU if asked; in float32 or wider.
+
+    It maps zero to zero, so it commutes with every kind of border, and the gain bounds its result.
+    """
+
+    epsilon: float = 0.0
+    floor: float = 1e-24
+    silu: bool = True
+
+    def inverse_rms(self, x: jax.Array) -> jax.Array:
+        """The factor for each position, without the channel axis."""
+        # A reciprocal root keeps gradients finite at zero, where dividing by a floored norm does not.
+        return lax.rsqrt(jnp.maximum((x * x).sum(-1), self.floor) * (1 / x.shape[-1]) + self.epsilon)
+
+    def __call__(self, x: jax.Array, gain: jax.Array) -> jax.Array:
+        y = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        y = y * self.inverse_rms(y)[..., None] * lax.broadcast_to_rank(gain.astype(y.dtype), y.ndim)
+        return (jax.nn.silu(y) if self.silu else y).astype(x.dtype)

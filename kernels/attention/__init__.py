@@ -1,0 +1,1 @@
+"""Attention on one device. Internal: layers reach it through `jaxvae.nn`."""

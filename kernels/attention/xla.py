@@ -1,0 +1,105 @@
+"""Single-head attention in blocks, so that no large score matrix or mask is ever held."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+MAX_SCORES = 2**25
+"""Scores held at a time: 128 MiB in float32."""
+MAX_KEYS = 2**15
+"""Longer key sequences are visited in blocks too, with a running softmax."""
+
+
+def attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    q_frames: jax.Array | None = None,
+    k_frames: jax.Array | None = None,
+) -> jax.Array:
+    """`softmax(q kᵀ / sqrt(channels)) v`, with the softmax in float32 or wider.
+
+    Args:
+        q: (batch, queries, channels).
+        k, v: (batch, keys, channels).
+        q_frames, k_frames: each position's frame number, (queries,) and (keys,). A query sees the keys whose
+            number is at most its own, and must see at least one. Left out, it sees all.
+    """
+    batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
+    key_block = _even_block(keys, MAX_KEYS)
+    if q_frames is None or k_frames is None:
+        if batch * queries * keys <= MAX_SCORES:
+            return jax.vmap(_attend)(q, k, v)
+        # Equal frame numbers hide nothing but the filler of the last key block.
+        numbers = (jnp.zeros(queries, jnp.int32), jnp.zeros(keys, jnp.int32)) if key_block < keys else (None, None)
+    else:
+        numbers = (q_frames, k_frames)
+    query_block = _even_block(queries, max(MAX_SCORES // key_block, 8))
+    never = jnp.iinfo(jnp.int32).max
+
+    def one_sample(sample: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
+        q, k, v = sample
+        q_numbers, k_numbers = numbers
+        key_blocks = (_blocks(k, key_block), _blocks(v, key_block), _blocks(k_numbers, key_block, never))
+
+        @jax.checkpoint
+        def one_block(block: tuple[jax.Array, jax.Array]) -> jax.Array:
+            if key_block == keys:
+                return _attend(block[0], k, v, block[1], k_numbers)
+            return _attend_in_blocks(*block, key_blocks)
+
+        y = lax.map(one_block, (_blocks(q, query_block), _blocks(q_numbers, query_block, never)))
+        return y.reshape(-1, y.shape[-1])[:queries]
+
+    return lax.map(one_sample, (q, k, v))
+
+
+def _even_block(size: int, limit: int) -> int:
+    """A block size near `limit` or below that wastes little, kept a multiple of 8 for the matrix units."""
+    count = math.ceil(size / limit)
+    return size if count == 1 else 8 * math.ceil(size / count / 8)
+
+
+def _blocks(x: jax.Array | None, block: int, filler: int = 0) -> jax.Array | None:
+    if x is None:
+        return None
+    x = jnp.pad(x, [(0, -len(x) % block)] + [(0, 0)] * (x.ndim - 1), constant_values=filler)
+    return x.reshape(-1, block, *x.shape[1:])
+
+
+def _scores(q: jax.Array, k: jax.Array, q_frames: jax.Array | None, k_frames: jax.Array | None) -> jax.Array:
+    wide = jnp.promote_types(q.dtype, jnp.float32)
+    scores = jnp.einsum("qc,kc->qk", q, k, preferred_element_type=wide) * q.shape[-1] ** -0.5
+    if q_frames is None or k_frames is None:
+        return scores
+    return jnp.where(k_frames[None, :] <= q_frames[:, None], scores, jnp.finfo(wide).min)
+
+
+def _attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, q_frames: jax.Array | None = None, k_frames: jax.Array | None = None
+) -> jax.Array:
+    return jax.nn.softmax(_scores(q, k, q_frames, k_frames)).astype(v.dtype) @ v
+
+
+def _attend_in_blocks(q: jax.Array, q_frames: jax.Array, key_blocks: tuple[jax.Array | None, ...]) -> jax.Array:
+    Running = tuple[jax.Array, jax.Array, jax.Array]
+
+    @jax.checkpoint
+    def absorb(running: Running, block: tuple[jax.Array, ...]) -> Running:
+        (peak, total, y), (k, v, k_frames) = running, block
+        scores = _scores(q, k, q_frames, k_frames)
+        new_peak = lax.stop_gradient(jnp.maximum(peak, scores.max(1, keepdims=True)))
+        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        y = y * decay + jnp.dot(weights.astype(v.dtype), v, preferred_element_type=y.dtype)
+        return new_peak, total * decay + weights.sum(1, keepdims=True), y
+
+    def visit(running: Running, block: tuple[jax.Array, ...]) -> tuple[Running, None]:
+        visible = block[2].min() <= q_frames.max()
+        return lax.cond(visible, absorb, lambda running, _: running, running, block), None
+
+    y = jnp.zeros_like(q, jnp.promote_types(q.dtype, jnp.float32))
+    start = (y[:, :1] + jnp.finfo(y.dtype).min, y[:, :1], y)
+    (_, total, y), _ = lax.scan(visit, start, key_blocks)
+    return (y / total).astype(q.dtype)

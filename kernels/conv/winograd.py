@@ -1,0 +1,121 @@
+"""Winograd's minimal filtering along time, apart from any back end.
+
+F(m, 3) gets m output frames of a 3-tap convolution from m + 2 two-dimensional convolutions in place of 3m::
+
+    outputs = A · [conv2d(v, u) for v, u in zip(B · frames, G · taps)]
+
+Half-precision models do this with float16 operands, since bfloat16 has too few bits for the cancellations.
+`pack` scales both operands by powers of two so that no intermediate value can overflow.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxvae.kernels.conv.problem import Problem, Weights
+
+# Interpolation points, beside infinity. These for F(4, 3) amplify rounding less than the customary ±1, ±2.
+_POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 2 / 3, -2 / 3, 1.5, -1.5)}
+
+# Bounds on the L2 norm of one transformed position, and on the sum over taps of a transformed filter's L2 norms.
+# By Cauchy-Schwarz their product, 2**15, bounds every product, and float16 reaches almost 2**16.
+_INPUT_BOUND, _FILTER_BOUND = 2.0**8, 2.0**7
+
+
+class Transforms(NamedTuple):
+    inputs: np.ndarray
+    """B: (m + 2, m + 2)"""
+    filters: np.ndarray
+    """G: (m + 2, 3)"""
+    outputs: np.ndarray
+    """A: (m, m + 2)"""
+
+
+class Packed(NamedTuple):
+    filters: jax.Array
+    """(m + 2, height, width, in_channels, out_channels)"""
+    input_scale: jax.Array
+    output_scale: jax.Array
+    """(out_channels,): undoes both scalings."""
+    bias: jax.Array
+    gain: Any
+
+
+@functools.cache
+def transforms(m: int) -> Transforms:
+    """The Toom-Cook construction: evaluate at the points, multiply, interpolate; transposed."""
+
+    def evaluate(terms: int) -> np.ndarray:
+        return np.vstack([np.vander(_POINTS[m], terms, increasing=True), np.eye(terms)[-1]])
+
+    inputs = np.linalg.inv(evaluate(m + 2)).T
+    inputs[np.abs(inputs) < 1e-12] = 0
+    size = np.abs(inputs).max(1, keepdims=True)
+    return Transforms(inputs / size, evaluate(3) * size, evaluate(m).T)
+
+
+def frames_per_tile(problem: Problem) -> int | None:
+    """The m that needs the fewest products, or None where Winograd does not apply or would cost accuracy."""
+    frames = problem.positions[1]
+    if problem.taps[0] != 3 or not problem.is_dense or problem.upsample or problem.padding[0] != (0, 0) or frames < 2:
+        return None
+    if problem.is_half:
+        # Only a norm's output has a known range, and only a GPU multiplies float16 at full speed.
+        accurate = problem.norm is not None and problem.target.platform == "gpu" and problem.precision is None
+    else:
+        # Accelerators round float32 operands to fewer bits by default, and the transforms would amplify that.
+        accurate = problem.target.platform == "cpu"
+    return min((2, 4), key=lambda m: math.ceil(frames / m) * (m + 2)) if accurate else None
+
+
+def operand_dtype(problem: Problem) -> Any:
+    return jnp.float16 if problem.is_half else problem.dtype
+
+
+def combine(matrix: np.ndarray, frames: Sequence[jax.Array]) -> list[jax.Array]:
+    """`matrix · frames`, skipping zeros and ones."""
+    return [
+        functools.reduce(operator.add, (x if c == 1 else x * float(c) for c, x in zip(row, frames, strict=True) if c))
+        for row in matrix
+    ]
+
+
+def pack(problem: Problem, m: int, weights: Weights) -> Packed:
+    wide = jnp.promote_types(problem.dtype, jnp.float32)
+    filters = jnp.stack(combine(transforms(m).filters, jnp.unstack(weights.kernel.astype(wide))))
+    input_scale, filter_scale = jnp.ones((), wide), jnp.ones(problem.out_channels, wide)
+    if problem.is_half:
+        growth = float(np.abs(transforms(m).inputs).sum(1).max()) * math.sqrt(problem.in_channels)
+        input_scale = _power_of_two(_INPUT_BOUND, growth * jnp.abs(weights.gain.astype(wide)).max())
+        filter_scale = _power_of_two(_FILTER_BOUND, jnp.linalg.norm(filters, axis=3).sum((1, 2)).max(0))
+        filters = filters * filter_scale.reshape(1, 1, 1, 1, -1)
+    bias = jnp.zeros(problem.out_channels, wide) if weights.bias is None else weights.bias.astype(wide)
+    gain = None if weights.gain is None else weights.gain.astype(wide)
+    return Packed(filters.astype(operand_dtype(problem)), input_scale, 1 / (input_scale * filter_scale), bias, gain)
+
+
+def _power_of_two(bound: float, size: jax.Array) -> jax.Array:
+    """The largest power of two that keeps `size` within `bound`."""
+    _, exponent = jnp.frexp(jnp.maximum(jax.lax.stop_gradient(size), 2.0**-40))
+    return jnp.ldexp(jnp.asarray(bound, size.dtype), -exponent)
+
+
+def transform_inputs(frames: jax.Array, m: int, scale: jax.Array, dtype: Any) -> list[jax.Array]:
+    """(batch, 2 + time, ...) to m + 2 arrays (batch, tiles, ...)."""
+    tiles = math.ceil((frames.shape[1] - 2) / m)
+    frames = jnp.pad(frames, [(0, 0), (0, tiles * m + 2 - frames.shape[1])] + [(0, 0)] * 3)
+    taps = [jax.lax.slice_in_dim(frames, i, i + (tiles - 1) * m + 1, m, axis=1) for i in range(m + 2)]
+    mixed = combine(transforms(m).inputs, [tap.astype(scale.dtype) for tap in taps])
+    return [(v * scale).astype(dtype) for v in mixed]
+
+
+def transform_outputs(products: Sequence[jax.Array], frames: int, scale: jax.Array) -> jax.Array:
+    """m + 2 arrays (batch, tiles, ...) to (batch, frames, ...), in the dtype of `scale`."""
+    y = jnp.stack(combine(transforms(len(products) - 2).outputs, [p.astype(scale.dtype) for p in products]), 2)
+    return y.reshape(y.shape[0], -1, *y.shape[3:])[:, :frames] * scale.reshape(1, 1, 1, 1, -1)

@@ -1,0 +1,130 @@
+"""The convolution in XLA alone, formulated so that it stays fast inside a caller's `jit`.
+
+On a GPU, XLA runs a 3-D convolution channels-first and transposes around it, while 2-D convolutions are spared.
+So time is taken out of the convolution: by Winograd where it applies, else by stacking the taps into channels.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxvae.kernels.conv import upsampling, winograd
+from jaxvae.kernels.conv.problem import (
+    Method,
+    Operands,
+    Padding,
+    Problem,
+    Result,
+    Weights,
+    activate,
+    finish,
+    join,
+    next_history,
+)
+
+MAX_ELEMENTS = 2**31 - 1
+"""cuDNN indexes with 32 bits, so a larger tensor is convolved in slices."""
+
+_WINOGRAD_MIN_CHANNELS = 64
+
+
+def plan(problem: Problem) -> Method:
+    m = winograd.frames_per_tile(problem)
+    if m and min(problem.in_channels, problem.out_channels) >= _WINOGRAD_MIN_CHANNELS:
+        return Winograd(problem, m)
+    return Direct(problem)
+
+
+@dataclasses.dataclass(frozen=True)
+class Direct:
+    problem: Problem
+
+    def pack(self, weights: Weights) -> Weights:
+        kernel = weights.kernel
+        if self.problem.upsample:
+            kernel = upsampling.fold_kernel(kernel)
+            kernel = kernel.reshape(*kernel.shape[:4], -1)
+        if self._stacks_taps:
+            kernel = jnp.concatenate(jnp.unstack(kernel), 2)[None]
+        return weights._replace(kernel=kernel.astype(self.problem.dtype))
+
+    def run(self, operands: Operands, packed: Weights) -> Result:
+        problem = self.problem
+        x = activate(problem, operands.x, packed.gain)
+        picture = join(2, operands.above, join(1, operands.history, x), operands.below)
+        picture = jnp.pad(picture, ((0, 0), problem.padding[0], (0, 0), (0, 0), (0, 0)))
+        y = _in_slices(problem, picture, packed.kernel, stack=self._stacks_taps)
+        y = upsampling.interleave(y) if problem.upsample else y
+        return Result(finish(y, packed.bias, operands.residual, x.dtype), None, next_history(operands.history, x))
+
+    @property
+    def _stacks_taps(self) -> bool:
+        return self.problem.target.platform != "tpu" and self.problem.groups == 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Winograd:
+    problem: Problem
+    m: int
+
+    def pack(self, weights: Weights) -> tuple[winograd.Packed, list[jax.Array]]:
+        packed = winograd.pack(self.problem, self.m, weights)
+        return packed, jnp.split(packed.filters, self.m + 2)
+
+    def run(self, operands: Operands, packed: tuple[winograd.Packed, list[jax.Array]]) -> Result:
+        problem, (weights, filters) = self.problem, packed
+        x = activate(problem, operands.x, weights.gain)
+        picture = join(2, operands.above, join(1, operands.history, x), operands.below)
+        inputs = winograd.transform_inputs(picture, self.m, weights.input_scale, filters[0].dtype)
+        products = [_in_slices(problem, v, u, stack=False) for v, u in zip(inputs, filters, strict=True)]
+        y = winograd.transform_outputs(products, problem.positions[1], weights.output_scale)
+        return Result(finish(y, weights.bias, operands.residual, x.dtype), None, next_history(operands.history, x))
+
+
+def _in_slices(problem: Problem, x: jax.Array, kernel: jax.Array, *, stack: bool) -> jax.Array:
+    """Convolves `x`, which is padded in time only, halving batch, then time, until every tensor is small enough."""
+    taps = problem.taps[0] if stack else kernel.shape[0]
+    stride, reach = problem.strides[0], (taps - 1) * problem.dilation[0] + 1
+    batch, frames = x.shape[0], (x.shape[1] - reach) // stride + 1
+    area = math.prod(size + sum(padding) for size, padding in zip(x.shape[2:4], problem.padding[1:], strict=True))
+    per_position = max(x.shape[1] * x.shape[4], frames * kernel.shape[3] * problem.groups, frames * kernel.shape[4])
+    if batch * area * per_position <= MAX_ELEMENTS:
+        if stack:
+            starts = range(0, reach, problem.dilation[0])
+            x = jnp.concatenate([lax.slice_in_dim(x, i, i + (frames - 1) * stride + 1, stride, 1) for i in starts], 4)
+        return _convolve(problem, x, kernel, time_stride=1 if stack else stride)
+    if batch > 1:
+        axis, halves = 0, (x[: batch // 2], x[batch // 2 :])
+    elif frames > 1:
+        axis, halves = 1, (x[:, : (frames // 2 - 1) * stride + reach], x[:, frames // 2 * stride :])
+    else:
+        raise ValueError(
+            f"One frame of {x.shape[2]}x{x.shape[3]} with {x.shape[4]} channels passes the limit of {MAX_ELEMENTS} "
+            "elements in a convolution. Split the height or width over a mesh."
+        )
+    return jnp.concatenate([_in_slices(problem, half, kernel, stack=stack) for half in halves], axis)
+
+
+def _convolve(problem: Problem, x: jax.Array, kernel: jax.Array, time_stride: int) -> jax.Array:
+    def conv(x: jax.Array, kernel: jax.Array, strides: tuple[int, ...], padding: Padding, space: str) -> jax.Array:
+        return lax.conv_general_dilated(
+            x,
+            kernel,
+            strides,
+            padding,
+            rhs_dilation=problem.dilation[-len(space) :],
+            dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
+            feature_group_count=problem.groups,
+            precision=problem.precision,
+        )
+
+    if kernel.shape[0] > 1 or time_stride > 1:
+        return conv(x, kernel, (time_stride, *problem.strides[1:]), ((0, 0), *problem.padding[1:]), "DHW")
+    if kernel.shape[1:3] == problem.strides[1:] == (1, 1) and problem.groups == 1:
+        x = jnp.pad(x, ((0, 0), (0, 0), *problem.padding[1:], (0, 0)))
+        return jnp.dot(x, kernel[0, 0, 0], precision=problem.precision)
+    y = conv(x.reshape(-1, *x.shape[2:]), kernel[0], problem.strides[1:], problem.padding[1:], "HW")
+    return y.reshape(*x.shape[:2], *y.shape[1:])

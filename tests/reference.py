@@ -1,0 +1,106 @@
+"""diffusers models with random weights, and the comparison that "exact" means. Arrays here are channels-last."""
+
+import functools
+import json
+import math
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jaxvae
+
+CONFIGS = Path(__file__).parent / "data" / "configs"
+
+
+def _statistics(channels):
+    return {
+        "latents_mean": np.linspace(-1, 1, channels).tolist(),
+        "latents_std": np.linspace(0.5, 3, channels).tolist(),
+    }
+
+
+_TINY_WAN = {"base_dim": 4, "z_dim": 4, "dim_mult": [1, 2, 2], "num_res_blocks": 1, **_statistics(4)}
+_TINY_WAN["temperal_downsample"] = [True, True]
+
+# What shrinks each published config. Compiling dominates, so these have few layers: Wan's space ratio is 4 here.
+TINY = {
+    "wan2.1": _TINY_WAN,
+    "wan2.2": {**_TINY_WAN, "decoder_base_dim": 6, "dim_mult": [1, 4, 4], "temperal_downsample": [False, True]},
+    "qwen-image": {**_TINY_WAN, "temperal_downsample": [False, True], "attn_scales": [0.5]},
+}
+
+
+def config(name, published=False):
+    return json.loads((CONFIGS / f"{name}.json").read_text()) | ({} if published else TINY[name])
+
+
+def torch_model(config, seed=0):
+    """Every gain, bias and statistic is random, since fresh ones are 1 and 0 and would hide mistakes."""
+    import diffusers
+    import torch
+
+    with torch.device("meta"):
+        model = getattr(diffusers, config["_class_name"]).from_config(config)
+    model = model.to_empty(device="cpu").eval().requires_grad_(False)
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in model.state_dict().items():
+        tensor.uniform_(-math.sqrt(3), math.sqrt(3), generator=generator)
+        if name.endswith("weight") and tensor.ndim > 1:
+            # A small last layer keeps the output clear of the clamp.
+            tensor *= tensor[0].numel() ** -0.5 * (0.3 if name.startswith("decoder.conv_out") else 1)
+        else:
+            tensor.mul_(0.2).add_(0 if name.endswith(("bias", "mean", "table")) else 1)
+    model.use_framewise_encoding = model.use_framewise_decoding = False
+    return model
+
+
+@functools.cache
+def tiny(name):
+    """(diffusers model, jaxvae model), shared by all tests: do not modify them."""
+    model = torch_model(config(name))
+    return model, jaxvae.from_torch(model)
+
+
+def random(*shape, seed=0):
+    return np.random.default_rng(seed).uniform(-1, 1, shape).astype(np.float32)
+
+
+def to_torch(x):
+    import torch
+
+    return torch.tensor(np.asarray(x, np.float32)).movedim(-1, 1)
+
+
+def from_torch(tensor):
+    return tensor.detach().movedim(1, -1).float().numpy()
+
+
+def torch_encode(model, x):
+    """(mean, logvar)"""
+    posterior = model.encode(to_torch(x).to(model.dtype)).latent_dist
+    return from_torch(posterior.mean), from_torch(posterior.logvar)
+
+
+def torch_decode(model, z, *args):
+    y = from_torch(model.decode(to_torch(z).to(model.dtype), *args).sample)
+    assert (np.abs(y) == 1).mean() < 0.05, "the clamp would hide errors"
+    return y
+
+
+def assert_exact(actual, expected):
+    """The largest difference is under 1e-4 of the largest value."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert actual.shape == expected.shape
+    assert np.abs(actual - expected).max() < 1e-4 * np.abs(expected).max()
+
+
+def relative_error(actual, expected):
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def mesh(**sizes):
+    """`mesh(height=2, width=4)`, with Explicit axes, on the first devices."""
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), devices=jax.devices()[: math.prod(sizes.values())])
