@@ -1,10 +1,11 @@
 """Video autoencoders in JAX and Flax."""
 
 from jaxvae import models, nn, parallel
-from jaxvae.checkpoints import from_torch
+from jaxvae.checkpoints import from_torch, load, save
 from jaxvae.models import VAE
 from jaxvae.parallel import shard
+from jaxvae.planning import plan
 
 __version__ = "0.1.0"
 
-__all__ = ["VAE", "from_torch", "models", "nn", "parallel", "shard"]
+__all__ = ["VAE", "from_torch", "load", "models", "nn", "parallel", "plan", "save", "shard"]
