@@ -1,0 +1,136 @@
+"""`save` writes what diffusers reads, and never spoils what exists."""
+
+import json
+import os
+import resource
+import signal
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import jaxvae
+from jaxvae.checkpoints._fill import export
+from tests import reference
+from tests.checkpoints.layouts import assert_same_tensors, write_shards
+
+FILES = {"config.json", "diffusion_pytorch_model.safetensors"}
+
+
+@pytest.fixture
+def vae():
+    return reference.tiny("wan2.1")[1]
+
+
+@pytest.fixture
+def other():
+    return reference.tiny("qwen-image")[1]
+
+
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def public(config):
+    return json.loads(json.dumps({name: value for name, value in config.items() if not name.startswith("_")}))
+
+
+@pytest.mark.parametrize("name", reference.TINY)
+def test_diffusers_loads_what_was_saved(tmp_path, name):
+    model, vae = reference.tiny(name)
+    jaxvae.save(vae, tmp_path / "new" / "vae")
+    loaded, report = type(model).from_pretrained(tmp_path / "new" / "vae", output_loading_info=True)
+    assert not any(report.values())
+    assert_same_tensors(loaded.state_dict(), {name: tensor.numpy() for name, tensor in model.state_dict().items()})
+    assert public(loaded.config).items() <= public(model.config).items()
+
+
+def test_half_precision_on_a_mesh_comes_back_bit_for_bit(tmp_path):
+    model = reference.tiny("wan2.1")[0]
+    vae = jaxvae.from_torch(model, dtype="bfloat16", mesh=reference.mesh(height=2))
+    jaxvae.save(vae, tmp_path)
+    again = jaxvae.load(tmp_path, dtype="bfloat16")
+    assert again.config == vae.config
+    assert_same_tensors(dict(export(again)), dict(export(vae)))
+    loaded = type(model).from_pretrained(tmp_path, torch_dtype=torch.bfloat16).state_dict()
+    assert all(torch.equal(loaded[name], tensor.bfloat16()) for name, tensor in model.state_dict().items())
+
+
+def test_changed_weights_are_what_is_saved(tmp_path, vae):
+    jaxvae.save(jax.tree.map(np.negative, vae), tmp_path)
+    assert_same_tensors(dict(export(jaxvae.load(tmp_path))), {name: -weight for name, weight in export(vae)})
+
+
+def test_other_files_stay_and_new_ones_have_the_usual_permissions(tmp_path, vae):
+    (tmp_path / "notes.txt").write_text("mine")
+    jaxvae.save(vae, tmp_path)
+    assert set(os.listdir(tmp_path)) == FILES | {"notes.txt"}
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
+def test_a_model_is_replaced_only_on_request_and_then_wholly(tmp_path, vae, other):
+    jaxvae.save(vae, tmp_path)
+    write_shards(tmp_path, dict(export(vae)))
+    before = snapshot(tmp_path)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        jaxvae.save(other, tmp_path)
+    assert snapshot(tmp_path) == before
+    jaxvae.save(other, tmp_path, overwrite=True)
+    assert set(os.listdir(tmp_path)) == FILES
+    assert jaxvae.load(tmp_path).family == "qwen-image"
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("out", "is a file"),
+        ("out/config.json", "not known to be a VAE's"),
+        ("out/diffusion_pytorch_model.safetensors", "not known to be a VAE's"),
+        ("out/vae/config.json", "is a pipeline"),
+    ],
+)
+def test_anything_else_is_never_replaced(tmp_path, vae, file, message):
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text('{"_class_name": "UNet2DModel"}')
+    before = snapshot(tmp_path)
+    with pytest.raises(ValueError, match=message):
+        jaxvae.save(vae, tmp_path / "out", overwrite=True)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("target", ["old", "new"])
+def test_running_out_of_room_changes_nothing(tmp_path, vae, other, target):
+    jaxvae.save(vae, tmp_path / "old")
+    before = snapshot(tmp_path)
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="could not be written"):
+            jaxvae.save(other, tmp_path / target, overwrite=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(("interrupted", "family"), [("fsync", "wan2.1"), ("replace", "qwen-image")])
+def test_ctrl_c_leaves_one_whole_model(tmp_path, monkeypatch, vae, other, interrupted, family):
+    jaxvae.save(vae, tmp_path)
+    real = getattr(os, interrupted)
+
+    def once_then_interrupt(*args):
+        monkeypatch.undo()
+        real(*args)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, interrupted, once_then_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        jaxvae.save(other, tmp_path, overwrite=True)
+    assert set(os.listdir(tmp_path)) == FILES
+    assert jaxvae.load(tmp_path).family == family
+
+
+def test_swapped_arguments(tmp_path, vae):
+    with pytest.raises(ValueError, match="a jaxvae model and then a folder"):
+        jaxvae.save(tmp_path, vae)
