@@ -42,9 +42,14 @@ _VIDEOS = {
 _IMAGES = {".png": _PNG, ".jpg": _JPEG, ".jpeg": _JPEG}
 
 
-def holds_one_frame(path: Path) -> bool:
-    """Whether `path` names an image."""
-    return path.suffix.lower() in _IMAGES and not path.is_dir()
+def is_media(path: Path) -> bool:
+    """Whether `path` is named like a video or an image."""
+    return path.suffix.lower() in (*_VIDEOS, *_IMAGES)
+
+
+def check_holds(path: Path, frames: int) -> None:
+    if frames > 1 and path.suffix.lower() in _IMAGES and not path.is_dir():
+        raise ValueError(f"{path} can hold only one frame; write a video, or leave the suffix off for a folder")
 
 
 def open_sink(path: Path, clip: Clip) -> AbstractContextManager[Sink]:

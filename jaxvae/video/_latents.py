@@ -41,7 +41,7 @@ class LatentHeader:
         family: The family of the model that encoded it.
         model: That model's name, as it was given to `jaxvae.load`.
         shape: What the model's `decode` takes: `(1, time, height, width, channels)`, or from an image model
-            `(frames, height, width, channels)`.
+            `(frames, height, width, channels)`, or from Qwen-Image `(frames, 1, height, width, channels)`.
     """
 
     clip: Clip
@@ -63,7 +63,7 @@ class LatentReader:
         shape = self.header.shape[-3:]
         with self.path.open("rb") as file:
             file.seek(self._start)
-            for index in range(self.header.shape[-4]):
+            for index in range(math.prod(self.header.shape[:-3])):
                 frame = np.frombuffer(file.read(math.prod(shape) * _DTYPE.itemsize), _DTYPE).reshape(shape)
                 if not np.isfinite(frame).all():
                     raise ValueError(f"{self.path} holds NaN or infinite values in latent frame {index}")
@@ -72,11 +72,12 @@ class LatentReader:
 
 @contextmanager
 def latent_writer(
-    path: PathLike, clip: Clip, *, family: str, model: str, is_video: bool
+    path: PathLike, clip: Clip, *, family: str, model: str, frame_axes: tuple[int, ...]
 ) -> Iterator[Callable[[ArrayLike, int], None]]:
     """Yields `write(latents, frames)`, which appends `(time, height, width, channels)` latents to a new file.
 
-    `frames` is the length of the source so far; the last one given is stored. The file appears when the block ends.
+    `frames` is the length of the source so far; the last one given is stored. `frame_axes` are the stored tensor's
+    axes in front of height, with -1 for the frames. The file appears when the block ends.
     """
     frame_shape: tuple[int, ...] = ()
     latent_frames = source_frames = 0
@@ -99,7 +100,7 @@ def latent_writer(
         yield write
         if latent_frames == 0:
             raise ValueError(f"there are no latents to write to {path}")
-        shape = (1, latent_frames, *frame_shape) if is_video else (latent_frames, *frame_shape)
+        shape = (*(latent_frames if axis == -1 else axis for axis in frame_axes), *frame_shape)
         _write_header(file, LatentHeader(clip, source_frames, family, model, shape), room)
 
 
@@ -155,7 +156,8 @@ def _read_header(path: Path) -> LatentHeader:
 
 def _parse(metadata: dict[str, str], layout: dict[str, tuple[str, tuple[int, ...]]]) -> LatentHeader:
     dtype, shape = layout[_TENSOR]
-    if len(layout) != 1 or dtype != "F32" or len(shape) < 4 or shape[:-4] not in ((), (1,)) or 0 in shape:
+    is_one_clip = 0 not in shape and (len(shape) == 4 or (len(shape) == 5 and 1 in shape[:2]))
+    if len(layout) != 1 or dtype != "F32" or not is_one_clip:
         raise ValueError(f"it must hold one float32 tensor with the frames of one clip, not {dtype} {shape}")
     if math.prod(shape[-3:]) > MAX_FRAME_VALUES:
         raise ValueError(f"a latent frame of shape {shape[-3:]} is over the limit of {MAX_FRAME_VALUES} values")

@@ -31,6 +31,14 @@ def check_distinct(source: Path, target: Path) -> None:
         raise ValueError(f"writing {target} would overwrite the input {source}; choose another output")
 
 
+def check_output(path: Path) -> Path:
+    """The real location of a file that can be made or replaced."""
+    target = _resolve_output(path)
+    if target.exists() and not target.is_file():
+        raise ValueError(f"{path} exists and is not a regular file; choose another output")
+    return target
+
+
 @contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yields a path to write to, whose contents replace `path` if the block ends without an error.
@@ -38,9 +46,7 @@ def atomic_file(path: Path) -> Iterator[Path]:
     Where the file system allows it the draft has no name, so not even SIGKILL leaves anything behind. Elsewhere it is a
     hidden file beside `path`.
     """
-    target = _resolve_output(path)
-    if target.exists() and not target.is_file():
-        raise ValueError(f"{path} exists and is not a regular file; choose another output")
+    target = check_output(path)
     hidden = _hidden_sibling(target)
     with naming_failures(path, target.parent):
         nameless = _open_nameless(target.parent)

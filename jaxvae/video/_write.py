@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxvae.video._clip import DEFAULT_RATE, Clip
-from jaxvae.video._encode import holds_one_frame, open_sink
+from jaxvae.video._encode import check_holds, open_sink
 from jaxvae.video._paths import PathLike
 from jaxvae.video._read import as_rate
 
@@ -32,10 +32,9 @@ def video_writer(path: PathLike, clip: Clip) -> Iterator[Callable[[ArrayLike], N
         pixels = np.asarray(frames)
         if pixels.shape[1:] != (clip.height, clip.width, 3):
             raise ValueError(f"frames must be (time, {clip.height}, {clip.width}, 3); got {pixels.shape}")
-        if written + len(pixels) > 1 and holds_one_frame(path):
-            raise ValueError(f"{path} can hold only one frame; write a video, or leave the suffix off for a folder")
+        check_holds(path, written + len(pixels))
         for frame in pixels:
-            sink(_to_uint8(frame, written))
+            sink(to_uint8(frame, f"frame {written}"))
             written += 1
 
     with open_sink(path, clip) as sink:
@@ -53,12 +52,13 @@ def write_video(path: PathLike, frames: ArrayLike, rate: float | Fraction = DEFA
         write(pixels)
 
 
-def _to_uint8(frame: np.ndarray, index: int) -> np.ndarray:
+def to_uint8(frame: np.ndarray, name: str) -> np.ndarray:
+    """Pixels as 8-bit levels. `name` says which they are if they have none."""
     if frame.dtype == np.uint8:
         return frame
     if frame.dtype.kind in "iub":
         raise ValueError(f"frames must be uint8, or floats in [-1, 1]; got {frame.dtype}")
     values = frame.astype(np.float32)
     if not np.isfinite(values).all():
-        raise ValueError(f"frame {index} holds NaN or infinite values, which would show as black")
+        raise ValueError(f"{name} holds NaN or infinite values, which would show as black")
     return np.rint((np.clip(values, -1, 1) + 1) * 127.5).astype(np.uint8)

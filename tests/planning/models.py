@@ -19,9 +19,13 @@ def abstract_model(name, published=False, **changes):
 def random_model(name):
     generator = np.random.default_rng(0)
 
-    def fill(weight):
-        noise = generator.normal(size=weight.shape)
-        values = noise * 0.7 / math.sqrt(math.prod(weight.shape[:-1])) if weight.ndim > 1 else 0.3 + 0.1 * noise
+    def fill(path, weight):
+        name, noise = jax.tree_util.keystr(path), generator.normal(size=weight.shape)
+        if weight.ndim > 1:
+            # A small last layer keeps the output clear of the clamp.
+            values = noise * (0.5 if weight.shape[-1] == 3 else 1) / math.sqrt(math.prod(weight.shape[:-1]))
+        else:
+            values = 0.05 * noise + ("bias" not in name)
         return jax.device_put(values.astype(np.float32))
 
-    return jax.tree.map(fill, abstract_model(name))
+    return jax.tree.map_with_path(fill, abstract_model(name))

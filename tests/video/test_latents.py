@@ -17,8 +17,8 @@ CLIP = Clip(15, 21, Fraction(30000, 1001))
 LATENTS = np.arange(3 * 2 * 3 * 16, dtype=np.float32).reshape(3, 2, 3, 16) / 64 - 2
 
 
-def write(path, is_video=True):
-    with latent_writer(path, CLIP, family="wan2.1", model="demo", is_video=is_video) as append:
+def write(path, frame_axes=(1, -1)):
+    with latent_writer(path, CLIP, family="wan2.1", model="demo", frame_axes=frame_axes) as append:
         append(LATENTS[:1], 1)
         append(LATENTS[1:], 7)
     return path
@@ -30,10 +30,10 @@ def test_a_version_1_file_opens():
     np.testing.assert_array_equal(list(reader), LATENTS)
 
 
-@pytest.mark.parametrize("is_video", [True, False])
-def test_the_safetensors_library_reads_what_was_streamed(tmp_path, is_video):
-    path = write(tmp_path / "é 50%:.safetensors", is_video)
-    np.testing.assert_array_equal(load_file(path)["latents"], LATENTS[None] if is_video else LATENTS, strict=True)
+@pytest.mark.parametrize("frame_axes", [(1, -1), (-1,), (-1, 1)])
+def test_the_safetensors_library_reads_what_was_streamed(tmp_path, frame_axes):
+    path = write(tmp_path / "é 50%:.safetensors", frame_axes)
+    np.testing.assert_array_equal(load_file(path)["latents"], LATENTS.reshape(*frame_axes, 2, 3, 16), strict=True)
     np.testing.assert_array_equal(list(LatentReader(path)), LATENTS)
     assert (LatentReader(path).header.clip, LatentReader(path).header.frames) == (CLIP, 7)
 
@@ -87,7 +87,7 @@ def test_a_huge_header_is_refused_unread(tmp_path):
 @pytest.mark.parametrize(("latents", "message"), [(LATENTS * np.nan, "NaN"), (LATENTS[:, :1], "of one size")])
 def test_a_failed_write_keeps_the_old_file(tmp_path, latents, message):
     before = write(tmp_path / "z").read_bytes()
-    writer = latent_writer(tmp_path / "z", CLIP, family="wan2.1", model="other", is_video=True)
+    writer = latent_writer(tmp_path / "z", CLIP, family="wan2.1", model="other", frame_axes=(1, -1))
     with pytest.raises(ValueError, match=message), writer as append:
         append(LATENTS, 9)
         append(latents, 21)

@@ -1,0 +1,5 @@
+"""The `jaxvae` command."""
+
+from jaxvae.cli._main import main
+
+__all__ = ["main"]

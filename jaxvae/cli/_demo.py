@@ -1,0 +1,66 @@
+"""`jaxvae demo`."""
+
+import math
+from fractions import Fraction
+from importlib import resources
+from pathlib import Path
+from typing import Annotated
+
+import jax
+import numpy as np
+from typer import Argument, Option
+
+from jaxvae import checkpoints
+from jaxvae.cli._devices import find_devices, parse_mesh
+from jaxvae.cli._options import Json
+from jaxvae.cli._report import Fidelity, progress, report, timed
+from jaxvae.planning._meshes import make_mesh
+from jaxvae.video import Clip, VideoReader, video_writer
+from jaxvae.video._encode import check_holds
+from jaxvae.video._write import to_uint8
+
+_FRAMES, _HEIGHT, _WIDTH, _RATE = 25, 192, 256, Fraction(12)
+_PIXELS_PER_FRAME = (1, 3)
+
+
+def demo(
+    target: Annotated[Path, Argument(metavar="[OUT]", help="The side-by-side video.")] = Path("jaxvae-demo.mp4"),
+    mesh: Annotated[str, Option(help="How to split the second run over CPU devices.")] = "height=2,width=2",
+    json: Json = False,
+) -> None:
+    """Take a short clip through the small bundled model, on one device and on a mesh. Needs no download."""
+    axes = parse_mesh(mesh)
+    check_holds(target, _FRAMES)
+    # Any machine can divide its CPU into a mesh, and few have several accelerators.
+    devices = find_devices(math.prod(axes.values()), "cpu")
+    writer = video_writer(target, Clip(_HEIGHT, 3 * _WIDTH, _RATE))
+    with writer as write, timed() as timing, progress("demo", 4, "pass") as bar, jax.default_device(devices[0]):
+        vae, clip, results = checkpoints.load("demo"), _panning_clip(), []
+        for where in (None, make_mesh(axes, devices)):
+            latents = vae.encode(clip[None] / np.float32(127.5) - 1, mesh=where).mean.block_until_ready()
+            bar.update()
+            results.append(np.asarray(vae.decode(latents, mesh=where))[0])
+            bar.update()
+        single, sharded = (to_uint8(result, "the demo's result") for result in results)
+        write(np.concatenate([clip, single, sharded], axis=2))
+    fidelity, difference = Fidelity(), float(np.abs(results[0] - results[1]).max())
+    fidelity.add(clip, single)
+    facts = {"output": str(target), "mesh": axes, "psnr": fidelity.psnr, "difference": difference, **vars(timing)}
+    lines = [
+        f"Wrote {target}: the original, the result on one device, and the result on the mesh {mesh}",
+        f"Model: a small demo with Wan 2.1's architecture, {clip.shape} <-> {latents.shape[1:]}",
+        f"PSNR: {fidelity.psnr:.2f} dB",
+        f"Largest difference between one device and {len(devices)}: {difference:.1e}, with pixels in [-1, 1]",
+        f"Time: {timing}",
+    ]
+    report(facts, lines, as_json=json)
+
+
+def _panning_clip() -> np.ndarray:
+    """A window that moves across the middle of the bundled picture, which the demo model was not trained on."""
+    with resources.as_file(resources.files("jaxvae") / "data" / "demo.jpg") as path:
+        (picture,) = VideoReader(path)
+    slack = np.subtract(picture.shape[:2], (_HEIGHT, _WIDTH))
+    travel = np.minimum(np.multiply(_PIXELS_PER_FRAME, _FRAMES - 1), slack)
+    corners = np.linspace((slack - travel) // 2, (slack + travel) // 2, _FRAMES).round().astype(int)
+    return np.stack([picture[top : top + _HEIGHT, left : left + _WIDTH] for top, left in corners])

@@ -1,0 +1,91 @@
+"""The options that several commands share."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Annotated, Any
+
+from typer import Option
+
+from jaxvae import checkpoints
+from jaxvae.models import VAE
+
+MODEL_HELP = "A Hub id, a diffusers folder, a weights file, or 'demo'."
+
+Model = Annotated[str, Option("--model", "-m", help=MODEL_HELP, show_default=False)]
+Json = Annotated[bool, Option("--json", help="Print the results as one JSON object.")]
+Rate = Annotated[str | None, Option(help="Frames per second, like 24 or 30000/1001. Default: the input's, or 25.")]
+
+
+def _text(panel: str, description: str) -> Any:
+    return Option(help=description, rich_help_panel=panel, show_default=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Loading:
+    """The keywords of `jaxvae.load` that pick a model out of its source."""
+
+    family: Annotated[str | None, _text("Checkpoint", "Where the weights cannot tell, like qwen-image or sdxl.")] = None
+    config: Annotated[str | None, _text("Checkpoint", "A diffusers config.json for a bare weights file.")] = None
+    revision: Annotated[str | None, _text("Checkpoint", "A Hub branch, tag or commit.")] = None
+    subfolder: Annotated[str | None, _text("Checkpoint", "The folder that holds the VAE.")] = None
+    filename: Annotated[str | None, _text("Checkpoint", "One weights file of a repository or folder.")] = None
+    variant: Annotated[str | None, _text("Checkpoint", "A variant of the weights, like fp16.")] = None
+    prefix: Annotated[str | None, _text("Checkpoint", "What the VAE's tensors start with in a larger file.")] = None
+
+    def load(self, source: str, **settings: Any) -> VAE:
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return checkpoints.load(source, **given, **settings)
+
+
+@dataclasses.dataclass(frozen=True)
+class Running:
+    """Where and how a model runs."""
+
+    mesh: Annotated[str | None, _text("Running", "Like height=2,width=2, or auto. Default: one device.")] = None
+    devices: Annotated[
+        int | None, Option(min=1, help="How many devices --mesh auto may use. Implies it.", rich_help_panel="Running")
+    ] = None
+    dtype: Annotated[
+        str | None, _text("Running", "float32, bfloat16 or float16. Default: half precision on an accelerator.")
+    ] = None
+    chunk: Annotated[
+        int | None, Option(min=1, help="Latent frames per step; more takes more memory.", rich_help_panel="Running")
+    ] = None
+    memory: Annotated[str | None, _text("Running", "A budget per device, like 12GiB, to choose the chunk from.")] = None
+    implementation: Annotated[str | None, _text("Running", "A back end, like xla. Default: the fastest.")] = None
+    precision: Annotated[str | None, _text("Running", "'highest' makes float32 exact on an accelerator.")] = None
+    timestep: Annotated[float | None, _text("Running", "For LTX-Video's decoder. Default: 0.")] = None
+
+
+def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer each field of a dataclass parameter as an option of its own, and gathers them again for the call."""
+    parameters = inspect.signature(command).parameters
+    groups = {name: p.annotation for name, p in parameters.items() if p.annotation in (Loading, Running)}
+    flat = [p for name, p in parameters.items() if name not in groups]
+    flat += [p for group in groups.values() for p in inspect.signature(group).parameters.values()]
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+        command(**values)
+
+    signature = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in flat])
+    vars(expanded)["__signature__"] = signature
+    expanded.__annotations__ = {p.name: p.annotation for p in flat}
+    return expanded
+
+
+def parse_rate(text: str | None) -> Fraction | None:
+    if text is None:
+        return None
+    try:
+        rate = Fraction(text) if "/" in text else Fraction(float(text)).limit_denominator(1001)
+    except (ValueError, ZeroDivisionError, OverflowError):
+        rate = Fraction(0)
+    if rate <= 0:
+        raise ValueError(f"--rate {text} is not a frame rate; write it like 24, 12.5 or 30000/1001")
+    return rate

@@ -1,0 +1,68 @@
+"""`jaxvae plan`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import jax
+from typer import Argument, Option
+
+from jaxvae import planning
+from jaxvae.cli._options import Json, Loading, Model, Running
+from jaxvae.cli._report import describe_mesh, progress, report
+from jaxvae.cli._runner import Runner
+from jaxvae.cli._setup import DIRECTIONS, explaining_memory_errors, make_runner, plan_run, plan_within
+from jaxvae.planning._bytes import parse_bytes
+from jaxvae.video import VideoReader
+from jaxvae.video._clip import check_size
+
+
+def plan(
+    size: Annotated[
+        str, Argument(help="FRAMESxHEIGHTxWIDTH like 81x480x832, HEIGHTxWIDTH, or a clip to take the size from.")
+    ],
+    model: Model,
+    running: Running,
+    loading: Loading,
+    only: Annotated[Literal["encode", "decode"] | None, Option(help="Plan one direction, not both.")] = None,
+    whole: Annotated[bool, Option("--whole", help="Plan one call on the whole clip, as vae.decode(z) makes.")] = False,
+    json: Json = False,
+) -> None:
+    """Print the shapes, memory per device and bytes exchanged for a size, without running it."""
+    runner = make_runner(model, loading, running, _parse_size(size))
+    budget = None if running.memory is None else parse_bytes(running.memory)
+    directions, plans = [only] if only else list(DIRECTIONS), []
+    with progress("compiling", len(directions), "direction") as bar, explaining_memory_errors(runner, directions):
+        for direction in directions:
+            plans.append(_plan(runner, direction, budget, whole))
+            bar.update()
+    vae, device = runner.vae, jax.devices()[0].device_kind
+    modes = ["whole" if whole else runner.mode(direction) for direction in directions]
+    facts = {"family": vae.family, "dtype": vae.dtype.name, "device": device, "mesh": describe_mesh(runner.mesh)}
+    details = {plan.direction: {"mode": mode, **_facts(plan)} for plan, mode in zip(plans, modes, strict=True)}
+    lines = [f"{vae.family} in {vae.dtype.name} on {device}"]
+    lines += [str(plan).replace("\n", f", {mode}\n", 1) for plan, mode in zip(plans, modes, strict=True)]
+    report(facts | details, lines, as_json=json)
+
+
+def _plan(runner: Runner, direction: Any, budget: int | None, whole: bool) -> planning.Plan:
+    if whole:
+        options = {"mesh": runner.mesh, "chunk": runner.chunks[direction], **runner.options[direction]}
+        return planning.plan(runner.vae, runner.pixel_shape(), direction=direction, memory=budget, **options)
+    return plan_run(runner, direction) if budget is None else plan_within(runner, [direction], budget)[0]
+
+
+def _facts(plan: planning.Plan) -> dict[str, Any]:
+    facts = {name: value for name, value in vars(plan).items() if name not in ("direction", "mesh")}
+    return facts | {"memory_bytes": plan.memory_bytes}
+
+
+def _parse_size(text: str) -> tuple[int, int, int]:
+    if match := re.fullmatch(r"(?:([1-9][0-9]{0,6})x)?([0-9]{1,9})x([0-9]{1,9})", text):
+        frames, height, width = (int(number) for number in match.groups("1"))
+        check_size(height, width)
+        return frames, height, width
+    if not Path(text).exists():
+        raise ValueError(f"{text} is neither a file nor a size; write FRAMESxHEIGHTxWIDTH, like 81x480x832")
+    reader = VideoReader(text)
+    return reader.expected_frames, reader.clip.height, reader.clip.width

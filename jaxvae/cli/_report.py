@@ -1,0 +1,75 @@
+"""What a command says: progress on stderr, and results on stdout."""
+
+import dataclasses
+import json
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+_COMPILED = "/jax/core/compile/backend_compile_duration"
+_LOWERED = "/jax/core/compile/jaxpr_to_mlir_module_duration"
+
+
+@dataclasses.dataclass
+class Timing:
+    seconds: float = 0.0
+    compile_seconds: float = 0.0
+    compilations: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f} s, of which {self.compile_seconds:.1f} s compiling"
+
+
+@contextmanager
+def timed() -> Iterator[Timing]:
+    timing, start = Timing(), time.perf_counter()
+
+    def listen(event: str, duration_secs: float, **kwargs: Any) -> None:
+        timing.compilations += event == _COMPILED
+        timing.compile_seconds += duration_secs if event in (_COMPILED, _LOWERED) else 0
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield timing
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+        timing.seconds = time.perf_counter() - start
+
+
+@dataclasses.dataclass
+class Fidelity:
+    """The peak signal-to-noise ratio of 8-bit frames, from the mean squared error over all of them."""
+
+    squared_error: int = 0
+    values: int = 0
+
+    def add(self, original: np.ndarray, copy: np.ndarray) -> None:
+        difference = np.subtract(original, copy, dtype=np.int16).ravel()
+        self.squared_error += int(np.einsum("i,i", difference, difference, dtype=np.int64))
+        self.values += difference.size
+
+    @property
+    def psnr(self) -> float:
+        return 10 * math.log10(255**2 * self.values / self.squared_error) if self.squared_error else math.inf
+
+
+def progress(label: str, total: int, unit: str = "frame") -> tqdm:
+    """A bar that shows only on a terminal, so that logs and scripts see results and errors alone."""
+    return tqdm(desc=label, total=total, unit=unit, leave=False, disable=None, dynamic_ncols=True)
+
+
+def describe_mesh(mesh: jax.sharding.Mesh | None) -> dict[str, int]:
+    return {} if mesh is None else {name: count for name, count in mesh.shape.items() if count > 1}
+
+
+def report(facts: dict[str, Any], lines: list[str], *, as_json: bool) -> None:
+    if as_json:  # JSON has no infinity, which is the PSNR of a perfect copy.
+        print(json.dumps({name: None if value == math.inf else value for name, value in facts.items()}))
+    else:  # A path need not be text that the terminal can show.
+        print("\n".join(lines).encode(errors="backslashreplace").decode())

@@ -1,0 +1,156 @@
+"""Takes a stream of frames through a model, in as little memory as the model allows."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxvae.models import VAE
+from jaxvae.parallel._entry import Placement
+from jaxvae.parallel._layout import BATCH
+from jaxvae.planning._cuts import Cuts
+
+Frames = Iterator[np.ndarray]
+
+
+def is_framewise(vae: VAE) -> bool:
+    """Whether a model was made for single pictures. Qwen-Image takes them as videos of one frame."""
+    return not vae.is_video or vae.family == "qwen-image"
+
+
+@dataclasses.dataclass(frozen=True)
+class Runner:
+    """A model set up for one clip, which it takes frame by frame, as a stream, or whole.
+
+    Attributes:
+        size: The clip's frames, height and width, before padding. When encoding, the frames are an estimate.
+        chunks: The chunk for "encode" and for "decode". To an image model it is frames per step and device.
+        options: The model's other keywords, for each direction.
+    """
+
+    vae: VAE
+    size: tuple[int, int, int]
+    mesh: Mesh | None
+    chunks: dict[str, int | None]
+    options: dict[str, dict[str, Any]]
+
+    def encode(self, frames: Iterable[np.ndarray]) -> Frames:
+        """`(height, width, 3)` uint8 frames to float32 latent frames, which are the posterior's mean."""
+        *_, height, width, _ = self.pixel_shape()
+        border = ((0, height - self.size[1]), (0, width - self.size[2]), (0, 0))
+        padded = (np.pad(frame, border, mode="edge") for frame in frames)
+        return self._fetch("encode", self._dispatch("encode", padded))
+
+    def decode(self, latents: Iterable[np.ndarray]) -> Frames:
+        """Latent frames to uint8 frames of the clip's height and width. The last few may be padding."""
+        frames = self._fetch("decode", self._dispatch("decode", iter(latents)))
+        return (frame[: self.size[1], : self.size[2]] for frame in frames)
+
+    def mode(self, direction: str) -> str:
+        if is_framewise(self.vae):
+            return "frame by frame"
+        return "whole" if self.vae.streaming_refusal(direction) else "streamed"
+
+    @property
+    def frame_axes(self) -> tuple[int, ...]:
+        """The axes in front of height in the model's arrays, with -1 for the one along which frames lie."""
+        if not is_framewise(self.vae):
+            return (1, -1)
+        return (-1, 1) if self.vae.is_video else (-1,)
+
+    def pixel_shape(self, frames: int | None = None) -> tuple[int, ...]:
+        """The padded shape of the clip, or of so many of its frames."""
+        front = [frames or self.size[0] if axis == -1 else axis for axis in self.frame_axes]
+        return self.vae.padded_shape((*front, *self.size[1:], 3))
+
+    def frames_per_call(self, direction: str) -> int:
+        """How many frames an image model takes at once."""
+        return (self.chunks[direction] or 1) * self._place.layout.counts[BATCH]
+
+    @functools.cached_property
+    def _place(self) -> Placement:
+        return Placement.find(self.mesh, None, self.vae)
+
+    def _dispatch(self, direction: str, frames: Frames) -> Iterator[tuple[Any, int | None]]:
+        """Starts each call, and yields its result with how many of the result's frames count (None for all)."""
+        options = {"mesh": self.mesh, **self.options[direction]}
+        run = functools.partial(getattr(self.vae, direction), **options)
+        if self.mode(direction) == "streamed":
+            yield from self._stream(direction, frames, {**options, "chunk": self.chunks[direction]})
+        elif self.mode(direction) == "whole":
+            clip = list(frames)
+            yield run(self._put(clip, self._valid(direction, len(clip))), chunk=self.chunks[direction]), None
+        else:
+            count = self.frames_per_call(direction)
+            for block, _ in _blocks(frames, count, count):
+                yield run(self._put(block, count)), len(block)
+
+    def _stream(self, direction: str, frames: Frames, options: dict[str, Any]) -> Iterator[tuple[Any, int | None]]:
+        shape = self.pixel_shape() if direction == "encode" else self.vae.latent_shape(self.pixel_shape())
+        cuts = Cuts.of(self.vae, direction, shape, self._place, options["chunk"])
+        step: Callable[..., Any] = functools.partial(getattr(self.vae, f"{direction}_step"), **options)
+        state = None
+        for block, is_last in _blocks(frames, cuts.first, cuts.size):
+            last = is_last and cuts.flushes
+            if state is None:
+                x = self._put(block, self._valid(direction, len(block)))
+                result, state = step(x, None, last=last, **cuts.opening(self.vae, shape[1]))
+                yield result, None
+                continue
+            # One more than a later block's length is the length of a valid clip.
+            length, ratio = self._valid(direction, len(block) + 1) - 1, self.vae.time_ratio
+            result, state = step(self._put(block, length if last else cuts.size), state, last=last)
+            yield result, None if cuts.flushes else length // ratio if direction == "encode" else length * ratio
+
+    def _valid(self, direction: str, frames: int) -> int:
+        """The next length of clip that the model takes."""
+        return self.pixel_shape(frames)[1] if direction == "encode" else frames
+
+    def _put(self, block: list[np.ndarray], length: int) -> jax.Array:
+        """Frames on the devices, the last repeated up to `length`. Pixels travel as uint8."""
+        stacked = np.stack(block + block[-1:] * (length - len(block)))
+        x = self._place.put(stacked.reshape(*self.frame_axes, *stacked.shape[1:]))
+        return _from_uint8(x) if x.dtype == np.uint8 else x
+
+    def _fetch(self, direction: str, results: Iterator[tuple[Any, int | None]]) -> Frames:
+        """Brings results to the host one call late, so that the devices work while files are read and written."""
+        finish = _checked_mean if direction == "encode" else _checked_uint8
+        started = ((*finish(result), count) for result, count in results)
+        for (values, is_finite, count), _ in itertools.pairwise(itertools.chain(started, [(None, None, None)])):
+            if not is_finite:
+                cure = "its weights or input may be damaged"
+                if self.vae.dtype == np.float16:
+                    cure = "float16 may have overflowed, so try --dtype bfloat16 or float32"
+                raise ValueError(f"the model's {direction}r gave NaN or infinite values; {cure}")
+            yield from np.asarray(values).reshape(-1, *values.shape[-3:])[:count]
+
+
+def _blocks(frames: Frames, first: int, size: int) -> Iterator[tuple[list[np.ndarray], bool]]:
+    """Lists of `first`, then of `size` frames, and whether each is the last, which may be short."""
+    block = list(itertools.islice(frames, first))
+    while block:
+        following = list(itertools.islice(frames, 1))
+        yield block, not following
+        block = following + list(itertools.islice(frames, size - 1))
+
+
+@jax.jit
+def _from_uint8(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32) / 127.5 - 1
+
+
+@jax.jit
+def _checked_uint8(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    levels = jnp.round((jnp.clip(x.astype(jnp.float32), -1, 1) + 1) * 127.5)
+    return levels.astype(jnp.uint8), jnp.isfinite(x).all()
+
+
+@jax.jit
+def _checked_mean(posterior: Any) -> tuple[jax.Array, jax.Array]:
+    return posterior.mean.astype(jnp.float32), jnp.isfinite(posterior.mean).all()

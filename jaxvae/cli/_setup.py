@@ -1,0 +1,131 @@
+"""From a command's options to a model that is ready for one clip and fits in memory."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+
+from jaxvae.cli._devices import capacity, default_dtype, requested
+from jaxvae.cli._options import Loading, Running
+from jaxvae.cli._runner import Runner, is_framewise
+from jaxvae.models import VAE
+from jaxvae.parallel._entry import Placement
+from jaxvae.planning import Plan, plan
+from jaxvae.planning._bytes import format_bytes, parse_bytes
+from jaxvae.planning._meshes import choose_axes, make_mesh
+from jaxvae.planning._plan import DoesNotFit
+
+DIRECTIONS = ("encode", "decode")
+
+# More than any model takes for each pixel of a step. What fits even at this rate is not planned, to save compiling.
+_BYTES_PER_PIXEL_AT_MOST = 8192
+
+
+def make_runner(model: str, loading: Loading, running: Running, size: tuple[int, int, int]) -> Runner:
+    """Loads the model and places it, for a clip of `size`: frames, height and width."""
+    if running.memory is not None:
+        parse_bytes(running.memory)  # Every option is checked before a download starts.
+    axes, devices = requested(running.mesh, running.devices)
+    vae = loading.load(model, dtype=running.dtype or default_dtype(devices[0]), precision=running.precision)
+    if axes is None:
+        height, width = (math.ceil(side / vae.space_ratio) for side in size[1:])
+        axes = choose_axes(size[0] if is_framewise(vae) else 1, height, width, len(devices))
+    absent = "time" if is_framewise(vae) else "batch"
+    if axes.get(absent, 1) > 1:
+        reason = "takes frames singly, so use batch" if absent == "time" else "takes one clip, so use time"
+        raise ValueError(f"--mesh cannot split {absent} here: {vae.family} {reason}, height or width")
+    mesh = make_mesh(axes, devices)
+    vae = Placement.find(mesh, None, vae).replicate(vae)
+    shared = {"implementation": running.implementation}
+    options = {"encode": shared, "decode": {**shared, "timestep": _timestep(vae, running.timestep)}}
+    return Runner(vae, size, mesh, dict.fromkeys(DIRECTIONS, running.chunk), options)
+
+
+def _timestep(vae: VAE, given: float | None) -> float | None:
+    """What diffusers' pipelines use, for a decoder that needs one."""
+    return 0.0 if given is None and vae.config.get("timestep_conditioning") else given
+
+
+def plan_run(runner: Runner, direction: str, budget: int | None = None) -> Plan:
+    """The cost of `runner.encode` or `runner.decode`, with a chunk chosen from `budget` if it has none."""
+    options: dict[str, Any] = {
+        "direction": direction,
+        "mesh": runner.mesh,
+        "memory": budget,
+        **runner.options[direction],
+    }
+    mode, chunk = runner.mode(direction), runner.chunks[direction]
+    if mode != "frame by frame":
+        return plan(runner.vae, runner.pixel_shape(), stream=mode == "streamed", chunk=chunk, **options)
+    frames, at_once = runner.size[0], runner.frames_per_call(direction)
+    one = plan(runner.vae, runner.pixel_shape(at_once), **options)
+    return dataclasses.replace(
+        one,
+        chunk=chunk,
+        input_shape=(frames, *one.input_shape[1:]),
+        output_shape=(frames, *one.output_shape[1:]),
+        exchanged_bytes=one.exchanged_bytes * math.ceil(frames / at_once),
+    )
+
+
+def plan_within(runner: Runner, directions: Sequence[str], budget: int, *, together: bool = True) -> list[Plan]:
+    """Plans that fit `budget`. Streams that run `together` each leave room for the other's state."""
+    states = {d: plan_run(runner, d).state_bytes for d in directions} if together and len(directions) > 1 else {}
+    plans = []
+    for direction in directions:
+        others = sum(size for name, size in states.items() if name != direction)
+        try:
+            plans.append(plan_run(runner, direction, budget - others))
+        except DoesNotFit as error:
+            raise ValueError(
+                f"to {direction} this takes {format_bytes(error.smallest.memory_bytes + others)} on each device, and "
+                f"there is room for {format_bytes(budget)}; {_ways_to_fit(runner, [direction])}"
+            ) from None
+    return plans
+
+
+def fit_in_memory(runner: Runner, directions: Sequence[str], memory: str | None) -> Runner:
+    """Chooses chunks from `--memory`. Without it, refuses at once what could only fail slowly.
+
+    That is a whole clip, which is read first, and work on the CPU, where the system kills a greedy process.
+    """
+    if memory is not None:
+        plans = plan_within(runner, directions, parse_bytes(memory))
+        return dataclasses.replace(runner, chunks=runner.chunks | {plan.direction: plan.chunk for plan in plans})
+    devices = list(runner.mesh.devices.flat) if runner.mesh else jax.devices()[:1]
+    room = capacity(devices)
+    for direction in directions:
+        is_whole, chunk = runner.mode(direction) == "whole", runner.chunks[direction] or 1
+        frames = runner.size[0] if is_whole else min(chunk * runner.vae.time_ratio, runner.size[0])
+        at_most = _BYTES_PER_PIXEL_AT_MOST * frames * math.prod(runner.size[1:]) // len(devices)
+        if room is not None and at_most > room and (is_whole or devices[0].platform == "cpu"):
+            plan_within(dataclasses.replace(runner, chunks={direction: chunk}), [direction], room)
+    return runner
+
+
+@contextmanager
+def explaining_memory_errors(runner: Runner, directions: Sequence[str]) -> Iterator[None]:
+    """Turns running out of memory, on the host or a device, into a MemoryError that says what to change."""
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        is_exhaustion = "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
+        if not (isinstance(error, MemoryError) or is_exhaustion):
+            raise
+        raise MemoryError(f"out of memory; {_ways_to_fit(runner, directions)}") from error
+
+
+def _ways_to_fit(runner: Runner, directions: Sequence[str]) -> str:
+    ways = []
+    if any((runner.chunks[direction] or 1) > 1 for direction in directions):
+        ways.append("lower --chunk")
+    if jax.default_backend() != "cpu":  # CPU devices share one memory, and compute in float32 whatever is asked.
+        ways.append("split it over more devices with --mesh")
+        ways += ["use --dtype bfloat16"] if runner.vae.dtype == "float32" else []
+    if any(runner.mode(direction) == "whole" for direction in directions):
+        ways.append(f"shorten the clip, which {runner.vae.family} must take whole")
+    ways.append("scale the picture down")
+    return f"{', or '.join(ways)} (`jaxvae plan` gives the memory for any size and mesh)"

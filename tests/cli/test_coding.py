@@ -1,0 +1,130 @@
+import functools
+import os
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from jaxvae.cli._options import Loading, Running
+from jaxvae.cli._setup import make_runner
+from jaxvae.video import Clip, VideoReader, write_video
+from tests.planning.models import random_model
+from tests.reference import TINY, assert_exact
+from tests.video.clips import largest_difference, moving_pattern
+
+
+def read(path):
+    return np.stack(list(VideoReader(path)))
+
+
+@functools.cache
+def in_one_call(name, path):
+    """The latents and 8-bit frames that the Python interface gives for a whole clip."""
+    vae, x = random_model(name), read(path) / np.float32(127.5) - 1
+    batch = x[:, None] if name == "qwen-image" else x[None] if vae.is_video else x
+    z = vae.encode(vae.pad(batch)).mean
+    y = np.asarray(vae.decode(z, timestep=0.0 if name == "ltx-video" else None))
+    y = y.reshape(-1, *y.shape[-3:])[: len(x), : x.shape[1], : x.shape[2]]
+    assert (np.abs(y) >= 1).mean() < 0.5 and np.abs(np.diff(y, axis=0)).max() > 0.05
+    return z, (y.clip(-1, 1) + 1) * 127.5
+
+
+def assert_rounded(frames, levels):
+    assert largest_difference(frames, levels) < 0.53
+
+
+def test_roundtrip_keeps_size_length_and_rate(run, clip, model):
+    outcome = run("roundtrip", clip, "ü 1:2 %d.mp4", "--model", model)
+    assert (outcome.status, outcome.err) == (0, "")
+    assert "PSNR: " in outcome.out and "Time: " in outcome.out
+    assert VideoReader("ü 1:2 %d.mp4").clip == Clip(13, 22, Fraction(30000, 1001))
+    assert read("ü 1:2 %d.mp4").shape == (11, 13, 22, 3)
+
+
+def test_roundtrip_gives_the_model_s_frames_and_their_psnr(facts, clip, model):
+    result = facts("roundtrip", clip, "out.mkv", "--model", model)
+    assert_rounded(read("out.mkv"), in_one_call("wan2.1", clip)[1])
+    error = np.mean((read("out.mkv") - read(clip).astype(float)) ** 2)
+    assert result["psnr"] == pytest.approx(10 * np.log10(255**2 / error))
+    assert (result["frames"], result["rate"], result["dtype"]) == (11, "30000/1001", "float32")
+    assert result["mode"] == {"encode": "streamed", "decode": "streamed"}
+
+
+def test_encode_then_decode_restores_the_clip(facts, clip, model):
+    z, frames = in_one_call("wan2.1", clip)
+    assert facts("encode", clip, "z.safetensors", "--model", model)["latent_shape"] == list(z.shape)
+    assert_exact(load_file("z.safetensors")["latents"], z)
+    facts("decode", "z.safetensors", "out.mkv")
+    assert_rounded(read("out.mkv"), frames)
+    assert VideoReader("out.mkv").clip == VideoReader(clip).clip
+
+
+def test_folders_and_images_go_in_and_come_out(facts, clip, model):
+    frames = in_one_call("wan2.1", clip)[1]
+    write_video("in", read(clip))
+    assert facts("encode", "in", "z", "--model", model, "--rate", "12.5")["rate"] == "25/2"
+    assert facts("decode", "z", "out")["rate"] == "25/2"
+    assert_rounded(read("out"), frames)
+    facts("roundtrip", "in/000000.png", "one.png", "--model", model)
+    assert_rounded(read("one.png"), frames[:1])
+
+
+@pytest.mark.parametrize("frames", [2, 4, 5, 6, 9])
+def test_every_length_comes_back_with_nothing_new_to_compile(facts, clip, model, frames):
+    facts("roundtrip", clip, "out.mkv", "--model", model)
+    write_video("in.mkv", moving_pattern(frames**2, 13, 22))
+    result = facts("roundtrip", "in.mkv", "out.mkv", "--model", model)
+    assert (result["frames"], len(read("out.mkv")), result["compilations"]) == (frames**2, frames**2, 0)
+
+
+def test_a_stream_reads_only_a_little_ahead_of_what_it_writes(model):
+    runner, taken = make_runner(str(model), Loading(), Running(), (201, 13, 22)), []
+    source = (taken.append(None) or frame for frame in moving_pattern(201, 13, 22))
+    leads = [len(taken) - index for index, _ in enumerate(runner.decode(runner.encode(source)))]
+    assert len(leads) == 201
+    assert max(leads) <= 20
+
+
+def test_a_mesh_and_a_chunk_that_does_not_divide_change_nothing(facts, clip, model):
+    z, frames = in_one_call("wan2.1", clip)
+    facts("encode", clip, "z", "--model", model, "--chunk", 2)
+    assert_exact(load_file("z")["latents"], z)
+    result = facts("decode", "z", "out.mkv", "--mesh", "height=2,width=2", "--chunk", 2)
+    assert result["mesh"] == {"height": 2, "width": 2}
+    assert_rounded(read("out.mkv"), frames)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("options", "mesh"), [(["--devices", 3], {"width": 3}), (["--mesh", "time=2"], {"time": 2})])
+def test_other_meshes_change_nothing(facts, clip, model, options, mesh):
+    assert facts("roundtrip", clip, "out.mkv", "--model", model, *options)["mesh"] == mesh
+    assert_rounded(read("out.mkv"), in_one_call("wan2.1", clip)[1])
+
+
+@pytest.mark.slow
+def test_a_budget_chooses_the_chunk(facts, clip, model):
+    facts("encode", clip, "z", "--model", model)
+    assert facts("decode", "z", "out.mkv", "--memory", "1GiB")["chunk"] == {"decode": 2}
+    assert_rounded(read("out.mkv"), in_one_call("wan2.1", clip)[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "options"),
+    [
+        ("qwen-image", "frame by frame", ["--chunk", 3]),
+        pytest.param("flux.1", "frame by frame", ["--mesh", "batch=2"], marks=pytest.mark.slow),
+        pytest.param("hunyuan-video", "whole", [], marks=pytest.mark.slow),
+        pytest.param("hunyuan-video-1.5", "streamed", ["--chunk", 2], marks=pytest.mark.slow),
+        pytest.param("cogvideox", "streamed", [], marks=pytest.mark.slow),
+        pytest.param("ltx-video", "streamed", [], marks=pytest.mark.slow),
+    ],
+)
+def test_each_way_through_a_model_matches_one_call(facts, clip, saved, name, mode, options):
+    assert name in TINY
+    z, frames = in_one_call(name, clip)
+    facts("encode", clip, "z", "--model", saved(name), *options)
+    assert_exact(load_file("z")["latents"], z)
+    assert facts("decode", "z", "out.mkv", *options)["mode"] == {"decode": mode}
+    assert_rounded(read("out.mkv"), frames)
+    assert sorted(os.listdir()) == ["out.mkv", "z"]

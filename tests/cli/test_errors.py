@@ -1,0 +1,150 @@
+"""Every refusal is one line, a non-zero status, and no change to any file; the `refusal` fixture checks all three."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+import jaxvae
+from jaxvae.cli import _devices, _runner, _setup
+from jaxvae.video import write_video
+from tests.planning.models import random_model
+from tests.video.clips import moving_pattern
+from tests.video.test_latents import VERSION_1
+from tests.video.test_write import room_for
+
+
+@pytest.mark.parametrize("command", ["roundtrip", "encode", "decode"])
+def test_bad_files_are_refused_before_any_model_is_loaded(refusal, clip, command):
+    Path("empty").touch()
+    Path("text").write_text("Some words.\n" * 100)
+    Path("cut").write_bytes((VERSION_1 if command == "decode" else clip).read_bytes()[:-100])
+    for name, reason in [
+        ("empty", "is empty"),
+        ("text", "is not a"),
+        ("cut", "is truncated"),
+        ("gone", "No such file"),
+    ]:
+        line = refusal(command, name, "out", "--model", "./no-model")
+        assert line.startswith(f"jaxvae: {name}") and reason in line
+
+
+@pytest.mark.parametrize("command", ["roundtrip", "encode", "decode"])
+def test_writing_over_the_input_is_refused(refusal, clip, model, command):
+    shutil.copy(VERSION_1 if command == "decode" else clip, "in.mp4")
+    os.symlink("in.mp4", "link.mp4")
+    for target in ("in.mp4", "./link.mp4"):
+        assert "would overwrite the input" in refusal(command, "in.mp4", target, "--model", model)
+
+
+def test_writing_over_the_model_is_refused(refusal, clip, model):
+    shutil.copytree(model, "pipeline/vae")
+    weights = "pipeline/vae/diffusion_pytorch_model.safetensors"
+    for source in ("pipeline", "pipeline/vae", weights):
+        assert "would overwrite the input" in refusal("encode", clip, weights, "--model", source)
+        assert "would overwrite the input" in refusal("convert", source, "pipeline/vae", "--overwrite")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["out.png"], "only one frame"),
+        (["out.txt"], "end the name with one of"),
+        (["missing/out.mp4"], "No such folder"),
+        (["out.mp4", "--mesh", "rows=2"], "--mesh rows=2 is not valid"),
+        (["out.mp4", "--mesh", "height=0"], "is not valid"),
+        (["out.mp4", "--mesh", "height=2,height=2"], "each once"),
+        (["out.mp4", "--mesh", "height=1000"], "needs 1000 devices"),
+        (["out.mp4", "--mesh", "batch=2"], "cannot split batch"),
+        (["out.mp4", "--mesh", "height=2", "--devices", "3"], "takes 2 devices, not 3"),
+        (["out.mp4", "--dtype", "int8"], "dtype='int8'"),
+        (["out.mp4", "--memory", "plenty"], "not an amount of memory"),
+        (["out.mp4", "--rate", "1/0"], "not a frame rate"),
+        (["out.mp4", "--rate", "nan"], "not a frame rate"),
+        (["out.mp4", "--implementation", "mosaic_gpu"], "mosaic_gpu"),
+        (["out.mp4", "--timestep", "0.05"], "takes none"),
+    ],
+)
+def test_bad_options_are_named(refusal, clip, model, arguments, message):
+    assert message in refusal("roundtrip", clip, *arguments, "--model", model)
+
+
+def test_latents_are_not_written_over_a_video(refusal, clip, model):
+    assert "use .safetensors" in refusal("encode", clip, "out.mp4", "--model", model)
+
+
+def test_latents_of_another_model_are_refused(refusal, saved):
+    assert "holds wan2.1 latents" in refusal("decode", VERSION_1, "out.mp4", "--model", saved("qwen-image"))
+    assert "of shape (1, 3, 2, 3, 16)" in refusal("decode", VERSION_1, "out.mp4", "--model", saved("wan2.1"))
+
+
+@pytest.mark.parametrize("half", ["encoder", "decoder"])
+def test_nan_is_an_error_and_not_a_black_video(refusal, clip, half):
+    vae = jax.tree.map(np.array, random_model("wan2.1"))
+    jax.tree.leaves(getattr(vae, half))[0][...] = np.nan
+    jaxvae.save(vae, "broken")
+    assert f"{half} gave NaN" in refusal("roundtrip", clip, "out.mp4", "--model", "broken")
+
+
+def test_a_budget_that_is_too_small_says_what_is_needed(refusal, clip, model):
+    line = refusal("encode", clip, "z", "--model", model, "--memory", "1KiB")
+    assert "KiB on each device, and there is room for 1.0 KiB" in line and "scale the picture down" in line
+
+
+def test_work_that_would_exhaust_the_host_is_refused_first(refusal, model, monkeypatch):
+    write_video("a.png", moving_pattern(1, 13, 22))
+    monkeypatch.setattr(_setup, "capacity", lambda devices: 2048)
+    assert "there is room for 2.0 KiB" in refusal("roundtrip", "a.png", "b.png", "--model", model)
+
+
+def fail_after_some_frames(monkeypatch, fail):
+    convert, calls = _runner._checked_uint8, iter(range(100))
+    monkeypatch.setattr(_runner, "_checked_uint8", lambda x: fail() if next(calls) == 3 else convert(x))
+
+
+def test_running_out_of_memory_says_what_to_change(refusal, clip, model, monkeypatch):
+    fail_after_some_frames(monkeypatch, lambda: jax.numpy.zeros((2**25, 2**25), "uint8").block_until_ready())
+    assert "out of memory; scale the picture down" in refusal("roundtrip", clip, "out.mp4", "--model", model)
+
+
+@pytest.mark.parametrize("command", ["roundtrip", "encode"])
+def test_a_full_disk_keeps_the_old_output(run, clip, model, command):
+    target = Path("out.mp4" if command == "roundtrip" else "z")
+    target.write_text("precious")
+    with room_for(1000):
+        outcome = run(command, clip, target, "--model", model)
+    assert outcome == (1, "", f"jaxvae: {target}: File too large\n")
+    assert (os.listdir(), target.read_text()) == ([target.name], "precious")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_keeps_the_old_output(run, clip, model, monkeypatch, number):
+    Path("out.mp4").write_text("precious")
+    fail_after_some_frames(monkeypatch, lambda: signal.raise_signal(number))
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    try:
+        outcome = run("roundtrip", clip, "out.mp4", "--model", model)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert (outcome.status, outcome.out, outcome.err.strip()) == (128 + number, "", "")
+    assert (os.listdir(), Path("out.mp4").read_text()) == (["out.mp4"], "precious")
+
+
+def test_a_mistake_in_the_arguments_has_its_own_status(run):
+    assert run("roundtrip", "only-one.mp4").status == 2
+    assert run("--help").status == 0
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "dtype"),
+    [("cpu", "", "float32"), ("tpu", "", "bfloat16"), ("gpu", "9.0", "bfloat16"), ("gpu", "7.5", "float16")],
+)
+def test_accelerators_default_to_half_precision(platform, capability, dtype):
+    assert (
+        _devices.default_dtype(SimpleNamespace(platform=platform, compute_capability=capability, core_count=1)) == dtype
+    )
