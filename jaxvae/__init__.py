@@ -1,6 +1,6 @@
 """Video autoencoders in JAX and Flax."""
 
-from jaxvae import models, nn, parallel
+from jaxvae import models, nn, parallel, testing
 from jaxvae.checkpoints import from_torch, load, save
 from jaxvae.models import VAE
 from jaxvae.parallel import shard
@@ -8,4 +8,4 @@ from jaxvae.planning import plan
 
 __version__ = "0.1.0"
 
-__all__ = ["VAE", "from_torch", "load", "models", "nn", "parallel", "plan", "save", "shard"]
+__all__ = ["VAE", "from_torch", "load", "models", "nn", "parallel", "plan", "save", "shard", "testing"]
