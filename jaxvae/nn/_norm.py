@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxvae.kernels._norm import Norm
 from jaxvae.nn._layer import Layer, State, Step, check_channels
-from jaxvae.parallel._blocks import constrain
+from jaxvae.parallel._blocks import centre, constrain
 
 
 class RMSNorm(Layer):
@@ -87,9 +87,7 @@ class GroupNorm(Layer):
             variance = group_mean(y * y)
         else:
             # Half-precision data has few digits to lose, so one position is estimate enough and one pass does.
-            frames, height, width = x.shape[1:4]
-            pilot = x[:, frames // 2, height // 2, width // 2].reshape(len(x), 1, 1, 1, -1)
-            y = x.astype(wide) - lax.stop_gradient(group_mean(pilot.astype(wide)))
+            y = x.astype(wide) - group_mean(centre(lax.stop_gradient(x)).astype(wide))
             mean = group_mean(y)
             y, variance = y - mean, jnp.maximum(group_mean(y * y) - mean * mean, 0)
         scale, bias = (lax.broadcast_to_rank(p[...].astype(wide), 5) for p in (self.scale, self.bias))

@@ -85,3 +85,10 @@ def take(x: jax.Array, dimension: int, rows: Sequence[int | None]) -> jax.Array:
     padded = (*rows, *[None] * (block * count - len(rows)))
     wanted = [padded[d * block : (d + 1) * block] for d in range(count)]
     return strip_filler(per_device(lambda block, _: fetch(block, line(dimension), wanted), fill_blocks(x)), shape)
+
+
+def centre(x: jax.Array) -> jax.Array:
+    """The middle position of a global video, (batch, 1, 1, 1, channels). Indexing would send a whole block."""
+    for dimension in sorted((TIME, HEIGHT, WIDTH), key=settings().layout.counts.__getitem__):
+        x = take(x, dimension, [x.shape[dimension] // 2])
+    return x

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 
 from jaxvae.kernels._dispatch import Target, default_target
 from jaxvae.parallel._layout import DIMENSIONS, Layout, Settings, Split, ambient_mesh, using
+from jaxvae.parallel._mesh import concrete_mesh, is_tracing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +29,12 @@ class Placement:
         """Takes the given mesh, else the ambient one, else the one that `arrays` (a pytree) already lie on."""
         leaves = [leaf for leaf in jax.tree.leaves(arrays) if isinstance(leaf, jax.Array)]
         if mesh is not None:
-            _check_given(mesh, split, traced=any(map(_is_traced, leaves)))
+            _check_given(mesh, split, traced=is_tracing())
         else:
             mesh = _implied_mesh(leaves)
+        if isinstance(mesh, Mesh) and jax.sharding.get_abstract_mesh().empty and any(map(_is_eager_tracer, leaves)):
+            # Outside jit and set_mesh, JAX cannot start a backward pass from a loss that lies on Explicit axes.
+            mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
         if mesh is None and split:
             raise ValueError(f"split={split!r} needs a mesh. Pass mesh=, or call under jax.set_mesh(mesh).")
         layout = Layout() if mesh is None else Layout.of(mesh.abstract_mesh, split)
@@ -64,15 +68,9 @@ class Placement:
         `choices` are fields of `Settings`.
         """
         mesh = None if self.mesh is None else self.mesh.abstract_mesh
-        with self._overriding_ambient_mesh(args):
+        overrides = isinstance(self.mesh, Mesh) and ambient_mesh() is not None and not is_tracing()
+        with jax.set_mesh(self.mesh) if overrides else contextlib.nullcontext():
             return _compiled(fn, static, mesh, Settings(self.target, self.layout, **choices), *args)
-
-    @contextlib.contextmanager
-    def _overriding_ambient_mesh(self, args: Any) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            if isinstance(self.mesh, Mesh) and ambient_mesh() and not any(map(_is_traced, jax.tree.leaves(args))):
-                stack.enter_context(jax.set_mesh(self.mesh))
-            yield
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -107,6 +105,11 @@ def _is_traced(x: Any) -> bool:
     return isinstance(x, jax.core.Tracer)
 
 
+def _is_eager_tracer(x: Any) -> bool:
+    """Whether `x` is being differentiated outside `jit`."""
+    return _is_traced(x) and x.to_concrete_value() is not None
+
+
 def _check_given(mesh: Any, split: Split | None, *, traced: bool) -> None:
     if not isinstance(mesh, Mesh | AbstractMesh):
         raise ValueError(f"mesh={mesh!r} is not a mesh. Make one like jax.make_mesh((2, 4), ('height', 'width')).")
@@ -128,13 +131,10 @@ def _implied_mesh(leaves: list[jax.Array]) -> Mesh | AbstractMesh | None:
     if ambient.manual_axes:
         return None
     if not ambient.empty:
-        try:
-            concrete = jax.sharding.get_mesh()
-        except ValueError:  # Under a transformation only the abstract mesh can be had.
-            return ambient
-        return ambient if concrete.empty else concrete
+        return concrete_mesh(None) or ambient
     for leaf in leaves:
-        sharding = jax.typeof(leaf).sharding if _is_traced(leaf) else leaf.sharding
+        value = leaf.to_concrete_value() if _is_traced(leaf) else leaf
+        sharding = value.sharding if isinstance(value, jax.Array) else jax.typeof(leaf).sharding
         if isinstance(sharding, NamedSharding) and sharding.mesh.size > 1:
             return sharding.mesh
     return None

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -65,6 +65,22 @@ def fetch(x: jax.Array, line: Line, rows: Sequence[Rows], history: jax.Array | N
     return _pick(jnp.concatenate(pool, axis), line, tables)
 
 
+def fetch_together(
+    arrays: Sequence[jax.Array], line: Line, rows: Sequence[Rows], combine: Callable[..., jax.Array]
+) -> jax.Array | None:
+    """`fetch(combine(*arrays), ...)`, with `combine`, which must treat rows alike, run on the wanted rows alone."""
+    if not rows[0]:
+        return None
+    block = arrays[0].shape[line.axis]
+    kept = sorted({row % block for wanted in rows for row in wanted if row is not None}) or [0]
+
+    def renumber(row: int | None) -> int | None:
+        return None if row is None else row // block * len(kept) + kept.index(row % block)
+
+    edges = combine(*(_pick(x, line, [kept]) for x in arrays))
+    return fetch(edges, line, [tuple(map(renumber, wanted)) for wanted in rows])
+
+
 def window_parts(
     x: jax.Array, line: Line, plan: WindowPlan, history: jax.Array | None = None
 ) -> tuple[jax.Array | None, jax.Array, jax.Array | None]:
@@ -89,7 +105,17 @@ def _deliver(
     sent = {reader + distance: indices + indices[-1:] * (width - len(indices)) for reader, indices in carried.items()}
     idle = next(iter(sent.values()))
     piece = _pick(x, line, [sent.get(owner, idle) for owner in range(devices)])
-    return lax.ppermute(piece, line.names, [(reader + distance, reader) for reader in readers]), {**carried}
+    return _permute(piece, line.names, [(reader + distance, reader) for reader in readers]), {**carried}
+
+
+def _permute(x: jax.Array, names: tuple[str, ...], pairs: list[tuple[int, int]]) -> jax.Array:
+    """`ppermute` numbers devices in the mesh's order of axes, whereas blocks are numbered in the order of `names`."""
+    if len(names) == 1:
+        return lax.ppermute(x, names, pairs)
+    in_mesh_order = tuple(sorted(names, key=jax.sharding.get_abstract_mesh().axis_names.index))
+    grid = np.arange(lax.axis_size(names)).reshape([lax.axis_size(name) for name in in_mesh_order])
+    number = grid.transpose([in_mesh_order.index(name) for name in names]).ravel().tolist()
+    return lax.ppermute(x, in_mesh_order, [(number[source], number[target]) for source, target in pairs])
 
 
 def _pick(x: jax.Array, line: Line, tables: Sequence[Sequence[int]]) -> jax.Array:

@@ -4,7 +4,7 @@ import pytest
 from jax import P
 from jax import numpy as jnp
 
-from jaxvae.parallel._all_to_all import all_to_all
+from jaxvae.parallel import all_to_all
 from tests.parallel.helpers import collective_kinds, make_mesh, noise, per_device
 
 

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 from jax import NamedSharding, P
 
-from jaxvae.parallel._heads import head_parallel_attention
-from jaxvae.parallel._padded import padded_split
+from jaxvae.parallel import head_parallel_attention, padded_split
 from tests.parallel.helpers import AUTO, EXPLICIT, assert_exact, collective_kinds, make_mesh, noise
 
 

@@ -4,7 +4,7 @@ import pytest
 from jax import NamedSharding, P
 from jax import numpy as jnp
 
-from jaxvae.parallel._padded import padded_gather, padded_split, padded_swap
+from jaxvae.parallel import padded_gather, padded_split, padded_swap
 from tests.parallel.helpers import AUTO, EXPLICIT, assert_exact, collective_kinds, make_mesh, noise
 
 KINDS = pytest.mark.parametrize("kind", [AUTO, EXPLICIT, (EXPLICIT, AUTO), (AUTO, EXPLICIT)], ids=str)

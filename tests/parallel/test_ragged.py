@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from jax import numpy as jnp
 
+from jaxvae.parallel import process_ragged_gather, ragged_gather
 from jaxvae.parallel._processes import Message, pack, process_group, unpack
-from jaxvae.parallel._ragged import process_ragged_gather, ragged_gather
 from tests.parallel.helpers import AUTO, EXPLICIT, assert_exact, make_mesh, noise
 
 

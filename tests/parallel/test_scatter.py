@@ -4,7 +4,7 @@ import pytest
 from jax import P
 from jax import numpy as jnp
 
-from jaxvae.parallel._scatter import even_sizes, gather, scatter
+from jaxvae.parallel import even_sizes, gather, scatter
 from tests.parallel.helpers import assert_exact, make_mesh, noise, per_device
 
 
