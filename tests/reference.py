@@ -23,11 +23,54 @@ def _statistics(channels):
 _TINY_WAN = {"base_dim": 4, "z_dim": 4, "dim_mult": [1, 2, 2], "num_res_blocks": 1, **_statistics(4)}
 _TINY_WAN["temperal_downsample"] = [True, True]
 
+# Ratios of 4 x 8 x 8. The decoder gives its first frame when it has seen 8 latent frames.
+_TINY_LTX = {
+    "latent_channels": 4,
+    "patch_size": 2,
+    "layers_per_block": [1, 1, 1, 1],
+    "spatio_temporal_scaling": [True] * 3,
+    "downsample_type": ["spatial", "temporal", "spatiotemporal"],
+    "decoder_block_out_channels": [16, 32],
+    "decoder_layers_per_block": [1, 1, 1],
+    "decoder_spatio_temporal_scaling": [True] * 2,
+    "decoder_inject_noise": [False] * 3,
+    "upsample_factor": [2] * 2,
+    "upsample_residual": [True] * 2,
+    "spatial_compression_ratio": 8,
+    "temporal_compression_ratio": 4,
+}
+
+
+def _ladder(down_block, up_block, widths):
+    blocks = {"down_block_types": [down_block] * len(widths), "up_block_types": [up_block] * len(widths)}
+    return {**blocks, "block_out_channels": widths, "latent_channels": 4, "layers_per_block": 1, "norm_num_groups": 2}
+
+
 # What shrinks each published config. Compiling dominates, so these have few layers: Wan's space ratio is 4 here.
 TINY = {
     "wan2.1": _TINY_WAN,
     "wan2.2": {**_TINY_WAN, "decoder_base_dim": 6, "dim_mult": [1, 4, 4], "temperal_downsample": [False, True]},
     "qwen-image": {**_TINY_WAN, "temperal_downsample": [False, True], "attn_scales": [0.5]},
+    "flux.1": _ladder("DownEncoderBlock2D", "UpDecoderBlock2D", [4, 8]),
+    "sdxl": _ladder("DownEncoderBlock2D", "UpDecoderBlock2D", [4, 8]),
+    "cogvideox": _ladder("CogVideoXDownBlock3D", "CogVideoXUpBlock3D", [4, 8, 8]),
+    "hunyuan-video": {
+        **_ladder("HunyuanVideoDownBlock3D", "HunyuanVideoUpBlock3D", [4, 8, 8]),
+        "spatial_compression_ratio": 4,
+    },
+    "hunyuan-video-1.5": {
+        "block_out_channels": [4, 8, 16],
+        "latent_channels": 4,
+        "layers_per_block": 1,
+        "spatial_compression_ratio": 4,
+        "temporal_compression_ratio": 2,
+    },
+    "ltx-video": {
+        **_TINY_LTX,
+        "block_out_channels": [4, 8, 16, 32],
+        "down_block_types": ["LTXVideo095DownBlock3D"] * 3,
+    },
+    "ltx-2": {**_TINY_LTX, "block_out_channels": [8, 16, 32], "down_block_types": ["LTX2VideoDownBlock3D"] * 3},
 }
 
 
@@ -51,6 +94,7 @@ def torch_model(config, seed=0):
             tensor *= tensor[0].numel() ** -0.5 * (0.3 if name.startswith("decoder.conv_out") else 1)
         else:
             tensor.mul_(0.2).add_(0 if name.endswith(("bias", "mean", "table")) else 1)
+            tensor *= 1000 if name.endswith("timestep_scale_multiplier") else 1
     model.use_framewise_encoding = model.use_framewise_decoding = False
     return model
 

@@ -1,7 +1,9 @@
 """What every VAE does with its two networks: validate, place, chunk and stream."""
 
 import contextlib
-from collections.abc import Mapping
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -16,7 +18,7 @@ from jaxvae.models._config import Config
 from jaxvae.models._options import check_chunk, float_array, float_dtype, precision_name
 from jaxvae.models._posterior import Posterior
 from jaxvae.models._sizes import Sizes
-from jaxvae.models._stream import StreamKind, StreamState, check_continues
+from jaxvae.models._stream import StreamKind, StreamState, check_continues, count_frames
 from jaxvae.nn import Layer, Step
 from jaxvae.parallel._entry import Placement
 from jaxvae.parallel._layout import TIME, Split
@@ -38,12 +40,17 @@ class VAE(Sizes):
     - `implementation`: "mosaic_gpu", "xla" or "reference"; by default the fastest that applies.
     - `precision`: "highest" makes float32 true float32 on accelerators.
     - `remat`: recompute activations in the backward pass, which bounds its memory.
+
+    A stream's first call also takes `max_frames`, the most frames that it will be fed in all: pixel frames to encode,
+    latent frames to decode. HunyuanVideo 1.5 needs it, to size its memory of past frames; other models ignore it.
     """
 
     _class_name: ClassVar[str]
     _defaults: ClassVar[Mapping[str, Any]]
     _fixed: ClassVar[Mapping[str, Any]] = {}
     _ignored: ClassVar[frozenset[str]] = frozenset()
+    _state_grows: ClassVar[bool] = False
+    """Whether a stream remembers every frame, and so needs `max_frames`."""
 
     encoder: Layer
     decoder: Layer
@@ -79,13 +86,7 @@ class VAE(Sizes):
         self, x: Array, state: StreamState | None = None, *, last: bool = False, **options: Any
     ) -> tuple[Posterior, StreamState]:
         """Encodes a clip's next frames: 1 + k * `time_ratio` at the start, where `state` is None, then multiples."""
-        self._check_streams("encode")
-        shape = self._checked(np.shape(x), self.pixel_channels, "pixels")
-        if state is not None and shape[1] % self._frame_multiple:
-            raise ValueError(
-                f"A chunk of {shape[1]} frames is not valid: after the first chunk, {self.family} takes multiples "
-                f"of {self._frame_multiple}. Hold the rest back, and at the clip's end repeat its last frame."
-            )
+        shape = self._checked_step("encode", np.shape(x), state, last)
         self.latent_shape(shape if state is None else (shape[0], 1, *shape[2:]))
         return self._run("encode", x, state, last=last, **options)
 
@@ -93,9 +94,7 @@ class VAE(Sizes):
         self, z: Array, state: StreamState | None = None, *, last: bool = False, **options: Any
     ) -> tuple[jax.Array, StreamState]:
         """Decodes a clip's next latent frames; `state=None` starts a clip. `last` flushes a model that looks ahead."""
-        self._check_streams("decode")
-        flushing = last and state is not None and self._looks_ahead("decode")
-        self._checked(np.shape(z), self.latent_channels, "latents", fewest_frames=0 if flushing else 1)
+        self._checked_step("decode", np.shape(z), state, last)
         return self._run("decode", z, state, last=last, **options)
 
     def normalize(self, z: Array) -> jax.Array:
@@ -128,6 +127,10 @@ class VAE(Sizes):
         """How many of a clip's frames the first step takes. After it, the state must keep its shapes."""
         return frames if self.streaming_refusal(direction) else 1
 
+    def _fewest_frames(self, direction: str) -> int:
+        """A stream that has not ended holds its input back until it has this many frames."""
+        return 1
+
     def _looks_ahead(self, direction: str) -> bool:
         return False
 
@@ -159,33 +162,67 @@ class VAE(Sizes):
         precision: Any = None,
         remat: bool = False,
         timestep: Any = None,
+        max_frames: int | None = None,
     ) -> tuple[Any, StreamState]:
         x = float_array(x)
         check_chunk(chunk)
         if implementation not in (None, *IMPLEMENTATIONS):
             raise ValueError(f"implementation={implementation!r} is unknown; choose one of {IMPLEMENTATIONS}.")
-        condition = self._condition(direction, len(x), timestep)
         place = Placement.find(mesh, split, (self, x, state))
         kind = StreamKind(direction, (len(x), *x.shape[-3:-1]), self.dtype.name, place.layout, self.config)
         if state is not None:
             check_continues(state, kind)
+        stream = state or StreamState(None, kind)
+        if state is None or timestep is not None:
+            stream = dataclasses.replace(stream, condition=self._condition(direction, len(x), timestep))
+        if self._state_grows:
+            stream = count_frames(stream, x.shape[TIME], max_frames, last=last)
 
-        frames = x.shape[TIME] if self.is_video else 1
-        size = self._chunk(direction, x.shape, place, chunk) * (self.time_ratio if direction == "encode" else 1)
-        head = self._head(direction, frames) if state is None else 0
+        pieces, starts = (*stream.waiting, x), stream.layers is None
+        frames = sum(piece.shape[TIME] for piece in pieces) if self.is_video else 1
+        if starts and not last and frames < self._fewest_frames(direction):
+            kept = x.copy() if isinstance(x, np.ndarray) else x  # The caller may refill its buffer.
+            return self._no_frames(direction, x.shape), dataclasses.replace(stream, waiting=(*stream.waiting, kept))
+        stream = dataclasses.replace(stream, waiting=(), finished=last)
+        if not frames and not self._looks_ahead(direction):
+            return self._no_frames(direction, x.shape), dataclasses.replace(stream, layers=None)
+
+        ratio = self.time_ratio if direction == "encode" else 1
+        size = self._chunk(direction, x.shape, place, chunk) * ratio
+        head = self._head(direction, frames) if starts else 0
         schedule = Schedule.of(frames, head, size, closes=last, flushes=self._looks_ahead(direction))
-        call = _Call(direction, schedule, precision_name(precision) or self.precision)
+        slots = stream.max_frames and math.ceil(stream.max_frames / ratio)
+        call = _Call(direction, schedule, precision_name(precision) or self.precision, slots)
         (result, layers), _ = place.call(
             _traced,
             call,
             place.replicate(self),
-            place.put(x, place.layout.without(TIME) if schedule.steps > 1 else None),
-            place.put(state and state.layers),
-            place.replicate(condition),
+            place.put(pieces, place.layout.without(TIME) if schedule.steps > 1 or len(pieces) > 1 else None),
+            place.put(stream.layers),
+            place.replicate(stream.condition),
             implementation=implementation,
             remat=bool(remat),
         )
-        return result, StreamState(layers, kind, finished=last)
+        return result, dataclasses.replace(stream, layers=layers)
+
+    def _no_frames(self, direction: str, shape: tuple[int, ...]) -> Any:
+        one_frame = (self.latent_shape if direction == "encode" else self.pixel_shape)((shape[0], 1, *shape[2:]))
+        empty = jnp.zeros((shape[0], 0, *one_frame[2:]), self.dtype)
+        return Posterior(empty, empty) if direction == "encode" else empty
+
+    def _checked_step(self, direction: str, shape: Sequence[int], state: Any, last: bool) -> tuple[int, ...]:
+        """Only the chunk that ends a stream may be empty."""
+        self._check_streams(direction)
+        channels, what, multiple = self.pixel_channels, "pixels", self._frame_multiple
+        if direction == "decode":
+            channels, what, multiple = self.latent_channels, "latents", multiple // self.time_ratio
+        shape = self._checked(shape, channels, what, fewest_frames=0 if last and state is not None else 1)
+        if state is not None and shape[TIME] % multiple:
+            raise ValueError(
+                f"A chunk of {shape[TIME]} frames is not valid: after the first chunk, {self.family} takes multiples "
+                f"of {multiple}. Hold the rest back, and at the clip's end repeat its last frame."
+            )
+        return shape
 
     def _check_streams(self, direction: str) -> None:
         if reason := self.streaming_refusal(direction):
@@ -210,12 +247,15 @@ class _Call(NamedTuple):
     direction: str
     schedule: Schedule
     precision: str | None
+    max_latent_frames: int | None
 
 
-def _traced(call: _Call, vae: VAE, x: jax.Array, state: Any, condition: Any) -> tuple[Any, None]:
+def _traced(call: _Call, vae: VAE, pieces: Sequence[jax.Array], state: Any, condition: Any) -> tuple[Any, None]:
     def advance(chunk: jax.Array, state: Any, first: bool, last: bool) -> tuple[jax.Array, Any]:
-        return vae._advance(call.direction, chunk.astype(vae.dtype), state, Step(first, last, condition))
+        step = Step(first, last, condition, call.max_latent_frames)
+        return vae._advance(call.direction, chunk.astype(vae.dtype), state, step)
 
+    x = pieces[0] if len(pieces) == 1 else jnp.concatenate(pieces, TIME, dtype=vae.dtype)
     with jax.default_matmul_precision(call.precision) if call.precision else contextlib.nullcontext():
         y, state = run_chunks(advance, x if vae.is_video else x[:, None], state, call.schedule)
     y, state = y if vae.is_video else y.squeeze(TIME), None if call.schedule.closes else state

@@ -39,6 +39,14 @@ class Config(Mapping[str, Any]):
                 )
         return cls({"_class_name": class_name, **defaults, **fixed, **fields})
 
+    def require(self, name: str, holds: bool, supported: str) -> None:
+        """Refuses the field `name` unless its value `holds`."""
+        if not holds:
+            raise ValueError(
+                f"This {self['_class_name']} is an unsupported variant: it has {name}={self[name]!r}, and jaxvae "
+                f"implements only {supported}."
+            )
+
     def __getitem__(self, name: str) -> Any:
         return self._fields[name]
 

@@ -5,10 +5,24 @@ from typing import Any
 
 from flax import nnx
 
+from jaxvae.models._autoencoder_kl import AutoencoderKL
 from jaxvae.models._base import VAE
+from jaxvae.models._cogvideox import CogVideoX
+from jaxvae.models._hunyuan import HunyuanVideo
+from jaxvae.models._hunyuan15 import HunyuanVideo15
+from jaxvae.models._ltx import LTX2, LTXVideo
 from jaxvae.models._wan import QwenImage, Wan
 
-_FAMILIES: tuple[type[VAE], ...] = (Wan, QwenImage)
+_FAMILIES: tuple[type[VAE], ...] = (
+    Wan,
+    QwenImage,
+    HunyuanVideo,
+    HunyuanVideo15,
+    LTXVideo,
+    LTX2,
+    CogVideoX,
+    AutoencoderKL,
+)
 
 
 def build(

@@ -34,7 +34,7 @@ class Sizes(nnx.Module):
         picture = (shape[-3] // self.space_ratio, shape[-2] // self.space_ratio, self.latent_channels)
         if not self.is_video:
             return (shape[0], *picture)
-        if self._padded_frames(shape[1]) != shape[1]:
+        if not self._round_trips(shape[1]):
             raise ValueError(
                 f"A clip of {shape[1]} frames is not valid: {self.family} takes {self._frame_multiple}k+1 frames, "
                 f"such as {_nearest(shape[1], self._frame_multiple, 1)}. {way_out}"
@@ -48,7 +48,7 @@ class Sizes(nnx.Module):
         return (shape[0], *frames, shape[-3] * self.space_ratio, shape[-2] * self.space_ratio, self.pixel_channels)
 
     def padded_shape(self, pixel_shape: Sequence[int]) -> Shape:
-        """The smallest shape that `encode` takes and that holds `pixel_shape`."""
+        """The smallest shape of the form that the model is made for, such as 4k+1 frames, that holds `pixel_shape`."""
         shape = self._checked(pixel_shape, self.pixel_channels, "pixels")
         frames = [self._padded_frames(shape[1])] if self.is_video else []
         return (shape[0], *frames, *(size + -size % self.space_ratio for size in shape[-3:-1]), shape[-1])
@@ -62,6 +62,9 @@ class Sizes(nnx.Module):
     def _frame_multiple(self) -> int:
         """Clips of this many times k, plus 1, frames round-trip."""
         return self.time_ratio
+
+    def _round_trips(self, frames: int) -> bool:
+        return self._padded_frames(frames) == frames
 
     def _padded_frames(self, frames: int) -> int:
         return frames + (1 - frames) % self._frame_multiple

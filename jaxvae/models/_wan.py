@@ -1,5 +1,6 @@
 """Wan 2.1, Wan 2.2 and Qwen-Image: one causal network, in which a clip's first frame bypasses the resampling of time."""
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping
@@ -12,10 +13,12 @@ import numpy as np
 from flax import nnx
 
 from jaxvae.models._base import VAE
+from jaxvae.models._blocks import Blocks
 from jaxvae.models._config import Config
 from jaxvae.nn import Attention, CausalConv, Chain, Conv, Layer, Pad, Residual, RMSNorm, Step
+from jaxvae.nn._channels import AverageChannels, RepeatChannels
 from jaxvae.nn._layer import State
-from jaxvae.nn._resample import Patchify, drop_frames, fold, unfold
+from jaxvae.nn._resample import Fold, Patchify, Unfold, first_frame_only, unfold
 
 # fmt: off
 _LATENTS_MEAN = (-0.7571, -0.7089, -0.9113, 0.1075, -0.1745, 0.9653, -0.1517, 1.5508,
@@ -88,10 +91,10 @@ def _encoder(config: Config, rngs: nnx.Rngs) -> Chain:
     for i, (before, width) in enumerate(itertools.pairwise(widths)):
         shrinks = i < len(config.temperal_downsample)
         in_time = shrinks and config.temperal_downsample[i]
-        blocks = _blocks(before, width, config.num_res_blocks, rngs)
+        blocks = _blocks(rngs).residuals(before, width, config.num_res_blocks)
         down = _downsampler(width, in_time, rngs) if shrinks else None
         if config.is_residual:
-            shortcut = _AverageDown(width, (1 + in_time, 1 + shrinks, 1 + shrinks))
+            shortcut = _average_down(width, (1 + in_time, 1 + shrinks, 1 + shrinks))
             stages.append(Residual(resnets=blocks, downsampler=down, shortcut=shortcut))
             continue
         for block in blocks:
@@ -113,12 +116,12 @@ def _decoder(config: Config, rngs: nnx.Rngs) -> Chain:
     stages: list[Layer] = []
     before = widths[0]
     for width, in_time in itertools.zip_longest(widths, reversed(config.temperal_downsample)):
-        blocks = _blocks(before, width, config.num_res_blocks + 1, rngs)
+        blocks = _blocks(rngs).residuals(before, width, config.num_res_blocks + 1)
         before = width if config.is_residual else width // 2
         if in_time is None:
             stages.append(Chain(resnets=blocks))
         elif config.is_residual:
-            shortcut = _RepeatUp(width, (1 + in_time, 2, 2))
+            shortcut = _repeat_up(width, (1 + in_time, 2, 2))
             stages.append(
                 Residual(resnets=blocks, upsampler=_upsampler(width, before, in_time, rngs), shortcut=shortcut)
             )
@@ -136,17 +139,8 @@ def _decoder(config: Config, rngs: nnx.Rngs) -> Chain:
     )
 
 
-def _blocks(before: int, width: int, count: int, rngs: nnx.Rngs) -> list[Residual]:
-    return [
-        Residual(
-            norm1=RMSNorm(features, silu=True),
-            conv1=CausalConv(features, width, rngs=rngs),
-            norm2=RMSNorm(width, silu=True),
-            conv2=CausalConv(width, width, rngs=rngs),
-            shortcut=None if features == width else CausalConv(features, width, 1, rngs=rngs),
-        )
-        for features in [before] + [width] * (count - 1)
-    ]
+def _blocks(rngs: nnx.Rngs) -> Blocks:
+    return Blocks(conv=functools.partial(CausalConv, rngs=rngs), norm=functools.partial(RMSNorm, silu=True))
 
 
 def _attention(width: int, rngs: nnx.Rngs) -> Attention:
@@ -154,8 +148,7 @@ def _attention(width: int, rngs: nnx.Rngs) -> Attention:
 
 
 def _middle(width: int, rngs: nnx.Rngs) -> Chain:
-    first, second = _blocks(width, width, 2, rngs)
-    return Chain(resnets_0=first, attentions_0=_attention(width, rngs), resnets_1=second)
+    return _blocks(rngs).middle(width, _attention(width, rngs))
 
 
 def _downsampler(width: int, in_time: bool, rngs: nnx.Rngs) -> Chain:
@@ -184,7 +177,7 @@ class _HalveTime(Layer):
 
     def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
         y, state = self.conv.advance(x, state, Step(step.first, last=False))
-        return _first_frame_only(x) if step.first else y, state
+        return first_frame_only(x) if step.first else y, state
 
 
 class _DoubleTime(Layer):
@@ -195,33 +188,14 @@ class _DoubleTime(Layer):
 
     def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
         y, state = self.conv.advance(jnp.zeros_like(x) if step.first else x, state, step)
-        return _first_frame_only(x) if step.first else unfold(y, (2, 1, 1), "thwc"), state
+        return first_frame_only(x) if step.first else unfold(y, (2, 1, 1), "thwc"), state
 
 
-def _first_frame_only(x: jax.Array) -> jax.Array:
-    if x.shape[1] != 1:
-        raise ValueError(f"This network's first step takes one frame, not {x.shape[1]}. Use vae.encode or vae.decode.")
-    return x
-
-
-class _AverageDown(Layer):
+def _average_down(width: int, factors: tuple[int, int, int]) -> Chain:
     """Wan 2.2's weightless shortcut around an encoder stage. Frame 0 is paired with a frame of zeros."""
-
-    def __init__(self, out_features: int, factors: tuple[int, int, int]) -> None:
-        self.out_features, self.factors = out_features, factors
-        self.pad = Pad(((factors[0] - 1, 0), (0, 0), (0, 0)))
-
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
-        y = fold(self.pad.advance(x, None, step)[0], self.factors, "cthw")
-        return y.reshape(*y.shape[:4], self.out_features, -1).mean(5), None
+    return Chain(Pad(((factors[0] - 1, 0), (0, 0), (0, 0))), Fold(factors, "cthw"), AverageChannels(width))
 
 
-class _RepeatUp(Layer):
-    """Wan 2.2's weightless shortcut around a decoder stage. Of the frames made from frame 0, the last is kept."""
-
-    def __init__(self, out_features: int, factors: tuple[int, int, int]) -> None:
-        self.out_features, self.factors = out_features, factors
-
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
-        y = unfold(x.repeat(self.out_features * math.prod(self.factors) // x.shape[4], 4), self.factors, "cthw")
-        return drop_frames(y, self.factors[0] - 1 if step.first else 0), None
+def _repeat_up(width: int, factors: tuple[int, int, int]) -> Chain:
+    """Wan 2.2's weightless shortcut around a decoder stage."""
+    return Chain(RepeatChannels(width * math.prod(factors)), Unfold(factors, "cthw"))

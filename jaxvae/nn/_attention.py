@@ -1,14 +1,16 @@
 """The attention block in the middle of an autoencoder."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 
 from jaxvae.nn._conv import Conv
 from jaxvae.nn._layer import Layer, State, Step
 from jaxvae.parallel._attention import frame_attention
+from jaxvae.parallel._blocks import constrain
 
 
 class Attention(Layer):
@@ -19,7 +21,7 @@ class Attention(Layer):
     Args:
         features: Channels.
         norm: The layer to apply first.
-        causal: Let a position see all earlier frames too.
+        causal: Let a position see all earlier frames too. Taking a clip in chunks then needs `Step.max_frames`.
         fused_qkv: One projection, `to_qkv`, in place of `to_q`, `to_k` and `to_v`.
     """
 
@@ -44,8 +46,32 @@ class Attention(Layer):
         self.proj = projection(features)
 
     def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
-        if self.causal and not (step.first and step.last):
-            raise ValueError("Frame-causal attention needs the whole clip in one call.")
         y, _ = self.norm.advance(x, None, step)
         q, k, v = jnp.split(self.to_qkv(y), 3, -1) if self.fused_qkv else (self.to_q(y), self.to_k(y), self.to_v(y))
-        return x + self.proj(frame_attention(q, k, v, causal=self.causal)), None
+        if not self.causal or (step.first and step.last):
+            return x + self.proj(frame_attention(q, k, v, causal=self.causal)), None
+        past = state or _Past.empty(k, step.max_frames)
+        now = past.extended(k, v)
+        y = frame_attention(q, now.keys, now.values, causal=True, start=past.frames)
+        # Under a caller's `jit` nothing can raise on too many frames, so the result is spoilt instead of wrong.
+        return x + self.proj(jnp.where(now.frames <= now.keys.shape[1], y, jnp.nan)), now
+
+
+class _Past(NamedTuple):
+    """The keys and values of a clip so far. The slots not yet filled lie in every query's future."""
+
+    keys: jax.Array
+    values: jax.Array
+    frames: jax.Array
+
+    @classmethod
+    def empty(cls, k: jax.Array, max_frames: int | None) -> "_Past":
+        if max_frames is None:
+            raise ValueError("Frame-causal attention needs the whole clip in one call, or a Step with max_frames.")
+        zeros = jnp.zeros((len(k), max_frames, *k.shape[2:]), k.dtype)
+        return cls(zeros, zeros, jnp.int32(0))
+
+    def extended(self, k: jax.Array, v: jax.Array) -> "_Past":
+        keys = constrain(lax.dynamic_update_slice_in_dim(self.keys, k, self.frames, 1))
+        values = constrain(lax.dynamic_update_slice_in_dim(self.values, v, self.frames, 1))
+        return _Past(keys, values, self.frames + k.shape[1])

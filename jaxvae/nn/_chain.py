@@ -9,6 +9,7 @@ from flax import nnx
 from jaxvae.nn._conv import Conv
 from jaxvae.nn._layer import FusedLayer, Layer, Opening, Signal, State, Step
 from jaxvae.nn._norm import RMSNorm
+from jaxvae.parallel._delay import delay
 from jaxvae.parallel._layout import settings
 
 LayerLike = Callable[[jax.Array], jax.Array]
@@ -42,6 +43,10 @@ class Chain(FusedLayer):
                 else:
                     links.append(_Link(key, layer))
         return links
+
+    @property
+    def _lag(self) -> int:
+        return sum(link.layer._lag for link in self._links())
 
     def _opening(self) -> Opening:
         links = self._links()
@@ -77,12 +82,16 @@ class Residual(Chain):
     ) -> tuple[Signal, State]:
         def block(signal: Signal, state: State, residual: jax.Array | None) -> tuple[Signal, State]:
             skip, skip_state = signal.raw, None
+            lag = 0 if step.last else self._lag - (0 if self.shortcut is None else self.shortcut._lag)
+            if lag < 0:
+                raise ValueError("A shortcut that looks further ahead than its block cannot take a clip in chunks.")
             if self.shortcut is not None:
                 skip, skip_state = self.shortcut.advance(skip, state and state["shortcut"], step)
+            skip, held = delay(skip, state and state["shortcut.held"], lag)
             signal, state = Chain._fused(
                 self, signal, state, step, following, skip if residual is None else skip + residual
             )
-            return signal, {**state, "shortcut": skip_state}
+            return signal, {**state, "shortcut": skip_state, "shortcut.held": held}
 
         return (jax.checkpoint(block) if settings().remat else block)(signal, state, residual)
 

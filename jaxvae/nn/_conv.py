@@ -132,6 +132,11 @@ class Conv(FusedLayer):
         )
         return Signal(raw, activated), state
 
+    @property
+    def _lag(self) -> int:
+        time = self._windows_for((1, 1, 1))[0]
+        return time.padding[1] if time.stride == 1 else 0
+
     def _windows_for(self, sizes: Sequence[int]) -> tuple[Window, Window, Window]:
         def resolve(window: Window, size: int) -> Window:
             (padding,) = lax.padtype_to_pads([size], [window.reach], [window.stride], "SAME")
@@ -151,7 +156,11 @@ class Conv(FusedLayer):
 
     def _check_streams(self) -> None:
         time = self._windows[0]
-        if time.stride > time.reach or (time.stride > 1 and self._same[0]) or (time.mode == "reflect" and time.reach > 1):
+        if (
+            time.stride > time.reach
+            or (time.stride > 1 and self._same[0])
+            or (time.mode == "reflect" and time.reach > 1)
+        ):
             raise ValueError(
                 f"A convolution with {time} along time cannot take a clip in chunks: the stride must not exceed the "
                 "kernel, and the padding must be explicit and not reflected. Give it the whole clip."

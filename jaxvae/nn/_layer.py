@@ -27,6 +27,8 @@ class Step:
     last: bool = dataclasses.field(default=True, metadata={"static": True})
     condition: Any = None
     """Arrays for the layers that are conditioned on something, such as a timestep."""
+    max_frames: int | None = dataclasses.field(default=None, metadata={"static": True})
+    """The most frames that a layer which remembers them all, such as causal attention, will get in this clip."""
 
 
 class Signal(NamedTuple):
@@ -64,6 +66,11 @@ class Layer(nnx.Module):
     def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
         """Applies the layer to the next chunk of a clip, and returns the result with the state for the chunk after."""
         raise NotImplementedError(f"{type(self).__name__} must define advance(x, state, step).")
+
+    @property
+    def _lag(self) -> int:
+        """How many frames a layer that looks ahead holds back until its clip's last chunk."""
+        return 0
 
     def _opening(self) -> Opening:
         return Opening()

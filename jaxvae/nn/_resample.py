@@ -22,6 +22,10 @@ class Pad(Layer):
             raise ValueError(f"padding={padding!r} must be two or three pairs, like ((0, 1), (0, 1)).")
         self._windows = (Window(),) * (3 - len(padding)) + tuple(Window(padding=(a, b), mode=mode) for a, b in padding)
 
+    @property
+    def _lag(self) -> int:
+        return self._windows[0].padding[1]
+
     def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
         time = self._windows[0]
         padding = (time.padding[0] if step.first else 0, time.padding[1] if step.last else 0)
@@ -76,6 +80,53 @@ def unfold(x: jax.Array, factors: Sequence[int], order: str) -> jax.Array:
 def drop_frames(x: jax.Array, count: int) -> jax.Array:
     """`x[:, count:]`, whatever the split."""
     return take(x, TIME, range(count, x.shape[TIME])) if count else x
+
+
+def first_frame_only(x: jax.Array) -> jax.Array:
+    """Guards a layer that treats a clip's first frame apart, and takes it in a step of its own."""
+    if x.shape[TIME] != 1:
+        raise ValueError(f"This network's first step takes one frame, not {x.shape[1]}. Use vae.encode or vae.decode.")
+    return x
+
+
+class Fold(Layer):
+    """`fold` as a layer."""
+
+    def __init__(self, factors: Sequence[int], order: str) -> None:
+        self.factors, self.order = tuple(factors), order
+
+    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+        return fold(x, self.factors, self.order), None
+
+
+class Unfold(Fold):
+    """`unfold` as a layer. Of the frames made from a clip's first, only the last is kept."""
+
+    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+        return drop_frames(unfold(x, self.factors, self.order), self.factors[0] - 1 if step.first else 0), None
+
+
+class RepeatFrames(Layer):
+    """Doubles time by repeats. The first frame stays single, unless `even_doubles_all` and the count is even."""
+
+    def __init__(self, *, even_doubles_all: bool = False) -> None:
+        self.even_doubles_all = even_doubles_all
+
+    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+        frames = x.shape[TIME]
+        lone = frames % 2 if self.even_doubles_all else step.first
+        return take(x, TIME, [i // 2 for i in range(lone, 2 * frames)]), None
+
+
+class AverageFrames(Layer):
+    """Halves time by averaging pairs of frames. Of an odd count, the first stays alone."""
+
+    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+        def average(block: jax.Array) -> jax.Array:
+            return block.reshape(len(block), -1, 2, *block.shape[2:]).mean(2)
+
+        pairs = Window(2, stride=2, padding=(x.shape[TIME] % 2, 0), mode="replicate")
+        return map_windows(average, x, (pairs, Window(), Window())), None
 
 
 class Patchify(Layer):

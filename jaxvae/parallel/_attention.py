@@ -14,20 +14,25 @@ from jaxvae.parallel._layout import HEIGHT, TIME, WIDTH, settings
 Blocks = tuple[jax.Array, jax.Array, jax.Array]
 
 
-def frame_attention(q: jax.Array, k: jax.Array, v: jax.Array, *, causal: bool = False) -> jax.Array:
-    """Each position attends to its own frame and, if `causal`, to all earlier ones. Arrays are global videos."""
+def frame_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, *, causal: bool = False, start: jax.Array | int = 0
+) -> jax.Array:
+    """Each position attends to its own frame and, if `causal`, to all earlier ones. Arrays are global videos.
+
+    If `causal`, `k` and `v` may have more frames than `q`, whose first is then their frame `start`.
+    """
     layout, shape = settings().layout, q.shape
     frames, devices = math.prod(layout.block(shape)[:2]), layout.counts[HEIGHT] * layout.counts[WIDTH]
     # Gathering brings a device 2 tensors from each of the others; trading its split for whole frames moves 4 tensors
     # in all. Frames that do not go round would leave devices idle, so only an even trade is made.
     by_frames = not causal and devices > 2 and frames % devices == 0
 
-    def local(blocks: Blocks, _: None) -> jax.Array:
+    def local(blocks: Blocks, start: jax.Array) -> jax.Array:
         if causal:
-            return _causal(*blocks, shape)
+            return _causal(*blocks, k.shape, start)
         return _by_frames(*blocks, shape) if by_frames else _by_gathering(*blocks, shape)
 
-    return strip_filler(per_device(local, (fill_blocks(q), fill_blocks(k), fill_blocks(v))), shape)
+    return strip_filler(per_device(local, (fill_blocks(q), fill_blocks(k), fill_blocks(v)), jnp.int32(start)), shape)
 
 
 def _gather(x: jax.Array, shape: tuple[int, ...], *dimensions: int) -> jax.Array:
@@ -59,10 +64,10 @@ def _by_frames(q: jax.Array, k: jax.Array, v: jax.Array, shape: tuple[int, ...])
     return y.reshape(q.shape)
 
 
-def _causal(q: jax.Array, k: jax.Array, v: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def _causal(q: jax.Array, k: jax.Array, v: jax.Array, shape: tuple[int, ...], start: jax.Array) -> jax.Array:
     k, v = (_gather(x, shape, HEIGHT, WIDTH, TIME) for x in (k, v))
     names = settings().layout.axes[TIME]
-    first = lax.axis_index(names) * q.shape[TIME] if names else 0
+    first = start + (lax.axis_index(names) * q.shape[TIME] if names else 0)
 
     def frame_numbers(x: jax.Array) -> jax.Array:
         return lax.broadcasted_iota(jnp.int32, x.shape[1:4], 0).ravel()

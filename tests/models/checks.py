@@ -1,0 +1,130 @@
+"""Comparisons with diffusers that every family's tests share."""
+
+import copy
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+import jaxvae
+from jaxvae.checkpoints._fill import export
+from tests import reference
+from tests.reference import assert_exact, random, relative_error, to_torch
+
+TIMESTEPS = np.float32([0.05, 0.02, 0.0])
+
+
+def inputs(vae, latents):
+    """(z, x) for `latents`, which is (batch, time, height, width) or, for images, (batch, height, width)."""
+    z = 2 * random(*latents, vae.latent_channels)
+    return z, random(*vae.pixel_shape(z.shape), seed=1)
+
+
+def timesteps(vae, batch):
+    """One for each sample, as keywords, if the model takes any."""
+    return {"timestep": TIMESTEPS[:batch]} if vae.config.get("timestep_conditioning") else {}
+
+
+def torch_decode(model, z):
+    """Takes and gives tensors. Samples go singly, since diffusers' HunyuanVideo 1.5 fails on a batch."""
+    timed = model.config.get("timestep_conditioning")
+    extra = [(torch.tensor([t]).to(model.dtype),) if timed else () for t in TIMESTEPS]
+    return torch.cat([model.decode(z[i : i + 1].to(model.dtype), *extra[i]).sample for i in range(len(z))])
+
+
+def torch_encode(model, x):
+    """(mean, logvar)"""
+    posteriors = [model.encode(sample[None].to(model.dtype)).latent_dist for sample in x]
+    return torch.cat([p.mean for p in posteriors]), torch.cat([p.logvar for p in posteriors])
+
+
+def decoded(model, z):
+    return reference.from_torch(torch_decode(model, to_torch(z)))
+
+
+def encoded(model, x):
+    return [reference.from_torch(moment) for moment in torch_encode(model, to_torch(x))]
+
+
+def check_decode(model, vae, latents, **options):
+    z, _ = inputs(vae, latents)
+    assert_exact(vae.decode(z, **timesteps(vae, len(z)), **options), decoded(model, z))
+
+
+def check_encode(model, vae, latents, **options):
+    z, x = inputs(vae, latents)
+    posterior, (mean, logvar) = vae.encode(x, **options), encoded(model, x)
+    assert posterior.mean.shape == vae.latent_shape(x.shape) == z.shape
+    assert_exact(posterior.mean, mean)
+    assert_exact(posterior.logvar, logvar)
+
+
+def check_both_ways(model, vae, latents, **options):
+    check_decode(model, vae, latents, **options)
+    check_encode(model, vae, latents, **options)
+
+
+def variant(name, **fields):
+    """(diffusers model, jaxvae model) of a tiny config with some fields changed."""
+    model = reference.torch_model(reference.config(name) | fields)
+    return model, jaxvae.from_torch(model)
+
+
+def check_published(name, latents):
+    model = reference.torch_model(reference.config(name, published=True))
+    check_both_ways(model, jaxvae.from_torch(model), latents)
+
+
+def check_gradients(model, vae, latents, **options):
+    """Of a round trip, for the pixels and every weight."""
+    _, x = inputs(vae, latents)
+    cotangent = random(*x.shape, seed=2)
+
+    def loss(vae, x):
+        y = vae.decode(vae.encode(x, **options).mean, **timesteps(vae, len(x)), **options)
+        return jnp.sum(y * cotangent)
+
+    weights, pixels = jax.jit(jax.grad(loss, (0, 1)))(vae, x)
+
+    model, tensor = copy.deepcopy(model).requires_grad_(), to_torch(x).requires_grad_()
+    (torch_decode(model, torch_encode(model, tensor)[0]) * to_torch(cotangent)).sum().backward()
+    assert_exact(pixels, reference.from_torch(tensor.grad))
+    ours, theirs = dict(export(weights)), {name: p.grad.numpy() for name, p in model.named_parameters()}
+    # Some gradients are zero but for rounding, such as that of the keys' bias, so each has a floor under its scale.
+    floor = 1e-2 * np.median([np.abs(gradient).max() for gradient in theirs.values()])
+    for name, gradient in theirs.items():
+        assert np.abs(ours[name] - gradient).max() < 1e-3 * max(np.abs(gradient).max(), floor), name
+
+
+def check_half_precision(model, latents, dtype):
+    """The error against float32 is no larger than that of diffusers in bfloat16."""
+    vae = jaxvae.from_torch(model, dtype=dtype)
+    z, _ = inputs(vae, latents)
+    truth, theirs = decoded(model, z), decoded(copy.deepcopy(model).to(torch.bfloat16), z)
+    ours = vae.decode(z, **timesteps(vae, len(z)))
+    assert ours.dtype == dtype
+    assert relative_error(ours, truth) <= relative_error(theirs, truth)
+
+
+def stream(step, x, lengths, *, opening=(), **options):
+    """Each call's frames, or mean, when `x` is fed in chunks of `lengths`. The first call also gets `opening`."""
+    state, results, step = None, [], functools.partial(step, **options)
+    for i, (start, end) in enumerate(itertools.pairwise(np.cumsum([0, *lengths]))):
+        y, state = step(x[:, start:end], state, last=i == len(lengths) - 1, **dict(() if i else opening))
+        results.append(np.asarray(y.mean if isinstance(y, jaxvae.models.Posterior) else y))
+    return results
+
+
+def check_streams(model, vae, latents, lengths, *, max_frames=None, **options):
+    """Both ways, with chunks of `lengths` latent frames and of the pixel frames that they stand for."""
+    z, x = inputs(vae, latents)
+    opening = {"max_frames": max_frames, **timesteps(vae, len(z))}
+    assert_exact(np.concatenate(stream(vae.decode_step, z, lengths, opening=opening, **options), 1), decoded(model, z))
+    frames = [vae.time_ratio * length for length in lengths]
+    frames[0] -= sum(frames) - x.shape[1]
+    opening = {"max_frames": max_frames and max_frames * vae.time_ratio}
+    means = stream(vae.encode_step, x, frames, opening=opening, **options)
+    assert_exact(np.concatenate(means, 1), encoded(model, x)[0])
