@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxvae.kernels.conv import api
 from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, activate, join
 from jaxvae.parallel._blocks import fill_blocks, line, per_device, strip_filler
-from jaxvae.parallel._halo import fetch, whole_window, window_parts
+from jaxvae.parallel._halo import fetch, fetch_together, whole_window, window_parts
 from jaxvae.parallel._layout import HEIGHT, TIME, WIDTH, settings
 from jaxvae.parallel._window import Window, WindowPlan, plan_window
 
@@ -53,6 +53,7 @@ def convolve(
         dtype=x.dtype,
         target=settings().target,
         padding=((0, 0), *((0, 0) if f else w.padding for f, w in zip(fetched[1:], windows[1:], strict=True))),
+        halos=(len(rows.before[0]), len(rows.after[0])) if fetched[1] else (0, 0),
         strides=(windows[0].stride, windows[1].stride, windows[2].stride),
         dilation=(windows[0].dilation, windows[1].dilation, windows[2].dilation),
         **options,
@@ -145,12 +146,12 @@ class _Exchange:
             before = None if before is None else whole_window(before, line(HEIGHT), self.rows)
         body = x if self.in_place else body
 
+        def frames(new: jax.Array, old: jax.Array | None = None) -> jax.Array:
+            return join(TIME, old, activate(self.problem, new, gain) if self.in_place else new)
+
         def halo(rows: Any) -> jax.Array | None:
-            new = fetch(body, line(HEIGHT), rows)
-            if new is None:
-                return None
-            new = activate(self.problem, new, gain) if self.in_place else new
-            return new if before is None else join(TIME, fetch(before, line(HEIGHT), rows), new)
+            """The rows of the history and of the new frames travel as one message."""
+            return fetch_together([body] if before is None else [body, before], line(HEIGHT), rows, frames)
 
         above, below = (None, None) if self.rows is None else (halo(self.rows.before), halo(self.rows.after))
         return Operands(body, before, above, below), next_history

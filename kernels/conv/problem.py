@@ -32,6 +32,8 @@ class Problem:
     target: Target
     padding: Padding = ((0, 0), (1, 1), (1, 1))
     """Zeros around the picture; history and halos take the place of the padding that they cover."""
+    halos: tuple[int, int] = (0, 0)
+    """Rows that come as `above` and `below`."""
     strides: Triple = (1, 1, 1)
     dilation: Triple = (1, 1, 1)
     groups: int = 1

@@ -38,7 +38,7 @@ class Transforms(NamedTuple):
 
 
 class Packed(NamedTuple):
-    filters: jax.Array
+    filters: Any
     """(m + 2, height, width, in_channels, out_channels)"""
     input_scale: jax.Array
     output_scale: jax.Array

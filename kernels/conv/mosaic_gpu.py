@@ -1,0 +1,194 @@
+"""The Hopper back end: three ways to hand a convolution to the kernel, and the choice among them."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxvae.kernels._autodiff import varying_axes
+from jaxvae.kernels.conv import mosaic_transforms, upsampling, winograd
+from jaxvae.kernels.conv.mosaic_kernel import Filters, Kernel
+from jaxvae.kernels.conv.mosaic_tiles import MEMORY_BYTES_PER_CYCLE, Job, choose_tiles
+from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights, activate, finish, join, next_history
+
+_MIN_ROWS_FOR_HALOS = 4
+"""The flattest tile. A thinner block is copied together with its halos."""
+
+
+def plan(problem: Problem) -> Method:
+    if 3 * problem.out_channels <= 16 and not problem.upsample:
+        return Narrow.of(problem)
+    candidates: list[Direct | Winograd] = [Direct.of(problem)]
+    if (m := winograd.frames_per_tile(problem)) and problem.in_channels % 32 == problem.out_channels % 32 == 0:
+        candidates.append(Winograd.of(problem, m))
+    return min(candidates, key=lambda method: method.cycles)
+
+
+@dataclasses.dataclass(frozen=True)
+class Direct:
+    """One launch, with bias, residual and, where a tile spans all channels, the next norm."""
+
+    problem: Problem
+    kernel: Kernel
+    cycles: float
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Direct":
+        job = _job(problem)
+        if problem.upsample:
+            job = dataclasses.replace(job, taps=(job.taps[0], 2, 2), phases=2)
+        fusable = problem.next_norm is not None and job.out_channels == problem.out_channels
+        tiles, cycles = choose_tiles(job, fusable)
+        fused = fusable and tiles.channels == job.out_channels
+        kernel = Kernel(
+            job, tiles, _origin(problem), problem.next_norm if fused else None, problem.keep_raw or not fused
+        )
+        # The history is copied out of the input, and a norm that nobody has applied takes a pass.
+        passes = 4 + (0 if problem.norm is None or problem.normed else 2 * problem.positions[1])
+        return cls(problem, kernel, cycles + _pass_cycles(problem, passes, 0))
+
+    def pack(self, weights: Weights) -> tuple[Filters, Any]:
+        kernel = weights.kernel[None]
+        if self.problem.upsample:
+            kernel = upsampling.fold_kernel(weights.kernel)
+            kernel = jnp.moveaxis(kernel.reshape(*kernel.shape[:4], 4, -1), 4, 0)
+        channels = self.kernel.job.out_channels
+        kernel = _widen(kernel.astype(self.problem.dtype), channels)
+        next_gain = None if self.kernel.next_norm is None else weights.next_gain
+        return self.kernel.pack(kernel, _widen(weights.bias, channels), next_gain), weights.gain
+
+    def run(self, operands: Operands, packed: tuple[Filters, Any]) -> Result:
+        job, (filters, gain) = self.kernel.job, packed
+        x = activate(self.problem, operands.x, gain)
+        inputs = _for_kernel(job, operands._replace(x=x))
+        raw, activated = self.kernel(inputs._replace(residual=_widen(operands.residual, job.out_channels)), filters)
+        raw = None if raw is None else raw[..., : self.problem.out_channels]
+        return Result(raw, activated, next_history(operands.history, x))
+
+
+@dataclasses.dataclass(frozen=True)
+class Narrow:
+    """For a last layer of a few channels, which would leave the multiplier waiting for its input.
+
+    The three column taps become output channels, so that the input is read a third as often, and are added after.
+    """
+
+    problem: Problem
+    kernel: Kernel
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Narrow":
+        batch, frames, height, width = problem.positions
+        positions = (batch, frames, height, width + 2 - sum(problem.padding[2]))
+        job = dataclasses.replace(_job(problem), positions=positions, taps=(problem.taps[0], 3, 1))
+        return cls(problem, Kernel(job, choose_tiles(job, False)[0], (_origin(problem)[0], 0)))
+
+    def pack(self, weights: Weights) -> tuple[Filters, Any, Any]:
+        kernel = jnp.concatenate(jnp.split(weights.kernel.astype(self.problem.dtype), 3, 2), 4)
+        return self.kernel.pack(_widen(kernel[None], 16)), weights.bias, weights.gain
+
+    def run(self, operands: Operands, packed: tuple[Filters, Any, Any]) -> Result:
+        problem, (filters, bias, gain) = self.problem, packed
+        x = activate(problem, operands.x, gain)
+        parts, _ = self.kernel(_for_kernel(self.kernel.job, operands._replace(x=x)), filters)
+        assert parts is not None
+        parts = jnp.pad(parts, [(0, 0)] * 3 + [problem.padding[2], (0, 0)])
+        width, n = problem.positions[3], problem.out_channels
+        left, middle, right = (parts[..., i : i + width, i * n : (i + 1) * n].astype(jnp.float32) for i in range(3))
+        y = finish(left + middle + right, bias, operands.residual, x.dtype)
+        return Result(y, None, next_history(operands.history, x))
+
+
+@dataclasses.dataclass(frozen=True)
+class Winograd:
+    """A pass that norms and transforms, one launch for all the products, and a pass that finishes."""
+
+    problem: Problem
+    m: int
+    kernel: Kernel
+    cycles: float
+
+    @classmethod
+    def of(cls, problem: Problem, m: int) -> "Winograd":
+        batch, frames, height, width = problem.positions
+        products = math.ceil(frames / m) * (m + 2)
+        job = dataclasses.replace(
+            _job(problem), positions=(batch, products, height, width), taps=(1, 3, 3), banks=m + 2
+        )
+        tiles, cycles = choose_tiles(job, False)
+        cycles += _pass_cycles(problem, frames + 4 + products, products + 1.5 * frames)
+        return cls(problem, m, Kernel(job, tiles, _origin(problem)), cycles)
+
+    def pack(self, weights: Weights) -> tuple[Filters, winograd.Packed]:
+        packed = winograd.pack(self.problem, self.m, weights)
+        return self.kernel.pack(packed.filters[:, None]), packed._replace(filters=None)
+
+    def run(self, operands: Operands, packed: tuple[Filters, winograd.Packed]) -> Result:
+        problem, m, (filters, weights) = self.problem, self.m, packed
+        frames = problem.positions[1]
+
+        def in_xla(video: jax.Array | None) -> Any:
+            if video is None:
+                return None
+            mixed = jnp.stack(winograd.transform_inputs(video, m, weights.input_scale, jnp.float16), 2)
+            return mixed.reshape(len(video), -1, *video.shape[2:])
+
+        x, history = operands.x, operands.history
+        # Pallas cannot update an array in place inside a `shard_map` that checks which axes values vary over.
+        if history is not None and history.shape[1] == 2 and mosaic_transforms.fits(x.shape) and not varying_axes(x):
+            norm = None if problem.normed else problem.norm
+            mixed, history = mosaic_transforms.transform_inputs(x, history, m, weights, norm)
+        else:
+            x = activate(problem, x, weights.gain)
+            mixed, history = in_xla(join(1, history, x)), next_history(history, x)
+        inputs = Operands(mixed, None, in_xla(operands.above), in_xla(operands.below))
+        products, _ = self.kernel(_for_kernel(self.kernel.job, inputs), filters)
+        assert products is not None
+        if mosaic_transforms.fits(products.shape):
+            y = mosaic_transforms.transform_outputs(products, frames, m, weights, operands.residual, x.dtype)
+        else:
+            y = winograd.transform_outputs(
+                [products[:, i :: m + 2] for i in range(m + 2)], frames, weights.output_scale
+            )
+            y = finish(y, weights.bias, operands.residual, x.dtype)
+        return Result(y, None, history)
+
+
+def _job(problem: Problem) -> Job:
+    n = problem.out_channels
+    return Job(
+        problem.positions,
+        problem.taps,
+        in_channels=problem.in_channels + -problem.in_channels % 8,
+        out_channels=16 if n <= 16 else n + -n % 32,
+        cores=problem.target.cores,
+        halos=problem.halos == (1, 1) and problem.positions[2] >= _MIN_ROWS_FOR_HALOS,
+    )
+
+
+def _origin(problem: Problem) -> tuple[int, int]:
+    return -problem.padding[1][0], -problem.padding[2][0]
+
+
+def _for_kernel(job: Job, operands: Operands) -> Operands:
+    """The kernel's inputs. They are copied only in the odd cases that it cannot read as they lie."""
+    x, history, above, below, _ = operands
+    past = job.taps[0] - 1
+    if (0 if history is None else history.shape[1]) != past or not (job.halos or (above is None and below is None)):
+        x = join(1, history, x)
+        if not job.halos:
+            x, above, below = join(2, above, x, below), None, None
+        history, x = x[:, :past] if past else None, x[:, past:]
+    return Operands(*(_widen(video, job.in_channels) for video in (x, history, above, below)))
+
+
+def _widen(x: Any, channels: int) -> Any:
+    return None if x is None else jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, channels - x.shape[-1])])
+
+
+def _pass_cycles(problem: Problem, input_frames: float, output_frames: float) -> float:
+    batch, _, height, width = problem.positions
+    channels = input_frames * problem.in_channels + output_frames * problem.out_channels
+    return 2 * batch * height * width * channels / MEMORY_BYTES_PER_CYCLE

@@ -1,0 +1,100 @@
+"""Tile sizes for the Hopper convolution, chosen by a model of where its time goes."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+# An H100 multiprocessor, per clock cycle.
+_L2_BYTES_PER_CYCLE = 32
+_EPILOGUE_CYCLES_PER_REGISTER = 12
+_SHARED_MEMORY = 227 * 1024 - 3 * 1024  # less barriers, alignment and the compiler's scratch
+_ACCUMULATOR_REGISTERS = 192  # of the 232 that each thread of the two multiplying warpgroups gets
+MEMORY_BYTES_PER_CYCLE = 1700
+"""Of the whole card, at the clock that it holds under load."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A dense convolution with stride 1, as the kernel sees it."""
+
+    positions: tuple[int, int, int, int]
+    taps: tuple[int, int, int]
+    in_channels: int
+    out_channels: int
+    """A multiple of 32, or 16."""
+    cores: int
+    phases: int = 1
+    """Per side: 2 for folded upsampling, whose four kernels write interleaved outputs."""
+    banks: int = 1
+    """Frame t uses the filters of bank t % banks: Winograd's products in one launch."""
+    halos: bool = False
+
+    @property
+    def depth(self) -> int:
+        """Input channels per pipeline step. Its bytes are the width of the swizzle."""
+        return 16 if self.in_channels <= 16 else 32
+
+    @property
+    def steps(self) -> int:
+        """Per tile: one for each time tap, column tap and slice of channels. The row taps share a load."""
+        return self.taps[0] * self.taps[2] * math.ceil(self.in_channels / self.depth)
+
+
+class Tiles(NamedTuple):
+    rows: int
+    columns: int
+    channels: int
+    stages: int
+
+    @property
+    def store_channels(self) -> int:
+        """Channels that go out through shared memory at a time."""
+        return next(n for n in (96, 64, 32, 16) if self.channels % n == 0)
+
+    def counts(self, job: Job) -> tuple[int, ...]:
+        """Tiles along batch, time, height, width, phase and channels."""
+        batch, frames, height, width = job.positions
+        across = math.ceil(height / self.rows), math.ceil(width / self.columns)
+        return batch, frames, *across, job.phases**2, job.out_channels // self.channels
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_tiles(job: Job, norm_follows: bool) -> tuple[Tiles, float]:
+    """The best tiles and their estimated cycles. A following norm costs a pass unless a tile spans all channels."""
+    norm_pass = 4 * math.prod(job.positions) * job.phases**2 * job.out_channels / MEMORY_BYTES_PER_CYCLE
+
+    def cost(tiles: Tiles) -> float:
+        return _cycles(job, tiles) + (norm_pass if norm_follows and tiles.channels < job.out_channels else 0)
+
+    best = min(_candidates(job), key=cost)
+    return best, cost(best)
+
+
+def _candidates(job: Job) -> Iterator[Tiles]:
+    for channels in (16,) if job.out_channels == 16 else range(32, 257, 32):
+        for pixels in (512, 384, 256, 128):
+            if job.out_channels % channels or pixels * channels > 256 * _ACCUMULATOR_REGISTERS:
+                continue
+            for columns in (16, 8, 32):
+                tiles = Tiles(pixels // columns, columns, channels, 0)
+                staging = 4 * 64 * tiles.store_channels * 2
+                stages = min((_SHARED_MEMORY - staging) // _stage_bytes(job, tiles), 6)
+                if stages >= 3 and not (job.halos and tiles.rows > job.positions[2]):
+                    yield tiles._replace(stages=stages)
+
+
+def _stage_bytes(job: Job, tiles: Tiles) -> int:
+    return ((tiles.rows + 2) * tiles.columns + job.taps[1] * tiles.channels) * job.depth * 2
+
+
+def _cycles(job: Job, tiles: Tiles) -> float:
+    pixels, n = tiles.rows * tiles.columns, tiles.channels
+    # One 64 x n x 16 instruction takes n / 2 cycles, unless reading its operands from shared memory takes longer.
+    multiply = job.taps[1] * pixels // 64 * job.depth // 16 * max(n / 2, 22 + n / 4)
+    load = _stage_bytes(job, tiles) / _L2_BYTES_PER_CYCLE
+    # The card runs at its power limit, so loads cost time even when they hide behind the arithmetic.
+    step = max(multiply, load) + 0.1 * load
+    tile = job.steps * step + pixels * n / 256 * _EPILOGUE_CYCLES_PER_REGISTER + 500
+    return math.ceil(math.prod(tiles.counts(job)) / job.cores) * tile

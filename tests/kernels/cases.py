@@ -1,0 +1,123 @@
+"""Convolutions that every back end must get right. Imports no torch, so that any JAX environment can run them."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxvae.kernels._dispatch import Target, default_target
+from jaxvae.kernels._norm import Norm
+from jaxvae.kernels.conv import api
+from jaxvae.kernels.conv.problem import Operands, Problem, Weights
+
+H100 = Target("gpu", (9, 0), 132)
+HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11, 2)
+
+needs_mosaic_gpu = pytest.mark.skipif(not HAS_MOSAIC_GPU, reason="needs JAX 0.11.2 or later")
+
+
+def skip_without_hopper():
+    if default_target().capability != (9, 0) or not HAS_MOSAIC_GPU:
+        pytest.skip("needs a Hopper GPU")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """`shape` is the result's (batch, time, height, width), then the channels in and out."""
+
+    shape: tuple
+    time_taps: int = 3
+    residual: bool = False
+    options: tuple = ()
+
+    def problem(self, dtype, target):
+        options = dict(self.options)
+        if "halos" in options:
+            options.setdefault("padding", ((0, 0), (0, 0), (1, 1)))
+        return Problem(self.shape[:4], (self.time_taps, 3, 3, *self.shape[4:]), jnp.dtype(dtype), target, **options)
+
+    def arrays(self, dtype, gain=1.0):
+        problem, rng = self.problem(dtype, None), np.random.default_rng(0)
+        batch, frames, height, width, inputs, outputs = self.shape
+
+        def draw(*shape, scale=1.0, mean=0.0):
+            return (mean + scale * rng.standard_normal(shape, np.float32)).astype(dtype) if all(shape) else None
+
+        past, scale = self.time_taps - 1, 2 if problem.upsample else 1
+        rows = height + 2 - sum(problem.padding[1]) - sum(problem.halos)
+        columns = width + 2 - sum(problem.padding[2])
+        operands = Operands(
+            draw(batch, frames, rows, columns, inputs, scale=gain if problem.normed else 1),
+            draw(batch, past, rows, columns, inputs, scale=gain / 2),
+            *(draw(batch, past + frames, count, columns, inputs, scale=gain / 2) for count in problem.halos),
+            draw(batch, frames, scale * height, scale * width, outputs) if self.residual else None,
+        )
+        weights = Weights(
+            draw(*problem.kernel_shape, scale=(9 * self.time_taps * inputs) ** -0.5),
+            draw(outputs),
+            problem.norm and draw(inputs, scale=0.2 * gain, mean=gain),
+            problem.next_norm and draw(outputs, scale=0.2, mean=1),
+        )
+        return operands, weights
+
+
+def case(*shape, time_taps=3, residual=False, **options):
+    return Case(shape, time_taps, residual, tuple(options.items()))
+
+
+NORM, VALID = Norm(), ((0, 0), (0, 0), (0, 0))
+
+CASES = {
+    "ragged": case(2, 3, 45, 77, 96, 96),
+    "fused": case(1, 4, 150, 200, 96, 96, residual=True, norm=NORM, normed=True, next_norm=NORM),
+    "activated only": case(1, 1, 170, 200, 32, 192, next_norm=Norm(epsilon=1e-3, silu=False), keep_raw=False),
+    "first frame": case(2, 1, 9, 11, 64, 160, time_taps=1, residual=True, norm=NORM),
+    "odd channels": case(1, 2, 5, 7, 3, 10, residual=True, next_norm=NORM),
+    "narrow": case(2, 2, 37, 21, 96, 3, norm=NORM),
+    "narrow with halos": case(1, 2, 37, 21, 40, 3, halos=(1, 1), padding=VALID),
+    "halos": case(2, 2, 45, 40, 96, 96, residual=True, halos=(1, 1), next_norm=NORM),
+    "thin halos": case(1, 2, 2, 9, 32, 32, halos=(1, 1)),
+    "upsample": case(2, 2, 19, 23, 64, 96, time_taps=1, residual=True, upsample=True, next_norm=NORM),
+    "upsample with halos": case(1, 2, 19, 23, 32, 64, upsample=True, halos=(1, 1), padding=VALID),
+    "winograd": case(1, 8, 64, 60, 384, 192, residual=True, norm=NORM),
+    "winograd of two": case(2, 2, 44, 40, 512, 512, norm=NORM, normed=True),
+    "winograd with halos": case(1, 7, 45, 64, 320, 320, residual=True, norm=NORM, halos=(1, 1)),
+    "winograd at an odd size": case(1, 4, 45, 51, 384, 384, residual=True, norm=NORM),
+}
+
+
+def solve(method):
+    return jax.jit(lambda operands, weights: api.run(method, operands, weights, api.pack(method, weights)))
+
+
+def truth(case, operands, weights):
+    """The reference in true float32, with every result."""
+    problem = dataclasses.replace(case.problem("float32", default_target()), precision="highest")
+    operands, weights = jax.tree.map(lambda x: x.astype("float32"), (operands, weights))
+    result = solve(api.choose(problem, "reference"))(operands, weights)
+    return result._replace(activated=problem.next_norm and problem.next_norm(result.raw, weights.next_gain))
+
+
+def assert_close(actual, expected, tolerance):
+    """Overall, and at the worst element: an edge that is wrong would vanish in a norm."""
+    actual, expected = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
+    assert actual.shape == expected.shape
+    assert np.linalg.norm(actual - expected) <= tolerance * np.linalg.norm(expected)
+    assert np.abs(actual - expected).max() <= 2 * tolerance * np.abs(expected).max()
+
+
+# A few roundings to the dtype. Winograd's are float16's, amplified about twofold.
+TOLERANCE = {"float32": 1e-5, "float16": 3 * 2.0**-11, "bfloat16": 2.0**-8}
+
+
+def check(case, method, dtype, **draw):
+    operands, weights = case.arrays(dtype, **draw)
+    result, expected = solve(method)(operands, weights), truth(case, operands, weights)
+    assert result.raw is not None or (result.activated is not None and not method.problem.keep_raw)
+    assert (result.history is None) == (expected.history is None)
+    for actual, wanted in zip(result, expected, strict=True):
+        if actual is not None:
+            assert actual.dtype == dtype
+            assert_close(actual, wanted, TOLERANCE[dtype])

@@ -1,0 +1,39 @@
+"""Blockwise attention against the dense formula."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxvae.kernels.attention import xla
+from tests.kernels.cases import assert_close
+
+
+def dense(q, k, v, q_frames, k_frames):
+    scores = jnp.einsum("bqc,bkc->bqk", q, k) / q.shape[-1] ** 0.5
+    if q_frames is not None:
+        scores = jnp.where(k_frames[None, None] <= q_frames[None, :, None], scores, -jnp.inf)
+    return jax.nn.softmax(scores) @ v
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("max_keys", [64, 16])
+@jax.default_matmul_precision("highest")
+def test_values_and_gradients(monkeypatch, causal, max_keys):
+    monkeypatch.setattr(xla, "MAX_SCORES", 200)
+    monkeypatch.setattr(xla, "MAX_KEYS", max_keys)
+    rng = np.random.default_rng(0)
+    arrays = [2 * rng.standard_normal((2, count, 6), np.float32) for count in (27, 45, 45)]
+    frames = (jnp.arange(27) // 9 + 1, jnp.arange(45) // 9) if causal else (None, None)
+
+    def results(fn):
+        y, backward = jax.vjp(lambda *arrays: fn(*arrays, *frames), *arrays)
+        return y, backward(y)
+
+    jax.tree.map(lambda a, b: assert_close(a, b, 1e-5), *jax.jit(lambda: (results(xla.attention), results(dense)))())
+
+
+def test_a_large_frame_never_holds_its_score_matrix():
+    frame = jax.ShapeDtypeStruct((1, 160 * 160, 64), "float32")
+    memory = jax.jit(xla.attention).lower(frame, frame, frame).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4 * (160 * 160) ** 2 / 4

@@ -1,0 +1,88 @@
+"""The XLA formulations of the convolution against the plain one."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxvae.kernels._dispatch import Target, default_target
+from jaxvae.kernels.conv import api, winograd, xla
+from tests.kernels import cases
+from tests.kernels.cases import NORM, VALID, assert_close, case, solve
+
+A100, TPU = Target("gpu", (8, 0), 108), Target("tpu")
+HIGHEST = {"precision": "highest"}
+
+DIRECT = {
+    "plain": case(2, 3, 5, 7, 3, 4, residual=True, norm=NORM, **HIGHEST),
+    "halos": case(2, 1, 2, 3, 4, 5, halos=(1, 1), padding=VALID, **HIGHEST),
+    "upsample": case(2, 2, 3, 5, 4, 3, residual=True, upsample=True, halos=(1, 1), **HIGHEST),
+}
+
+
+@pytest.mark.parametrize("target", [A100, TPU], ids=["taps stacked", "three-dimensional"])
+@pytest.mark.parametrize("name", DIRECT)
+def test_direct(name, target):
+    cases.check(DIRECT[name], api.choose(DIRECT[name].problem("float32", target), "xla"), "float32")
+
+
+@pytest.mark.parametrize(("frames", "m"), [(2, 2), (4, 4), (7, 4)])
+def test_winograd_in_float32(frames, m):
+    wide = case(2, frames, 3, 4, 64, 72, residual=True, norm=NORM, halos=(1, 1), **HIGHEST)
+    method = api.choose(wide.problem("float32", Target("cpu")))
+    assert method == xla.Winograd(method.problem, m)
+    cases.check(wide, method, "float32")
+
+
+@pytest.mark.parametrize(("dtype", "gain"), [("float16", 1), ("bfloat16", 1), ("bfloat16", 1e6), ("bfloat16", 1e-6)])
+def test_winograd_in_half_precision_keeps_accuracy_and_range(dtype, gain):
+    wide = case(1, 4, 3, 4, 64, 64, norm=NORM)
+    method = api.choose(wide.problem(dtype, A100))
+    assert isinstance(method, xla.Winograd)
+    cases.check(wide, method, dtype, gain=gain)
+
+
+def test_winograd_cannot_overflow_when_everything_lines_up():
+    wide = case(1, 4, 3, 3, 1024, 64, norm=NORM)
+    operands, weights = jax.tree.map(np.ones_like, wide.arrays("bfloat16"))
+    weights = weights._replace(kernel=100 * weights.kernel, gain=100 * weights.gain)
+    operands = operands._replace(history=100 * operands.history)
+    y = solve(api.choose(wide.problem("bfloat16", A100)))(operands, weights).raw
+    assert_close(y, cases.truth(wide, operands, weights).raw, cases.TOLERANCE["bfloat16"])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "target", "options"),
+    [
+        ("float32", A100, {"norm": NORM}),
+        ("bfloat16", A100, {}),
+        ("bfloat16", A100, {"norm": NORM, **HIGHEST}),
+        ("bfloat16", TPU, {"norm": NORM}),
+    ],
+)
+def test_winograd_is_not_used_where_it_would_cost_accuracy(dtype, target, options):
+    assert winograd.frames_per_tile(case(1, 4, 3, 4, 64, 64, **options).problem(dtype, target)) is None
+
+
+def test_winograd_gradients():
+    wide = case(1, 3, 2, 3, 64, 64, residual=True, norm=NORM, **HIGHEST)
+
+    def gradients(implementation):
+        fn = solve(api.choose(wide.problem("float32", Target("cpu")), implementation))
+        return jax.jit(jax.grad(lambda *args: (fn(*args).raw ** 2).sum(), (0, 1)))(*wide.arrays("float32"))
+
+    jax.tree.map(lambda a, b: assert_close(a, b, 1e-5), gradients("xla"), gradients("reference"))
+
+
+def test_large_tensors_are_convolved_in_slices(monkeypatch):
+    long = case(2, 5, 3, 4, 2, 3, **HIGHEST)
+    method, arrays = xla.Direct(long.problem("float32", default_target())), long.arrays("float32")
+
+    def run(operands, weights):
+        return method.run(operands, method.pack(weights)).raw
+
+    monkeypatch.setattr(xla, "MAX_ELEMENTS", 400)
+    assert str(jax.make_jaxpr(run)(*arrays)).count("conv_general_dilated") == 6
+    assert_close(run(*arrays), cases.truth(long, *arrays).raw, 1e-5)
+    monkeypatch.setattr(xla, "MAX_ELEMENTS", 100)
+    with pytest.raises(ValueError, match="Split the height or width over a mesh"):
+        run(*arrays)
