@@ -1,9 +1,10 @@
 """Shows how the memory and time of `jaxvae roundtrip` follow a clip's length.
 
-    python benchmarks/roundtrip_length.py [--model demo] [--size 101x128x192] [options of jaxvae roundtrip]
+    python benchmarks/roundtrip_length.py [--model demo] [--size 81x96x128] [options of jaxvae roundtrip]
 
 Runs the command, in a process of its own each time, on a clip and on one ten times as long. A third clip, just long
-enough to need every compiled program, measures the fixed cost of starting, loading and compiling.
+enough to need every compiled program, measures the fixed cost of starting, loading and tracing. JAX's persistent cache
+is filled first, so that the compiler's own memory and time hide nothing.
 """
 
 import argparse
@@ -35,8 +36,9 @@ def measure(folder: Path, size: tuple[int, int, int], options: list[str]) -> dic
     source, target = folder / "in.mp4", folder / "out.mp4"
     make_clip(source, *size)
     command = [sys.executable, "-m", "jaxvae", "roundtrip", str(source), str(target), "--json", *options]
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(folder / "cache"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | cache) as process:
         assert process.stdout is not None
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
@@ -52,17 +54,18 @@ def measure(folder: Path, size: tuple[int, int, int], options: list[str]) -> dic
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="demo")
-    parser.add_argument("--size", default="101x128x192", help="FRAMESxHEIGHTxWIDTH of the shorter clip")
+    parser.add_argument("--size", default="81x96x128", help="FRAMESxHEIGHTxWIDTH of the shorter clip")
     arguments, options = parser.parse_known_args()
     frames, height, width = map(int, arguments.size.split("x"))
     with tempfile.TemporaryDirectory() as folder:
-        fixed, short, long = runs = [
+        _, *runs = [
             measure(Path(folder), (length, height, width), ["--model", arguments.model, *options])
-            for length in (SHORTEST, frames, 10 * frames)
+            for length in (SHORTEST, SHORTEST, frames, 10 * frames)
         ]
+    fixed, short, long = runs
 
     print(f"{short['family']} in {short['dtype']} on {short['device']}, height {height}, width {width}\n")
-    print("| frames | peak host memory | peak device memory | compilations | wall time | CPU time |")
+    print("| frames | peak host memory | peak device memory | programs | wall time | CPU time |")
     print("|---|---|---|---|---|---|")
     for run in runs:
         device = "in host" if run["peak_device_bytes"] is None else f"{run['peak_device_bytes'] / 2**20:.0f} MiB"

@@ -19,7 +19,7 @@ from jaxvae.video import Clip, VideoReader, video_writer
 from jaxvae.video._encode import check_holds
 from jaxvae.video._write import to_uint8
 
-_FRAMES, _HEIGHT, _WIDTH, _RATE = 25, 192, 256, Fraction(12)
+_FRAMES, _HEIGHT, _WIDTH, _RATE = 17, 144, 192, Fraction(12)
 _PIXELS_PER_FRAME = (1, 3)
 
 

@@ -97,14 +97,14 @@ class Runner:
         step: Callable[..., Any] = functools.partial(getattr(self.vae, f"{direction}_step"), **options)
         state = None
         for block, is_last in _blocks(frames, cuts.first, cuts.size):
-            last = is_last and cuts.flushes
             if state is None:
                 x = self._put(block, self._valid(direction, len(block)))
-                result, state = step(x, None, last=last, **cuts.opening(self.vae, shape[1]))
+                result, state = step(x, None, last=is_last, max_frames=cuts.total(shape[1]))
                 yield result, None
                 continue
             # One more than a later block's length is the length of a valid clip.
             length, ratio = self._valid(direction, len(block) + 1) - 1, self.vae.time_ratio
+            last = is_last and cuts.flushes
             result, state = step(self._put(block, length if last else cuts.size), state, last=last)
             yield result, None if cuts.flushes else length // ratio if direction == "encode" else length * ratio
 
@@ -121,8 +121,7 @@ class Runner:
     def _fetch(self, direction: str, results: Iterator[tuple[Any, int | None]]) -> Frames:
         """Brings results to the host one call late, so that the devices work while files are read and written."""
         finish = _checked_mean if direction == "encode" else _checked_uint8
-        started = ((*finish(result), count) for result, count in results)
-        for (values, is_finite, count), _ in itertools.pairwise(itertools.chain(started, [(None, None, None)])):
+        for (values, is_finite), count in _one_late((finish(result), count) for result, count in results):
             if not is_finite:
                 cure = "its weights or input may be damaged"
                 if self.vae.dtype == np.float16:
@@ -138,6 +137,11 @@ def _blocks(frames: Frames, first: int, size: int) -> Iterator[tuple[list[np.nda
         following = list(itertools.islice(frames, 1))
         yield block, not following
         block = following + list(itertools.islice(frames, size - 1))
+
+
+def _one_late(items: Iterator[Any]) -> Iterator[Any]:
+    """Yields each item only when the next has been made."""
+    return (item for item, _ in itertools.pairwise(itertools.chain(items, [None])))
 
 
 @jax.jit

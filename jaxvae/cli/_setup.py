@@ -11,7 +11,6 @@ import jax
 from jaxvae.cli._devices import capacity, default_dtype, requested
 from jaxvae.cli._options import Loading, Running
 from jaxvae.cli._runner import Runner, is_framewise
-from jaxvae.models import VAE
 from jaxvae.parallel._entry import Placement
 from jaxvae.planning import Plan, plan
 from jaxvae.planning._bytes import format_bytes, parse_bytes
@@ -39,14 +38,9 @@ def make_runner(model: str, loading: Loading, running: Running, size: tuple[int,
         raise ValueError(f"--mesh cannot split {absent} here: {vae.family} {reason}, height or width")
     mesh = make_mesh(axes, devices)
     vae = Placement.find(mesh, None, vae).replicate(vae)
-    shared = {"implementation": running.implementation}
-    options = {"encode": shared, "decode": {**shared, "timestep": _timestep(vae, running.timestep)}}
+    shared: dict[str, Any] = {"implementation": running.implementation}
+    options = {"encode": shared, "decode": {**shared, "timestep": running.timestep}}
     return Runner(vae, size, mesh, dict.fromkeys(DIRECTIONS, running.chunk), options)
-
-
-def _timestep(vae: VAE, given: float | None) -> float | None:
-    """What diffusers' pipelines use, for a decoder that needs one."""
-    return 0.0 if given is None and vae.config.get("timestep_conditioning") else given
 
 
 def plan_run(runner: Runner, direction: str, budget: int | None = None) -> Plan:

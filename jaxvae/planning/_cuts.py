@@ -1,7 +1,7 @@
 """How a clip is cut into the calls of a stream. The command line runs these calls, and `plan` costs them."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxvae.models import VAE
 from jaxvae.parallel._entry import Placement
@@ -28,12 +28,12 @@ class Cuts(NamedTuple):
         """For a clip of `frames`, each distinct call in order, as (frames, `last`, how many times)."""
         later = math.ceil((frames - self.first) / self.size)
         if later <= 0:
-            return [(frames, self.flushes, 1)]
+            return [(frames, True, 1)]
         calls = [(self.first, False, 1), (self.size, False, later - self.flushes)]
         if self.flushes:
             calls.append((frames - self.first - (later - 1) * self.size, True, 1))
         return [call for call in calls if call[-1]]
 
-    def opening(self, vae: VAE, frames: int) -> dict[str, Any]:
-        """The keywords that a stream of `frames` input frames needs at its start."""
-        return {}
+    def total(self, frames: int) -> int:
+        """How many frames the calls hold, repeats included: the `max_frames` of a model whose state grows."""
+        return sum(length * times for length, _, times in self.calls(frames))

@@ -132,13 +132,21 @@ def plan(
     if budget is None:
         return measure(chunk)
 
-    chunks: list[int | None] = [chunk]
-    if chunk is None and not vae.streaming_refusal(direction):
-        chunks = list(_CHUNKS[: bisect.bisect(_CHUNKS, max((latents[TIME] - 1) // place.layout.counts[TIME], 1))])
+    chunks = [chunk] if chunk else _chunks_to_try(vae, direction, shapes[0], latents[TIME], place)
     fitting = bisect.bisect(chunks, budget, key=lambda chunk: measure(chunk).memory_bytes)
     if fitting == 0:
         raise DoesNotFit(measure(chunks[0]), budget)
     return measure(chunks[fitting - 1])
+
+
+def _chunks_to_try(
+    vae: VAE, direction: str, shape: tuple[int, ...], latent_frames: int, place: Placement
+) -> Sequence[int | None]:
+    """Those that the clip is long enough to fill, or just the default for a model whose steps are fixed."""
+    steps = [vae._chunk(direction, shape, place, chunk) for chunk in _CHUNKS]
+    if vae.streaming_refusal(direction) or len(set(steps)) == 1:
+        return [None]
+    return _CHUNKS[: max(bisect.bisect(steps, latent_frames - 1), 1)]
 
 
 def _choose_mesh(mesh: Any, devices: Sequence[Any] | None, split: Split | None, latents: tuple[int, ...]) -> Any:
@@ -173,7 +181,7 @@ def _measure(
     def step(last: bool, vae: VAE, x: jax.Array, state: Any) -> tuple[Any, Any]:
         if not stream:
             return getattr(vae, direction)(x, **options), None
-        opening = cuts.opening(vae, shape[TIME]) if state is None else {}
+        opening = {"max_frames": cuts.total(shape[TIME])} if state is None else {}
         return getattr(vae, f"{direction}_step")(x, state, last=last, **opening, **options)
 
     weights = jax.tree.map(lambda w: described(w.shape, w.dtype, PartitionSpec()), vae)

@@ -10,7 +10,7 @@ from jaxvae.cli._options import Loading, Running
 from jaxvae.cli._setup import make_runner
 from jaxvae.video import Clip, VideoReader, write_video
 from tests.planning.models import random_model
-from tests.reference import TINY, assert_exact
+from tests.reference import assert_exact
 from tests.video.clips import largest_difference, moving_pattern
 
 
@@ -24,7 +24,7 @@ def in_one_call(name, path):
     vae, x = random_model(name), read(path) / np.float32(127.5) - 1
     batch = x[:, None] if name == "qwen-image" else x[None] if vae.is_video else x
     z = vae.encode(vae.pad(batch)).mean
-    y = np.asarray(vae.decode(z, timestep=0.0 if name == "ltx-video" else None))
+    y = np.asarray(vae.decode(z))
     y = y.reshape(-1, *y.shape[-3:])[: len(x), : x.shape[1], : x.shape[2]]
     assert (np.abs(y) >= 1).mean() < 0.5 and np.abs(np.diff(y, axis=0)).max() > 0.05
     return z, (y.clip(-1, 1) + 1) * 127.5
@@ -121,7 +121,6 @@ def test_a_budget_chooses_the_chunk(facts, clip, model):
     ],
 )
 def test_each_way_through_a_model_matches_one_call(facts, clip, saved, name, mode, options):
-    assert name in TINY
     z, frames = in_one_call(name, clip)
     facts("encode", clip, "z", "--model", saved(name), *options)
     assert_exact(load_file("z")["latents"], z)

@@ -118,7 +118,7 @@ def test_one_device_needs_a_mesh_only_if_it_is_not_the_default():
 @pytest.mark.parametrize(
     ("cuts", "frames", "calls"),
     [
-        (Cuts(1, 8, False), 1, [(1, False, 1)]),
+        (Cuts(1, 8, False), 1, [(1, True, 1)]),
         (Cuts(1, 8, False), 21, [(1, False, 1), (8, False, 3)]),
         (Cuts(3, 2, True), 3, [(3, True, 1)]),
         (Cuts(3, 2, True), 5, [(3, False, 1), (2, True, 1)]),
