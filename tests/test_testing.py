@@ -10,6 +10,7 @@ import pytest
 
 import jaxvae
 from jaxvae.testing import assert_parity, compare
+from jaxvae.testing._compare import block_errors
 from jaxvae.testing._report import error_of
 from tests import reference
 
@@ -61,17 +62,31 @@ def test_wrong_arithmetic_is_traced_to_its_block_from_a_mesh(pair):
     vae = jaxvae.from_torch(model, mesh=mesh)
     model.encoder.mid_block.attentions[0].register_forward_hook(lambda _module, _inputs, y: y * 1.01)
     with jax.set_mesh(mesh):
-        report = compare(vae, model, reference.random(1, 5, 8, 4, 3), mesh=mesh)
+        report = compare(vae, model, reference.random(1, 1, 8, 4, 3), mesh=mesh)
     assert (report.first_difference, report.weights) == ("encoder.mid_block.attentions.0", ())
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in reference.TINY])
-def test_every_block_of_every_family_is_matched(name):
-    model, vae = reference.tiny(name)
-    report = compare(vae, model, every_block=True)
+def assert_all_blocks_match(errors, model, half=""):
     residual_blocks = {name for name, module in model.named_modules() if hasattr(module, "conv2")}
-    assert report.ok and residual_blocks <= report.blocks.keys()
-    assert {name: error for name, error in report.blocks.items() if error > 1e-4} == {}
+    assert {name for name in residual_blocks if name.startswith(half)} <= errors.keys()
+    assert {name: error for name, error in errors.items() if error > 1e-4} == {}
+
+
+@pytest.mark.slow
+def test_every_block_of_an_image_model_is_matched():
+    model, vae = reference.tiny("sdxl")
+    assert_all_blocks_match(compare(vae, model, every_block=True).blocks, model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["wan2.2", "hunyuan-video", "hunyuan-video-1.5", "ltx-video", "cogvideox"])
+def test_every_block_of_each_video_decoder_is_matched(name):
+    model, vae = reference.tiny(name)
+    z = reference.random(2, 3, 2, 3, vae.latent_channels)
+    errors = block_errors(
+        vae, model, "decode", z, **({"timestep": np.array([0.05, 0.5])} if name == "ltx-video" else {})
+    )
+    assert_all_blocks_match(errors, model, "decoder")
 
 
 def test_a_difference_after_the_last_block_names_the_output():

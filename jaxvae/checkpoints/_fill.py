@@ -1,5 +1,6 @@
 """Puts named tensors into a model, strictly, and takes them out again."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +15,9 @@ from jaxvae.checkpoints._tensor import LazyTensor
 from jaxvae.models import VAE, build
 from jaxvae.models._options import float_dtype, precision_name
 
+_ALIGNMENT = 64  # bytes, as XLA's CPU back end needs
+_TILE = (8, 128)  # input and output channels
+
 
 class Slot(NamedTuple):
     """Where a model keeps one of diffusers' tensors."""
@@ -21,6 +25,13 @@ class Slot(NamedTuple):
     path: tuple[Any, ...]
     variable: nnx.Variable[Any]
     torch_shape: tuple[int, ...]
+
+
+class _OneKey(nnx.RngStream):
+    """Gives the same key every time. Tracing the derivation of unused keys would be most of a model's build."""
+
+    def __call__(self) -> jax.Array:
+        return self.key.get_value()
 
 
 def slots(vae: VAE) -> dict[str, Slot]:
@@ -44,8 +55,14 @@ def check_options(*, dtype: Any, param_dtype: Any, precision: Any, mesh: Mesh | 
 
 def abstract_model(config: Mapping[str, Any], **options: Any) -> VAE:
     """A model whose weights are shapes only."""
+
+    def model() -> VAE:
+        rngs = nnx.Rngs()
+        rngs.default = _OneKey(0, tag="default")  # type: ignore[attr-defined]
+        return build(config, rngs=rngs, **options)
+
     try:
-        return jax.eval_shape(lambda: build(config, rngs=nnx.Rngs(0), **options))
+        return jax.eval_shape(model)
     except (TypeError, IndexError, ZeroDivisionError) as error:
         raise CheckpointError(
             f"No {config.get('_class_name')} can be built from this config ({error}). "
@@ -84,7 +101,7 @@ def fill(
     vae = abstract_model(config, **options)
     check_fits(vae, tensors, where)
     for name, (path, variable, _) in slots(vae).items():
-        value = from_torch_layout(np.asarray(tensors[name]), path, variable.shape).astype(variable.dtype, order="C")
+        value = _packed(from_torch_layout(np.asarray(tensors[name]), path, variable.shape), variable.dtype)
         # Waiting keeps host copies from piling up behind a slow transfer.
         variable.set_value(_place(value, mesh).block_until_ready())
     return vae
@@ -94,6 +111,22 @@ def export(vae: VAE) -> Iterator[tuple[str, np.ndarray]]:
     """The model's tensors as diffusers names them and lays them out, one at a time."""
     for name, (path, variable, shape) in slots(vae).items():
         yield name, to_torch_layout(np.asarray(variable.get_value()), path, shape)
+
+
+def _packed(view: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """A contiguous copy in `dtype`, aligned so that CPU devices share it instead of each making their own."""
+    size = view.size * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    copy = memory[start : start + size].view(dtype).reshape(view.shape)
+    if view.ndim < 2:
+        copy[...] = view
+        return copy
+    # A kernel's axes are reversed on the way. Tiles that stay in the cache make that several times faster.
+    rows, columns = _TILE
+    for j, i in itertools.product(range(0, view.shape[-1], columns), range(0, view.shape[-2], rows)):
+        copy[..., i : i + rows, j : j + columns] = view[..., i : i + rows, j : j + columns]
+    return copy
 
 
 def _place(value: np.ndarray, mesh: Mesh | None) -> jax.Array:

@@ -65,7 +65,7 @@ def from_authors_config(stated: Mapping[str, Any]) -> Config:
 
 def from_ltx_metadata(metadata: Mapping[str, str], where: str) -> Config:
     """The diffusers fields that the config embedded in an LTX file gives, and shapes do not."""
-    stated = parse_json(metadata.get("config", "{}"), f"The config in {where}").get("vae", {})
+    stated: Config = parse_json(metadata.get("config", "{}"), f"The config in {where}").get("vae", {})
     if not isinstance(stated, dict):
         raise CheckpointError(f"The config in {where} is damaged: its 'vae' is not a JSON object.")
     fields: Config = {}

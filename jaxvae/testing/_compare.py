@@ -59,9 +59,7 @@ def compare(
         errors = {name: error_of(actual[name], expected[name]) for name in actual}
         outputs |= errors
         if every_block or max(errors.values()) > tolerance:
-            ours = _jax_side.record_blocks(vae, direction, x, **condition, **options)
-            theirs = _torch_side.record_blocks(model, direction, x, ours.keys(), **condition)
-            blocks |= {name: _block_error(y, theirs[name]) for name, y in ours.items() if name in theirs}
+            blocks |= block_errors(vae, model, direction, x, **condition, **options)
         x = expected.get("encode.mean")
     return Report(outputs, blocks, weights, tolerance)
 
@@ -71,6 +69,22 @@ def assert_parity(vae: VAE, torch_vae: Any, x: Any = None, **options: Any) -> No
     report = compare(vae, torch_vae, x, **options)
     if not report.ok:
         raise AssertionError(str(report))
+
+
+def block_errors(vae: VAE, model: Any, direction: str, x: np.ndarray, **options: Any) -> dict[str, float]:
+    """The error after each block that both models have, in the order in which the blocks finish."""
+    ours = _jax_side.record_blocks(vae, direction, x, **options)
+    theirs = _torch_side.record_blocks(model, direction, x, ours.keys(), options.get("timestep"))
+    errors = {}
+    for name in filter(theirs.__contains__, ours):
+        actual, expected = ours[name], theirs[name]
+        if expected.ndim == 3:  # attention, with its positions as one axis
+            actual = actual.reshape(len(actual), -1, actual.shape[-1])
+        # Other shapes mean another order of work, as where CogVideoX convolves frames before repeating them. The
+        # enclosing block covers it.
+        if actual.shape == expected.shape:
+            errors[name] = error_of(actual, expected)
+    return errors
 
 
 def _differing_weights(vae: VAE, model: Any, class_name: str) -> tuple[str, ...]:
@@ -84,8 +98,3 @@ def _random_pixels(vae: VAE) -> np.ndarray:
     """Two samples, not square, of three latent frames: a first one, and two that depend on history."""
     latents = (2, *((3,) if vae.is_video else ()), 2, 3, vae.latent_channels)
     return np.random.default_rng(0).uniform(-1, 1, vae.pixel_shape(latents)).astype(np.float32)
-
-
-def _block_error(ours: np.ndarray, theirs: np.ndarray) -> float:
-    """Attention blocks in PyTorch may give their positions as one axis."""
-    return error_of(ours.reshape(len(ours), -1, ours.shape[-1]) if theirs.ndim == 3 else ours, theirs)

@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 
 import jaxvae
 from jaxvae.checkpoints import _sources
-from jaxvae.checkpoints._fill import abstract_model, check_fits, export, slots
+from jaxvae.checkpoints._fill import _packed, abstract_model, check_fits, export, slots
 from tests import reference
 from tests.checkpoints.layouts import (
     TABLES,
@@ -61,7 +61,16 @@ def test_a_narrow_model_in_the_authors_layout_needs_no_config(tmp_path, table):
     weights = narrow_weights(model_of(table))
     named = {f"vae.{name}": torch.tensor(weight) for name, weight in in_original_layout(table, weights).items()}
     torch.save({"state_dict": named | {"model.diffusion_model.weight": torch.ones(2)}}, tmp_path / "model.ckpt")
-    assert_same_tensors(dict(export(jaxvae.load(tmp_path / "model.ckpt"))), weights)
+    vae = jaxvae.load(tmp_path / "model.ckpt")
+    assert_same_tensors(dict(export(vae)), weights)
+    if table in ("sdxl", "flux.1", "cogvideox", "hunyuan-video-1.5"):
+        with pytest.raises(ValueError, match="does not say how its latents are scaled"):
+            vae.denormalize(np.ones((1,) * (3 + vae.is_video) + (vae.latent_channels,), np.float32))
+
+
+def test_kernels_wider_than_a_tile_are_copied_whole():
+    kernel = reference.random(131, 11, 2, 3).transpose(2, 3, 1, 0)
+    np.testing.assert_array_equal(_packed(kernel, np.dtype("float16")), kernel.astype(np.float16), strict=True)
 
 
 def test_a_folder_from_diffusers_gives_the_same_model_as_the_module(folder):
