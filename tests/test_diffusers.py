@@ -1,0 +1,171 @@
+"""The adapter that stands in as `pipe.vae`."""
+
+import copy
+import json
+import subprocess
+import sys
+
+import diffusers
+import jax
+import numpy as np
+import pytest
+import torch
+
+import jaxvae
+from jaxvae.diffusers import PipelineVAE
+from tests import reference
+from tests.reference import assert_exact
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def wan_pipeline(vae):
+    """A real WanPipeline with a tiny transformer. It is given embeddings, so it needs no text encoder."""
+    torch.manual_seed(0)
+    transformer = diffusers.WanTransformer3DModel(
+        num_attention_heads=2,
+        attention_head_dim=12,
+        in_channels=4,
+        out_channels=4,
+        text_dim=8,
+        freq_dim=8,
+        ffn_dim=16,
+        num_layers=1,
+        rope_max_seq_len=8,
+    )
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    pipe = diffusers.WanPipeline(None, None, vae, scheduler, transformer)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def generate(pipe):
+    generator = torch.Generator().manual_seed(1)
+    embeddings = torch.randn(2, 3, 8, generator=generator).to(pipe.device)
+    video = pipe(
+        prompt_embeds=embeddings,
+        guidance_scale=1.0,
+        height=16,
+        width=32,
+        num_frames=5,
+        num_inference_steps=2,
+        generator=generator,
+        output_type="np",
+    ).frames
+    assert video.std() > 0.05 and np.isin(video, (0, 1)).mean() < 0.05
+    return video
+
+
+def test_a_wan_pipeline_gives_the_video_of_its_own_vae():
+    theirs, ours = reference.tiny("wan2.1")
+    pipe = wan_pipeline(theirs)
+    expected = generate(pipe)
+    pipe.vae = PipelineVAE(ours)
+    assert_exact(generate(pipe.to("cpu")), expected)
+    assert_exact(generate(wan_pipeline(PipelineVAE(ours))), expected)
+
+
+def test_a_mesh_decodes_for_a_pipeline():
+    theirs, ours = reference.tiny("wan2.1")
+    z = reference.to_torch(reference.random(2, 1, 4, 3, 4))
+    (y,) = PipelineVAE(ours, mesh=reference.mesh(height=2)).decode(z, False)
+    assert y.is_contiguous()
+    assert_exact(y, theirs.decode(z).sample)
+
+
+def test_encode_gives_diffusers_distribution():
+    theirs, ours = reference.tiny("wan2.1")
+    x = reference.to_torch(reference.random(2, 1, 8, 12, 3))
+    actual, expected = PipelineVAE(ours).encode(x).latent_dist, theirs.encode(x).latent_dist
+    assert_exact(actual.mode(), expected.mode())
+    assert_exact(*(d.sample(torch.Generator().manual_seed(0)) for d in (actual, expected)))
+
+
+def test_to_sets_the_dtype_of_the_tensors_and_leaves_the_model_alone():
+    theirs, ours = reference.tiny("wan2.1")
+    adapter = PipelineVAE(ours).to(torch.bfloat16)
+    assert (adapter.dtype, adapter.vae.dtype) == (torch.bfloat16, np.float32)
+    z = reference.to_torch(reference.random(2, 1, 4, 3, 4)).bfloat16()
+    y = adapter.decode(z).sample
+    assert y.dtype == torch.bfloat16
+    torch.testing.assert_close(y.float(), theirs.decode(z.float()).sample, rtol=2**-8, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(reference.TINY))
+def test_it_has_what_pipelines_read_from_a_vae(name):
+    config = reference.config(name)
+    if name.startswith("wan"):  # diffusers takes Wan's ratio on trust, and the tiny models have a stage fewer.
+        config["scale_factor_spatial"] = config.get("scale_factor_spatial", 8) // 2
+    theirs = reference.torch_model(config)
+    adapter = PipelineVAE(jaxvae.from_torch(theirs))
+    for field in ("spatial_compression_ratio", "temporal_compression_ratio", "temperal_downsample", "dtype", "device"):
+        if field in vars(theirs) or hasattr(type(theirs), field):
+            assert getattr(adapter, field) == getattr(theirs, field), field
+    for field, buffer in theirs.named_buffers(recurse=False):
+        assert_exact(getattr(adapter, field), buffer)
+    fields = {field: value for field, value in theirs.config.items() if not field.startswith("_")}
+    assert json.dumps({field: adapter.config[field] for field in fields}) == json.dumps(fields)
+
+
+@pytest.mark.slow
+def test_a_timestep_for_each_sample_reaches_ltx():
+    theirs, ours = reference.tiny("ltx-video")
+    z, timestep = reference.to_torch(reference.random(2, 1, 2, 3, ours.latent_channels)), torch.tensor([0.05, 0.5])
+    assert theirs.config.timestep_conditioning
+    assert_exact(PipelineVAE(ours).decode(z, timestep, return_dict=False)[0], theirs.decode(z, timestep).sample)
+
+
+@pytest.mark.slow
+def test_a_half_precision_sdxl_pipeline_upcasts_it_like_its_own():
+    theirs, ours = reference.tiny("sdxl")
+    adapter = PipelineVAE(ours).to(torch.float16)
+    assert adapter.config.force_upcast and adapter.dtype == torch.float16
+    adapter.to(dtype=torch.float32)
+    z = reference.to_torch(reference.random(2, 2, 3, ours.latent_channels))
+    z = z.to(next(iter(adapter.post_quant_conv.parameters())).dtype)
+    assert_exact(adapter.decode(z, return_dict=False, generator=None)[0], theirs.decode(z).sample)
+
+
+def test_mistakes_are_named():
+    theirs, ours = reference.tiny("wan2.1")
+    with pytest.raises(ValueError, match="from_torch"):
+        PipelineVAE(theirs)
+    with pytest.raises(ValueError, match="tiling"):
+        PipelineVAE(ours, tiling=True)
+    with pytest.raises(ValueError, match=r"\(batch, 4, time, height, width\)"):
+        PipelineVAE(ours).decode(torch.zeros(1, 1, 2, 2, 4))
+    with pytest.raises(ValueError, match="PyTorch tensor"):
+        PipelineVAE(ours).decode(np.zeros((1, 4, 1, 2, 2)))
+    with pytest.raises(ValueError, match="gradient"):
+        PipelineVAE(ours).decode(torch.zeros(1, 4, 1, 2, 2, requires_grad=True))
+
+
+def test_jaxvae_alone_imports_neither_torch_nor_diffusers():
+    code = "import sys, jaxvae; sys.exit(any(name in sys.modules for name in ('torch', 'diffusers')))"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_on_a_gpu_the_pipeline_agrees_and_nothing_visits_the_host(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    pipe = wan_pipeline(copy.deepcopy(reference.tiny("wan2.1")[0])).to("cuda")
+    expected = generate(pipe)
+    pipe.vae = PipelineVAE(jaxvae.from_torch(pipe.vae, precision="highest"))
+    assert pipe.vae.device.type == "cuda"
+    assert_exact(generate(pipe), expected)
+
+    def refuse(*args, **kwargs):
+        raise AssertionError("a tensor was copied to the host")
+
+    def from_dlpack(array):
+        platforms.extend(device.platform for device in array.devices())
+        return real_from_dlpack(array)
+
+    z, platforms, real_from_dlpack = torch.randn(2, 4, 2, 2, 4, device="cuda"), [], torch.from_dlpack
+    monkeypatch.setattr(torch.Tensor, "cpu", refuse)
+    monkeypatch.setattr(torch, "from_dlpack", from_dlpack)
+    with jax.transfer_guard_host_to_device("disallow_explicit"), jax.transfer_guard_device_to_host("disallow_explicit"):
+        y = pipe.vae.decode(z).sample
+    assert y.is_cuda and platforms == ["gpu"]
