@@ -1,4 +1,4 @@
-"""Wan 2.1, Wan 2.2 and Qwen-Image: one causal network, in which a clip's first frame bypasses the resampling of time."""
+"""Wan 2.1, Wan 2.2 and Qwen-Image: one causal network, in which the first frame bypasses the resampling of time."""
 
 import functools
 import itertools

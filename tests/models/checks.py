@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import jaxvae
-from jaxvae.checkpoints._fill import export
+from jaxvae.checkpoints._fill import abstract_model, export
 from tests import reference
 from tests.reference import assert_exact, random, relative_error, to_torch
 
@@ -99,14 +99,18 @@ def check_gradients(model, vae, latents, **options):
         assert np.abs(ours[name] - gradient).max() < 1e-3 * max(np.abs(gradient).max(), floor), name
 
 
-def check_half_precision(model, latents, dtype):
-    """The error against float32 is no larger than that of diffusers in bfloat16."""
-    vae = jaxvae.from_torch(model, dtype=dtype)
-    z, _ = inputs(vae, latents)
-    truth, theirs = decoded(model, z), decoded(copy.deepcopy(model).to(torch.bfloat16), z)
-    ours = vae.decode(z, **timesteps(vae, len(z)))
-    assert ours.dtype == dtype
-    assert relative_error(ours, truth) <= relative_error(theirs, truth)
+def check_bfloat16(name, latents):
+    """The error against float32 is no larger than diffusers', over several draws: one varies by a tenth."""
+    ours, theirs = [], []
+    for seed in range(8):
+        model = reference.torch_model(reference.config(name), seed)
+        vae = jaxvae.from_torch(model, dtype="bfloat16")
+        z, _ = inputs(vae, latents)
+        y, truth = vae.decode(z, **timesteps(vae, len(z))), decoded(model, z)
+        assert y.dtype == "bfloat16"
+        ours.append(relative_error(y, truth))
+        theirs.append(relative_error(decoded(model.bfloat16(), z), truth))
+    assert np.mean(ours) <= np.mean(theirs)
 
 
 def stream(step, x, lengths, *, opening=(), **options):
@@ -118,13 +122,15 @@ def stream(step, x, lengths, *, opening=(), **options):
     return results
 
 
-def check_streams(model, vae, latents, lengths, *, max_frames=None, **options):
-    """Both ways, with chunks of `lengths` latent frames and of the pixel frames that they stand for."""
-    z, x = inputs(vae, latents)
-    opening = {"max_frames": max_frames, **timesteps(vae, len(z))}
-    assert_exact(np.concatenate(stream(vae.decode_step, z, lengths, opening=opening, **options), 1), decoded(model, z))
-    frames = [vae.time_ratio * length for length in lengths]
-    frames[0] -= sum(frames) - x.shape[1]
-    opening = {"max_frames": max_frames and max_frames * vae.time_ratio}
-    means = stream(vae.encode_step, x, frames, opening=opening, **options)
-    assert_exact(np.concatenate(means, 1), encoded(model, x)[0])
+def compiled_decode(vae, latents, **options):
+    z = np.zeros((*latents, vae.latent_channels), np.float32)
+    return jax.jit(lambda vae, z: vae.decode(z, **options)).lower(vae, z).compile()
+
+
+def working_bytes(vae, latents, **options):
+    return compiled_decode(vae, latents, **options).memory_analysis().temp_size_in_bytes
+
+
+def abstract(name, published=False, **fields):
+    """A model without weights, for questions about shapes and configs."""
+    return abstract_model(reference.config(name, published) | fields)

@@ -1,0 +1,38 @@
+"""HunyuanVideo against diffusers with its temporal tiling off."""
+
+import pytest
+
+from tests.models import checks
+from tests.reference import mesh, random, tiny
+
+
+def test_one_device():
+    checks.check_both_ways(*tiny("hunyuan-video"), (2, 6, 3, 2))
+
+
+@pytest.mark.parametrize("check", [checks.check_decode, pytest.param(checks.check_encode, marks=pytest.mark.slow)])
+def test_uneven_mesh(check):
+    check(*tiny("hunyuan-video"), (1, 4, 3, 2), mesh=mesh(time=3, height=2))
+
+
+@pytest.mark.slow
+def test_one_frame():
+    checks.check_both_ways(*tiny("hunyuan-video"), (1, 1, 2, 3))
+
+
+def test_streams_are_refused_with_the_reason():
+    vae = checks.abstract("hunyuan-video")
+    with pytest.raises(ValueError, match=r"early frames depend on late ones.*mesh"):
+        vae.decode_step(random(1, 1, 2, 2, 4))
+    with pytest.raises(ValueError, match=r"early frames depend on late ones.*mesh"):
+        vae.encode_step(random(1, 1, 8, 8, 3))
+
+
+@pytest.mark.slow
+def test_gradients():
+    checks.check_gradients(*tiny("hunyuan-video"), (1, 3, 3, 2))
+
+
+@pytest.mark.slow
+def test_published_config():
+    checks.check_published("hunyuan-video", (1, 2, 2, 3))
