@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 
 from jaxvae.kernels._dispatch import Target, default_target
 from jaxvae.parallel._layout import DIMENSIONS, Layout, Settings, Split, ambient_mesh, using
-from jaxvae.parallel._mesh import concrete_mesh, is_tracing
+from jaxvae.parallel._mesh import concrete_mesh, is_tracing, put_own_blocks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +53,7 @@ class Placement:
             if isinstance(x, jax.Array) and x.sharding == sharding:
                 return x
             if mesh.is_multi_process and getattr(x, "is_fully_addressable", True):
-                # Each process reads only its own blocks; `device_put` would first compare the whole array among them.
-                return jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__)
+                return put_own_blocks(x, sharding)
             return jax.device_put(x, sharding)
 
         return jax.tree.map(put, tree)

@@ -93,6 +93,13 @@ def replicate(x: Any, mesh: Mesh | None) -> Any:
     return lay(x, dict.fromkeys(range(x.ndim), ()))
 
 
+def put_own_blocks(x: Any, sharding: NamedSharding) -> jax.Array:
+    """Places an array that every process has. `device_put` would first compare the whole of it among them."""
+    if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return jax.random.wrap_key_data(put_own_blocks(jax.random.key_data(x), sharding), impl=jax.random.key_impl(x))
+    return jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__)
+
+
 def lay(x: jax.Array, dimensions: Mapping[int, tuple[str, ...]]) -> jax.Array:
     """Splits some dimensions over the ambient mesh's axes, `()` meaning whole. The others stay as they are."""
     mesh = jax.sharding.get_abstract_mesh()

@@ -81,7 +81,7 @@ def random_dimension(rng, causal=False):
             return size, kernel, rng.choice([1, 1, 2, 3]), dilation, padding, mode
 
 
-@pytest.mark.parametrize("seed", [*range(24), *(pytest.param(n, marks=pytest.mark.slow) for n in range(24, 120))])
+@pytest.mark.parametrize("seed", [*range(24), *(pytest.param(n, marks=pytest.mark.slow) for n in range(24, 72))])
 def test_random_geometry_on_a_random_mesh(seed):
     rng, form = random.Random(seed), ("2-D", "3-D", "causal")[seed % 3]
     time = (

@@ -49,7 +49,7 @@ def run(jobs, folder):
     return [(folder / f"log{index}").read_text() for index in range(2)]
 
 
-JOBS = ["ragged", "loader", "padded", "decode"]
+JOBS = ["ragged", "loader", "padded", "own_model", "decode"]
 
 
 def with_checkpoint(folder):

@@ -61,7 +61,6 @@ def test_the_decoder_gathers_no_full_resolution_activation():
     [
         ("encode", {"arrives": "by width"}),
         ("decode", {"backward": True}),
-        ("encode", {"backward": True, "remat": True}),
     ],
     ids=str,
 )

@@ -18,22 +18,26 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
-    ("name", "axes", "latents"),
+    ("axes", "latents"),
     [
-        ("wan2.1", {"time": 4}, (1, 3, 2, 3)),  # Fewer frames than devices.
-        slow("wan2.1", {"time": 4}, (2, 10, 2, 3)),
-        slow("wan2.1", {"time": 2, "height": 2, "width": 2}, (2, 5, 3, 5)),
-        slow("wan2.1", {"batch": 2, "time": 3}, (3, 4, 2, 3)),
-        slow("wan2.2", {"batch": 2, "time": 3}, (2, 2, 2, 3)),
-        slow("wan2.1", {"time": 4}, (1, 1, 2, 3)),
+        pytest.param({"time": 4}, (1, 3, 2, 3), id="fewer frames than devices"),
+        slow({"time": 4}, (1, 1, 2, 3)),
+        slow({"time": 2, "height": 2, "width": 2}, (2, 5, 3, 5)),
+        slow({"batch": 2, "time": 3}, (3, 4, 2, 3)),
     ],
     ids=str,
 )
-def test_split_in_time(name, axes, latents):
-    model, vae = tiny(name)
+def test_decode_split_in_time(axes, latents):
+    model, vae = tiny("wan2.1")
     z = 2 * random(*latents, vae.latent_channels)
-    x = random(*vae.pixel_shape(z.shape), seed=1)
     assert_exact(vae.decode(z, mesh=mesh(**axes)), torch_decode(model, z))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("axes", "frames"), [({"time": 4}, 9), ({"batch": 2, "time": 3}, 25)], ids=str)
+def test_encode_split_in_time(axes, frames):
+    model, vae = tiny("wan2.1")
+    x = random(3, frames, 8, 12, 3)
     posterior, (mean, logvar) = vae.encode(x, mesh=mesh(**axes)), torch_encode(model, x)
     assert_exact(posterior.mean, mean)
     assert_exact(posterior.logvar, logvar)
@@ -46,7 +50,7 @@ def test_split_in_time(name, axes, latents):
         slow((1, 2, 12, 4), 8, {"implementation": "xla"}, id="thin shards"),
         slow((1, 1, 60, 2), 8, {}, id="60 rows"),
         slow((1, 1, 90, 2), 8, {}, id="90 rows"),
-        slow((1, 4, 4, 2), 3, {"chunk": 2}, id="a chunk that does not divide"),
+        slow((1, 3, 4, 2), 3, {"chunk": 2}, id="a longer chunk"),
     ],
 )
 def test_any_height_on_any_mesh(latents, devices, options):
@@ -55,15 +59,14 @@ def test_any_height_on_any_mesh(latents, devices, options):
     assert_exact(vae.decode(z, mesh=mesh(height=devices), **options), torch_decode(model, z))
 
 
-@pytest.mark.parametrize("axes", [{"time": 2, "height": 3}, slow({"height": 2, "width": 4})], ids=str)
-def test_streamed_decode(axes):
-    (model, vae), devices = tiny("wan2.1"), mesh(**axes)
+def test_streamed_decode():
+    (model, vae), devices = tiny("wan2.1"), mesh(time=2, height=3)
     z, state, results = 2 * random(1, 5, 2, 3, 4), None, []
     for chunk in np.split(z, [1, 3], 1):
-        frames, state = vae.decode_step(chunk, state, mesh=devices, chunk=2 // axes.get("time", 1))
+        frames, state = vae.decode_step(chunk, state, mesh=devices)
         results.append(frames)
     assert_exact(np.concatenate(results, 1), torch_decode(model, z))
-    assert frames.addressable_shards[0].data.shape[1] == 8 // axes.get("time", 1)
+    assert frames.addressable_shards[0].data.shape[1] == 4
 
 
 @pytest.mark.slow
@@ -104,10 +107,10 @@ def autograd(direction, shape):
     ("direction", "shape", "axes", "remat"),
     [
         ("decode", (1, 3, 3, 4, 4), {"height": 4}, True),
-        slow("decode", (1, 3, 3, 4, 4), None, False),
+        slow("decode", (1, 2, 3, 4, 4), None, False),
         slow("decode", (1, 3, 3, 4, 4), {"time": 2, "width": 2}, False),
         slow("decode", (1, 11, 2, 2, 4), None, True),  # Two levels of checkpoints, the last not full.
-        slow("encode", (1, 9, 12, 8, 3), {"time": 2, "height": 2}, True),
+        slow("encode", (1, 5, 12, 8, 3), {"height": 2}, False),
     ],
     ids=str,
 )

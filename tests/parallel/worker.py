@@ -71,6 +71,16 @@ def padded(me, folder):
     np.testing.assert_array_equal(parallel.padded_gather(swapped, axis=1, size=3), x)
 
 
+def own_model(me, folder):
+    """One with a random stream, whose key NumPy cannot hold."""
+
+    def model():
+        return jaxvae.nn.Chain(jaxvae.nn.Conv(2, 2, (3, 3), rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1)))
+
+    x = noise(1, 8, 3, 2)
+    own_blocks_are_exact(jaxvae.shard(model(), make_mesh(height=4))(x), np.asarray(jaxvae.shard(model())(x)))
+
+
 def own_blocks_are_exact(array, expected):
     assert array.shape == expected.shape and not array.is_fully_addressable
     assert sum(shard.data.size for shard in array.addressable_shards) == expected.size // 2
