@@ -3,7 +3,7 @@
 import math
 
 from jaxvae.checkpoints._errors import CheckpointError
-from jaxvae.checkpoints._shapes import Config, Shapes, exact_ratio
+from jaxvae.checkpoints._shapes import Config, Shapes, Unknown, exact_ratio
 
 _STRIDES = {4: "spatial", 2: "temporal", 8: "spatiotemporal"}  # by the number of positions folded into channels
 
@@ -32,13 +32,16 @@ def _encoder(shapes: Shapes) -> Config:
     stages = [f"encoder.down_blocks.{i}" for i in range(shapes.count("encoder.down_blocks"))]
     groups = [*stages, "encoder.mid_block"]
     widths = [shapes.outputs(f"{group}.resnets.0.conv1.conv") for group in groups]
+    if any(f"{stage}.downsamplers.0.conv.weight" in shapes.tensors for stage in stages):
+        raise CheckpointError(
+            "The config of this LTX variant cannot be inferred: its downsamplers are strided, as in LTX-Video 0.9.0. "
+            "Load its diffusers folder, or pass the path of its config.json as config=."
+        )
     folds = [w / shapes.outputs(f"{s}.downsamplers.0.conv.conv") for s, w in zip(stages, widths[1:], strict=True)]
-    if not all(fold in _STRIDES for fold in folds):
-        raise CheckpointError(f"This LTX variant is not supported: its downsamplers fold {folds} positions.")
     return {
         "block_out_channels": widths,
         "layers_per_block": [shapes.count(f"{group}.resnets") for group in groups],
-        "downsample_type": [_STRIDES[int(fold)] for fold in folds],
+        "downsample_type": _kinds(folds),
         "spatio_temporal_scaling": [True] * len(stages),
         "encoder_causal": True,
     }
@@ -49,11 +52,9 @@ def _decoder(shapes: Shapes) -> Config:
     stages = [f"decoder.up_blocks.{i}" for i in reversed(range(shapes.count("decoder.up_blocks")))]
     upsamplers = [f"{stage}.upsamplers.0.conv.conv" for stage in stages]
     widths = [shapes.outputs(f"{stage}.resnets.0.conv1.conv") for stage in stages]
-    if [shapes.outputs(conv) for conv in upsamplers] != [8 * width for width in widths]:
-        raise CheckpointError(
-            "This LTX variant is not supported: not all its upsamplers double time, height and width, as in LTX-2.3 "
-            "and later. LTX-Video from 0.9.5 and LTX-2.0 are supported."
-        )
+    folds = [shapes.outputs(conv) / width for conv, width in zip(upsamplers, widths, strict=True)]
+    is_usual = set(folds) == {8}
+    later = Unknown("its upsamplers are those of LTX-2.3 or later, and the file's metadata does not give it")
     return {
         "decoder_block_out_channels": [shapes.inputs(conv) for conv in upsamplers],
         "decoder_layers_per_block": [shapes.count(f"{group}.resnets") for group in (*stages, "decoder.mid_block")],
@@ -61,7 +62,9 @@ def _decoder(shapes: Shapes) -> Config:
             exact_ratio(shapes.inputs(conv), width, f"{conv}'s input width", "its stage's")
             for conv, width in zip(upsamplers, widths, strict=True)
         ],
-        "upsample_residual": [True] * len(stages),
+        "upsample_type": _kinds(folds)[::-1],  # this one alone runs outwards
+        "upsample_residual": [True] * len(stages) if is_usual else later,
+        "decoder_spatial_padding_mode": "reflect" if is_usual else later,
         "decoder_spatio_temporal_scaling": [True] * len(stages),
         "decoder_inject_noise": [False] * (len(stages) + 1),
         "decoder_causal": False,
@@ -69,17 +72,23 @@ def _decoder(shapes: Shapes) -> Config:
     }
 
 
+def _kinds(folds: list[float]) -> list[str]:
+    if not all(fold in _STRIDES for fold in folds):
+        raise CheckpointError(f"This LTX variant is not supported: its resamplers fold {folds} positions.")
+    return [_STRIDES[int(fold)] for fold in folds]
+
+
 def infer_ltx_video(shapes: Shapes) -> Config:
     """The config of LTX-Video 0.9.5 and later."""
-    return _ltx(shapes, "LTXVideo095DownBlock3D")
+    config = _ltx(shapes, "LTXVideo095DownBlock3D")
+    del config["upsample_type"], config["decoder_spatial_padding_mode"]  # this class has one kind of each
+    return config
 
 
 def infer_ltx_2(shapes: Shapes) -> Config:
-    """The config of LTX-2.0."""
+    """The config of LTX-2."""
     config = _ltx(shapes, "LTX2VideoDownBlock3D")
     return config | {
         "block_out_channels": config["block_out_channels"][1:],  # this class takes the first from latent_channels
-        "upsample_type": ["spatiotemporal"] * len(config["upsample_factor"]),
         "encoder_spatial_padding_mode": "zeros",
-        "decoder_spatial_padding_mode": "reflect",
     }

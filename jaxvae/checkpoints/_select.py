@@ -29,8 +29,9 @@ _UNSUPPORTED_VAES = {
     r"time_stack|temporal_res_block": "Stable Video Diffusion's temporal VAE",
     r"^bn\.running_mean": "FLUX.2's VAE",
     r"^quantize\.": "a vector-quantised autoencoder",
-    r"per_channel_scale|^encoder\.down_blocks\.\d+\.(conv_out\.conv1|conv1\.conv)\.": (
-        "the VAE of LTX-Video 0.9.0 or 0.9.1 (0.9.5 and later are supported)"
+    r"per_channel_scale": "the VAE of LTX-Video 0.9.1, whose decoder adds noise",
+    r"^encoder\.down_blocks\.\d+\.conv1\.conv\.": (
+        "the VAE of LTX-Video 0.9.0 with the authors' names (its diffusers folder does load)"
     ),
 }
 _ARCHITECTURES = {

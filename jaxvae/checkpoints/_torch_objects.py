@@ -8,6 +8,7 @@ from jaxvae.checkpoints._pickle import Malformed, Name, Skipped
 _MAX_AXES = 32
 _MAX_DEPTH = 8
 _MAX_NAME_LENGTH = 1024
+_MAX_TENSORS = 100_000
 
 # Storage class: the dtype's name and size. Newer dtypes use an untyped storage, and each tensor names its own.
 _STORAGES = {
@@ -111,6 +112,8 @@ def named_views(root: Any) -> dict[str, View]:
         if isinstance(value, View):
             if sum(map(len, path)) > _MAX_NAME_LENGTH:
                 raise Malformed(f"a tensor's name is over the limit of {_MAX_NAME_LENGTH} characters")
+            if len(views) >= _MAX_TENSORS:
+                raise Malformed(f"it is over the limit of {_MAX_TENSORS:,} tensors")
             if views.setdefault(".".join(path), value) is not value:
                 raise Malformed(f"two tensors are named {'.'.join(path)!r}")
         elif isinstance(value, dict) and id(value) not in seen and len(path) < _MAX_DEPTH:

@@ -177,10 +177,24 @@ def test_a_missing_tensor_that_inference_needs_is_named():
         interpret_shapes(shapes)
 
 
-def test_ltx_23_is_refused_by_name():
+def test_ltx_23_needs_its_metadata():
     changes = {"upsample_type": ["spatiotemporal", "temporal", "spatial"], "upsample_residual": [False] * 3}
-    with pytest.raises(ValueError, match=r"LTX-2\.3"):
-        interpret_shapes(shapes_of(narrow_config("ltx-2") | changes))
+    expected = narrow_config("ltx-2") | changes | {"decoder_spatial_padding_mode": "zeros"}
+    shapes = shapes_of(expected)
+    with pytest.raises(ValueError, match=r"cannot be inferred.*LTX-2\.3"):
+        interpret_shapes(shapes)
+    blocks = [[f"compress_{kind}", {"multiplier": 2}] for kind in ("space", "time", "all")]
+    metadata = ltx_metadata(spatial_padding_mode="zeros", decoder_blocks=blocks)
+    assert in_full(interpret_shapes(shapes, metadata=metadata).config) == in_full(expected)
+
+
+def test_ltx_video_090_needs_its_config():
+    stated = {"_class_name": "AutoencoderKLLTXVideo"}  # diffusers' defaults are that version
+    shapes = shapes_of(stated)
+    checkpoint = interpret_shapes(shapes, stated=stated)
+    assert (checkpoint.config, checkpoint.tensors.keys()) == (stated, shapes.keys())
+    with pytest.raises(ValueError, match=r"LTX-Video 0\.9\.0.*config="):
+        interpret_shapes(shapes)
 
 
 @pytest.mark.parametrize("model", ["ltx-video", "ltx-2"])

@@ -105,8 +105,8 @@ def test_other_models_are_named(name, cause):
         ("sdxl", "decoder.mid.block_1.time_stack.in_layers.0.weight", "Stable Video Diffusion"),
         ("flux.1", "bn.running_mean", "FLUX.2"),
         ("sdxl", "quantize.embedding.weight", "vector-quantised"),
-        ("ltx-video", "encoder.down_blocks.2.conv1.conv.weight", "LTX-Video 0.9.0 or 0.9.1"),
-        ("ltx-video", "decoder.up_blocks.2.res_blocks.0.per_channel_scale1", "LTX-Video 0.9.0 or 0.9.1"),
+        ("ltx-video", "encoder.down_blocks.2.conv1.conv.weight", "LTX-Video 0.9.0"),
+        ("ltx-video", "decoder.up_blocks.2.res_blocks.0.per_channel_scale1", "LTX-Video 0.9.1"),
     ],
 )
 def test_unsupported_variants_are_named(table, telltale, cause):

@@ -205,6 +205,13 @@ def test_an_oversized_pickle_is_refused(read):
         read(archive(b"N" * (MAX_HEADER_BYTES + 1)))
 
 
+def test_too_many_tensors_are_refused(read, monkeypatch):
+    monkeypatch.setattr("jaxvae.checkpoints._torch_objects._MAX_TENSORS", 2)
+    assert len(read(saved(dict.fromkeys("ab", torch.ones(1))))) == 2
+    with pytest.raises(CheckpointError, match="over the limit of 2 tensors"):
+        read(saved(dict.fromkeys("abc", torch.ones(1))))
+
+
 def sample(zipped):
     base = torch.arange(12.0).reshape(3, 4)
     return saved({"state_dict": {"a": base, "b": base.T[1:], "c": torch.ones(5, dtype=torch.bfloat16)}}, zipped)
