@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxvae.kernels.conv import upsampling, winograd
+from jaxvae.kernels.conv import cpu_gradient, upsampling, winograd
 from jaxvae.kernels.conv.problem import (
     Method,
     Operands,
@@ -126,5 +126,10 @@ def _convolve(problem: Problem, x: jax.Array, kernel: jax.Array, time_stride: in
     if kernel.shape[1:3] == problem.strides[1:] == (1, 1) and problem.groups == 1:
         x = jnp.pad(x, ((0, 0), (0, 0), *problem.padding[1:], (0, 0)))
         return jnp.dot(x, kernel[0, 0, 0], precision=problem.precision)
-    y = conv(x.reshape(-1, *x.shape[2:]), kernel[0], problem.strides[1:], problem.padding[1:], "HW")
+
+    def flat(images: jax.Array, kernel: jax.Array) -> jax.Array:
+        return conv(images, kernel, problem.strides[1:], problem.padding[1:], "HW")
+
+    op = cpu_gradient.differentiated_as_product(flat, problem) if cpu_gradient.pays(problem) else flat
+    y = op(x.reshape(-1, *x.shape[2:]), kernel[0])
     return y.reshape(*x.shape[:2], *y.shape[1:])

@@ -63,9 +63,16 @@ def test_winograd_is_not_used_where_it_would_cost_accuracy(dtype, target, option
     assert winograd.frames_per_tile(case(1, 4, 3, 4, 64, 64, **options).problem(dtype, target)) is None
 
 
-def test_winograd_gradients():
-    wide = case(1, 3, 2, 3, 64, 64, residual=True, norm=NORM, **HIGHEST)
-
+@pytest.mark.parametrize(
+    "wide",
+    [
+        case(1, 3, 2, 3, 64, 64, residual=True, norm=NORM, **HIGHEST),
+        case(2, 3, 7, 8, 16, 24, strides=(2, 2, 3), dilation=(1, 2, 1), padding=((0, 0), (0, 2), (1, 0)), **HIGHEST),
+        case(1, 1, 3, 4, 16, 24, upsample=True, **HIGHEST),
+    ],
+    ids=["winograd", "strided", "upsample"],
+)
+def test_gradients_on_a_cpu(wide):
     def gradients(implementation):
         fn = solve(api.choose(wide.problem("float32", Target("cpu")), implementation))
         return jax.jit(jax.grad(lambda *args: (fn(*args).raw ** 2).sum(), (0, 1)))(*wide.arrays("float32"))

@@ -1,0 +1,211 @@
+"""Times jaxvae beside diffusers, on the same random weights at the published configs.
+
+    python -m benchmarks.speed [WORK ...] [--json FILE] [--profile]
+
+Each work has a process of its own, so that first calls are cold and memory is returned. The processes build their
+models side by side and then take turns on the device. Input and output stay on the device; times are medians.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from benchmarks.works import CPU_WORKS, WORKS, Work
+
+Row = dict[str, Any]
+
+
+def median_seconds(fn: Callable[[], Any]) -> float:
+    """Of at least 3 warm runs, and more while they take under 2 seconds together."""
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < 2:
+        start = time.perf_counter()
+        fn()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+class Bench:
+    """One work's model and input."""
+
+    def __init__(self, work: Work) -> None:
+        import jax
+        import numpy as np
+
+        from jaxvae.checkpoints._fill import abstract_model
+        from tests import reference
+
+        self.work, config = work, reference.config(work.config, published=True)
+        self.model, sizes = reference.torch_model(config), abstract_model(config)
+        pixels = (1, *work.size, 3)
+        if work.direction == "encode":
+            self.x = reference.random(*pixels)
+        else:
+            self.x = np.random.default_rng(0).standard_normal(sizes.latent_shape(pixels), np.float32)
+        self.on_gpu = jax.default_backend() == "gpu"
+        latents = work.checked_latents
+        frames = latents and (latents - 1) * sizes.time_ratio + 1
+        self.checked_in, self.checked_out = (frames, latents) if work.direction == "encode" else (latents, frames)
+
+    def jaxvae(self, options: dict[str, Any], *, first_only: bool = False, profile: bool = False) -> tuple[Row, Any]:
+        import jax
+        import numpy as np
+
+        import jaxvae
+        from benchmarks.kernel_times import kernel_times
+
+        dtype, step = options.pop("dtype", self.work.dtype), options.pop("step", False)
+        vae, x = jaxvae.from_torch(self.model, dtype=dtype), jax.device_put(self.x.astype(dtype))
+        state = vae.decode_step(x[:, :1], implementation="xla")[1] if step else None
+        arguments = (x[:, 1:2], state) if step else (x,)
+        method = f"{self.work.direction}_step" if step else self.work.direction
+        jax.block_until_ready((vae, arguments))
+
+        def call() -> Any:
+            return jax.block_until_ready(getattr(vae, method)(*arguments, **options))
+
+        start = time.perf_counter()
+        y = call()
+        row: Row = {"first_call": time.perf_counter() - start}
+        if first_only:
+            return row, None
+        y = None if step else np.asarray((y.mean if method == "encode" else y)[:, : self.checked_out], np.float32)
+        row["seconds"] = median_seconds(call)
+        if self.on_gpu:
+            row["working_gib"] = _working_bytes() / 2**30
+        if profile:
+            row["profile"] = kernel_times(call)[:10]
+        return row, y
+
+    def diffusers(self) -> tuple[Row, Any, Any]:
+        """Its figures, its result, and the result in true float32."""
+        import torch
+
+        from tests import reference
+
+        model = self.model.to("cuda" if self.on_gpu else "cpu")
+        x = reference.to_torch(self.x).contiguous().to(model.device)
+
+        def call(x: Any) -> Any:
+            y = model.encode(x).latent_dist.mean if self.work.direction == "encode" else model.decode(x).sample
+            if self.on_gpu:
+                torch.cuda.synchronize()
+            return y
+
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            truth = reference.from_torch(call(x[:, :, : self.checked_in]).cpu())
+        dtype = getattr(torch, self.work.dtype)
+        model, x = model.to(dtype), x.to(dtype)
+        y = reference.from_torch(call(x)[:, :, : self.checked_out].cpu())
+        if self.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        row = {"diffusers_seconds": median_seconds(lambda: call(x))}
+        if self.on_gpu:
+            row["diffusers_peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
+        return row, y, truth
+
+
+def _working_bytes() -> int:
+    """What the compiler sets aside for the latest model call, apart from weights, input and output."""
+    import jax
+
+    live = jax.devices()[0].client.live_executables()
+    latest = next(e for e in live if e.hlo_modules()[0].name == "jit__compiled")
+    return int(latest.get_compiled_memory_stats().temp_size_in_bytes)
+
+
+def measure(name: str, bench: Bench, profile: bool) -> list[Row]:
+    from tests.reference import relative_error
+
+    ours = {variant: bench.jaxvae(dict(options), profile=profile) for variant, options in bench.work.variants.items()}
+    theirs, y, truth = bench.diffusers() if bench.work.compare else ({}, None, None)
+    rows = []
+    for variant, (row, result) in ours.items():
+        if truth is not None and result is not None:
+            row |= theirs | {"error": relative_error(result, truth), "diffusers_error": relative_error(y, truth)}
+            row["ratio"] = row["diffusers_seconds"] / row["seconds"]
+        rows.append({"work": f"{name} {variant}".strip(), **row})
+    return rows
+
+
+def worker(name: str, warm: bool, cache: str, profile: bool, pipe: Any) -> None:
+    os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_COMPILATION_CACHE_DIR": cache}
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+    try:
+        bench = Bench((WORKS | CPU_WORKS)[name])
+        pipe.send("ready")
+        pipe.recv()
+        if warm:
+            pipe.send([{"work": f"{name} warm cache", **bench.jaxvae({}, first_only=True)[0]}])
+        else:
+            pipe.send(measure(name, bench, profile))
+    except Exception:
+        pipe.send([{"work": name, "failure": traceback.format_exc()[-600:]}])
+    os._exit(0)
+
+
+COLUMNS = {
+    "seconds": ".4f",
+    "diffusers_seconds": ".3f",
+    "ratio": ".2f",
+    "first_call": ".1f",
+    "working_gib": ".2f",
+    "diffusers_peak_gib": ".1f",
+    "error": ".1e",
+    "diffusers_error": ".1e",
+}
+
+
+def show(row: Row) -> None:
+    cells = (format(row[name], style) if name in row else "-" for name, style in COLUMNS.items())
+    print(f"{row['work']:24}", *(cell.rjust(len(name) + 1) for cell, name in zip(cells, COLUMNS, strict=True)))
+    if "profile" in row:
+        print("   ", "; ".join(f"{name} x{count} {1e3 * seconds:.1f} ms" for name, count, seconds in row["profile"]))
+    print(row.get("failure", ""), end="", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("works", nargs="*", help=f"of {', '.join(WORKS | CPU_WORKS)}; by default all the GPU's")
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument("--profile", action="store_true", help="list the kernels that take the time")
+    arguments = parser.parse_args()
+    names = arguments.works or list(WORKS)
+    if unknown := set(names) - set(WORKS | CPU_WORKS):
+        parser.error(f"unknown works {sorted(unknown)}; choose from {list(WORKS | CPU_WORKS)}")
+    turns = [(name, warm) for name in names for warm in ([False, True] if name == "wan2.1-480p" else [False])]
+
+    context, rows = multiprocessing.get_context("spawn"), []
+    with tempfile.TemporaryDirectory() as cache:
+        workers = []
+        for name, warm in turns:
+            ours, theirs = context.Pipe()
+            options = (name, warm, f"{cache}/{name}", arguments.profile, theirs)
+            workers.append((context.Process(target=worker, args=options, daemon=True), ours))
+            workers[-1][0].start()
+            theirs.close()
+        greetings = [pipe.recv() for _, pipe in workers]
+        print(" " * 24, *(f" {name}" for name in COLUMNS))
+        for (process, pipe), message in zip(workers, greetings, strict=True):
+            if message == "ready":
+                pipe.send("go")
+                message = pipe.recv()
+            process.join()
+            for row in message:
+                show(row)
+            rows += message
+            if arguments.json:
+                arguments.json.write_text(json.dumps(rows, indent=1) + "\n")
+    raise SystemExit(any("failure" in row for row in rows))
+
+
+if __name__ == "__main__":
+    main()

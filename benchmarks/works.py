@@ -1,0 +1,43 @@
+"""What the speed benchmark runs."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    config: str
+    direction: str
+    size: tuple[int, ...]
+    """Of the pixels: frames, height and width; or height and width for an image model."""
+    checked_latents: int | None = None
+    """The error is taken over this many latent frames at the start, which later ones cannot change; or over all."""
+    variants: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=lambda: {"": {}})
+    """For each row of results, the options of the call; `dtype` and `step` are the benchmark's own."""
+    dtype: str = "bfloat16"
+    compare: bool = True
+    """False where diffusers cannot hold the work."""
+
+
+WORKS = {
+    "wan2.1-480p": Work(
+        "wan2.1",
+        "decode",
+        (81, 480, 832),
+        5,
+        {"": {}, "xla": {"implementation": "xla"}, "float16": {"dtype": "float16"}, "one step": {"step": True}},
+    ),
+    "wan2.1-720p": Work("wan2.1", "decode", (81, 720, 1280), 2),
+    "wan2.1-encode": Work("wan2.1", "encode", (81, 480, 832), 5),
+    "wan2.2": Work("wan2.2", "decode", (121, 704, 1280), 2),
+    "wan2.1-float32": Work("wan2.1", "decode", (81, 480, 832), 2, dtype="float32"),
+    "cogvideox": Work("cogvideox", "decode", (49, 480, 720), 3),
+    "ltx-2": Work("ltx-2", "decode", (121, 512, 768)),
+    "qwen-image": Work("qwen-image", "decode", (1, 1328, 1328)),
+    "flux.1": Work("flux.1", "decode", (1024, 1024)),
+    "hunyuan-video": Work("hunyuan-video", "decode", (17, 480, 832)),
+    "hunyuan-video-large": Work("hunyuan-video", "decode", (97, 480, 832), compare=False),
+}
+
+CPU_WORKS = {"wan2.1-cpu": Work("wan2.1", "decode", (17, 96, 128), dtype="float32")}

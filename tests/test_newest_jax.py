@@ -1,0 +1,44 @@
+"""A pass through the whole library that needs no PyTorch, so that CI can repeat it on the newest JAX."""
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxvae
+from jaxvae.kernels.conv import api
+from jaxvae.parallel import _entry
+from tests import reference
+from tests.kernels.cases import H100, needs_mosaic_gpu
+from tests.reference import assert_exact, mesh, random
+
+
+def abstract(name, **options):
+    return jax.eval_shape(lambda: jaxvae.models.build(reference.config(name, True), rngs=nnx.Rngs(0), **options))
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="the other tests cover this JAX against PyTorch")
+def test_a_mesh_gives_one_devices_values_and_gradients():
+    vae = jax.eval_shape(lambda: jaxvae.models.build(reference.config("wan2.1"), rngs=nnx.Rngs(0)))
+    vae = jax.tree.map(lambda x: 0.2 * random(*x.shape, seed=x.size), vae)
+    z = random(1, 5, 3, 2, 4)
+
+    def run(**options):
+        y, backward = jax.vjp(lambda z: vae.decode(z, **options), z)
+        return np.asarray(y), np.asarray(backward(y)[0])
+
+    jax.tree.map(assert_exact, run(mesh=mesh(time=2, height=2)), run())
+
+
+@needs_mosaic_gpu
+@pytest.mark.slow
+def test_a_sharded_decode_lowers_with_the_hopper_kernel_doing_the_work(monkeypatch):
+    methods, choose = [], api.choose
+    monkeypatch.setattr(_entry, "_target", lambda *_: H100)
+    monkeypatch.setattr(api, "choose", lambda *args: methods.append(choose(*args)) or methods[-1])
+    z = jax.ShapeDtypeStruct((1, 21, 90, 160, 16), "bfloat16")
+    traced = jax.jit(lambda vae, z: vae.decode(z, mesh=mesh(height=8))).trace(abstract("wan2.1", dtype="bfloat16"), z)
+    assert "mosaic_gpu_v2" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    heavy = [method for method in methods if method.problem.taps == (3, 3, 3)]
+    assert len(heavy) == 30
+    assert all(method.kernel.job.halos for method in heavy)
