@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +14,7 @@ import numpy as np
 from typer import Argument, Option
 
 from jaxvae.cli._options import MODEL_HELP, Json, Loading, Model, Rate, Running, parse_rate
-from jaxvae.cli._report import Fidelity, Timing, describe_mesh, progress, report, timed
+from jaxvae.cli._report import Fidelity, Timing, describe_mesh, frame_progress, report, timed
 from jaxvae.cli._runner import Runner
 from jaxvae.cli._setup import DIRECTIONS, explaining_memory_errors, fit_in_memory, make_runner
 from jaxvae.video import Clip, LatentReader, VideoReader, video_writer
@@ -49,13 +49,13 @@ def roundtrip(
 
     with video_writer(target, reader.clip) as write:
         runner = make_runner(model, loading, running, _size(reader.expected_frames, reader.clip))
-        with _job("roundtrip", runner, DIRECTIONS, running) as (runner, timing, bar):
+        with _job("roundtrip", runner, DIRECTIONS, running) as (runner, timing, show):
             for frame in runner.decode(runner.encode(remembered())):
                 if waiting:  # Frames beyond the source's are padding.
                     fidelity.add(waiting.popleft(), frame)
                     write(frame[None])
-                    bar.update()
                     frames += 1
+                    show(frames)
     facts, lines = _summary(target, model, runner, DIRECTIONS, frames, reader.clip, timing)
     report(facts | {"psnr": fidelity.psnr}, [*lines, f"PSNR: {fidelity.psnr:.2f} dB"], as_json=json)
 
@@ -82,12 +82,12 @@ def encode(
         for frame in reader:
             frames += 1
             yield frame
-            bar.update()
 
     writer = latent_writer(target, reader.clip, family=runner.vae.family, model=model, frame_axes=runner.frame_axes)
-    with writer as write, _job("encode", runner, ["encode"], running) as (runner, timing, bar):
+    with writer as write, _job("encode", runner, ["encode"], running) as (runner, timing, show):
         for latent in runner.encode(counted()):
             write(latent[None], frames)
+            show(frames)
     shape = runner.vae.latent_shape(runner.pixel_shape(frames))
     facts, lines = _summary(target, model, runner, ["encode"], frames, reader.clip, timing)
     report(facts | {"latent_shape": shape}, [*lines, f"Latents: {shape}"], as_json=json)
@@ -112,10 +112,10 @@ def decode(
     with video_writer(target, clip) as write:
         runner = make_runner(model, loading, running, _size(header.frames, clip))
         _check_decodes(runner, reader, model)
-        with _job("decode", runner, ["decode"], running) as (runner, timing, bar):
-            for frame in itertools.islice(runner.decode(reader), header.frames):
+        with _job("decode", runner, ["decode"], running) as (runner, timing, show):
+            for done, frame in enumerate(itertools.islice(runner.decode(reader), header.frames), start=1):
                 write(frame[None])
-                bar.update()
+                show(done)
     report(*_summary(target, model, runner, ["decode"], header.frames, clip, timing), as_json=json)
 
 
@@ -150,13 +150,13 @@ def _size(frames: int, clip: Clip) -> tuple[int, int, int]:
 @contextmanager
 def _job(
     label: str, runner: Runner, directions: Sequence[str], running: Running
-) -> Iterator[tuple[Runner, Timing, Any]]:
+) -> Iterator[tuple[Runner, Timing, Callable[[int], None]]]:
     """Fits the work in memory, and surrounds it with a clock, a progress bar and advice for running out."""
-    with timed() as timing, progress(label, runner.size[0]) as bar:
+    with timed() as timing, frame_progress(label, runner.size[0]) as show:
         with explaining_memory_errors(runner, directions):
             runner = fit_in_memory(runner, directions, running.memory)
         with explaining_memory_errors(runner, directions):
-            yield runner, timing, bar
+            yield runner, timing, show
 
 
 def _summary(

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -62,6 +62,20 @@ class Fidelity:
 def progress(label: str, total: int, unit: str = "frame") -> tqdm:
     """A bar that shows only on a terminal, so that logs and scripts see results and errors alone."""
     return tqdm(desc=label, total=total, unit=unit, leave=False, disable=None, dynamic_ncols=True)
+
+
+@contextmanager
+def frame_progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call with the frames done so far. The wait for the first is kept out of the bar's rate."""
+    with progress(f"{label} (compiling)", total) as bar:
+
+        def show(done: int) -> None:
+            if bar.n == 0:
+                bar.set_description_str(label, refresh=False)
+                bar.reset()
+            bar.update(done - bar.n)
+
+        yield show
 
 
 def describe_mesh(mesh: jax.sharding.Mesh | None) -> dict[str, int]:

@@ -1,5 +1,6 @@
 import functools
 import os
+import sys
 from fractions import Fraction
 
 import numpy as np
@@ -93,20 +94,31 @@ def test_a_mesh_and_a_chunk_that_does_not_divide_change_nothing(facts, clip, mod
     result = facts("decode", "z", "out.mkv", "--mesh", "height=2,width=2", "--chunk", 2)
     assert result["mesh"] == {"height": 2, "width": 2}
     assert_rounded(read("out.mkv"), frames)
+    write_video("long.mkv", moving_pattern(40, 13, 22))
+    facts("encode", "long.mkv", "z", "--model", model, "--chunk", 2)
+    assert facts("decode", "z", "out.mkv", "--mesh", "height=2,width=2", "--chunk", 2)["compilations"] == 0
+
+
+def test_a_terminal_gets_a_progress_bar(run, clip, model, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    outcome = run("roundtrip", clip, "out.mp4", "--model", model)
+    assert "roundtrip (compiling)" in outcome.err and "/11 [" in outcome.err
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("options", "mesh"), [(["--devices", 3], {"width": 3}), (["--mesh", "time=2"], {"time": 2})])
-def test_other_meshes_change_nothing(facts, clip, model, options, mesh):
-    assert facts("roundtrip", clip, "out.mkv", "--model", model, *options)["mesh"] == mesh
-    assert_rounded(read("out.mkv"), in_one_call("wan2.1", clip)[1])
+def test_a_budget_chooses_the_chunk_and_a_time_mesh_changes_nothing(facts, clip, model):
+    result = facts("encode", clip, "z", "--model", model, "--memory", "1GiB", "--mesh", "time=2")
+    assert (result["chunk"], result["mesh"]) == ({"encode": 1}, {"time": 2})
+    assert_exact(load_file("z")["latents"], in_one_call("wan2.1", clip)[0])
 
 
 @pytest.mark.slow
-def test_a_budget_chooses_the_chunk(facts, clip, model):
-    facts("encode", clip, "z", "--model", model)
-    assert facts("decode", "z", "out.mkv", "--memory", "1GiB")["chunk"] == {"decode": 2}
-    assert_rounded(read("out.mkv"), in_one_call("wan2.1", clip)[1])
+def test_a_decoder_that_looks_ahead_is_flushed(facts, saved, tmp_path):
+    needs = random_model("ltx-video")._head("decode", 1000)
+    # A first step, a whole one of 8 latent frames, and a last of 3.
+    write_video("in.mkv", moving_pattern(4 * (needs + 8 + 3 - 1), 7, 13))
+    facts("roundtrip", "in.mkv", "out.mkv", "--model", saved("ltx-video"))
+    assert_rounded(read("out.mkv"), in_one_call("ltx-video", tmp_path / "in.mkv")[1])
 
 
 @pytest.mark.parametrize(
@@ -117,7 +129,6 @@ def test_a_budget_chooses_the_chunk(facts, clip, model):
         pytest.param("hunyuan-video", "whole", [], marks=pytest.mark.slow),
         pytest.param("hunyuan-video-1.5", "streamed", ["--chunk", 2], marks=pytest.mark.slow),
         pytest.param("cogvideox", "streamed", [], marks=pytest.mark.slow),
-        pytest.param("ltx-video", "streamed", [], marks=pytest.mark.slow),
     ],
 )
 def test_each_way_through_a_model_matches_one_call(facts, clip, saved, name, mode, options):
