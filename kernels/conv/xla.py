@@ -121,6 +121,9 @@ def _convolve(problem: Problem, x: jax.Array, kernel: jax.Array, time_stride: in
             precision=problem.precision,
         )
 
+    if problem.is_half and problem.target.platform == "cpu":
+        # A CPU widens the operands anyway; keeping the result wide spares a rounding before the bias.
+        x, kernel = x.astype(jnp.float32), kernel.astype(jnp.float32)
     if kernel.shape[0] > 1 or time_stride > 1:
         return conv(x, kernel, (time_stride, *problem.strides[1:]), ((0, 0), *problem.padding[1:]), "DHW")
     if kernel.shape[1:3] == problem.strides[1:] == (1, 1) and problem.groups == 1:
