@@ -1,6 +1,7 @@
 """The adapter that stands in as `pipe.vae`."""
 
 import copy
+import inspect
 import json
 import subprocess
 import sys
@@ -104,7 +105,7 @@ def test_it_has_what_pipelines_read_from_a_vae(name):
             assert getattr(adapter, field) == getattr(theirs, field), field
     for field, buffer in theirs.named_buffers(recurse=False):
         assert_exact(getattr(adapter, field), buffer)
-    fields = {field: value for field, value in theirs.config.items() if not field.startswith("_")}
+    fields = {field: theirs.config[field] for field in inspect.signature(type(theirs)).parameters}
     assert json.dumps({field: adapter.config[field] for field in fields}) == json.dumps(fields)
 
 
