@@ -14,7 +14,7 @@ from jaxvae.testing._compare import block_errors
 from jaxvae.testing._report import error_of
 from tests import reference
 
-# The real weights: some 20 GB to download, and FLUX.1's are gated.
+# The real weights: over 10 GB to download, and FLUX.1's are gated.
 HUB_IDS = [
     "Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
     "Wan-AI/Wan2.2-TI2V-5B-Diffusers",
@@ -79,8 +79,8 @@ def test_every_block_of_an_image_model_is_matched():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["wan2.2", "hunyuan-video", "hunyuan-video-1.5", "ltx-video", "cogvideox"])
-def test_every_block_of_each_video_decoder_is_matched(name):
+@pytest.mark.parametrize("name", ["hunyuan-video", "hunyuan-video-1.5", "ltx-video", "cogvideox"])
+def test_every_block_of_the_other_video_decoders_is_matched(name):
     model, vae = reference.tiny(name)
     z = reference.random(2, 3, 2, 3, vae.latent_channels)
     errors = block_errors(

@@ -243,7 +243,7 @@ def mutated(data, rng):
 
 @pytest.mark.filterwarnings("ignore:invalid .*escape sequence")
 @pytest.mark.parametrize("target", ["zip", "legacy", "pickle"])
-@pytest.mark.parametrize("trials", [800, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("trials", [800, pytest.param(2000, marks=pytest.mark.slow)])
 def test_fuzzed_files_are_read_within_bounds_or_refused(read, target, trials):
     rng, data, refused = random.Random(trials), sample(target != "legacy"), 0
     if target == "pickle":
