@@ -1,10 +1,8 @@
-"""`plan`, `convert` and `demo`, and what only a process of its own can show."""
+"""`plan`, `convert` and `demo`."""
 
 import json
-import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import jax
@@ -12,10 +10,8 @@ import numpy as np
 import pytest
 
 import jaxvae
-from jaxvae.video import read_video, write_video
-from jaxvae.video._paths import _open_nameless
+from jaxvae.video import read_video
 from tests.planning.models import random_model
-from tests.video.clips import moving_pattern
 from tests.video.test_latents import VERSION_1
 
 COMMAND = [sys.executable, "-m", "jaxvae"]
@@ -64,29 +60,3 @@ def test_demo_makes_its_own_devices_and_writes_the_runs_side_by_side(tmp_path):
     assert np.abs(original[0] - original[-1]).mean() > 0.02
     assert np.abs(single - sharded).mean() < 0.03
     assert 10 * np.log10(4 / np.mean((original - single) ** 2)) == pytest.approx(result["psnr"], abs=1.5)
-
-
-def written_to(folder, process):
-    """Whether a process has put any bytes in a file in `folder`, named or not."""
-    try:
-        links = list(Path(f"/proc/{process.pid}/fd").iterdir())
-        return any(os.readlink(link).startswith(str(folder)) and link.stat().st_size for link in links)
-    except FileNotFoundError:  # It closed a file as we looked.
-        return False
-
-
-@pytest.mark.slow
-def test_sigkill_leaves_no_partial_file(tmp_path, model):
-    folder = tmp_path / "outputs"
-    folder.mkdir()
-    if (probe := _open_nameless(folder)) is None:
-        pytest.skip("this file system has no nameless files")
-    os.close(probe)
-    (folder / "z").write_text("precious")
-    write_video(tmp_path / "long.mp4", np.tile(moving_pattern(10, 32, 32), (500, 1, 1, 1)))
-    with subprocess.Popen([*COMMAND, "encode", tmp_path / "long.mp4", folder / "z", "--model", model]) as process:
-        while process.poll() is None and not written_to(folder, process):
-            time.sleep(0.01)
-        process.kill()
-    assert process.returncode == -9
-    assert (os.listdir(folder), (folder / "z").read_text()) == (["z"], "precious")

@@ -45,10 +45,10 @@ def test_exchanges_follow_the_length_and_a_stream_s_memory_does_not(vae):
 
 @pytest.mark.slow
 def test_a_budget_gives_the_largest_chunk_that_fits(vae):
-    shape = (1, 17, 64, 64, 3)
-    needed = jaxvae.plan(vae, shape, chunk=2).memory_bytes
-    assert jaxvae.plan(vae, shape, memory=needed).chunk == 2
-    assert jaxvae.plan(vae, shape, memory=needed - 1).chunk == 1
+    shape = (1, 9, 64, 64, 3)
+    roomy = jaxvae.plan(vae, shape, direction="encode", memory="1GiB")
+    tight = jaxvae.plan(vae, shape, direction="encode", memory=roomy.memory_bytes - 1)
+    assert (roomy.chunk, tight.chunk) == (2, 1)
 
 
 @pytest.mark.slow

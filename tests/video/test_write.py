@@ -1,6 +1,9 @@
 import errno
 import os
 import resource
+import signal
+import subprocess
+import sys
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
@@ -115,6 +118,27 @@ def test_ctrl_c_leaves_everything_as_it_was(tmp_path, name):
         write(PATTERN[:1])
         raise KeyboardInterrupt
     assert contents(tmp_path) == before
+
+
+KILLED_WHILE_WRITING = """
+import os, signal, numpy as np
+from jaxvae.video import Clip, video_writer
+with video_writer("old.mp4", Clip(64, 64)) as a, video_writer("new.mkv", Clip(64, 64)) as b:
+    with video_writer("frames", Clip(64, 64)) as c:
+        for write in (a, b, c):
+            write(np.random.default_rng(0).uniform(-1, 1, (100, 64, 64, 3)))
+        os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.slow
+def test_sigkill_leaves_everything_as_it_was(tmp_path):
+    if (probe := _paths._open_nameless(tmp_path)) is None:
+        pytest.skip("this file system has no nameless files")
+    os.close(probe)
+    (tmp_path / "old.mp4").write_bytes(b"precious")
+    process = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING], cwd=tmp_path, timeout=300)
+    assert (process.returncode, contents(tmp_path)) == (-signal.SIGKILL, {"old.mp4": b"precious"})
 
 
 @contextmanager
