@@ -1,0 +1,202 @@
+"""Runs the Hopper convolution's own source on NumPy, since JAX's interpreter cannot.
+
+Warpgroups are threads. Loads land at once, while products and stores read their buffers as late as the kernel's waits
+allow, so a buffer that is reused too early gives wrong values. This checks addresses, counts and synchronisation; it
+knows nothing of layouts, swizzles or the compiler.
+"""
+
+import concurrent.futures
+import math
+import threading
+import types
+
+import jax
+import numpy as np
+
+_thread = threading.local()
+
+
+class Ref:
+    """A box in an array, which may reach outside it."""
+
+    def __init__(self, array, box=None, transposed=False):
+        self.array, self.transposed, self.dtype = array, transposed, array.dtype
+        self.box = box or [range(size) for size in array.shape]
+        self.shape = tuple(len(side) for side in self.box if isinstance(side, range))
+
+    @property
+    def at(self):
+        return _Indexer(self)
+
+    def transpose(self, _):
+        return Ref(self.array, self.box, transposed=True)
+
+    def _overlap(self):
+        """The part that lies inside, as indices into the array and into the box."""
+        in_array, in_box = [], []
+        for side, size in zip(self.box, self.array.shape, strict=True):
+            if isinstance(side, range):
+                start = max(side.start, 0)
+                stop = max(min(side.stop, size), start)
+                in_array.append(slice(start, stop))
+                in_box.append(slice(start - side.start, stop - side.start))
+            else:
+                assert 0 <= side < size
+                in_array.append(side)
+        return tuple(in_array), tuple(in_box)
+
+    def read(self):
+        value, (in_array, in_box) = np.zeros(self.shape, self.dtype), self._overlap()
+        value[in_box] = self.array[in_array]
+        return value.T if self.transposed else value
+
+    def write(self, value):
+        assert value.shape == self.shape
+        in_array, in_box = self._overlap()
+        self.array[in_array] = np.asarray(value)[in_box]
+
+    def __setitem__(self, index, value):
+        self.at[index].write(value)
+
+
+class _Indexer:
+    def __init__(self, ref):
+        self.ref = ref
+
+    def __getitem__(self, index):
+        steps, box = list(index) if isinstance(index, tuple) else [index], []
+        for side in self.ref.box:
+            step = steps.pop(0) if steps and isinstance(side, range) else slice(None)
+            if isinstance(step, range):
+                side = range(side.start + step.start, side.start + step.stop)
+            elif not isinstance(step, slice):
+                side = side.start + int(step)
+            box.append(side)
+        return Ref(self.ref.array, box)
+
+
+class Barrier:
+    def __init__(self, arrivals):
+        self.arrivals, self.count, self.changed, self.seen = arrivals, 0, threading.Condition(), {}
+
+    def arrive(self):
+        with self.changed:
+            self.count += 1
+            self.changed.notify_all()
+
+    def wait(self):
+        phase = self.seen[_thread.axes["warpgroup"]] = self.seen.get(_thread.axes["warpgroup"], 0) + 1
+        with self.changed:
+            assert self.changed.wait_for(lambda: self.count >= phase * self.arrivals, timeout=60), "deadlock"
+            assert self.count < (phase + 1) * self.arrivals, "a phase passed unseen"
+
+
+def _drain(queue, keep):
+    while len(queue) > keep:
+        for action in queue.pop(0):
+            action()
+
+
+def _load(source, target, barrier):
+    target.write(source.read())
+    barrier.arrive()
+
+
+def _wgmma(sums, a, b):
+    _thread.products.append([lambda: np.add(sums, a.read().astype("f4") @ b.read().astype("f4"), out=sums)])
+
+
+def _commit_stores():
+    _thread.stores.append(_thread.uncommitted)
+    _thread.uncommitted = []
+
+
+def _run_state(body):
+    def run(start):
+        body(sums := np.array(start))
+        _drain(_thread.products, 0)
+        return sums
+
+    return run
+
+
+def _fori_loop(start, stop, body, carry):
+    for i in range(start, stop):
+        carry = body(i, carry)
+    return carry
+
+
+def _union(box, matrix):
+    def allocate():
+        first = box()
+        return first, Ref(first.array.reshape(matrix().shape))
+
+    return allocate
+
+
+def _kernel(body, *, out_type, scratch_types, grid, num_threads, **_):
+    def warpgroup(axes, refs):
+        _thread.axes, _thread.products, _thread.stores, _thread.uncommitted = axes, [], [], []
+        body(*refs)
+
+    def launch(*inputs):
+        outputs = [np.full(t.shape, np.nan, t.dtype) for t in out_type]
+        for worker in range(math.prod(grid)):
+            refs = [Ref(np.asarray(x)) for x in (*inputs, *outputs)] + [allocate() for allocate in scratch_types]
+            with concurrent.futures.ThreadPoolExecutor(num_threads) as pool:
+                axes = [{"worker": worker, "warpgroup": i} for i in range(num_threads)]
+                list(pool.map(warpgroup, axes, [refs] * num_threads))
+        return [jax.numpy.asarray(y) for y in outputs]
+
+    return launch
+
+
+def _ignored(*_, **__):
+    return None
+
+
+_Names = types.SimpleNamespace
+
+MODULES = {
+    "lax": _Names(
+        axis_index=lambda name: _thread.axes[name],
+        div=lambda a, b: int(a) // b,
+        rem=lambda a, b: int(a) % b,
+        fori_loop=_fori_loop,
+        broadcast_in_dim=jax.lax.broadcast_in_dim,
+    ),
+    "pl": _Names(
+        ds=lambda start, size: range(int(start), int(start) + size),
+        loop=lambda start, stop: lambda body: [body(i) for i in range(start, stop)],
+        multiple_of=lambda x, _: x,
+        run_state=_run_state,
+        when=lambda condition: lambda body: body() if condition else None,
+    ),
+    "plgpu": _Names(
+        ACC=_Names(init=lambda start: start),
+        Barrier=lambda num_arrivals, num_barriers: (
+            lambda: _Names(at=[Barrier(num_arrivals) for _ in range(num_barriers)])
+        ),
+        CompilerParams=_ignored,
+        Layout=_Names(WGMMA=_Names(reduce=_ignored)),
+        LoweringSemantics=_Names(Lane=None),
+        RefUnion=_union,
+        SMEM=lambda shape, dtype, transforms: lambda: Ref(np.full(shape, np.nan, dtype)),
+        SwizzleTransform=_ignored,
+        TilingTransform=_ignored,
+        barrier_arrive=Barrier.arrive,
+        barrier_wait=Barrier.wait,
+        commit_smem=_ignored,
+        commit_smem_to_gmem_group=_commit_stores,
+        copy_gmem_to_smem=_load,
+        copy_smem_to_gmem=lambda source, target, **_: _thread.uncommitted.append(lambda: target.write(source.read())),
+        kernel=_kernel,
+        layout_cast=lambda x, _: x,
+        load=lambda ref, **_: ref.read(),
+        set_max_registers=_ignored,
+        wait_smem_to_gmem=lambda keep, **_: _drain(_thread.stores, keep),
+        wgmma=_wgmma,
+        wgmma_wait=lambda keep: _drain(_thread.products, keep),
+    ),
+}
+"""Stand-ins for the modules that the kernel's source uses."""

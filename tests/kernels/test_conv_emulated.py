@@ -1,0 +1,41 @@
+"""The Hopper convolution's addressing and synchronisation, with no GPU."""
+
+import jax
+import pytest
+
+from jaxvae.kernels._dispatch import Target
+from jaxvae.kernels.conv import mosaic_gpu, mosaic_kernel, mosaic_transforms
+from tests.kernels import cases, emulator
+from tests.kernels.cases import NORM, TOLERANCE, VALID, assert_close, case
+
+# Two multiprocessors, so that each gets several tiles and the ring of stages wraps around between them.
+SMALL_CARD = Target("gpu", (9, 0), 2)
+
+CASES = {
+    "fused": case(2, 3, 19, 21, 40, 96, residual=True, norm=NORM, next_norm=NORM),
+    "several channel blocks": case(1, 1, 9, 11, 32, 320, time_taps=1, residual=True),
+    "odd channels": case(1, 2, 5, 7, 3, 10, residual=True, next_norm=NORM),
+    "narrow": case(1, 2, 37, 21, 32, 3, norm=NORM),
+    "narrow with halos": case(1, 2, 37, 9, 32, 3, halos=(1, 1), padding=VALID),
+    "halos": case(2, 2, 21, 20, 32, 64, residual=True, halos=(1, 1), next_norm=NORM, keep_raw=False),
+    "thin halos": case(1, 2, 2, 9, 32, 32, halos=(1, 1)),
+    "upsample": case(2, 2, 9, 11, 32, 64, residual=True, upsample=True, halos=(1, 1), next_norm=NORM),
+    "winograd": case(2, 7, 13, 9, 32, 32, residual=True, norm=NORM, halos=(1, 1)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_reference(monkeypatch, name):
+    problem, (operands, weights) = CASES[name].problem("float16", SMALL_CARD), CASES[name].arrays("float16")
+    expected = cases.truth(CASES[name], operands, weights)
+    for module, stand_in in emulator.MODULES.items():
+        monkeypatch.setattr(mosaic_kernel, module, stand_in)
+    monkeypatch.setattr(mosaic_kernel.Kernel, "__call__", mosaic_kernel.Kernel.__call__.__wrapped__)
+    monkeypatch.setattr(mosaic_transforms, "fits", lambda _: False)
+    method = mosaic_gpu.Winograd.of(problem, 4) if name == "winograd" else mosaic_gpu.plan(problem)
+    result = method.run(operands, jax.jit(method.pack)(weights))
+    assert (result.activated is not None) == (name in ("fused", "halos", "upsample"))
+    assert (result.raw is None) == (name == "halos")
+    for actual, wanted in zip(result, expected, strict=True):
+        if actual is not None:
+            assert_close(actual, wanted, TOLERANCE["float16"])
