@@ -67,8 +67,9 @@ class Placement:
         `choices` are fields of `Settings`.
         """
         mesh = None if self.mesh is None else self.mesh.abstract_mesh
-        overrides = isinstance(self.mesh, Mesh) and ambient_mesh() is not None and not is_tracing()
-        with jax.set_mesh(self.mesh) if overrides else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if isinstance(self.mesh, Mesh) and ambient_mesh() is not None and not is_tracing():
+                stack.enter_context(jax.set_mesh(self.mesh))
             return _compiled(fn, static, mesh, Settings(self.target, self.layout, **choices), *args)
 
 
@@ -132,7 +133,7 @@ def _implied_mesh(leaves: list[jax.Array]) -> Mesh | AbstractMesh | None:
     if not ambient.empty:
         return concrete_mesh(None) or ambient
     for leaf in leaves:
-        value = leaf.to_concrete_value() if _is_traced(leaf) else leaf
+        value = leaf.to_concrete_value() if isinstance(leaf, jax.core.Tracer) else leaf
         sharding = value.sharding if isinstance(value, jax.Array) else jax.typeof(leaf).sharding
         if isinstance(sharding, NamedSharding) and sharding.mesh.size > 1:
             return sharding.mesh

@@ -109,7 +109,7 @@ def lay(x: jax.Array, dimensions: Mapping[int, tuple[str, ...]]) -> jax.Array:
 
     if mesh.explicit_axes:
         unclaimed = tuple(set(mesh.explicit_axes).difference(*dimensions.values()))
-        spec = [
+        spec: list[Any] = [
             among(dimensions[index], mesh.explicit_axes) if index in dimensions else among(names, unclaimed)
             for index, names in enumerate(jax.typeof(x).sharding.spec)
         ]

@@ -22,7 +22,7 @@ def ragged_gather(lists: Sequence[Sequence[Any]], *, mesh: Mesh | None = None) -
         The first participant's arrays, then the second's, and so on. A NumPy array whose dtype JAX would narrow or
         cannot hold (int64, strings) is returned as it is.
     """
-    arrays = []
+    arrays: list[Any] = []
     for index, theirs in enumerate(lists):
         _check_list(theirs, f"lists[{index}]")
         arrays += theirs
