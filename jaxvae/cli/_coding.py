@@ -105,12 +105,17 @@ def decode(
     """Decode a latent file to a clip of the original size, length and rate."""
     reader = LatentReader(source)
     header = reader.header
-    model = model or header.model
+    model, is_named = model or header.model, model is not None
     _protect_inputs(target, source, model)
     check_holds(target, header.frames)
     clip = dataclasses.replace(header.clip, rate=parse_rate(rate) or header.clip.rate)
     with video_writer(target, clip) as write:
-        runner = make_runner(model, loading, running, _size(header.frames, clip))
+        try:
+            runner = make_runner(model, loading, running, _size(header.frames, clip))
+        except FileNotFoundError as error:
+            if is_named:
+                raise
+            raise ValueError(f"{source} was encoded by {model}, which is not here; name it with --model") from error
         _check_decodes(runner, reader, model)
         with _job("decode", runner, ["decode"], running) as (runner, timing, show):
             for done, frame in enumerate(itertools.islice(runner.decode(reader), header.frames), start=1):

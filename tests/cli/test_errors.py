@@ -15,7 +15,7 @@ from jaxvae.cli import _devices, _runner, _setup
 from jaxvae.video import write_video
 from tests.planning.models import random_model
 from tests.video.clips import moving_pattern
-from tests.video.test_latents import VERSION_1
+from tests.video.test_latents import VERSION_1, edited
 from tests.video.test_write import room_for
 
 
@@ -81,6 +81,11 @@ def test_latents_are_not_written_over_a_video(refusal, clip, model):
 def test_latents_of_another_model_are_refused(refusal, saved):
     assert "holds wan2.1 latents" in refusal("decode", VERSION_1, "out.mp4", "--model", saved("qwen-image"))
     assert "of shape (1, 3, 2, 3, 16)" in refusal("decode", VERSION_1, "out.mp4", "--model", saved("wan2.1"))
+
+
+def test_a_recorded_model_that_has_moved_asks_for_its_new_place(refusal):
+    edited(Path("z"), model="./moved")
+    assert "z was encoded by ./moved, which is not here; name it with --model" in refusal("decode", "z", "out.mp4")
 
 
 @pytest.mark.parametrize("half", ["encoder", "decoder"])
