@@ -96,7 +96,7 @@ def stages(config: Config) -> tuple[list[Stage], list[Stage]]:
 def _down(config: Config) -> list[Stage]:
     widths, is_ltx_2 = config.block_out_channels, "upsample_type" in config
     kinds = [_LTX_2] if is_ltx_2 else [_STRIDED, _FOLDING]
-    block, *others = set(config.down_block_types) or [None]
+    block, *others = set(config.down_block_types) or [""]
     config.require("down_block_types", block in kinds and not others, f"blocks of one kind among {kinds}")
     widths = {_STRIDED: (*widths, widths[-1]), _FOLDING: widths, _LTX_2: (config.latent_channels, *widths)}[block]
     count = len(widths) - 1

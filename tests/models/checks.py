@@ -73,9 +73,9 @@ def variant(name, **fields):
     return model, jaxvae.from_torch(model)
 
 
-def check_published(name, latents):
+def check_published(name, latents, **options):
     model = reference.torch_model(reference.config(name, published=True))
-    check_both_ways(model, jaxvae.from_torch(model), latents)
+    check_both_ways(model, jaxvae.from_torch(model), latents, **options)
 
 
 def check_gradients(model, vae, latents, **options):

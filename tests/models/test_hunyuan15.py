@@ -58,4 +58,5 @@ def test_gradients():
 
 @pytest.mark.slow
 def test_published_config():
-    checks.check_published(NAME, (1, 2, 1, 2))
+    # Re-laying a billion weights for the fast convolution would take minutes and many GiB.
+    checks.check_published(NAME, (1, 2, 1, 2), implementation="reference")

@@ -158,4 +158,5 @@ def test_bfloat16(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_published_config(name):
-    checks.check_published(name, (1, 2, 2, 3))
+    # Re-laying a billion weights for the fast convolution would take minutes and many GiB.
+    checks.check_published(name, (1, 2, 2, 3), implementation="reference")
