@@ -34,7 +34,7 @@ class Target:
 
 def default_target() -> Target:
     """The device on which JAX would run a program whose inputs are not committed to one."""
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
     return Target.of(device)

@@ -19,10 +19,10 @@ _CHECKPOINTS_PER_LEVEL = 8
 
 
 class Schedule(NamedTuple):
-    """A call's frames: a head that starts the clip, `count` equal chunks of `size`, and a tail. Any may be absent."""
+    """A call's frames: a head that starts the clip, some `chunks` of equal `size`, and a tail. Any may be absent."""
 
     head: int
-    count: int
+    chunks: int
     size: int
     tail: int | None
     closes: bool
@@ -38,7 +38,7 @@ class Schedule(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return bool(self.head) + self.count + (self.tail is not None)
+        return bool(self.head) + self.chunks + (self.tail is not None)
 
 
 def run_chunks(advance: Advance, x: jax.Array, state: Any, schedule: Schedule) -> tuple[jax.Array, Any]:

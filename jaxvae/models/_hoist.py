@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import Var
+from jax.extend.core import DebugInfo, Jaxpr, Var
 
 
 def hoist(fn: Callable[..., Any], *example: Any) -> tuple[Callable[..., Any], Any]:
@@ -40,7 +40,5 @@ def hoist(fn: Callable[..., Any], *example: Any) -> tuple[Callable[..., Any], An
 
 
 def _evaluate(equations: list[Any], known: dict[Var, Any], outputs: list[Any]) -> list[Any]:
-    names = jax.extend.core.DebugInfo("chunk", "chunk", None, None)
-    return jax.core.eval_jaxpr(
-        jax.extend.core.Jaxpr([], list(known), outputs, equations, debug_info=names), [], *known.values()
-    )
+    names = DebugInfo("chunk", "chunk", None, None)
+    return jax.core.eval_jaxpr(Jaxpr([], list(known), outputs, equations, debug_info=names), [], *known.values())

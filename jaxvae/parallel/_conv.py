@@ -53,6 +53,7 @@ def convolve(
         dtype=x.dtype,
         target=settings().target,
         padding=((0, 0), *((0, 0) if f else w.padding for f, w in zip(fetched[1:], windows[1:], strict=True))),
+        minor=history is None and not last and x.shape[TIME] == 1,
         halos=(len(rows.before[0]), len(rows.after[0])) if fetched[1] else (0, 0),
         strides=(windows[0].stride, windows[1].stride, windows[2].stride),
         dilation=(windows[0].dilation, windows[1].dilation, windows[2].dilation),

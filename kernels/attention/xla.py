@@ -1,6 +1,7 @@
 """Single-head attention in blocks, so that no large score matrix or mask is ever held."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -83,7 +84,7 @@ def _attend(
     return jax.nn.softmax(_scores(q, k, q_frames, k_frames)).astype(v.dtype) @ v
 
 
-def _attend_in_blocks(q: jax.Array, q_frames: jax.Array, key_blocks: tuple[jax.Array | None, ...]) -> jax.Array:
+def _attend_in_blocks(q: jax.Array, q_frames: jax.Array, key_blocks: Any) -> jax.Array:
     Running = tuple[jax.Array, jax.Array, jax.Array]
 
     @jax.checkpoint

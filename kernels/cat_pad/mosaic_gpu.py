@@ -24,7 +24,8 @@ def cat_pad(x: jax.Array, cache: jax.Array | None, padding: Padding) -> jax.Arra
 
     def causal_cat_pad(x_ref: Any, *refs: Any) -> None:
         out_ref, tile, loaded = refs[-3:]
-        index, place = lax.axis_index("tile"), []
+        index = lax.axis_index("tile")
+        place: list[jax.Array] = []
         for count in reversed(grid):
             index, place = lax.div(index, count), [lax.rem(index, count), *place]
         sample, frame, row, column, part = place[0], place[1], place[2], place[3] * columns, place[4] * depth

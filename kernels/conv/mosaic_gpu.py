@@ -139,7 +139,7 @@ class Winograd:
         # Pallas cannot update an array in place inside a `shard_map` that checks which axes values vary over.
         if history is not None and history.shape[1] == 2 and mosaic_transforms.fits(x.shape) and not varying_axes(x):
             norm = None if problem.normed else problem.norm
-            mixed, history = mosaic_transforms.transform_inputs(x, history, m, weights, norm)
+            mixed, history = mosaic_transforms.transform_inputs(x, history, weights.gain, weights.input_scale, m, norm)
         else:
             x = activate(problem, x, weights.gain)
             mixed, history = in_xla(join(1, history, x)), next_history(history, x)
@@ -147,7 +147,9 @@ class Winograd:
         products, _ = self.kernel(_for_kernel(self.kernel.job, inputs), filters)
         assert products is not None
         if mosaic_transforms.fits(products.shape):
-            y = mosaic_transforms.transform_outputs(products, frames, m, weights, operands.residual, x.dtype)
+            y = mosaic_transforms.transform_outputs(
+                products, weights.output_scale, weights.bias, operands.residual, frames, m, x.dtype
+            )
         else:
             y = winograd.transform_outputs(
                 [products[:, i :: m + 2] for i in range(m + 2)], frames, weights.output_scale

@@ -73,6 +73,7 @@ class Kernel:
         vectors = (None if v is None else v.astype(jnp.float32).reshape(-1, channels) for v in (bias, next_gain))
         return Filters(kernel.reshape(-1, *kernel.shape[4:]), identity.swapaxes(0, 1), *vectors)
 
+    @functools.partial(jax.jit, static_argnums=0)
     def __call__(self, operands: Operands, filters: Filters) -> tuple[jax.Array | None, jax.Array | None]:
         """(raw, activated). Halos are one row each, and channel counts are multiples of 8."""
         job, dtype = self.job, operands.x.dtype
@@ -85,7 +86,8 @@ class Kernel:
 
         def causal_conv(*refs: Any) -> None:
             outputs = refs[len(inputs) : -len(_Scratch._fields)]
-            self._body(*structure.unflatten(refs[: len(inputs)]), outputs, _Scratch(*refs[-len(_Scratch._fields) :]))
+            operand_refs, filter_refs = jax.tree.unflatten(structure, refs[: len(inputs)])
+            self._body(operand_refs, filter_refs, outputs, _Scratch(*refs[-len(_Scratch._fields) :]))
 
         results = plgpu.kernel(
             causal_conv,
@@ -151,7 +153,7 @@ class Kernel:
             def _(i: jax.Array) -> None:
                 tile = self._locate(i * self._workers + worker)
                 sums = self._multiply(tile, warpgroup, i * steps, extra, filters, scratch)
-                self._store(sums, tile, warpgroup, filters, outputs, scratch)
+                self._store(sums, tile, i, filters, outputs, scratch)
 
             plgpu.wait_smem_to_gmem(0)
 
@@ -204,7 +206,7 @@ class Kernel:
                 for halo, row, to in (operands.above, tile.row - 1, 0), (operands.below, tile.row + rows, rows + 1):
                     inside = (row >= 0) & (row < job.positions[2])
                     pl.when(inside)(rows_of(source, index, row, to, 1))
-                    pl.when(~inside)(rows_of(halo, frame, 0, to, 1))
+                    pl.when(jnp.logical_not(inside))(rows_of(halo, frame, 0, to, 1))
 
             if past:
                 pl.when(frame < past)(lambda: load(operands.history, frame))
@@ -260,36 +262,39 @@ class Kernel:
         return sums
 
     def _store(
-        self, sums: jax.Array, tile: _Tile, warpgroup: jax.Array, filters: Filters, outputs: Any, scratch: _Scratch
+        self, sums: jax.Array, tile: _Tile, done: jax.Array, filters: Filters, outputs: Any, scratch: _Scratch
     ) -> None:
-        box, matrix = scratch.staging
+        """Sends this warpgroup's half of a tile out through shared memory, after `done` earlier tiles."""
+        (box, matrix), warpgroup = scratch.staging, lax.axis_index("warpgroup")
         strips, rows, _, strip = box.shape[1:]
-        sent = 0
+        pieces = [sums[first : first + _PIECE] for first in range(0, len(sums), _PIECE)]
+        groups = range(0, self.tiles.channels, strips * strip)
 
-        def send(y: jax.Array, output: Any, row: jax.Array) -> None:
-            nonlocal sent
-            y = y.astype(output.dtype)
-            for first in range(0, self.tiles.channels, strips * strip):
+        def send(y: jax.Array, output: int, piece: jax.Array) -> None:
+            y, row = y.astype(matrix.dtype), warpgroup * (self.tiles.rows // _MULTIPLIERS) + piece * rows
+            for group, first in enumerate(groups):
                 # Two buffers alternate, so only the copy before last has to be out of the way.
-                slot = 2 * warpgroup + sent % 2
-                plgpu.wait_smem_to_gmem(min(sent, 1), wait_read_only=True)
+                sent = ((done * len(pieces) + piece) * len(outputs) + output) * len(groups) + group
+                slot = 2 * warpgroup + lax.rem(sent, 2)
+                plgpu.wait_smem_to_gmem(1, wait_read_only=True)
                 for i in range(strips):
                     matrix[slot, i] = y[:, first + i * strip : first + (i + 1) * strip]
                 plgpu.commit_smem()
                 for i in range(strips):
                     region = self._region(tile, row, rows, first + i * strip, strip)
-                    plgpu.copy_smem_to_gmem(box.at[slot, i], output.at[region], commit_group=False)
+                    plgpu.copy_smem_to_gmem(box.at[slot, i], outputs[output].at[region], commit_group=False)
                 plgpu.commit_smem_to_gmem_group()
-                sent += 1
 
-        for piece in range(len(sums) // _PIECE):
-            y = sums[piece * _PIECE : (piece + 1) * _PIECE]
-            row = warpgroup * (self.tiles.rows // _MULTIPLIERS) + piece * rows
+        def finish(piece: jax.Array, waiting: list[jax.Array]) -> list[jax.Array]:
             if self.keep_raw:
-                send(y, outputs[0], row)
+                send(waiting[0], 0, piece)
             if self.next_norm is not None:
-                gain = _per_channel(filters.next_gain, 0, y.shape)
-                send(normalize(self.next_norm, y, gain, plgpu.Layout.WGMMA), outputs[-1], row)
+                gain = _per_channel(filters.next_gain, 0, waiting[0].shape)
+                send(normalize(self.next_norm, waiting[0], gain, plgpu.Layout.WGMMA), len(outputs) - 1, piece)
+            # Registers cannot be indexed, so the pieces move up. Unrolling instead makes compiling far slower.
+            return waiting[1:] + waiting[-1:]
+
+        lax.fori_loop(0, len(pieces), finish, pieces)
 
 
 def normalize(norm: Norm, y: jax.Array, gain: jax.Array, layout: Any) -> jax.Array:
@@ -299,8 +304,14 @@ def normalize(norm: Norm, y: jax.Array, gain: jax.Array, layout: Any) -> jax.Arr
     return y + y * jnp.tanh(y) if norm.silu else y
 
 
+def load_as(layout: Any, ref: Any) -> jax.Array:
+    """Reads global memory straight into registers."""
+    load: Any = plgpu.load  # Its signature is another in the oldest JAX that we are type-checked against.
+    return load(ref, layout=layout, optimized=False)
+
+
 def _per_channel(ref: Any, block: Any, shape: tuple[int, ...]) -> jax.Array:
-    vector = plgpu.load(ref.at[block], layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
+    vector = load_as(plgpu.Layout.WGMMA.reduce(0), ref.at[block])
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [1]), plgpu.Layout.WGMMA)
 
 

@@ -5,6 +5,7 @@ as a list of pixels, give each pixel to a few lanes of a warp, and keep all of a
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -16,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxvae.kernels._norm import Norm
 from jaxvae.kernels.conv import winograd
-from jaxvae.kernels.conv.mosaic_kernel import normalize
+from jaxvae.kernels.conv.mosaic_kernel import load_as, normalize
 
 _VECTOR = 4
 _MAX_CHANNELS_PER_LANE = 40
@@ -47,10 +48,10 @@ class _Pixels:
         return lax.axis_index("sample"), frame, pl.ds(lax.axis_index("pixels") * self.count, self.count)
 
     def load(self, ref: Any, frame: Any) -> jax.Array:
-        return plgpu.load(ref.at[self.index(frame)], layout=self.layout, optimized=False)
+        return load_as(self.layout, ref.at[self.index(frame)])
 
     def per_channel(self, ref: Any) -> jax.Array:
-        vector = plgpu.load(ref, layout=self.layout.reduce(0), optimized=False)
+        vector = load_as(self.layout.reduce(0), ref)
         return plgpu.layout_cast(lax.broadcast_in_dim(vector, (self.count, self.channels), [1]), self.layout)
 
     def launch(self, body: Any, shape: tuple[int, ...], dtype: Any, *operands: Any) -> jax.Array:
@@ -74,8 +75,9 @@ def fits(shape: tuple[int, ...]) -> bool:
     return whole and shape[4] // pixels.lanes <= _MAX_CHANNELS_PER_LANE
 
 
+@functools.partial(jax.jit, static_argnames=("m", "norm"))
 def transform_inputs(
-    x: jax.Array, history: jax.Array, m: int, weights: winograd.Packed, norm: Norm | None
+    x: jax.Array, history: jax.Array, gain: jax.Array, scale: jax.Array, m: int, norm: Norm | None
 ) -> tuple[jax.Array, jax.Array]:
     """(batch, tiles * (m + 2), height, width, channels) in float16, and the next history."""
     pixels, frames = _Pixels(x.shape[4]), x.shape[1]
@@ -102,12 +104,13 @@ def transform_inputs(
             history_ref[pixels.index(i)] = frame
 
     shape = (len(x), tiles * (m + 2), *x.shape[2:])
-    y = pixels.launch(winograd_inputs, shape, jnp.float16, _flat(x), weights.gain, weights.input_scale.reshape(1))
+    y = pixels.launch(winograd_inputs, shape, jnp.float16, _flat(x), gain, scale.reshape(1))
     return y, jax.freeze(history_ref).reshape(history.shape)
 
 
+@functools.partial(jax.jit, static_argnames=("frames", "m", "dtype"))
 def transform_outputs(
-    products: jax.Array, frames: int, m: int, weights: winograd.Packed, residual: jax.Array | None, dtype: Any
+    products: jax.Array, scale: jax.Array, bias: jax.Array, residual: Any, frames: int, m: int, dtype: Any
 ) -> jax.Array:
     """(batch, frames, height, width, channels), with bias and residual."""
     pixels = _Pixels(products.shape[4])
@@ -126,7 +129,7 @@ def transform_outputs(
         if frames % m:
             one_tile(frames // m, frames % m)
 
-    operands = [_flat(products), weights.output_scale, weights.bias] + ([] if residual is None else [_flat(residual)])
+    operands = [_flat(products), scale, bias] + ([] if residual is None else [_flat(residual)])
     return pixels.launch(winograd_outputs, (len(products), frames, *products.shape[2:]), dtype, *operands)
 
 

@@ -46,6 +46,8 @@ class Problem:
     keep_raw: bool = True
     """Whether `raw` is needed even if `activated` is returned."""
     precision: Any = None
+    minor: bool = False
+    """A small part of the program's work, such as a clip's first frame: not worth compiling a kernel for."""
 
     @property
     def taps(self) -> Triple:
