@@ -2,8 +2,9 @@
 
 import pytest
 
+from jaxvae.checkpoints._fill import abstract_model
 from tests.models import checks
-from tests.reference import mesh, random, tiny
+from tests.reference import config, mesh, random, tiny
 
 
 def test_one_device():
@@ -36,3 +37,10 @@ def test_gradients():
 @pytest.mark.slow
 def test_published_config():
     checks.check_published("hunyuan-video", (1, 2, 2, 3))
+
+
+@pytest.mark.slow
+def test_129_frames_of_720p_compile_for_8_devices_of_80_gb():
+    vae = abstract_model(config("hunyuan-video", published=True), dtype="bfloat16")
+    memory = checks.compiled_decode(vae, (1, 33, 90, 160), mesh=mesh(height=2, width=4)).memory_analysis()
+    assert memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes < 80e9

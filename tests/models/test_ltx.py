@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 
+import jaxvae
 from tests import reference
 from tests.models import checks
 from tests.reference import assert_exact, mesh, random, tiny
@@ -156,7 +157,9 @@ def test_bfloat16(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
-def test_published_config(name):
+@pytest.mark.parametrize(("name", "check"), [("ltx-2", checks.check_both_ways), ("ltx-video", checks.check_decode)])
+def test_published_config(name, check):
+    """The two encoders are the same network."""
+    model = reference.torch_model(reference.config(name, published=True))
     # Re-laying a billion weights for the fast convolution would take minutes and many GiB.
-    checks.check_published(name, (1, 2, 2, 3), implementation="reference")
+    check(model, jaxvae.from_torch(model), (1, 2, 2, 3), implementation="reference")
