@@ -10,6 +10,7 @@ import optax
 from flax import nnx
 
 import jaxvae
+from jaxvae import nn
 
 CONFIG = {
     "_class_name": "AutoencoderKLWan",
@@ -45,6 +46,41 @@ def untrained(dtype: str, seed: int) -> jaxvae.VAE:
     return vae
 
 
+def trunk(vae: jaxvae.VAE) -> jaxvae.VAE:
+    """A copy without residual branches or attention, whose 3x3x3 kernels see one frame: cheap enough for a CPU."""
+
+    def thin(layer: Any) -> Any:
+        if isinstance(layer, nn.Residual | nn.Attention):
+            return nn.Chain(shortcut=getattr(layer, "shortcut", None))
+        if isinstance(layer, nn.Conv) and layer.kernel_size == (3, 3, 3):
+            channels = layer.in_features, layer.out_features
+            flat = nnx.eval_shape(lambda: nn.CausalConv(*channels, (1, 3, 3), rngs=nnx.Rngs(0)))
+            flat.kernel, flat.bias = nnx.Param(jax.device_put(np.asarray(layer.kernel[...])[-1:])), layer.bias
+            return flat
+        if isinstance(layer, nnx.List):
+            return nnx.List(map(thin, layer))
+        if isinstance(layer, nn.Chain | jaxvae.VAE):
+            for name, child in list(nnx.iter_children(layer)):
+                setattr(layer, name, thin(child))
+        return layer
+
+    # Training donates its buffers, so the copy must share none with `vae`.
+    return thin(nnx.clone(jax.tree.map(lambda p: jax.device_put(np.array(p)), vae)))
+
+
+def graft(vae: jaxvae.VAE, trained: jaxvae.VAE) -> None:
+    """Puts a trained `trunk(vae)` back into `vae`, and shuts the branches that it lacked until they barely count."""
+    learned = dict(nnx.to_flat_state(nnx.state(trained, nnx.Param)))
+    for path, parameter in nnx.to_flat_state(nnx.state(vae, nnx.Param)):
+        value = np.array(parameter[...])
+        if path in learned:
+            new = np.asarray(learned[path][...])
+            value[-len(new) :] = new
+        elif path[-2] in ("conv2", "proj"):
+            value *= 0.02
+        parameter.set_value(jax.device_put(value))
+
+
 def optimizer(params: nnx.State) -> optax.GradientTransformation:
     """Muon for the kernels and Adam for the rest; the caller applies the learning rate.
 
@@ -54,25 +90,29 @@ def optimizer(params: nnx.State) -> optax.GradientTransformation:
     kernels = [path for path, label in nnx.to_flat_state(labels) if label == "kernel"]
     gains = [0.2 if path[:2] == ("decoder", "conv_out") else 1.0 for path in kernels]
     adam = optax.flatten(optax.chain(optax.scale_by_adam(b2=0.97), optax.scale(0.2)))
-    return optax.partition({"kernel": _stacked_muon(gains), "other": adam}, labels)
+    return optax.partition({"kernel": _muon(gains, stacked=jax.default_backend() != "cpu"), "other": adam}, labels)
 
 
-def _stacked_muon(gains: list[float]) -> optax.GradientTransformation:
-    """Muon on all kernels as one batch of zero-padded matrices, which spares a GPU a thousand tiny products a step."""
-    muon = optax.contrib.scale_by_muon(beta=0.9, weight_dimension_numbers=optax.contrib.MuonDimensionNumbers(1, 2))
+def _muon(gains: list[float], stacked: bool) -> optax.GradientTransformation:
+    """Stacking the kernels as one batch of zero-padded matrices spares a GPU a thousand tiny products a step."""
+    numbers = optax.contrib.MuonDimensionNumbers
+    axes = numbers(1, 2) if stacked else [numbers(0, 1)] * len(gains)
+    muon = optax.contrib.scale_by_muon(beta=0.9, weight_dimension_numbers=axes)
 
-    def stack(tree: Any) -> jax.Array:
-        matrices = [kernel.reshape(-1, kernel.shape[-1]) for kernel in jax.tree.leaves(tree)]
-        rows, columns = np.max([m.shape for m in matrices], 0)
-        return jnp.stack([jnp.pad(m, ((0, rows - len(m)), (0, columns - m.shape[1]))) for m in matrices])
+    def matrices(tree: Any) -> Any:
+        flat = [kernel.reshape(-1, kernel.shape[-1]) for kernel in jax.tree.leaves(tree)]
+        if not stacked:
+            return flat
+        rows, columns = np.max([m.shape for m in flat], 0)
+        return jnp.stack([jnp.pad(m, ((0, rows - len(m)), (0, columns - m.shape[1]))) for m in flat])
 
     def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        stacked, state = muon.update(stack(gradients), state)
+        directions, state = muon.update(matrices(gradients), state)
         kernels, structure = jax.tree.flatten(gradients)
         updates = [
             gain * matrix[: math.prod(kernel.shape[:-1]), : kernel.shape[-1]].reshape(kernel.shape)
-            for gain, matrix, kernel in zip(gains, stacked, kernels, strict=True)
+            for gain, matrix, kernel in zip(gains, directions, kernels, strict=True)
         ]
         return jax.tree.unflatten(structure, updates), state
 
-    return optax.GradientTransformation(lambda params: muon.init(stack(params)), update)
+    return optax.GradientTransformation(lambda params: muon.init(matrices(params)), update)

@@ -124,12 +124,15 @@ def parse_arguments() -> argparse.Namespace:
     add("--size", type=int, default=96, help="height and width of a training clip")
     add("--dtype", choices=("float32", "bfloat16"), help="of the arithmetic; by default bfloat16 on an accelerator")
     add("--save-dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="of the saved weights")
+    add("--trunk", action="store_true", help="from scratch, train only the main path, which a CPU can afford")
     add("--remat", action="store_true", help="recompute activations, to save memory")
     add("--no-report", action="store_true", help="skip the held-out pictures")
     add("--seed", type=int, default=0)
     args = parser.parse_args()
     if args.out.exists() and (not args.out.is_dir() or any(args.out.iterdir())):
         parser.error(f"{args.out} exists and is not an empty folder; choose another name")
+    if args.trunk and args.model:
+        parser.error("--trunk is for training from scratch; drop it or --model")
     for name in ("seconds", "steps", "learning_rate", "batch", "frames", "size"):
         if (value := getattr(args, name)) is not None and not value > 0:
             parser.error(f"--{name.replace('_', '-')}={value} must be positive")
@@ -144,7 +147,10 @@ def main() -> None:
         vae = jaxvae.load(args.model, dtype=args.dtype, param_dtype="float32")
     else:
         vae = demo_model.untrained(args.dtype, args.seed)
-    metrics, statistics = train(vae, args, started), {}
+    trained = demo_model.trunk(vae) if args.trunk else vae
+    metrics, statistics = train(trained, args, started), {}
+    if args.trunk:
+        demo_model.graft(vae, trained)
     if not args.model:  # A fine-tuned model keeps the statistics that its diffusion model was trained with.
         spread = np.sqrt(np.maximum(metrics["square"] - metrics["mean"] ** 2, 1e-6))
         for name, values in {"latents_mean": metrics["mean"], "latents_std": spread}.items():

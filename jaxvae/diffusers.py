@@ -76,7 +76,7 @@ class PipelineVAE(torch.nn.Module):
     ) -> Any:
         """Raw latents to an output with a `sample`. `temb` is LTX's timestep; diffusers ignores `generator` too."""
         if isinstance(temb, bool):  # Only LTX has `temb`, so other families' callers put `return_dict` second.
-            temb, return_dict = None, temb
+            return_dict, temb = temb, None
         timestep = None if temb is None else np.array(torch.as_tensor(temb).tolist(), np.float32)
         y = self.vae.decode(self._to_jax(z, self.vae.latent_channels), timestep=timestep, **self.options)
         sample = _to_torch(y, like=z)
