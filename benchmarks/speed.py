@@ -1,6 +1,6 @@
 """Times jaxvae beside diffusers, on the same random weights at the published configs.
 
-    python -m benchmarks.speed [WORK ...] [--json FILE] [--profile]
+    python -m benchmarks.speed [WORK ...] [--json FILE] [--profile] [--compile-together]
 
 Each work has a process of its own, so that first calls are cold and memory is returned. The processes build their
 models side by side and then take turns on the device. Input and output stay on the device; times are medians.
@@ -16,7 +16,7 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.works import CPU_WORKS, WORKS, Work
 
@@ -31,6 +31,13 @@ def median_seconds(fn: Callable[[], Any]) -> float:
         fn()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
+
+
+class Program(NamedTuple):
+    compiled: Any
+    arguments: tuple[Any, ...]
+    seconds: float
+    """Of tracing and compiling."""
 
 
 class Bench:
@@ -54,33 +61,57 @@ class Bench:
         latents = work.checked_latents
         frames = latents and (latents - 1) * sizes.time_ratio + 1
         self.checked_in, self.checked_out = (frames, latents) if work.direction == "encode" else (latents, frames)
+        self.programs: dict[str, Program] = {}
 
-    def jaxvae(self, options: dict[str, Any], *, first_only: bool = False, profile: bool = False) -> tuple[Row, Any]:
+    def _ours(self, dtype: str) -> tuple[Any, Any]:
+        import jax
+
+        import jaxvae
+
+        return jax.block_until_ready((jaxvae.from_torch(self.model, dtype=dtype), jax.device_put(self.x.astype(dtype))))
+
+    def first_call(self) -> float:
+        import jax
+
+        vae, x = self._ours(self.work.dtype)
+        start = time.perf_counter()
+        jax.block_until_ready(getattr(vae, self.work.direction)(x))
+        return time.perf_counter() - start
+
+    def compile(self, variant: str) -> Program:
+        import jax
+
+        options = dict(self.work.variants[variant])
+        dtype, step = options.pop("dtype", self.work.dtype), options.pop("step", False)
+        vae, x = self._ours(dtype)
+
+        def call(vae: Any, x: Any, *state: Any) -> Any:
+            y = getattr(vae, f"{self.work.direction}_step" if step else self.work.direction)(x, *state, **options)
+            return y.mean if self.work.direction == "encode" else y
+
+        arguments = (vae, x[:, 1:2], call(vae, x[:, :1])[1]) if step else (vae, x)
+        start = time.perf_counter()
+        return Program(jax.jit(call).lower(*arguments).compile(), arguments, time.perf_counter() - start)
+
+    def jaxvae(self, variant: str, profile: bool) -> tuple[Row, Any]:
+        """Our figures, and our result unless it is one step's."""
         import jax
         import numpy as np
 
-        import jaxvae
         from benchmarks.kernel_times import kernel_times
 
-        dtype, step = options.pop("dtype", self.work.dtype), options.pop("step", False)
-        vae, x = jaxvae.from_torch(self.model, dtype=dtype), jax.device_put(self.x.astype(dtype))
-        state = vae.decode_step(x[:, :1], implementation="xla")[1] if step else None
-        arguments = (x[:, 1:2], state) if step else (x,)
-        method = f"{self.work.direction}_step" if step else self.work.direction
-        jax.block_until_ready((vae, arguments))
+        alone = variant not in self.programs
+        program = self.compile(variant) if alone else self.programs.pop(variant)
 
         def call() -> Any:
-            return jax.block_until_ready(getattr(vae, method)(*arguments, **options))
+            return jax.block_until_ready(program.compiled(*program.arguments))
 
         start = time.perf_counter()
         y = call()
-        row: Row = {"first_call": time.perf_counter() - start}
-        if first_only:
-            return row, None
-        y = None if step else np.asarray((y.mean if method == "encode" else y)[:, : self.checked_out], np.float32)
+        row: Row = {"first_call": program.seconds + time.perf_counter() - start} if alone else {}
+        y = None if isinstance(y, tuple) else np.asarray(y)[:, : self.checked_out].astype(np.float32)
         row["seconds"] = median_seconds(call)
-        if self.on_gpu:
-            row["working_gib"] = _working_bytes() / 2**30
+        row["working_gib"] = program.compiled.memory_analysis().temp_size_in_bytes / 2**30
         if profile:
             row["profile"] = kernel_times(call)[:10]
         return row, y
@@ -113,19 +144,10 @@ class Bench:
         return row, y, truth
 
 
-def _working_bytes() -> int:
-    """What the compiler sets aside for the latest model call, apart from weights, input and output."""
-    import jax
-
-    live = jax.devices()[0].client.live_executables()
-    latest = next(e for e in live if e.hlo_modules()[0].name == "jit__compiled")
-    return int(latest.get_compiled_memory_stats().temp_size_in_bytes)
-
-
 def measure(name: str, bench: Bench, profile: bool) -> list[Row]:
     from tests.reference import relative_error
 
-    ours = {variant: bench.jaxvae(dict(options), profile=profile) for variant, options in bench.work.variants.items()}
+    ours = {variant: bench.jaxvae(variant, profile) for variant in bench.work.variants}
     theirs, y, truth = bench.diffusers() if bench.work.compare else ({}, None, None)
     rows = []
     for variant, (row, result) in ours.items():
@@ -136,20 +158,33 @@ def measure(name: str, bench: Bench, profile: bool) -> list[Row]:
     return rows
 
 
-def worker(name: str, warm: bool, cache: str, profile: bool, pipe: Any) -> None:
-    os.environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "JAX_COMPILATION_CACHE_DIR": cache}
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+def worker(name: str, first_call: str | None, cache: str, arguments: argparse.Namespace, pipe: Any) -> None:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+    if first_call:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
     try:
         bench = Bench((WORKS | CPU_WORKS)[name])
+        if arguments.compile_together and not first_call:
+            # XLA picks its convolutions by timing them, so a program made of those needs the device to itself.
+            ahead = [variant for variant, options in bench.work.variants.items() if "implementation" not in options]
+            bench.programs = {variant: bench.compile(variant) for variant in ahead}
         pipe.send("ready")
         pipe.recv()
-        if warm:
-            pipe.send([{"work": f"{name} warm cache", **bench.jaxvae({}, first_only=True)[0]}])
+        if first_call:
+            pipe.send([{"work": f"{name} {first_call}", "first_call": bench.first_call()}])
         else:
-            pipe.send(measure(name, bench, profile))
+            pipe.send(measure(name, bench, arguments.profile))
     except Exception:
         pipe.send([{"work": name, "failure": traceback.format_exc()[-600:]}])
     os._exit(0)
+
+
+def receive(pipe: Any, name: str) -> Any:
+    try:
+        return pipe.recv()
+    except EOFError:
+        return [{"work": name, "failure": "Its process died.\n"}]
 
 
 COLUMNS = {
@@ -177,27 +212,29 @@ def main() -> None:
     parser.add_argument("works", nargs="*", help=f"of {', '.join(WORKS | CPU_WORKS)}; by default all the GPU's")
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument("--profile", action="store_true", help="list the kernels that take the time")
+    parser.add_argument("--compile-together", action="store_true", help="saves time on many cores; fewer first calls")
     arguments = parser.parse_args()
     names = arguments.works or list(WORKS)
     if unknown := set(names) - set(WORKS | CPU_WORKS):
         parser.error(f"unknown works {sorted(unknown)}; choose from {list(WORKS | CPU_WORKS)}")
-    turns = [(name, warm) for name in names for warm in ([False, True] if name == "wan2.1-480p" else [False])]
+    first_calls = {"wan2.1-480p": ("cold", "warm cache")}
+    turns = [(name, first_call) for name in names for first_call in (None, *first_calls.get(name, ()))]
 
     context, rows = multiprocessing.get_context("spawn"), []
     with tempfile.TemporaryDirectory() as cache:
         workers = []
-        for name, warm in turns:
+        for name, first_call in turns:
             ours, theirs = context.Pipe()
-            options = (name, warm, f"{cache}/{name}", arguments.profile, theirs)
-            workers.append((context.Process(target=worker, args=options, daemon=True), ours))
+            options = (name, first_call, cache, arguments, theirs)
+            workers.append((context.Process(target=worker, args=options, name=name, daemon=True), ours))
             workers[-1][0].start()
             theirs.close()
-        greetings = [pipe.recv() for _, pipe in workers]
+        greetings = [receive(pipe, process.name) for process, pipe in workers]
         print(" " * 24, *(f" {name}" for name in COLUMNS))
         for (process, pipe), message in zip(workers, greetings, strict=True):
             if message == "ready":
                 pipe.send("go")
-                message = pipe.recv()
+                message = receive(pipe, process.name)
             process.join()
             for row in message:
                 show(row)

@@ -37,7 +37,7 @@ WORKS = {
     "qwen-image": Work("qwen-image", "decode", (1, 1328, 1328)),
     "flux.1": Work("flux.1", "decode", (1024, 1024)),
     "hunyuan-video": Work("hunyuan-video", "decode", (17, 480, 832)),
-    "hunyuan-video-large": Work("hunyuan-video", "decode", (97, 480, 832), compare=False),
+    "hunyuan-video-large": Work("hunyuan-video", "decode", (153, 480, 832), compare=False),
 }
 
 CPU_WORKS = {"wan2.1-cpu": Work("wan2.1", "decode", (17, 96, 128), dtype="float32")}

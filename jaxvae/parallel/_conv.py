@@ -138,9 +138,8 @@ class _Exchange:
         normed = activate(self.problem, x, gain)
         next_history = self.remember(normed, history)
         before, body, after = window_parts(normed, line(TIME), self.time, history)
-        body = join(TIME, body, after)
+        body = join(TIME, body, after) if self.columns is None else _widened(body, after, self.columns)
         if self.columns is not None:
-            body = whole_window(body, line(WIDTH), self.columns)
             before = None if before is None else whole_window(before, line(WIDTH), self.columns)
         if self.rows is not None and self.rows.body is not None:
             body = whole_window(body, line(HEIGHT), self.rows)
@@ -156,3 +155,21 @@ class _Exchange:
 
         above, below = (None, None) if self.rows is None else (halo(self.rows.before), halo(self.rows.after))
         return Operands(body, before, above, below), next_history
+
+
+def _widened(body: jax.Array, after: jax.Array | None, columns: WindowPlan) -> jax.Array:
+    """`[body, after]` along time with its column halos, in one copy: XLA pads much faster than it concatenates."""
+    if columns.body is not None:
+        return whole_window(join(TIME, body, after), line(WIDTH), columns)
+    frames, width, margin = body.shape[TIME], body.shape[WIDTH], len(columns.before[0])
+    parts = [body] if after is None else [body, after]
+    left, right = (
+        fetch_together(parts, line(WIDTH), rows, lambda *edges: join(TIME, *edges))
+        for rows in (columns.before, columns.after)
+    )
+    extra = 0 if after is None else after.shape[TIME]
+    y = jnp.pad(body, ((0, 0), (0, extra), (0, 0), (margin, len(columns.after[0])), (0, 0)))
+    for part, frame, column in (after, frames, margin), (left, 0, 0), (right, 0, margin + width):
+        if part is not None:
+            y = jax.lax.dynamic_update_slice(y, part, (0, frame, 0, column, 0))
+    return y

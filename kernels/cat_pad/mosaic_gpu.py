@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -17,8 +18,10 @@ def cat_pad(x: jax.Array, cache: jax.Array | None, padding: Padding) -> jax.Arra
     out = padded_type(x, padding)
     batch, frames, height, width, channels = out.shape
     (front, _), (top, _), (left, _) = padding
-    depth = min(channels, 256)
-    strips = pl.cdiv(width, min(_TILE_BYTES // (depth * x.dtype.itemsize) // 8 * 8, 256))
+    # Mosaic does not clip a store that is contiguous in memory. So the last strip of a row moves back to end with it,
+    # and where even one strip is too wide, the tile gets a depth that makes it not contiguous.
+    depth = min(channels, 256) if width >= 8 else 16 if channels == 8 else 8
+    strips = pl.cdiv(width, min(_TILE_BYTES // (depth * x.dtype.itemsize) // 8 * 8, 256, max(width // 8 * 8, 8)))
     columns = 8 * pl.cdiv(width, 8 * strips)
     grid = (batch, frames, height, strips, pl.cdiv(channels, depth))
 
@@ -29,12 +32,17 @@ def cat_pad(x: jax.Array, cache: jax.Array | None, padding: Padding) -> jax.Arra
         for count in reversed(grid):
             index, place = lax.div(index, count), [lax.rem(index, count), *place]
         sample, frame, row, column, part = place[0], place[1], place[2], place[3] * columns, place[4] * depth
+        column = jnp.minimum(column, max(width - columns, 0))
 
         def box(sample: Any, frame: Any, row: Any, column: Any) -> tuple[Any, ...]:
             return sample, pl.ds(frame, 1), pl.ds(row, 1), pl.ds(column, columns), pl.ds(part, depth)
 
         def load(ref: Any, first: int) -> None:
-            plgpu.copy_gmem_to_smem(ref.at[box(sample, frame - first, row - top, column - left)], tile, loaded)
+            # Mosaic ignores the index into a dimension of size 1, so zeros are always read from beyond the last column.
+            inside = (frame >= first) & (frame < first + ref.shape[1]) & (row >= top) & (row < top + ref.shape[2])
+            source = [jnp.where(inside, index, 0) for index in (frame - first, row - top)]
+            beyond = jnp.where(inside, column - left, ref.shape[3])
+            plgpu.copy_gmem_to_smem(ref.at[box(sample, source[0], source[1], beyond)], tile, loaded)
 
         if cache is None:
             load(x_ref, front)

@@ -1,7 +1,5 @@
 """The causal cat+pad through jax-triton, for NVIDIA GPUs without a copy engine. A program writes part of one row."""
 
-from typing import Any
-
 import jax
 import jax_triton
 import triton
@@ -14,9 +12,9 @@ _BLOCK = 2048
 
 @triton.jit
 def causal_cat_pad(
-    x_ptr: Any,
-    cache_ptr: Any,
-    out_ptr: Any,
+    x_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    out_ptr: tl.tensor,
     frames: tl.constexpr,
     cached: tl.constexpr,
     height: tl.constexpr,

@@ -61,4 +61,4 @@ def run(method: Method, operands: Operands, weights: Weights, packed: Any) -> Re
 
 
 def _is_plain_jax(method: Method) -> bool:
-    return isinstance(method, Reference | xla.Direct | xla.Winograd)
+    return isinstance(method, Reference | xla.Direct | xla.Narrow | xla.Winograd)

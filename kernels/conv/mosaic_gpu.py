@@ -40,7 +40,7 @@ class Direct:
         if problem.upsample:
             job = dataclasses.replace(job, taps=(job.taps[0], 2, 2), phases=2)
         fusable = problem.next_norm is not None and job.out_channels == problem.out_channels
-        tiles, cycles = choose_tiles(job, fusable)
+        tiles, cycles = choose_tiles(job, fusable, problem.keep_raw)
         fused = fusable and tiles.channels == job.out_channels
         kernel = Kernel(
             job, tiles, _origin(problem), problem.next_norm if fused else None, problem.keep_raw or not fused
@@ -137,7 +137,7 @@ class Winograd:
 
         x, history = operands.x, operands.history
         # Pallas cannot update an array in place inside a `shard_map` that checks which axes values vary over.
-        if history is not None and history.shape[1] == 2 and mosaic_transforms.fits(x.shape) and not varying_axes(x):
+        if history is not None and history.shape[1] <= 2 and mosaic_transforms.fits(x.shape) and not varying_axes(x):
             norm = None if problem.normed else problem.norm
             mixed, history = mosaic_transforms.transform_inputs(x, history, weights.gain, weights.input_scale, m, norm)
         else:
@@ -151,10 +151,8 @@ class Winograd:
                 products, weights.output_scale, weights.bias, operands.residual, frames, m, x.dtype
             )
         else:
-            y = winograd.transform_outputs(
-                [products[:, i :: m + 2] for i in range(m + 2)], frames, weights.output_scale
-            )
-            y = finish(y, weights.bias, operands.residual, x.dtype)
+            parts = [products[:, i :: m + 2] for i in range(m + 2)]
+            y = winograd.transform_outputs(parts, frames, weights, operands.residual, x.dtype)
         return Result(y, None, history)
 
 
@@ -177,12 +175,8 @@ def _origin(problem: Problem) -> tuple[int, int]:
 def _for_kernel(job: Job, operands: Operands) -> Operands:
     """The kernel's inputs. They are copied only in the odd cases that it cannot read as they lie."""
     x, history, above, below, _ = operands
-    past = job.taps[0] - 1
-    if (0 if history is None else history.shape[1]) != past or not (job.halos or (above is None and below is None)):
-        x = join(1, history, x)
-        if not job.halos:
-            x, above, below = join(2, above, x, below), None, None
-        history, x = x[:, :past] if past else None, x[:, past:]
+    if not job.halos and (above is not None or below is not None):
+        x, history, above, below = join(2, above, join(1, history, x), below), None, None, None
     return Operands(*(_widen(video, job.in_channels) for video in (x, history, above, below)))
 
 

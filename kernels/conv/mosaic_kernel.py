@@ -53,6 +53,8 @@ class _Tile(NamedTuple):
     column: Any
     phase: tuple[Any, Any]
     block: Any
+    edges: tuple[Any, Any]
+    """Whether it touches the top, and the bottom."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,12 +164,13 @@ class Kernel:
         counts, place = self.tiles.counts(self.job), {}
         for axis in (5, 4, 3, 2, 1, 0) if self.job.banks > 1 else (5, 4, 1, 3, 2, 0):
             index, place[axis] = _divmod(index, counts[axis])
-        row = place[2] * self.tiles.rows
-        if self.job.halos:  # The last tile moves up, so that the halo below is the row after it.
-            row = jnp.minimum(row, self.job.positions[2] - self.tiles.rows)
-        return _Tile(
-            place[0], place[1], row, place[3] * self.tiles.columns, _divmod(place[4], self.job.phases), place[5]
-        )
+        row, edges = place[2] * self.tiles.rows, (place[2] == 0, place[2] == counts[2] - 1)
+        if self.job.halos:
+            # The last tile moves up, so that the halo below is the row after it. Not by `minimum`: CUDA 13.0's
+            # assembler miscompiles a 16-bit minimum whose result is then compared with the bound.
+            row -= jnp.where(edges[1], -self.job.positions[2] % self.tiles.rows, 0)
+        column, phase = place[3] * self.tiles.columns, _divmod(place[4], self.job.phases)
+        return _Tile(place[0], place[1], row, column, phase, place[5], edges)
 
     def _region(self, tile: _Tile, row: Any, rows: int, channel: Any, channels: int) -> tuple[Any, ...]:
         """Part of a tile, as an index into the output or the residual."""
@@ -191,7 +194,7 @@ class Kernel:
             slot, copy = claim(step)
             taps, part = _divmod(step, math.ceil(job.in_channels / job.depth))
             time_tap, column_tap = _divmod(taps, job.taps[2])
-            frame, past = tile.frame + time_tap, job.taps[0] - 1
+            frame, past = tile.frame + time_tap, 0 if operands.history is None else operands.history.shape[1]
             column = tile.column + self.origin[1] + tile.phase[1] + column_tap
             across = pl.ds(column, self.tiles.columns), pl.ds(part * job.depth, job.depth)
 
@@ -203,10 +206,9 @@ class Kernel:
                 if not job.halos:
                     return rows_of(source, index, tile.row + self.origin[0], 0, rows + 2)()
                 rows_of(source, index, tile.row, 1, rows)()
-                for halo, row, to in (operands.above, tile.row - 1, 0), (operands.below, tile.row + rows, rows + 1):
-                    inside = (row >= 0) & (row < job.positions[2])
-                    pl.when(inside)(rows_of(source, index, row, to, 1))
-                    pl.when(jnp.logical_not(inside))(rows_of(halo, frame, 0, to, 1))
+                for halo, edge, to in zip((operands.above, operands.below), tile.edges, (0, rows + 1), strict=True):
+                    pl.when(edge)(rows_of(halo, frame, 0, to, 1))
+                    pl.when(jnp.logical_not(edge))(rows_of(source, index, tile.row - 1 + to, to, 1))
 
             if past:
                 pl.when(frame < past)(lambda: load(operands.history, frame))

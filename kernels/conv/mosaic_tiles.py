@@ -61,12 +61,16 @@ class Tiles(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def choose_tiles(job: Job, norm_follows: bool) -> tuple[Tiles, float]:
+def choose_tiles(job: Job, norm_follows: bool, keep_raw: bool = False) -> tuple[Tiles, float]:
     """The best tiles and their estimated cycles. A following norm costs a pass unless a tile spans all channels."""
     norm_pass = 4 * math.prod(job.positions) * job.phases**2 * job.out_channels / MEMORY_BYTES_PER_CYCLE
 
     def cost(tiles: Tiles) -> float:
-        return _cycles(job, tiles) + (norm_pass if norm_follows and tiles.channels < job.out_channels else 0)
+        if norm_follows and tiles.channels < job.out_channels:
+            return _cycles(job, tiles) + norm_pass
+        # Writing two results from a nearly full register file spills; measured, smaller tiles then win.
+        crowded = norm_follows and keep_raw and tiles.rows * tiles.columns * tiles.channels > 256 * 128
+        return _cycles(job, tiles) * (1.1 if crowded else 1)
 
     best = min(_candidates(job), key=cost)
     return best, cost(best)

@@ -80,8 +80,9 @@ def transform_inputs(
     x: jax.Array, history: jax.Array, gain: jax.Array, scale: jax.Array, m: int, norm: Norm | None
 ) -> tuple[jax.Array, jax.Array]:
     """(batch, tiles * (m + 2), height, width, channels) in float16, and the next history."""
-    pixels, frames = _Pixels(x.shape[4]), x.shape[1]
-    tiles = math.ceil(frames / m)
+    pixels, remembered = _Pixels(x.shape[4]), history.shape[1]
+    lead, end = 2 - remembered, x.shape[1]  # With less than two frames of history, the first window starts in `x`.
+    tiles = math.ceil((end - lead) / m)
     history_ref = jax.new_ref(_flat(history))
 
     def winograd_inputs(x_ref: Any, gain_ref: Any, scale_ref: Any, out_ref: Any) -> None:
@@ -93,14 +94,15 @@ def transform_inputs(
             return [normalize(norm, y.astype(jnp.float32), gain, pixels.layout).astype(x.dtype) for y in raw]
 
         def one_tile(tile: Any, past: list[jax.Array]) -> list[jax.Array]:
-            window = past + read([jnp.minimum(tile * m + i, frames - 1) for i in range(m)])
+            window = past + read([jnp.minimum(lead + tile * m + i, end - 1) for i in range(m)])
             scaled = [y.astype(jnp.float32) * scale_ref[0] for y in window]
             for i, mixed in enumerate(winograd.combine(winograd.transforms(m).inputs, scaled)):
                 out_ref[pixels.index(tile * (m + 2) + i)] = mixed.astype(out_ref.dtype)
             return window[-2:]
 
-        past = lax.fori_loop(0, tiles, one_tile, [pixels.load(history_ref, i) for i in range(2)])
-        for i, frame in enumerate(read([frames - 2, frames - 1]) if frames % m else past):
+        past = [pixels.load(history_ref, i) for i in range(remembered)] + read(list(range(lead)))
+        past = lax.fori_loop(0, tiles, one_tile, past)
+        for i, frame in enumerate(read(list(range(end - remembered, end))) if (end - lead) % m else past[lead:]):
             history_ref[pixels.index(i)] = frame
 
     shape = (len(x), tiles * (m + 2), *x.shape[2:])

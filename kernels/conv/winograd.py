@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvae.kernels.conv.problem import Problem, Weights
+from jaxvae.kernels.conv.problem import Problem, Weights, finish
 
 # Interpolation points, beside infinity. These for F(4, 3) amplify rounding less than the customary ±1, ±2.
 _POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 2 / 3, -2 / 3, 1.5, -1.5)}
@@ -115,7 +115,19 @@ def transform_inputs(frames: jax.Array, m: int, scale: jax.Array, dtype: Any) ->
     return [(v * scale).astype(dtype) for v in mixed]
 
 
-def transform_outputs(products: Sequence[jax.Array], frames: int, scale: jax.Array) -> jax.Array:
-    """m + 2 arrays (batch, tiles, ...) to (batch, frames, ...), in the dtype of `scale`."""
-    y = jnp.stack(combine(transforms(len(products) - 2).outputs, [p.astype(scale.dtype) for p in products]), 2)
-    return y.reshape(y.shape[0], -1, *y.shape[3:])[:, :frames] * scale.reshape(1, 1, 1, 1, -1)
+def transform_outputs(
+    products: Sequence[jax.Array], frames: int, weights: Packed, residual: jax.Array | None, dtype: Any
+) -> jax.Array:
+    """m + 2 arrays (batch, tiles, ...) to (batch, frames, ...), with bias and residual."""
+    m, scale = len(products) - 2, weights.output_scale.reshape(1, 1, 1, 1, -1)
+    outputs = combine(transforms(m).outputs, [p.astype(scale.dtype) for p in products])
+    if residual is not None:
+        residual = jnp.pad(residual, [(0, 0), (0, -frames % m)] + [(0, 0)] * 3)
+    # Each frame is finished before they are interleaved, or XLA would write them all in float32 first.
+    skips = [None if residual is None else _every(m, residual, i) for i in range(m)]
+    y = jnp.stack([finish(y * scale, weights.bias, skip, dtype) for y, skip in zip(outputs, skips, strict=True)], 2)
+    return y.reshape(y.shape[0], -1, *y.shape[3:])[:, :frames]
+
+
+def _every(m: int, video: jax.Array, first: int) -> jax.Array:
+    return jax.lax.slice_in_dim(video, first, None, m, axis=1)

@@ -1,7 +1,7 @@
 """The convolution in XLA alone, formulated so that it stays fast inside a caller's `jit`.
 
 On a GPU, XLA runs a 3-D convolution channels-first and transposes around it, while 2-D convolutions are spared.
-So time is taken out of the convolution: by Winograd where it applies, else by stacking the taps into channels.
+So time is taken out of the convolution: by Winograd where it applies, else by moving the taps into the channels.
 """
 
 import dataclasses
@@ -35,6 +35,9 @@ def plan(problem: Problem) -> Method:
     m = winograd.frames_per_tile(problem)
     if m and min(problem.in_channels, problem.out_channels) >= _WINOGRAD_MIN_CHANNELS:
         return Winograd(problem, m)
+    narrow = problem.taps[0] > 1 and problem.taps[0] * problem.out_channels <= min(problem.in_channels // 2, 16)
+    if narrow and problem.is_dense and not problem.upsample and problem.target.platform != "tpu":
+        return Narrow(problem)
     return Direct(problem)
 
 
@@ -54,15 +57,32 @@ class Direct:
     def run(self, operands: Operands, packed: Weights) -> Result:
         problem = self.problem
         x = activate(problem, operands.x, packed.gain)
-        picture = join(2, operands.above, join(1, operands.history, x), operands.below)
-        picture = jnp.pad(picture, ((0, 0), problem.padding[0], (0, 0), (0, 0), (0, 0)))
-        y = _in_slices(problem, picture, packed.kernel, stack=self._stacks_taps)
+        y = _in_slices(problem, _picture(problem, operands, x), packed.kernel, stack=self._stacks_taps)
         y = upsampling.interleave(y) if problem.upsample else y
         return Result(finish(y, packed.bias, operands.residual, x.dtype), None, next_history(operands.history, x))
 
     @property
     def _stacks_taps(self) -> bool:
         return self.problem.target.platform != "tpu" and self.problem.groups == 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Narrow:
+    """For a last layer of a few channels: the time taps become output channels, so that each frame is read once."""
+
+    problem: Problem
+
+    def pack(self, weights: Weights) -> Weights:
+        return weights._replace(kernel=jnp.concatenate(jnp.unstack(weights.kernel), 3)[None].astype(self.problem.dtype))
+
+    def run(self, operands: Operands, packed: Weights) -> Result:
+        problem, taps = self.problem, self.problem.taps[0]
+        x = activate(problem, operands.x, packed.gain)
+        parts = _in_slices(problem, _picture(problem, operands, x), packed.kernel, stack=False)
+        parts = parts.astype(jnp.promote_types(x.dtype, jnp.float32))
+        first, *rest = (part[:, i : i + problem.positions[1]] for i, part in enumerate(jnp.split(parts, taps, 4)))
+        y = sum(rest, first)
+        return Result(finish(y, packed.bias, operands.residual, x.dtype), None, next_history(operands.history, x))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,12 +96,20 @@ class Winograd:
 
     def run(self, operands: Operands, packed: tuple[winograd.Packed, list[jax.Array]]) -> Result:
         problem, (weights, filters) = self.problem, packed
-        x = activate(problem, operands.x, weights.gain)
-        picture = join(2, operands.above, join(1, operands.history, x), operands.below)
-        inputs = winograd.transform_inputs(picture, self.m, weights.input_scale, filters[0].dtype)
+        # Without the barrier XLA computes the norm again for every product.
+        x = lax.optimization_barrier(activate(problem, operands.x, weights.gain))
+        inputs = winograd.transform_inputs(
+            _picture(problem, operands, x), self.m, weights.input_scale, filters[0].dtype
+        )
         products = [_in_slices(problem, v, u, stack=False) for v, u in zip(inputs, filters, strict=True)]
-        y = winograd.transform_outputs(products, problem.positions[1], weights.output_scale)
-        return Result(finish(y, weights.bias, operands.residual, x.dtype), None, next_history(operands.history, x))
+        y = winograd.transform_outputs(products, problem.positions[1], weights, operands.residual, x.dtype)
+        return Result(y, None, next_history(operands.history, x))
+
+
+def _picture(problem: Problem, operands: Operands, x: jax.Array) -> jax.Array:
+    """`x` with its history, its halos and the padding in time."""
+    picture = join(2, operands.above, join(1, operands.history, x), operands.below)
+    return jnp.pad(picture, ((0, 0), problem.padding[0], (0, 0), (0, 0), (0, 0)))
 
 
 def _in_slices(problem: Problem, x: jax.Array, kernel: jax.Array, *, stack: bool) -> jax.Array:

@@ -25,6 +25,14 @@ def test_direct(name, target):
     cases.check(DIRECT[name], api.choose(DIRECT[name].problem("float32", target), "xla"), "float32")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_narrow(dtype):
+    narrow = case(2, 3, 5, 7, 24, 3, residual=True, norm=NORM, halos=(1, 1), **HIGHEST)
+    method = api.choose(narrow.problem(dtype, A100))
+    assert isinstance(method, xla.Narrow)
+    cases.check(narrow, method, dtype)
+
+
 @pytest.mark.parametrize(("frames", "m"), [(2, 2), (4, 4), (7, 4)])
 def test_winograd_in_float32(frames, m):
     wide = case(2, frames, 3, 4, 64, 72, residual=True, norm=NORM, halos=(1, 1), **HIGHEST)
