@@ -50,7 +50,7 @@ def _ladder(down_block, up_block, widths):
 TINY = {
     "wan2.1": _TINY_WAN,
     "wan2.2": {**_TINY_WAN, "decoder_base_dim": 6, "dim_mult": [1, 4, 4], "temperal_downsample": [False, True]},
-    "qwen-image": {**_TINY_WAN, "temperal_downsample": [False, True], "attn_scales": [0.5]},
+    "qwen-image": {**_TINY_WAN, "temperal_downsample": [False, True]},
     "flux.1": _ladder("DownEncoderBlock2D", "UpDecoderBlock2D", [4, 8]),
     "sdxl": _ladder("DownEncoderBlock2D", "UpDecoderBlock2D", [4, 8]),
     "cogvideox": _ladder("CogVideoXDownBlock3D", "CogVideoXUpBlock3D", [4, 8, 8]),

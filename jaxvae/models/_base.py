@@ -70,7 +70,8 @@ class VAE(Sizes):
         self._build(self.config, rngs)
         stored = self.dtype if param_dtype is None else float_dtype("param_dtype", param_dtype)
         for _, parameter in nnx.to_flat_state(nnx.state(self, nnx.Param)):
-            parameter.set_value(parameter[...].astype(stored))
+            if parameter.ndim:  # LTX's one scalar multiplies angles, where half precision would triple the error.
+                parameter.set_value(parameter[...].astype(stored))
 
     def encode(self, x: Array, **options: Any) -> Posterior:
         """Pixels to a distribution over raw latents, as diffusers' `encode(x).latent_dist`."""

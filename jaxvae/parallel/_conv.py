@@ -111,6 +111,8 @@ class _Exchange:
     @property
     def in_place(self) -> bool:
         """Whether the block reaches the kernel uncopied, so that the kernel may as well apply the norm."""
+        if self.problem.minor:  # A first frame is normed here in any case, to start the history.
+            return False
         alone_in_time = len(self.time.before) == 1 and not self.time.after[0]
         return alone_in_time and self.columns is None and (self.rows is None or self.rows.body is None)
 

@@ -139,7 +139,9 @@ class Winograd:
         # Pallas cannot update an array in place inside a `shard_map` that checks which axes values vary over.
         if history is not None and history.shape[1] <= 2 and mosaic_transforms.fits(x.shape) and not varying_axes(x):
             norm = None if problem.normed else problem.norm
-            mixed, history = mosaic_transforms.transform_inputs(x, history, weights.gain, weights.input_scale, m, norm)
+            mixed, history = mosaic_transforms.transform_inputs(
+                (m, norm), x, history, weights.gain, weights.input_scale
+            )
         else:
             x = activate(problem, x, weights.gain)
             mixed, history = in_xla(join(1, history, x)), next_history(history, x)
@@ -148,7 +150,7 @@ class Winograd:
         assert products is not None
         if mosaic_transforms.fits(products.shape):
             y = mosaic_transforms.transform_outputs(
-                products, weights.output_scale, weights.bias, operands.residual, frames, m, x.dtype
+                (m, frames, x.dtype), products, weights.output_scale, weights.bias, operands.residual
             )
         else:
             parts = [products[:, i :: m + 2] for i in range(m + 2)]

@@ -20,6 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxvae.kernels._norm import Norm
+from jaxvae.kernels._store import stored
 from jaxvae.kernels.conv.mosaic_tiles import Job, Tiles
 from jaxvae.kernels.conv.problem import Operands
 
@@ -75,7 +76,7 @@ class Kernel:
         vectors = (None if v is None else v.astype(jnp.float32).reshape(-1, channels) for v in (bias, next_gain))
         return Filters(kernel.reshape(-1, *kernel.shape[4:]), identity.swapaxes(0, 1), *vectors)
 
-    @functools.partial(jax.jit, static_argnums=0)
+    @stored
     def __call__(self, operands: Operands, filters: Filters) -> tuple[jax.Array | None, jax.Array | None]:
         """(raw, activated). Halos are one row each, and channel counts are multiples of 8."""
         job, dtype = self.job, operands.x.dtype

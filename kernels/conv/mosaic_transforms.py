@@ -5,7 +5,6 @@ as a list of pixels, give each pixel to a few lanes of a warp, and keep all of a
 """
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
@@ -16,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxvae.kernels._norm import Norm
+from jaxvae.kernels._store import stored
 from jaxvae.kernels.conv import winograd
 from jaxvae.kernels.conv.mosaic_kernel import load_as, normalize
 
@@ -75,12 +75,12 @@ def fits(shape: tuple[int, ...]) -> bool:
     return whole and shape[4] // pixels.lanes <= _MAX_CHANNELS_PER_LANE
 
 
-@functools.partial(jax.jit, static_argnames=("m", "norm"))
+@stored
 def transform_inputs(
-    x: jax.Array, history: jax.Array, gain: jax.Array, scale: jax.Array, m: int, norm: Norm | None
+    settings: tuple[int, Norm | None], x: jax.Array, history: jax.Array, gain: jax.Array, scale: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """(batch, tiles * (m + 2), height, width, channels) in float16, and the next history."""
-    pixels, remembered = _Pixels(x.shape[4]), history.shape[1]
+    """For (m, norm): (batch, tiles * (m + 2), height, width, channels) in float16, and the next history."""
+    (m, norm), pixels, remembered = settings, _Pixels(x.shape[4]), history.shape[1]
     lead, end = 2 - remembered, x.shape[1]  # With less than two frames of history, the first window starts in `x`.
     tiles = math.ceil((end - lead) / m)
     history_ref = jax.new_ref(_flat(history))
@@ -110,12 +110,12 @@ def transform_inputs(
     return y, jax.freeze(history_ref).reshape(history.shape)
 
 
-@functools.partial(jax.jit, static_argnames=("frames", "m", "dtype"))
+@stored
 def transform_outputs(
-    products: jax.Array, scale: jax.Array, bias: jax.Array, residual: Any, frames: int, m: int, dtype: Any
+    settings: tuple[int, int, Any], products: jax.Array, scale: jax.Array, bias: jax.Array, residual: Any
 ) -> jax.Array:
-    """(batch, frames, height, width, channels), with bias and residual."""
-    pixels = _Pixels(products.shape[4])
+    """For (m, frames, dtype): (batch, frames, height, width, channels), with bias and residual."""
+    (m, frames, dtype), pixels = settings, _Pixels(products.shape[4])
 
     def winograd_outputs(products_ref: Any, scale_ref: Any, bias_ref: Any, *refs: Any) -> None:
         def one_tile(tile: Any, count: int = m) -> None:

@@ -110,9 +110,15 @@ class Method(Protocol):
     def run(self, operands: Operands, packed: Any) -> Result: ...
 
 
-def activate(problem: Problem, x: jax.Array, gain: jax.Array) -> jax.Array:
-    """`x` as the kernel should see it."""
-    return x if problem.norm is None or problem.normed else problem.norm(x, gain)
+def activate(problem: Problem, x: jax.Array, gain: jax.Array, *, apart: bool = False) -> jax.Array:
+    """`x` as the kernel should see it. `apart` keeps XLA from fusing the norm with its neighbours."""
+    if problem.norm is None or problem.normed:
+        return x
+    if not (apart or problem.minor):
+        return problem.norm(x, gain)
+    # For a GPU, XLA compiles a lone norm of a flat list of pixels ten times faster than one in five dimensions.
+    pixels = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]))
+    return jax.lax.optimization_barrier(problem.norm(pixels, gain)).reshape(x.shape)
 
 
 def join(axis: int, *parts: jax.Array | None) -> jax.Array:

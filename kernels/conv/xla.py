@@ -96,8 +96,7 @@ class Winograd:
 
     def run(self, operands: Operands, packed: tuple[winograd.Packed, list[jax.Array]]) -> Result:
         problem, (weights, filters) = self.problem, packed
-        # Without the barrier XLA computes the norm again for every product.
-        x = lax.optimization_barrier(activate(problem, operands.x, weights.gain))
+        x = activate(problem, operands.x, weights.gain, apart=True)  # or XLA repeats the norm for every product
         inputs = winograd.transform_inputs(
             _picture(problem, operands, x), self.m, weights.input_scale, filters[0].dtype
         )

@@ -30,7 +30,7 @@ def test_matches_the_reference(monkeypatch, name):
     expected = cases.truth(CASES[name], operands, weights)
     for module, stand_in in emulator.MODULES.items():
         monkeypatch.setattr(mosaic_kernel, module, stand_in)
-    monkeypatch.setattr(mosaic_kernel.Kernel, "__call__", mosaic_kernel.Kernel.__call__.__wrapped__)
+    monkeypatch.setattr(mosaic_kernel.Kernel, "__call__", mosaic_kernel.Kernel.__call__.__wrapped__.__wrapped__)
     monkeypatch.setattr(mosaic_transforms, "fits", lambda _: False)
     method = mosaic_gpu.Winograd.of(problem, 4) if name == "winograd" else mosaic_gpu.plan(problem)
     result = method.run(operands, jax.jit(method.pack)(weights))

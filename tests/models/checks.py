@@ -100,17 +100,14 @@ def check_gradients(model, vae, latents, **options):
 
 
 def check_bfloat16(name, latents):
-    """The error against float32 is no larger than diffusers', over several draws: one varies by a tenth."""
-    ours, theirs = [], []
-    for seed in range(8):
+    """The error against float32 is no larger than diffusers', for each of several draws of the weights."""
+    for seed in range(4):
         model = reference.torch_model(reference.config(name), seed)
         vae = jaxvae.from_torch(model, dtype="bfloat16")
         z, _ = inputs(vae, latents)
         y, truth = vae.decode(z, **timesteps(vae, len(z))), decoded(model, z)
         assert y.dtype == "bfloat16"
-        ours.append(relative_error(y, truth))
-        theirs.append(relative_error(decoded(model.bfloat16(), z), truth))
-    assert np.mean(ours) <= np.mean(theirs)
+        assert relative_error(y, truth) <= relative_error(decoded(model.bfloat16(), z), truth)
 
 
 def stream(step, x, lengths, *, opening=(), **options):

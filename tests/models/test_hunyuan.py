@@ -30,6 +30,11 @@ def test_streams_are_refused_with_the_reason():
 
 
 @pytest.mark.slow
+def test_bfloat16():
+    checks.check_bfloat16("hunyuan-video", (1, 2, 4, 6))
+
+
+@pytest.mark.slow
 def test_gradients():
     checks.check_gradients(*tiny("hunyuan-video"), (1, 3, 3, 2))
 

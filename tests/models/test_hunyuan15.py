@@ -52,6 +52,11 @@ def test_stream_needs_max_frames(max_frames):
 
 
 @pytest.mark.slow
+def test_bfloat16():
+    checks.check_bfloat16(NAME, (1, 2, 4, 6))
+
+
+@pytest.mark.slow
 def test_gradients():
     checks.check_gradients(*tiny(NAME), (1, 3, 2, 3))
 

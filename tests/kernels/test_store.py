@@ -1,0 +1,86 @@
+"""Lowered kernels that are kept beside JAX's persistent cache."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxvae.kernels import _store
+from jaxvae.kernels._dispatch import default_target
+from jaxvae.kernels.conv import api
+from tests.kernels import cases
+from tests.kernels.cases import CASES, H100, needs_mosaic_gpu, solve
+
+
+@pytest.fixture
+def cache(tmp_path):
+    before = jax.config.values["jax_compilation_cache_dir"]
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+    yield tmp_path
+    jax.config.update("jax_compilation_cache_dir", before)
+
+
+@pytest.fixture
+def traces():
+    return []
+
+
+def lowered(traces, factor=2.0, size=3):
+    """A small stand-in for a kernel, lowered as a new process would."""
+
+    def scale(factor, x, absent):
+        traces.append(factor)
+        return x * factor, absent
+
+    fn = jax.jit(lambda x: _store.stored(scale)(factor, x, None))
+    return fn.trace(np.ones(size, np.float32)).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_a_kernel_is_traced_once_for_each_setting_and_shape(cache, traces):
+    assert lowered(traces) == lowered(traces)
+    assert "5.0" in lowered(traces, factor=5.0) and "7xf32" in lowered(traces, size=7)
+    assert traces == [2.0, 5.0, 2.0]
+
+
+def test_other_source_or_another_jax_does_not_reuse_it(cache, traces, monkeypatch):
+    lowered(traces)
+    monkeypatch.setattr(_store, "_versions", lambda: ("other",))
+    lowered(traces)
+    assert len(traces) == 2
+
+
+def test_a_damaged_file_is_made_again(cache, traces):
+    program = lowered(traces)
+    (path,) = (cache / "jaxvae").iterdir()
+    path.write_bytes(path.read_bytes()[:-9])
+    assert lowered(traces) == lowered(traces) == program
+    assert len(traces) == 2
+
+
+def test_a_folder_that_cannot_be_written_only_warns(cache, traces):
+    (cache / "jaxvae").touch()
+    with pytest.warns(UserWarning, match="lowered again"):
+        assert "multiply" in lowered(traces)
+
+
+def test_nothing_is_kept_without_a_cache(cache, traces):
+    jax.config.update("jax_compilation_cache_dir", None)
+    assert lowered(traces) == lowered(traces)
+    assert len(traces) == 2
+
+
+@needs_mosaic_gpu
+def test_the_convolutions_kernels_are_kept(cache):
+    jax.clear_caches()
+    fn = solve(api.choose(CASES["winograd of two"].problem("bfloat16", H100)))
+    text = fn.trace(*CASES["winograd of two"].arrays("bfloat16")).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("mosaic_gpu_v2") == len(list((cache / "jaxvae").iterdir())) == 3
+
+
+@pytest.mark.gpu
+def test_kept_kernels_give_the_right_values(tmp_path, monkeypatch):
+    cases.skip_without_hopper()
+    monkeypatch.setattr(_store, "_folder", lambda: tmp_path)
+    for _ in range(2):
+        jax.clear_caches()
+        cases.check(CASES["winograd"], api.choose(CASES["winograd"].problem("bfloat16", default_target())), "bfloat16")
+    assert len(list(tmp_path.iterdir())) == 3
