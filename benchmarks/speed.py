@@ -148,8 +148,13 @@ def measure(name: str, bench: Bench, profile: bool) -> list[Row]:
     from tests.reference import relative_error
 
     ours = {variant: bench.jaxvae(variant, profile) for variant in bench.work.variants}
-    theirs, y, truth = bench.diffusers() if bench.work.compare else ({}, None, None)
-    rows = []
+    rows: list[Row] = []
+    theirs, y, truth = {}, None, None
+    try:
+        if bench.work.compare:
+            theirs, y, truth = bench.diffusers()
+    except RuntimeError as error:  # Such as running out of memory, which need not cost our own figures.
+        rows.append({"work": f"{name} diffusers", "failure": f"{str(error)[:200]}\n"})
     for variant, (row, result) in ours.items():
         if truth is not None and result is not None:
             row |= theirs | {"error": relative_error(result, truth), "diffusers_error": relative_error(y, truth)}
@@ -212,7 +217,11 @@ def main() -> None:
     parser.add_argument("works", nargs="*", help=f"of {', '.join(WORKS | CPU_WORKS)}; by default all the GPU's")
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument("--profile", action="store_true", help="list the kernels that take the time")
-    parser.add_argument("--compile-together", action="store_true", help="saves time on many cores; fewer first calls")
+    parser.add_argument(
+        "--compile-together",
+        action="store_true",
+        help="quicker on many cores, but the works must all fit on the device at once, with XLA's scratch memory",
+    )
     arguments = parser.parse_args()
     names = arguments.works or list(WORKS)
     if unknown := set(names) - set(WORKS | CPU_WORKS):

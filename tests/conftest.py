@@ -1,11 +1,14 @@
-"""Eight CPU devices for the meshes."""
+"""Eight CPU devices for the meshes, and a compiler that favours its own speed."""
 
 import os
 
-# Compiling is most of the suite's time, and the models are too small for LLVM's optimiser to pay.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
 import jax
+
+# Compiling is most of the suite's time, and the models are too small for LLVM's optimiser to pay.
+_FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+if jax.__version_info__ < (0, 11):
+    _FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _FLAGS)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 jax.config.update("jax_num_cpu_devices", 8)

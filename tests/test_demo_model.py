@@ -36,6 +36,12 @@ def test_every_picture_is_credited_and_has_one_use(clips):
         assert [name for name in names if f"| `{name}` | {use} |" not in readme] == []
 
 
+@pytest.mark.slow
+def test_it_reaches_25_db_on_pictures_that_it_was_not_trained_on(clips):
+    decibels = importlib.import_module("finetune").held_out_psnr(jaxvae.load("demo"))
+    assert set(decibels) == set(clips.HELD_OUT) and min(decibels.values()) >= 25
+
+
 def finetune(*arguments):
     return subprocess.run([sys.executable, EXAMPLES / "finetune.py", *arguments], capture_output=True, text=True)
 

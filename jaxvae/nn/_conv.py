@@ -128,7 +128,7 @@ class Conv(FusedLayer):
             normed=normed,
             next_norm=None if after is None else after._norm,
             keep_raw=following.needs_raw,
-            precision=self.precision or jax.config.jax_default_matmul_precision,
+            precision=self.precision or jax.default_matmul_precision.value,
         )
         return Signal(raw, activated), state
 

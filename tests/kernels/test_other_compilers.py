@@ -48,10 +48,10 @@ def test_winograd_transforms_interpreted(interpreted, frames):
     x, history, residual = random(1, frames, 2, 4, 64), random(1, 2, 2, 4, 64), random(1, frames, 4, 2, 64)
     gain, bias, *taps = random(5, 64).astype("float32")
     residual = residual.reshape(x.shape)
-    mixed, next_history = mosaic_transforms.transform_inputs(x, history, gain, jnp.float32(4), 4, NORM)
+    mixed, next_history = mosaic_transforms.transform_inputs((4, NORM), x, history, gain, jnp.float32(4))
     products = mixed * (winograd.transforms(4).filters @ np.stack(taps)).reshape(1, 6, 1, 1, 64)
     y = mosaic_transforms.transform_outputs(
-        products.astype("float16"), jnp.full(64, 0.25), bias, residual, frames, 4, "float16"
+        (4, frames, "float16"), products.astype("float16"), jnp.full(64, 0.25), bias, residual
     )
 
     clip = jnp.concatenate([history, NORM(x, gain)], 1)
