@@ -1,19 +1,23 @@
 """`jaxvae demo`."""
 
+import functools
 import math
+from collections.abc import Callable
 from fractions import Fraction
 from importlib import resources
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from typer import Argument, Option
 
 from jaxvae import checkpoints
 from jaxvae.cli._devices import find_devices, parse_mesh
 from jaxvae.cli._options import Json
 from jaxvae.cli._report import Fidelity, progress, report, timed
+from jaxvae.models import VAE
 from jaxvae.planning._meshes import make_mesh
 from jaxvae.video import Clip, VideoReader, video_writer
 from jaxvae.video._encode import check_holds
@@ -37,9 +41,9 @@ def demo(
     with writer as write, timed() as timing, progress("demo", 4, "pass") as bar, jax.default_device(devices[0]):
         vae, clip, results = checkpoints.load("demo"), _panning_clip(), []
         for where in (None, make_mesh(axes, devices)):
-            latents = vae.encode(clip[None] / np.float32(127.5) - 1, mesh=where).mean.block_until_ready()
+            latents = _run_once(VAE.encode, vae, clip[None] / np.float32(127.5) - 1, where).mean
             bar.update()
-            results.append(np.asarray(vae.decode(latents, mesh=where))[0])
+            results.append(np.asarray(_run_once(VAE.decode, vae, latents, where))[0])
             bar.update()
         single, sharded = (to_uint8(result, "the demo's result") for result in results)
         write(np.concatenate([clip, single, sharded], axis=2))
@@ -54,6 +58,14 @@ def demo(
         f"Time: {timing}",
     ]
     report(facts, lines, as_json=json)
+
+
+def _run_once(method: Callable[..., Any], vae: VAE, x: Any, mesh: Mesh | None) -> Any:
+    """Compiles with the least optimisation, which would cost a single small call far more than it saves."""
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+    if jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False
+    return jax.block_until_ready(jax.jit(functools.partial(method, mesh=mesh), compiler_options=options)(vae, x))
 
 
 def _panning_clip() -> np.ndarray:

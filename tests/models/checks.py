@@ -74,6 +74,7 @@ def variant(name, **fields):
 
 
 def check_published(name, latents, **options):
+    """Use at least 3 x 4 latents: below that XLA's CPU convolution takes a path that is fifty times slower."""
     model = reference.torch_model(reference.config(name, published=True))
     check_both_ways(model, jaxvae.from_torch(model), latents, **options)
 
@@ -99,10 +100,10 @@ def check_gradients(model, vae, latents, **options):
         assert np.abs(ours[name] - gradient).max() < 1e-3 * max(np.abs(gradient).max(), floor), name
 
 
-def check_bfloat16(name, latents):
+def check_bfloat16(name, latents, **fields):
     """The error against float32 is no larger than diffusers', for each of several draws of the weights."""
     for seed in range(4):
-        model = reference.torch_model(reference.config(name), seed)
+        model = reference.torch_model(reference.config(name) | fields, seed)
         vae = jaxvae.from_torch(model, dtype="bfloat16")
         z, _ = inputs(vae, latents)
         y, truth = vae.decode(z, **timesteps(vae, len(z))), decoded(model, z)

@@ -28,7 +28,7 @@ def test_gradients():
 
 @pytest.mark.slow
 def test_published_config():
-    checks.check_published("flux.1", (1, 2, 3))
+    checks.check_published("flux.1", (1, 3, 4))
 
 
 def test_bfloat16():

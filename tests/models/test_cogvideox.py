@@ -79,4 +79,4 @@ def test_bfloat16():
 
 @pytest.mark.slow
 def test_published_config():
-    checks.check_published("cogvideox", (1, 3, 2, 3))
+    checks.check_published("cogvideox", (1, 3, 3, 4))

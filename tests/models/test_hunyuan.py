@@ -41,7 +41,7 @@ def test_gradients():
 
 @pytest.mark.slow
 def test_published_config():
-    checks.check_published("hunyuan-video", (1, 2, 2, 3))
+    checks.check_published("hunyuan-video", (1, 2, 3, 4))
 
 
 @pytest.mark.slow

@@ -53,7 +53,8 @@ def test_stream_needs_max_frames(max_frames):
 
 @pytest.mark.slow
 def test_bfloat16():
-    checks.check_bfloat16(NAME, (1, 2, 4, 6))
+    # With 4 channels the error hangs on a few roundings, and can fall on either side of diffusers'.
+    checks.check_bfloat16(NAME, (1, 2, 4, 6), block_out_channels=[16, 32, 64])
 
 
 @pytest.mark.slow
@@ -64,4 +65,4 @@ def test_gradients():
 @pytest.mark.slow
 def test_published_config():
     # Re-laying a billion weights for the fast convolution would take minutes and many GiB.
-    checks.check_published(NAME, (1, 2, 1, 2), implementation="reference")
+    checks.check_published(NAME, (1, 2, 3, 4), implementation="reference")

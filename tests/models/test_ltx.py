@@ -162,4 +162,4 @@ def test_published_config(name, check):
     """The two encoders are the same network."""
     model = reference.torch_model(reference.config(name, published=True))
     # Re-laying a billion weights for the fast convolution would take minutes and many GiB.
-    check(model, jaxvae.from_torch(model), (1, 2, 2, 3), implementation="reference")
+    check(model, jaxvae.from_torch(model), (1, 2, 3, 4), implementation="reference")

@@ -46,7 +46,7 @@ def test_uneven_meshes(name, axes):
 @pytest.mark.parametrize("name", NAMES)
 def test_published_config(name):
     model = reference.torch_model(reference.config(name, published=True))
-    check_both_ways(model, jaxvae.from_torch(model), (1, 1 if name == "qwen-image" else 3, 2, 3))
+    check_both_ways(model, jaxvae.from_torch(model), (1, 1 if name == "qwen-image" else 3, 3, 4))
 
 
 def test_one_frame():
