@@ -37,6 +37,7 @@ def test_every_picture_is_credited_and_has_one_use(clips):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.xfail(strict=True, raises=AssertionError, reason="the bundled weights have only their main path trained")
 def test_it_reaches_25_db_on_pictures_that_it_was_not_trained_on(clips):
     decibels = importlib.import_module("finetune").held_out_psnr(jaxvae.load("demo"))

@@ -63,6 +63,7 @@ def test_gradients():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_published_config():
     # Re-laying a billion weights for the fast convolution would take minutes and many GiB.
     checks.check_published(NAME, (1, 2, 3, 4), implementation="reference")

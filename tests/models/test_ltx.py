@@ -157,6 +157,7 @@ def test_bfloat16(name):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize(("name", "check"), [("ltx-2", checks.check_both_ways), ("ltx-video", checks.check_decode)])
 def test_published_config(name, check):
     """The two encoders are the same network."""

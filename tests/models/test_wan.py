@@ -43,7 +43,7 @@ def test_uneven_meshes(name, axes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ["wan2.1", pytest.param("wan2.2", marks=pytest.mark.heavy), "qwen-image"])
 def test_published_config(name):
     model = reference.torch_model(reference.config(name, published=True))
     check_both_ways(model, jaxvae.from_torch(model), (1, 1 if name == "qwen-image" else 3, 3, 4))

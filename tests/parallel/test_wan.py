@@ -108,7 +108,7 @@ def autograd(direction, shape):
     [
         ("decode", (1, 3, 3, 4, 4), {"height": 4}, True),
         slow("decode", (1, 2, 3, 4, 4), None, False),
-        slow("decode", (1, 3, 3, 4, 4), {"time": 2, "width": 2}, False),
+        slow("decode", (1, 3, 3, 4, 4), {"time": 2, "width": 2}, False, marks=[pytest.mark.slow, pytest.mark.heavy]),
         slow("decode", (1, 11, 2, 2, 4), None, True),  # Two levels of checkpoints, the last not full.
         slow("encode", (1, 5, 12, 8, 3), {"height": 2}, False),
     ],
