@@ -127,7 +127,10 @@ def torch_encode(model, x):
 
 
 def torch_decode(model, z, *args):
-    y = from_torch(model.decode(to_torch(z).to(model.dtype), *args).sample)
+    return unclamped(from_torch(model.decode(to_torch(z).to(model.dtype), *args).sample))
+
+
+def unclamped(y):
     assert (np.abs(y) == 1).mean() < 0.05, "the clamp would hide errors"
     return y
 

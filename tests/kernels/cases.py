@@ -31,6 +31,8 @@ class Case:
     time_taps: int = 3
     residual: bool = False
     options: tuple = ()
+    lead: int = 0
+    """Frames that come in `x` and not as history, as when a clip's start lies in this call."""
 
     def problem(self, dtype, target):
         options = dict(self.options)
@@ -49,8 +51,8 @@ class Case:
         rows = height + 2 - sum(problem.padding[1]) - sum(problem.halos)
         columns = width + 2 - sum(problem.padding[2])
         operands = Operands(
-            draw(batch, frames, rows, columns, inputs, scale=gain if problem.normed else 1),
-            draw(batch, past, rows, columns, inputs, scale=gain / 2),
+            draw(batch, self.lead + frames, rows, columns, inputs, scale=gain if problem.normed else 1),
+            draw(batch, past - self.lead, rows, columns, inputs, scale=gain / 2),
             *(draw(batch, past + frames, count, columns, inputs, scale=gain / 2) for count in problem.halos),
             draw(batch, frames, scale * height, scale * width, outputs) if self.residual else None,
         )
@@ -63,8 +65,8 @@ class Case:
         return operands, weights
 
 
-def case(*shape, time_taps=3, residual=False, **options):
-    return Case(shape, time_taps, residual, tuple(options.items()))
+def case(*shape, time_taps=3, residual=False, lead=0, **options):
+    return Case(shape, time_taps, residual, tuple(options.items()), lead)
 
 
 NORM, VALID = Norm(), ((0, 0), (0, 0), (0, 0))

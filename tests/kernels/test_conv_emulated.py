@@ -20,6 +20,8 @@ CASES = {
     "halos": case(2, 2, 21, 20, 32, 64, residual=True, halos=(1, 1), next_norm=NORM, keep_raw=False),
     "thin halos": case(1, 2, 2, 9, 32, 32, halos=(1, 1)),
     "upsample": case(2, 2, 9, 11, 32, 64, residual=True, upsample=True, halos=(1, 1), next_norm=NORM),
+    "one frame of history": case(1, 2, 9, 11, 32, 32, lead=1, norm=NORM, halos=(1, 1)),
+    "winograd with one frame of history": case(1, 4, 9, 11, 32, 32, lead=1, norm=NORM),
     "winograd": case(2, 7, 13, 9, 32, 32, residual=True, norm=NORM, halos=(1, 1)),
 }
 
@@ -32,7 +34,7 @@ def test_matches_the_reference(monkeypatch, name):
         monkeypatch.setattr(mosaic_kernel, module, stand_in)
     monkeypatch.setattr(mosaic_kernel.Kernel, "__call__", mosaic_kernel.Kernel.__call__.__wrapped__.__wrapped__)
     monkeypatch.setattr(mosaic_transforms, "fits", lambda _: False)
-    method = mosaic_gpu.Winograd.of(problem, 4) if name == "winograd" else mosaic_gpu.plan(problem)
+    method = mosaic_gpu.Winograd.of(problem, 4) if "winograd" in name else mosaic_gpu.plan(problem)
     result = method.run(operands, jax.jit(method.pack)(weights))
     assert (result.activated is not None) == (name in ("fused", "halos", "upsample"))
     assert (result.raw is None) == (name == "halos")

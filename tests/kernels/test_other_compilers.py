@@ -40,14 +40,14 @@ def test_cat_pad_interpreted(interpreted):
     np.testing.assert_array_equal(mosaic_gpu.cat_pad(*arguments), reference.cat_pad(*arguments))
 
 
-@pytest.mark.parametrize("frames", [3, 4])
-def test_winograd_transforms_interpreted(interpreted, frames):
+@pytest.mark.parametrize(("frames", "past"), [(3, 2), (4, 2), (4, 1)])
+def test_winograd_transforms_interpreted(interpreted, frames, past):
     """With a filter per channel between them, the two transforms make a convolution along time."""
     from jaxvae.kernels.conv import mosaic_transforms
 
-    x, history, residual = random(1, frames, 2, 4, 64), random(1, 2, 2, 4, 64), random(1, frames, 4, 2, 64)
+    x, history = random(1, frames + 2 - past, 2, 4, 64), random(1, past, 2, 4, 64)
     gain, bias, *taps = random(5, 64).astype("float32")
-    residual = residual.reshape(x.shape)
+    residual = random(1, frames, 4, 2, 64).reshape(1, frames, 2, 4, 64)
     mixed, next_history = mosaic_transforms.transform_inputs((4, NORM), x, history, gain, jnp.float32(4))
     products = mixed * (winograd.transforms(4).filters @ np.stack(taps)).reshape(1, 6, 1, 1, 64)
     y = mosaic_transforms.transform_outputs(
@@ -58,7 +58,7 @@ def test_winograd_transforms_interpreted(interpreted, frames):
     assert_close(
         y, sum(tap * clip[:, i : i + frames] for i, tap in enumerate(taps)) + bias + residual, TOLERANCE["float16"]
     )
-    assert_close(next_history, clip[:, -2:], TOLERANCE["float16"])
+    assert_close(next_history, clip[:, -past:], TOLERANCE["float16"])
 
 
 @pytest.mark.slow

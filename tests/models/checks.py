@@ -42,7 +42,7 @@ def torch_encode(model, x):
 
 
 def decoded(model, z):
-    return reference.from_torch(torch_decode(model, to_torch(z)))
+    return reference.unclamped(reference.from_torch(torch_decode(model, to_torch(z))))
 
 
 def encoded(model, x):
@@ -111,11 +111,11 @@ def check_bfloat16(name, latents, **fields):
         assert relative_error(y, truth) <= relative_error(decoded(model.bfloat16(), z), truth)
 
 
-def stream(step, x, lengths, *, opening=(), **options):
+def stream(step, x, lengths, *, opening=(), closes=True, **options):
     """Each call's frames, or mean, when `x` is fed in chunks of `lengths`. The first call also gets `opening`."""
     state, results, step = None, [], functools.partial(step, **options)
     for i, (start, end) in enumerate(itertools.pairwise(np.cumsum([0, *lengths]))):
-        y, state = step(x[:, start:end], state, last=i == len(lengths) - 1, **dict(() if i else opening))
+        y, state = step(x[:, start:end], state, last=closes and i == len(lengths) - 1, **dict(() if i else opening))
         results.append(np.asarray(y.mean if isinstance(y, jaxvae.models.Posterior) else y))
     return results
 

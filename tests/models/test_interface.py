@@ -8,6 +8,7 @@ from flax import nnx
 import jaxvae
 from jaxvae.models._hoist import hoist
 from tests import reference
+from tests.models.checks import stream
 from tests.reference import assert_exact, random, tiny, torch_decode, torch_encode
 
 Z = 2 * random(2, 3, 3, 5, 4)
@@ -18,24 +19,16 @@ def vae():
     return tiny("wan2.1")[1]
 
 
-def stream(step, x, cuts, **options):
-    state, results = None, []
-    for chunk in np.split(x, cuts, 1):
-        result, state = step(chunk, state, **options)
-        results.append(result)
-    return jax.tree.map(lambda *parts: np.concatenate(parts, 1), *results)
-
-
-@pytest.mark.parametrize("cuts", [[1, 2], [1], []], ids=["1+1+1", "1+2", "3"])
-def test_decoding_a_stream(cuts):
+@pytest.mark.parametrize("lengths", [[1, 1, 1], [1, 2], [3]], ids=str)
+def test_decoding_a_stream(lengths):
     model, vae = tiny("wan2.1")
-    assert_exact(stream(vae.decode_step, Z, cuts), torch_decode(model, Z))
+    assert_exact(np.concatenate(stream(vae.decode_step, Z, lengths, closes=False), 1), torch_decode(model, Z))
 
 
 def test_encoding_a_stream():
     model, vae = tiny("wan2.2")
     x = random(2, 9, 8, 16, 3)
-    assert_exact(stream(vae.encode_step, x, [1, 5]).mean, torch_encode(model, x)[0])
+    assert_exact(np.concatenate(stream(vae.encode_step, x, [1, 4, 4], closes=False), 1), torch_encode(model, x)[0])
 
 
 def test_a_steady_stream_does_not_recompile(vae, caplog):

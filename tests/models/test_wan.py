@@ -7,19 +7,10 @@ import pytest
 import torch
 
 import jaxvae
-from tests import reference
-from tests.reference import assert_exact, mesh, random, relative_error, tiny, torch_decode, torch_encode
+from tests.models.checks import check_both_ways, check_published
+from tests.reference import assert_exact, mesh, random, relative_error, tiny, torch_decode
 
 NAMES = ["wan2.1", "wan2.2", "qwen-image"]
-
-
-def check_both_ways(model, vae, latents, **options):
-    z = 2 * random(*latents, vae.latent_channels)
-    x = random(*vae.pixel_shape(z.shape), seed=1)
-    assert_exact(vae.decode(z, **options), torch_decode(model, z))
-    posterior, (mean, logvar) = vae.encode(x, **options), torch_encode(model, x)
-    assert_exact(posterior.mean, mean)
-    assert_exact(posterior.logvar, logvar)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -45,8 +36,7 @@ def test_uneven_meshes(name, axes):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["wan2.1", pytest.param("wan2.2", marks=pytest.mark.heavy), "qwen-image"])
 def test_published_config(name):
-    model = reference.torch_model(reference.config(name, published=True))
-    check_both_ways(model, jaxvae.from_torch(model), (1, 1 if name == "qwen-image" else 3, 3, 4))
+    check_published(name, (1, 1 if name == "qwen-image" else 3, 3, 4))
 
 
 def test_one_frame():
