@@ -20,6 +20,7 @@ TRAINING = (
 HELD_OUT = ("chelsea", "coffee", "rocket")
 
 _SIDE = 512
+_CANDIDATES = 2
 _DRAWS = {"astronaut": 7, "camera": 4}  # everyday scenes count for more
 
 
@@ -50,8 +51,19 @@ def training_pictures() -> np.ndarray:
 def random_clip(key: jax.Array, pictures: jax.Array, frames: int, size: int) -> jax.Array:
     """A clip (frames, size, size, 3), made on the device from `training_pictures()`.
 
-    So few pictures hold few colours. So one picture gives the detail, a second, magnified, tints it, and the colours
-    of both are mixed at random. The camera has a random place, angle, scale, pan and zoom.
+    Much of a picture is flat and teaches little, so this is the most detailed of a few draws.
+    """
+    keys = jax.random.split(key, _CANDIDATES)
+    stills = jax.vmap(lambda key: _draw(key, pictures, 1, size)[0])(keys)
+    detail = sum(jnp.abs(jnp.diff(stills, axis=axis)).mean((1, 2, 3)) for axis in (1, 2))
+    return _draw(keys[jnp.argmax(detail)], pictures, frames, size)
+
+
+def _draw(key: jax.Array, pictures: jax.Array, frames: int, size: int) -> jax.Array:
+    """A clip from a camera with a random place, angle, scale, pan and zoom.
+
+    Ten pictures hold few colours. So one gives the detail, in colours mixed at random, and the shapes of a second,
+    magnified, decide where that is tinted.
     """
     keys = iter(jax.random.split(key, 3))
     u = jax.random.uniform(next(keys), (18,), minval=-1)
@@ -60,16 +72,18 @@ def random_clip(key: jax.Array, pictures: jax.Array, frames: int, size: int) -> 
     first, second = jax.random.choice(next(keys), draws, (2,))
 
     time, rows, columns = jnp.meshgrid(*(jnp.arange(n) - (n - 1) / 2 for n in (frames, size, size)), indexing="ij")
-    speed = 4 * jnp.sqrt(jnp.abs(u[0]))  # pixels a frame, at most
+    speed = 5 * jnp.sqrt(jnp.abs(u[0]))  # pixels a frame, at most
     rows, columns = rows + speed * u[1] * time, columns + speed * u[2] * time
     angle, scale = jnp.pi * u[3], 2 ** (0.7 * u[4] - 0.2 + 0.01 * u[5] * time)
     y = scale * (jnp.cos(angle) * rows - jnp.sin(angle) * columns)
     x = scale * (jnp.sin(angle) * rows + jnp.cos(angle) * columns)
 
     detail = _sample(pictures, first, y + _SIDE * u[6], x + _SIDE * u[7])
-    tint = _sample(pictures, second, y / 3 + _SIDE * u[8], x / 3 + _SIDE * u[9])
+    shapes = _sample(pictures, second, y / 3 + _SIDE * u[8], x / 3 + _SIDE * u[9])[..., :1]
+    middle = _sample(pictures, second, _SIDE * u[8:9], _SIDE * u[9:10])[0, 0]
     detail = jnp.where(u[10] > -0.7, detail, -detail) @ (jnp.eye(3) + 0.15 * mixes[0]) * (0.8 + 0.3 * u[11])
-    tint = tint @ mixes[1] * 0.25 * jnp.abs(u[12])
+    sharpness, colour = 2 ** (2.5 + 2.5 * u[15]), (0.4 + 0.25 * mixes[1, 0]).reshape(1, 1, 1, 3)
+    tint = jnp.tanh(sharpness * (shapes - middle)) * u[12] * colour
     offset = 0.25 * u[13] + 0.3 * jnp.abs(u[14]) * mixes[2, 0]
     return jnp.clip(detail + tint + offset.reshape(1, 1, 1, 3), -1, 1)
 

@@ -1,4 +1,4 @@
-"""The demo network, with a start and an optimiser that let it learn from scratch in about two minutes."""
+"""The demo network, with a start and an optimiser that let it learn from scratch even on a CPU."""
 
 import math
 from typing import Any
@@ -15,7 +15,11 @@ from jaxvae import nn
 CONFIG = {
     "_class_name": "AutoencoderKLWan",
     "base_dim": 16,
-    "dim_mult": (1, 2, 3, 3),
+    "dim_mult": (1, 3, 4),
+    "temperal_downsample": (True, True),
+    "patch_size": 2,  # the outer layers then see a quarter of the positions
+    "in_channels": 12,
+    "out_channels": 12,
     "num_res_blocks": 1,
     "z_dim": 16,
     "latents_mean": (0.0,) * 16,
@@ -46,20 +50,24 @@ def untrained(dtype: str, seed: int) -> jaxvae.VAE:
     return vae
 
 
-def trunk(vae: jaxvae.VAE) -> jaxvae.VAE:
-    """A copy without residual branches or attention, whose 3x3x3 kernels see one frame: cheap enough for a CPU."""
+def framewise(vae: jaxvae.VAE) -> jaxvae.VAE:
+    """A copy without attention, whose causal convolutions see only the present frame; resampling still mixes frames.
+
+    It has a third of the arithmetic, and can learn from small, short clips. The whole network cannot: it comes to rely
+    on the zeros before a clip's start, and fails from the first frame beyond the length that it was trained on.
+    """
 
     def thin(layer: Any) -> Any:
-        if isinstance(layer, nn.Residual | nn.Attention):
-            return nn.Chain(shortcut=getattr(layer, "shortcut", None))
-        if isinstance(layer, nn.Conv) and layer.kernel_size == (3, 3, 3):
-            channels = layer.in_features, layer.out_features
-            flat = nnx.eval_shape(lambda: nn.CausalConv(*channels, (1, 3, 3), rngs=nnx.Rngs(0)))
+        if isinstance(layer, nn.Attention):
+            return nn.Chain()
+        if isinstance(layer, nn.CausalConv) and layer.kernel_size[0] > 1:
+            shape = layer.in_features, layer.out_features, (1, *layer.kernel_size[1:])
+            flat = nnx.eval_shape(lambda: nn.CausalConv(*shape, rngs=nnx.Rngs(0)))
             flat.kernel, flat.bias = nnx.Param(jax.device_put(np.asarray(layer.kernel[...])[-1:])), layer.bias
             return flat
         if isinstance(layer, nnx.List):
             return nnx.List(map(thin, layer))
-        if isinstance(layer, nn.Chain | jaxvae.VAE):
+        if isinstance(layer, nnx.Module):
             for name, child in list(nnx.iter_children(layer)):
                 setattr(layer, name, thin(child))
         return layer
@@ -69,16 +77,14 @@ def trunk(vae: jaxvae.VAE) -> jaxvae.VAE:
 
 
 def graft(vae: jaxvae.VAE, trained: jaxvae.VAE) -> None:
-    """Puts a trained `trunk(vae)` back into `vae`, and shuts the branches that it lacked until they barely count."""
+    """Makes `vae` compute what a trained `framewise(vae)` does, by zeros in the weights that the copy lacked."""
     learned = dict(nnx.to_flat_state(nnx.state(trained, nnx.Param)))
     for path, parameter in nnx.to_flat_state(nnx.state(vae, nnx.Param)):
-        value = np.array(parameter[...])
-        if path in learned:
-            new = np.asarray(learned[path][...])
-            value[-len(new) :] = new
-        elif path[-2] in ("conv2", "proj"):
-            value *= 0.02
-        parameter.set_value(jax.device_put(value))
+        if path in learned or path[-2] == "proj":
+            value = np.zeros(parameter.shape, np.float32)
+            if path in learned:
+                value[-len(learned[path]) :] = learned[path][...]
+            parameter.set_value(jax.device_put(value))
 
 
 def optimizer(params: nnx.State) -> optax.GradientTransformation:

@@ -1,7 +1,7 @@
 """Fine-tunes a video VAE with optax, or trains the demo model from scratch, and reports PSNR on held-out pictures.
 
     python examples/finetune.py tuned --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers --seconds 600 --remat
-    python examples/finetune.py demo --seconds 160 --save-dtype float16
+    python examples/finetune.py fresh --seconds 300 --batch 2 --frames 9 --size 48
 
 The result is a folder in diffusers' format. To train on your own videos, replace `random_batch` in `make_step`.
 """
@@ -118,40 +118,37 @@ def parse_arguments() -> argparse.Namespace:
     add("--model", help="what jaxvae.load takes; left out, the demo network is trained from scratch")
     add("--seconds", type=float, default=160, help="wall time, with compilation; training gets at least a third")
     add("--steps", type=int, help="train for this many steps instead, which is repeatable")
-    add("--learning-rate", type=float, help="the peak; by default 2e-5, or 7e-3 from scratch")
+    add("--learning-rate", type=float, help="the peak; by default 2e-5, or 2.5e-3 from scratch")
     add("--batch", type=int, default=8, help="clips in a step")
     add("--frames", type=int, default=17, help="of a training clip")
     add("--size", type=int, default=96, help="height and width of a training clip")
     add("--dtype", choices=("float32", "bfloat16"), help="of the arithmetic; by default bfloat16 on an accelerator")
     add("--save-dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="of the saved weights")
-    add("--trunk", action="store_true", help="from scratch, train only the main path, which a CPU can afford")
     add("--remat", action="store_true", help="recompute activations, to save memory")
     add("--no-report", action="store_true", help="skip the held-out pictures")
     add("--seed", type=int, default=0)
     args = parser.parse_args()
     if args.out.exists() and (not args.out.is_dir() or any(args.out.iterdir())):
         parser.error(f"{args.out} exists and is not an empty folder; choose another name")
-    if args.trunk and args.model:
-        parser.error("--trunk is for training from scratch; drop it or --model")
     for name in ("seconds", "steps", "learning_rate", "batch", "frames", "size"):
         if (value := getattr(args, name)) is not None and not value > 0:
             parser.error(f"--{name.replace('_', '-')}={value} must be positive")
-    args.learning_rate = args.learning_rate or (2e-5 if args.model else 7e-3)
+    args.learning_rate = args.learning_rate or (2e-5 if args.model else 2.5e-3)
     args.dtype = args.dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
     return args
 
 
 def main() -> None:
     started, args = time.monotonic(), parse_arguments()
+    statistics = {}  # A fine-tuned model keeps those that its diffusion model was trained with.
     if args.model:
         vae = jaxvae.load(args.model, dtype=args.dtype, param_dtype="float32")
+        train(vae, args, started)
     else:
         vae = demo_model.untrained(args.dtype, args.seed)
-    trained = demo_model.trunk(vae) if args.trunk else vae
-    metrics, statistics = train(trained, args, started), {}
-    if args.trunk:
-        demo_model.graft(vae, trained)
-    if not args.model:  # A fine-tuned model keeps the statistics that its diffusion model was trained with.
+        part = demo_model.framewise(vae)
+        metrics = train(part, args, started)
+        demo_model.graft(vae, part)
         spread = np.sqrt(np.maximum(metrics["square"] - metrics["mean"] ** 2, 1e-6))
         for name, values in {"latents_mean": metrics["mean"], "latents_std": spread}.items():
             statistics[name] = [round(float(value), 4) for value in values]

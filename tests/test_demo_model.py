@@ -12,6 +12,7 @@ import pytest
 from flax import nnx
 
 import jaxvae
+from tests.reference import assert_exact
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 FOLDER = resources.files("jaxvae") / "data" / "demo"
@@ -37,8 +38,6 @@ def test_every_picture_is_credited_and_has_one_use(clips):
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the bundled weights have only their main path trained")
 def test_it_reaches_25_db_on_pictures_that_it_was_not_trained_on(clips):
     decibels = importlib.import_module("finetune").held_out_psnr(jaxvae.load("demo"))
     assert set(decibels) == set(clips.HELD_OUT) and min(decibels.values()) >= 25
@@ -75,13 +74,12 @@ def test_the_example_starts_from_the_bundled_architecture(clips):
 
 
 @pytest.mark.slow
-def test_a_trunk_can_be_grafted_back_after_its_buffers_were_donated(clips):
+def test_a_framewise_copy_is_grafted_back_exactly(clips):
     demo_model = importlib.import_module("demo_model")
-    vae = demo_model.untrained("float32", seed=0)
-    trunk = demo_model.trunk(vae)
-    learned = jax.tree.map(lambda p: jax.device_put(np.ones(p.shape, p.dtype)), nnx.state(trunk))
-    for p in jax.tree.leaves(trunk):
-        p.delete()
-    nnx.update(trunk, learned)
-    demo_model.graft(vae, trunk)
-    assert np.asarray(vae.decoder.conv_out.kernel[...]).mean((1, 2, 3, 4)).tolist() == [0, 0, 1]
+    vae, other = (demo_model.untrained("float32", seed) for seed in (0, 1))
+    for p in jax.tree.leaves(demo_model.framewise(vae)):
+        p.delete()  # as training does, by donating them
+    part = demo_model.framewise(other)
+    demo_model.graft(vae, part)
+    z = np.random.default_rng(0).standard_normal((1, 3, 3, 4, 16), np.float32)
+    assert_exact(vae.decode(z, chunk=2), part.decode(z, chunk=2))
