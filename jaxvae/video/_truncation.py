@@ -4,6 +4,8 @@ FFmpeg plays as much of a cut file as it can, without an error, and a header's f
 by. The lengths in bytes that containers state are dependable, so those are compared with the file's size.
 """
 
+import mmap
+import re
 import struct
 from pathlib import Path
 from typing import BinaryIO
@@ -12,10 +14,11 @@ _MP4_FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide")
 _MATROSKA = b"\x1a\x45\xdf\xa3"
 _TRANSPORT_PACKET = 188
 _GIF_TAIL = 4096
+_JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd8-\xfe]")  # all but the restart markers inside a scan
 
 
 def is_truncated(path: Path) -> bool:
-    """Whether an MP4, Matroska, AVI, WebP, MPEG-TS, GIF or PNG file ends early. Others are left to the decoder."""
+    """Whether an MP4, Matroska, AVI, WebP, MPEG-TS, GIF, PNG or JPEG file ends early. The decoder judges others."""
     size = path.stat().st_size
     with path.open("rb") as file:
         head = file.read(2 * _TRANSPORT_PACKET + 1)
@@ -30,6 +33,8 @@ def is_truncated(path: Path) -> bool:
             return size % _TRANSPORT_PACKET != 0
         if head.startswith(b"\x89PNG"):
             return _png_is_cut(file, size)
+        if head.startswith(b"\xff\xd8\xff"):
+            return _jpeg_is_cut(file)
         if head.startswith(b"GIF8"):
             file.seek(max(size - _GIF_TAIL, 0))
             return not file.read().rstrip(b"\0\r\n").endswith(b"\0;")
@@ -47,6 +52,17 @@ def _png_is_cut(file: BinaryIO, size: int) -> bool:
         if not kind.isalpha():
             break
         start += 12 + length
+    return True
+
+
+def _jpeg_is_cut(file: BinaryIO) -> bool:
+    """Walks the segments to the end of the picture or the start of another. Their lengths lead past any thumbnail."""
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        start = 2
+        while marker := _JPEG_MARKER.search(data, start):
+            if marker[0] in (b"\xff\xd8", b"\xff\xd9"):
+                return False
+            start = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
     return True
 
 

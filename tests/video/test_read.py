@@ -8,6 +8,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
+from PIL import Image, ImageOps
 
 from jaxvae.video import VideoReader, read_video, write_video
 from tests.video.clips import BARS, bar_colours, colour_bars, largest_difference, make_video, moving_pattern
@@ -60,11 +61,10 @@ def test_rotation_metadata_is_applied(tmp_path, turns, mirrored):
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_a_photo_is_turned_as_pillow_turns_it(tmp_path, orientation):
-    image, image_ops = pytest.importorskip("PIL.Image"), pytest.importorskip("PIL.ImageOps")
-    exif = image.Exif()
+    exif = Image.Exif()
     exif[0x0112] = orientation
-    image.fromarray(PATTERN[0]).save(tmp_path / "a.jpg", exif=exif, quality=98, subsampling=0)
-    expected = np.asarray(image_ops.exif_transpose(image.open(tmp_path / "a.jpg")))
+    Image.fromarray(PATTERN[0]).save(tmp_path / "a.jpg", exif=exif, quality=98, subsampling=0)
+    expected = np.asarray(ImageOps.exif_transpose(Image.open(tmp_path / "a.jpg")))
     assert largest_difference(read(tmp_path / "a.jpg")[0], expected) <= 3
 
 
@@ -172,6 +172,18 @@ def test_a_truncated_file_is_refused(tmp_path, name, options, kept):
     os.truncate(path, int(path.stat().st_size * kept))
     with pytest.raises(ValueError, match=f"{name} is (damaged or )?truncated"):
         read(path)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_is_refused_wherever_it_is_cut(tmp_path, progressive):
+    """The decoder alone takes a progressive picture's first scans for all of it, and makes up any picture's end."""
+    path, pixels = tmp_path / "a.jpg", np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)
+    Image.fromarray(pixels).save(path, progressive=progressive, comment=b"\xff\xd8 a thumbnail \xff\xd9")
+    assert len(read(path)) == 1
+    for size in range(path.stat().st_size - 1, 2, -1):
+        os.truncate(path, size)
+        with pytest.raises(ValueError, match=r"a\.jpg is truncated"):
+            read(path)
 
 
 def test_data_after_the_end_is_not_truncation(tmp_path):
