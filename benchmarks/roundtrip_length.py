@@ -1,6 +1,6 @@
 """Shows how the memory and time of `jaxvae roundtrip` follow a clip's length.
 
-    python benchmarks/roundtrip_length.py [--model demo] [--size 81x192x256] [options of jaxvae roundtrip]
+    python benchmarks/roundtrip_length.py [--model demo] [--size 241x192x256] [options of jaxvae roundtrip]
 
 Runs the command, in a process of its own each time, on a clip and on one ten times as long. A third clip, just long
 enough to need every compiled program, measures the fixed cost of starting, loading and tracing. JAX's persistent cache
@@ -54,7 +54,7 @@ def measure(folder: Path, size: tuple[int, int, int], options: list[str]) -> dic
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="demo")
-    parser.add_argument("--size", default="81x192x256", help="FRAMESxHEIGHTxWIDTH of the shorter clip")
+    parser.add_argument("--size", default="241x192x256", help="FRAMESxHEIGHTxWIDTH of the shorter clip")
     arguments, options = parser.parse_known_args()
     frames, height, width = map(int, arguments.size.split("x"))
     with tempfile.TemporaryDirectory() as folder:
