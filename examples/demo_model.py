@@ -53,7 +53,7 @@ def untrained(dtype: str, seed: int) -> jaxvae.VAE:
 def framewise(vae: jaxvae.VAE) -> jaxvae.VAE:
     """A copy without attention, whose causal convolutions see only the present frame; resampling still mixes frames.
 
-    It has a third of the arithmetic, and can learn from small, short clips. The whole network cannot: it comes to rely
+    It has far less arithmetic, and can learn from small, short clips. The whole network cannot: it comes to rely
     on the zeros before a clip's start, and fails from the first frame beyond the length that it was trained on.
     """
 
