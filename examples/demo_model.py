@@ -72,19 +72,20 @@ def framewise(vae: jaxvae.VAE) -> jaxvae.VAE:
                 setattr(layer, name, thin(child))
         return layer
 
-    # Training donates its buffers, so the copy must share none with `vae`.
-    return thin(nnx.clone(jax.tree.map(lambda p: jax.device_put(np.array(p)), vae)))
+    # The copy shares buffers with `vae`, and training donates them; `graft` replaces each without reading it.
+    return thin(nnx.clone(vae))
 
 
 def graft(vae: jaxvae.VAE, trained: jaxvae.VAE) -> None:
     """Makes `vae` compute what a trained `framewise(vae)` does, by zeros in the weights that the copy lacked."""
     learned = dict(nnx.to_flat_state(nnx.state(trained, nnx.Param)))
     for path, parameter in nnx.to_flat_state(nnx.state(vae, nnx.Param)):
-        if path in learned or path[-2] == "proj":
-            value = np.zeros(parameter.shape, np.float32)
-            if path in learned:
-                value[-len(learned[path]) :] = learned[path][...]
-            parameter.set_value(jax.device_put(value))
+        value = np.zeros(parameter.shape, np.float32)
+        if path in learned:
+            value[-len(learned[path]) :] = learned[path][...]
+        elif path[-2] != "proj":  # Attention is shut at its last layer only, so that it can learn later.
+            continue
+        parameter.set_value(jax.device_put(value))
 
 
 def optimizer(params: nnx.State) -> optax.GradientTransformation:
