@@ -26,8 +26,6 @@ def choose(problem: Problem, implementation: str | None = None) -> Method:
         require_mosaic_gpu(problem.target)
         if not problem.is_half:
             raise Declined(f"multiplies bfloat16 or float16, not {problem.dtype}")
-        if problem.minor and implementation is None:
-            raise Declined("would take longer to compile than it could save")
         if not problem.is_dense or problem.taps[1:] != (3, 3) or problem.padding[0] != (0, 0):
             return xla.plan(problem)
         from jaxvae.kernels.conv import mosaic_gpu  # Pallas takes a while to import.

@@ -7,14 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxvae.kernels._autodiff import varying_axes
-from jaxvae.kernels.conv import mosaic_transforms, upsampling, winograd
+from jaxvae.kernels._autodiff import can_update_in_place
+from jaxvae.kernels.conv import mosaic_transforms, mosaic_winograd, upsampling, winograd
 from jaxvae.kernels.conv.mosaic_kernel import Filters, Kernel
 from jaxvae.kernels.conv.mosaic_tiles import MEMORY_BYTES_PER_CYCLE, Job, choose_tiles
 from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights, activate, finish, join, next_history
-
-_MIN_ROWS_FOR_HALOS = 4
-"""The flattest tile. A thinner block is copied together with its halos."""
 
 
 def plan(problem: Problem) -> Method:
@@ -22,7 +19,9 @@ def plan(problem: Problem) -> Method:
         return Narrow.of(problem)
     candidates: list[Direct | Winograd] = [Direct.of(problem)]
     if (m := winograd.frames_per_tile(problem)) and problem.in_channels % 32 == problem.out_channels % 32 == 0:
-        candidates.append(Winograd.of(problem, m))
+        candidates.append(Winograd.of(problem, m, combines=False))
+        if problem.positions[1] % m == 0:
+            candidates.append(Winograd.of(problem, m, combines=True))
     return min(candidates, key=lambda method: method.cycles)
 
 
@@ -39,7 +38,7 @@ class Direct:
         job = _job(problem)
         if problem.upsample:
             job = dataclasses.replace(job, taps=(job.taps[0], 2, 2), phases=2)
-        fusable = problem.next_norm is not None and job.out_channels == problem.out_channels
+        fusable = problem.next_norm is not None and job.out_channels == problem.out_channels and not problem.minor
         tiles, cycles = choose_tiles(job, fusable, problem.keep_raw)
         fused = fusable and tiles.channels == job.out_channels
         kernel = Kernel(
@@ -63,8 +62,9 @@ class Direct:
         job, (filters, gain) = self.kernel.job, packed
         x = activate(self.problem, operands.x, gain)
         inputs = _for_kernel(job, operands._replace(x=x))
-        raw, activated = self.kernel(inputs._replace(residual=_widen(operands.residual, job.out_channels)), filters)
-        raw = None if raw is None else raw[..., : self.problem.out_channels]
+        residual, late = (None, operands.residual) if self.problem.minor else (operands.residual, None)
+        raw, activated = self.kernel(inputs._replace(residual=_widen(residual, job.out_channels)), filters)
+        raw = None if raw is None else finish(raw[..., : self.problem.out_channels], None, late, x.dtype)
         return Result(raw, activated, next_history(operands.history, x))
 
 
@@ -103,29 +103,30 @@ class Narrow:
 
 @dataclasses.dataclass(frozen=True)
 class Winograd:
-    """A pass that norms and transforms, one launch for all the products, and a pass that finishes."""
+    """A pass that norms and transforms, and one launch for all the products, which it or a last pass combines."""
 
     problem: Problem
     m: int
-    kernel: Kernel
+    kernel: Kernel | mosaic_winograd.Kernel
     cycles: float
 
     @classmethod
-    def of(cls, problem: Problem, m: int) -> "Winograd":
+    def of(cls, problem: Problem, m: int, *, combines: bool) -> "Winograd":
         batch, frames, height, width = problem.positions
         products = math.ceil(frames / m) * (m + 2)
         job = dataclasses.replace(
-            _job(problem), positions=(batch, products, height, width), taps=(1, 3, 3), banks=m + 2
+            _job(problem), positions=(batch, products, height, width), taps=(1, 3, 3), banks=m + 2, combines=combines
         )
         tiles, cycles = choose_tiles(job, False)
-        cycles += _pass_cycles(problem, frames + 4 + products, products + 1.5 * frames)
-        return cls(problem, m, Kernel(job, tiles, _origin(problem)), cycles)
+        cycles += _pass_cycles(problem, frames + 4 + products, 0 if combines else products + 1.5 * frames)
+        return cls(problem, m, (mosaic_winograd.Kernel if combines else Kernel)(job, tiles, _origin(problem)), cycles)
 
-    def pack(self, weights: Weights) -> tuple[Filters, winograd.Packed]:
-        packed = winograd.pack(self.problem, self.m, weights)
-        return self.kernel.pack(packed.filters[:, None]), packed._replace(filters=None)
+    def pack(self, weights: Weights) -> tuple[Any, winograd.Packed]:
+        packed, kernel = winograd.pack(self.problem, self.m, weights), self.kernel
+        filters = kernel.pack(packed.filters[:, None]) if isinstance(kernel, Kernel) else kernel.pack(packed)
+        return filters, packed._replace(filters=None)
 
-    def run(self, operands: Operands, packed: tuple[Filters, winograd.Packed]) -> Result:
+    def run(self, operands: Operands, packed: tuple[Any, winograd.Packed]) -> Result:
         problem, m, (filters, weights) = self.problem, self.m, packed
         frames = problem.positions[1]
 
@@ -136,8 +137,7 @@ class Winograd:
             return mixed.reshape(len(video), -1, *video.shape[2:])
 
         x, history = operands.x, operands.history
-        # Pallas cannot update an array in place inside a `shard_map` that checks which axes values vary over.
-        if history is not None and history.shape[1] <= 2 and mosaic_transforms.fits(x.shape) and not varying_axes(x):
+        if history is not None and history.shape[1] <= 2 and mosaic_transforms.fits(x.shape) and can_update_in_place(x):
             norm = None if problem.normed else problem.norm
             mixed, history = mosaic_transforms.transform_inputs(
                 (m, norm), x, history, weights.gain, weights.input_scale
@@ -145,8 +145,10 @@ class Winograd:
         else:
             x = activate(problem, x, weights.gain)
             mixed, history = in_xla(join(1, history, x)), next_history(history, x)
-        inputs = Operands(mixed, None, in_xla(operands.above), in_xla(operands.below))
-        products, _ = self.kernel(_for_kernel(self.kernel.job, inputs), filters)
+        inputs = _for_kernel(self.kernel.job, Operands(mixed, None, in_xla(operands.above), in_xla(operands.below)))
+        if not isinstance(self.kernel, Kernel):
+            return Result(self.kernel(inputs._replace(residual=operands.residual), filters, x.dtype), None, history)
+        products, _ = self.kernel(inputs, filters)
         assert products is not None
         if mosaic_transforms.fits(products.shape):
             y = mosaic_transforms.transform_outputs(
@@ -166,7 +168,7 @@ def _job(problem: Problem) -> Job:
         in_channels=problem.in_channels + -problem.in_channels % 8,
         out_channels=16 if n <= 16 else n + -n % 32,
         cores=problem.target.cores,
-        halos=problem.halos == (1, 1) and problem.positions[2] >= _MIN_ROWS_FOR_HALOS,
+        halos=problem.halos == (1, 1),
     )
 
 

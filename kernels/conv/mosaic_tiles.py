@@ -13,6 +13,7 @@ _SHARED_MEMORY = 227 * 1024 - 3 * 1024  # less barriers, alignment and the compi
 _ACCUMULATOR_REGISTERS = 192  # of the 232 that each thread of the two multiplying warpgroups gets
 MEMORY_BYTES_PER_CYCLE = 1700
 """Of the whole card, at the clock that it holds under load."""
+PAIR = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,35 +30,49 @@ class Job:
     """Per side: 2 for folded upsampling, whose four kernels write interleaved outputs."""
     banks: int = 1
     """Frame t uses the filters of bank t % banks: Winograd's products in one launch."""
+    combines: bool = False
+    """One tile takes all the banks, and combines their products into frames."""
     halos: bool = False
 
     @property
     def depth(self) -> int:
-        """Input channels per pipeline step. Its bytes are the width of the swizzle."""
+        """Input channels per load. Its bytes are the width of the swizzle."""
         return 16 if self.in_channels <= 16 else 32
 
     @property
-    def steps(self) -> int:
-        """Per tile: one for each time tap, column tap and slice of channels. The row taps share a load."""
-        return self.taps[0] * self.taps[2] * math.ceil(self.in_channels / self.depth)
+    def patches(self) -> int:
+        """Per convolution of a tile: one for each time tap and slice of channels."""
+        return self.taps[0] * math.ceil(self.in_channels / self.depth)
+
+    @property
+    def convolutions(self) -> int:
+        """Per tile."""
+        return self.banks if self.combines else 1
 
 
 class Tiles(NamedTuple):
     rows: int
     columns: int
     channels: int
-    stages: int
+    patch_slots: int = 0
+    filter_slots: int = 0
+    pair: int = 1
 
     @property
     def store_channels(self) -> int:
         """Channels that go out through shared memory at a time."""
         return next(n for n in (96, 64, 32, 16) if self.channels % n == 0)
 
+    def patch(self, job: Job) -> tuple[int, int]:
+        """Rows and columns of the tile with its border. The copy engine needs each row to start on 128 bytes."""
+        columns = self.columns + job.taps[2] - 1
+        return self.rows + 2, columns + -columns % (64 // job.depth)
+
     def counts(self, job: Job) -> tuple[int, ...]:
-        """Tiles along batch, time, height, width, phase and channels."""
+        """Tiles along batch, time, the picture, phase and channels."""
         batch, frames, height, width = job.positions
-        across = math.ceil(height / self.rows), math.ceil(width / self.columns)
-        return batch, frames, *across, job.phases**2, job.out_channels // self.channels
+        area = math.ceil(math.ceil(height / self.rows) * math.ceil(width / self.columns) / self.pair)
+        return batch, frames // job.convolutions, area, job.phases**2, job.out_channels // self.channels
 
 
 @functools.lru_cache(maxsize=1024)
@@ -79,26 +94,33 @@ def choose_tiles(job: Job, norm_follows: bool, keep_raw: bool = False) -> tuple[
 def _candidates(job: Job) -> Iterator[Tiles]:
     for channels in (16,) if job.out_channels == 16 else range(32, 257, 32):
         for pixels in (512, 384, 256, 128):
-            if job.out_channels % channels or pixels * channels > 256 * _ACCUMULATOR_REGISTERS:
+            sums = pixels * channels * (2 if job.combines else 1)
+            if job.out_channels % channels or sums > 256 * _ACCUMULATOR_REGISTERS:
                 continue
-            for columns in (16, 8, 32):
-                tiles = Tiles(pixels // columns, columns, channels, 0)
-                staging = 4 * 64 * tiles.store_channels * 2
-                stages = min((_SHARED_MEMORY - staging) // _stage_bytes(job, tiles), 6)
-                if stages >= 3 and not (job.halos and tiles.rows > job.positions[2]):
-                    yield tiles._replace(stages=stages)
+            for columns in (16, 8):
+                tiles = Tiles(pixels // columns, columns, channels, pair=PAIR)
+                patch, filters = _load_bytes(job, tiles)
+                room = _SHARED_MEMORY - 2 * (sums if job.combines else 4 * 64 * tiles.store_channels)
+                # As many patches as the filters in flight belong to, and the one that is being read.
+                for filter_slots in range(6, 2, -1):
+                    patch_slots = min((room - filter_slots * filters) // patch, 1 + math.ceil(filter_slots / job.taps[2]))
+                    if patch_slots >= max(2, filter_slots / (job.taps[2] + 1) + 0.5):
+                        yield tiles._replace(patch_slots=patch_slots, filter_slots=filter_slots)
+                        break
 
 
-def _stage_bytes(job: Job, tiles: Tiles) -> int:
-    return ((tiles.rows + 2) * tiles.columns + job.taps[1] * tiles.channels) * job.depth * 2
+def _load_bytes(job: Job, tiles: Tiles) -> tuple[int, int]:
+    """Of a patch, and of one column of filters."""
+    return math.prod(tiles.patch(job)) * job.depth * 2, job.taps[1] * tiles.channels * job.depth * 2
 
 
 def _cycles(job: Job, tiles: Tiles) -> float:
     pixels, n = tiles.rows * tiles.columns, tiles.channels
     # One 64 x n x 16 instruction takes n / 2 cycles, unless reading its operands from shared memory takes longer.
-    multiply = job.taps[1] * pixels // 64 * job.depth // 16 * max(n / 2, 22 + n / 4)
-    load = _stage_bytes(job, tiles) / _L2_BYTES_PER_CYCLE
+    multiply = job.taps[1] * job.taps[2] * pixels // 64 * job.depth // 16 * max(n / 2, 22 + n / 4)
+    patch, filters = _load_bytes(job, tiles)
+    load = (patch + job.taps[2] * filters / tiles.pair) / _L2_BYTES_PER_CYCLE
     # The card runs at its power limit, so loads cost time even when they hide behind the arithmetic.
-    step = max(multiply, load) + 0.1 * load
-    tile = job.steps * step + pixels * n / 256 * _EPILOGUE_CYCLES_PER_REGISTER + 500
-    return math.ceil(math.prod(tiles.counts(job)) / job.cores) * tile
+    convolution = job.patches * (max(multiply, load) + 0.1 * load) + pixels * n / 256 * _EPILOGUE_CYCLES_PER_REGISTER
+    tile = job.convolutions * (convolution + 500)
+    return math.ceil(math.prod(tiles.counts(job)) * tiles.pair / job.cores) * tile

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxvae.kernels._norm import Norm
 from jaxvae.kernels._store import stored
 from jaxvae.kernels.conv import winograd
-from jaxvae.kernels.conv.mosaic_kernel import load_as, normalize
+from jaxvae.kernels.conv.mosaic_registers import load_as, normalize, per_channel
 
 _VECTOR = 4
 _MAX_CHANNELS_PER_LANE = 40
@@ -51,8 +51,7 @@ class _Pixels:
         return load_as(self.layout, ref.at[self.index(frame)])
 
     def per_channel(self, ref: Any) -> jax.Array:
-        vector = load_as(self.layout.reduce(0), ref)
-        return plgpu.layout_cast(lax.broadcast_in_dim(vector, (self.count, self.channels), [1]), self.layout)
+        return per_channel(self.layout, ref, (self.count, self.channels))
 
     def launch(self, body: Any, shape: tuple[int, ...], dtype: Any, *operands: Any) -> jax.Array:
         # A thread writes only elements that no other thread touches, so it needs no barriers.

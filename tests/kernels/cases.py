@@ -73,7 +73,7 @@ NORM, VALID = Norm(), ((0, 0), (0, 0), (0, 0))
 
 CASES = {
     "ragged": case(2, 3, 45, 77, 96, 96),
-    "fused": case(1, 4, 150, 200, 96, 96, residual=True, norm=NORM, normed=True, next_norm=NORM),
+    "fused": case(1, 4, 150, 200, 96, 96, residual=True, next_norm=NORM),
     "activated only": case(1, 1, 170, 200, 32, 192, next_norm=Norm(epsilon=1e-3, silu=False), keep_raw=False),
     "first frame": case(2, 1, 9, 11, 64, 160, time_taps=1, residual=True, norm=NORM),
     "odd channels": case(1, 2, 5, 7, 3, 10, residual=True, next_norm=NORM),
@@ -87,6 +87,9 @@ CASES = {
     "winograd of two": case(2, 2, 44, 40, 512, 512, norm=NORM, normed=True),
     "winograd with halos": case(1, 7, 45, 64, 320, 320, residual=True, norm=NORM, halos=(1, 1)),
     "winograd at an odd size": case(1, 4, 45, 51, 384, 384, residual=True, norm=NORM),
+    "winograd combined": case(2, 8, 150, 200, 96, 96, norm=NORM),
+    "winograd combined with halos": case(1, 4, 90, 168, 192, 192, residual=True, norm=NORM, halos=(1, 1)),
+    "winograd combined of two": case(1, 2, 60, 104, 384, 384, residual=True, norm=NORM, lead=1),
 }
 
 

@@ -1,4 +1,4 @@
-"""Runs the Hopper convolution's own source on NumPy, since JAX's interpreter cannot.
+"""Runs the Hopper convolutions' own source on NumPy, since JAX's interpreter cannot.
 
 Warpgroups are threads. Loads land at once, while products and stores read their buffers as late as the kernel's waits
 allow, so a buffer that is reused too early gives wrong values. This checks addresses, counts and synchronisation; it
@@ -6,6 +6,7 @@ knows nothing of layouts, swizzles or the compiler.
 """
 
 import concurrent.futures
+import inspect
 import math
 import threading
 import types
@@ -13,23 +14,22 @@ import types
 import jax
 import numpy as np
 
+from jaxvae.kernels.conv import mosaic_kernel, mosaic_pipeline, mosaic_registers, mosaic_transforms, mosaic_winograd
+
 _thread = threading.local()
 
 
 class Ref:
     """A box in an array, which may reach outside it."""
 
-    def __init__(self, array, box=None, transposed=False):
-        self.array, self.transposed, self.dtype = array, transposed, array.dtype
+    def __init__(self, array, box=None):
+        self.array, self.dtype = array, array.dtype
         self.box = box or [range(size) for size in array.shape]
         self.shape = tuple(len(side) for side in self.box if isinstance(side, range))
 
     @property
     def at(self):
         return _Indexer(self)
-
-    def transpose(self, _):
-        return Ref(self.array, self.box, transposed=True)
 
     def _overlap(self):
         """The part that lies inside, as indices into the array and into the box."""
@@ -48,12 +48,15 @@ class Ref:
     def read(self):
         value, (in_array, in_box) = np.zeros(self.shape, self.dtype), self._overlap()
         value[in_box] = self.array[in_array]
-        return value.T if self.transposed else value
+        return value
 
     def write(self, value):
         assert value.shape == self.shape
         in_array, in_box = self._overlap()
         self.array[in_array] = np.asarray(value)[in_box]
+
+    def __getitem__(self, index):
+        return self.at[index].read()
 
     def __setitem__(self, index, value):
         self.at[index].write(value)
@@ -97,27 +100,32 @@ def _drain(queue, keep):
             action()
 
 
-def _load(source, target, barrier):
+def _load(source, target, barrier, **_):
     target.write(source.read())
     barrier.arrive()
 
 
-def _wgmma(sums, a, b):
-    _thread.products.append([lambda: np.add(sums, a.read().astype("f4") @ b.read().astype("f4"), out=sums)])
+def _add_product(sums, window, filters):
+    def multiply():
+        pixels = window.read().astype("f4").reshape(len(sums), -1)
+        np.add(sums, pixels @ filters.read().astype("f4").T, out=sums)
+
+    _thread.products.append([multiply])
+    return sums
+
+
+def _end_products(sums):
+    _drain(_thread.products, 0)
+    return sums
+
+
+def _store(source, target, reduction_op=None, **_):
+    _thread.uncommitted.append(lambda: target.write(source.read() + (target.read() if reduction_op == "add" else 0)))
 
 
 def _commit_stores():
     _thread.stores.append(_thread.uncommitted)
     _thread.uncommitted = []
-
-
-def _run_state(body):
-    def run(start):
-        body(sums := np.array(start))
-        _drain(_thread.products, 0)
-        return sums
-
-    return run
 
 
 def _fori_loop(start, stop, body, carry):
@@ -157,23 +165,31 @@ def _ignored(*_, **__):
 
 _Names = types.SimpleNamespace
 
-MODULES = {
+_MODULES = {
     "lax": _Names(
         axis_index=lambda name: _thread.axes[name],
         div=lambda a, b: int(a) // b,
         rem=lambda a, b: int(a) % b,
         fori_loop=_fori_loop,
         broadcast_in_dim=jax.lax.broadcast_in_dim,
+        bitcast_convert_type=lambda x, dtype: np.asarray(x).view(dtype),
+        empty=lambda shape, dtype: np.full(shape, np.nan, dtype),
     ),
+    "jax": _Names(
+        ShapeDtypeStruct=jax.ShapeDtypeStruct,
+        Array=jax.Array,
+        freeze=lambda ref: ref.array,
+        new_ref=lambda x: Ref(np.array(x)),
+        tree=jax.tree,
+    ),
+    "wgmma": _Names(WINDOW=8, add_product=_add_product, begin=np.array, end=_end_products, pin=lambda x: x),
     "pl": _Names(
         ds=lambda start, size: range(int(start), int(start) + size),
         loop=lambda start, stop: lambda body: [body(i) for i in range(start, stop)],
         multiple_of=lambda x, _: x,
-        run_state=_run_state,
         when=lambda condition: lambda body: body() if condition else None,
     ),
     "plgpu": _Names(
-        ACC=_Names(init=lambda start: start),
         Barrier=lambda num_arrivals, num_barriers: (
             lambda: _Names(at=[Barrier(num_arrivals) for _ in range(num_barriers)])
         ),
@@ -189,14 +205,22 @@ MODULES = {
         commit_smem=_ignored,
         commit_smem_to_gmem_group=_commit_stores,
         copy_gmem_to_smem=_load,
-        copy_smem_to_gmem=lambda source, target, **_: _thread.uncommitted.append(lambda: target.write(source.read())),
+        copy_smem_to_gmem=_store,
         kernel=_kernel,
         layout_cast=lambda x, _: x,
         load=lambda ref, **_: ref.read(),
         set_max_registers=_ignored,
         wait_smem_to_gmem=lambda keep, **_: _drain(_thread.stores, keep),
-        wgmma=_wgmma,
         wgmma_wait=lambda keep: _drain(_thread.products, keep),
     ),
 }
-"""Stand-ins for the modules that the kernel's source uses."""
+"""Stand-ins for the modules that the kernels' source uses."""
+
+
+def install(monkeypatch):
+    for module in mosaic_kernel, mosaic_pipeline, mosaic_registers, mosaic_winograd:
+        for name in _MODULES.keys() & vars(module).keys():
+            monkeypatch.setattr(module, name, _MODULES[name])
+    for kernel, name in (mosaic_kernel.Kernel, "__call__"), (mosaic_winograd.Kernel, "_write"):
+        monkeypatch.setattr(kernel, name, inspect.unwrap(getattr(kernel, name)))
+    monkeypatch.setattr(mosaic_transforms, "fits", lambda _: False)

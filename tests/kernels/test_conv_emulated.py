@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from jaxvae.kernels._dispatch import Target
-from jaxvae.kernels.conv import mosaic_gpu, mosaic_kernel, mosaic_transforms
+from jaxvae.kernels.conv import mosaic_gpu
 from tests.kernels import cases, emulator
 from tests.kernels.cases import NORM, TOLERANCE, VALID, assert_close, case
 
@@ -23,6 +23,9 @@ CASES = {
     "one frame of history": case(1, 2, 9, 11, 32, 32, lead=1, norm=NORM, halos=(1, 1)),
     "winograd with one frame of history": case(1, 4, 9, 11, 32, 32, lead=1, norm=NORM),
     "winograd": case(2, 7, 13, 9, 32, 32, residual=True, norm=NORM, halos=(1, 1)),
+    "winograd combined": case(2, 8, 19, 9, 64, 192, norm=NORM),
+    "winograd combined with halos": case(1, 4, 35, 21, 32, 64, residual=True, norm=NORM, halos=(1, 1)),
+    "winograd of two combined": case(1, 4, 16, 17, 32, 96, residual=True, norm=NORM, halos=(1, 1)),
 }
 
 
@@ -30,11 +33,11 @@ CASES = {
 def test_matches_the_reference(monkeypatch, name):
     problem, (operands, weights) = CASES[name].problem("float16", SMALL_CARD), CASES[name].arrays("float16")
     expected = cases.truth(CASES[name], operands, weights)
-    for module, stand_in in emulator.MODULES.items():
-        monkeypatch.setattr(mosaic_kernel, module, stand_in)
-    monkeypatch.setattr(mosaic_kernel.Kernel, "__call__", mosaic_kernel.Kernel.__call__.__wrapped__.__wrapped__)
-    monkeypatch.setattr(mosaic_transforms, "fits", lambda _: False)
-    method = mosaic_gpu.Winograd.of(problem, 4) if "winograd" in name else mosaic_gpu.plan(problem)
+    emulator.install(monkeypatch)
+    if "winograd" in name:
+        method = mosaic_gpu.Winograd.of(problem, 2 if "of two" in name else 4, combines="combined" in name)
+    else:
+        method = mosaic_gpu.plan(problem)
     result = method.run(operands, jax.jit(method.pack)(weights))
     assert (result.activated is not None) == (name in ("fused", "halos", "upsample"))
     assert (result.raw is None) == (name == "halos")

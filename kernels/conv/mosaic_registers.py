@@ -1,0 +1,32 @@
+"""Work on (pixels, channels) in a warpgroup's registers, for the kernels' first and last steps."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxvae.kernels._norm import Norm
+
+
+def normalize(norm: Norm, y: jax.Array, gain: jax.Array, layout: Any) -> jax.Array:
+    """With h = y / 2, SiLU is h + h tanh(h): one special-function step."""
+    factor = norm.inverse_rms(y) * (0.5 if norm.silu else 1.0)
+    y = y * plgpu.layout_cast(lax.broadcast_in_dim(factor, y.shape, [0]), layout) * gain
+    return y + y * jnp.tanh(y) if norm.silu else y
+
+
+def load_as(layout: Any, ref: Any) -> jax.Array:
+    """Reads global memory straight into registers."""
+    load: Any = plgpu.load  # Its signature is another in the oldest JAX that we are type-checked against.
+    return load(ref, layout=layout, optimized=False)
+
+
+def per_channel(layout: Any, ref: Any, shape: tuple[int, ...]) -> jax.Array:
+    """A vector in global memory, repeated for each pixel."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(load_as(layout.reduce(0), ref), shape, [1]), layout)
+
+
+def zeros(layout: Any, shape: tuple[int, ...]) -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)
