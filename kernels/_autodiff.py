@@ -14,11 +14,11 @@ def with_gradient_of(reference: Callable[..., Any], kernel: Callable[..., Any], 
     """
     # Under `shard_map` a custom gradient must vary over the same mesh axes as its input, and a kernel's
     # output comes back with no such type. Making everything vary alike settles both.
-    axes = frozenset().union(*map(_varying_axes, jax.tree.leaves(args)))
+    axes = frozenset().union(*map(varying_axes, jax.tree.leaves(args)))
 
     def vary(tree: Any) -> Any:
         def cast(x: jax.Array) -> jax.Array:
-            missing = tuple(axes - _varying_axes(x))
+            missing = tuple(axes - varying_axes(x))
             return lax.pcast(x, missing, to="varying") if missing else x
 
         return jax.tree.map(cast, tree)
@@ -42,10 +42,10 @@ def _is_none(x: Any) -> bool:
     return x is None
 
 
-def _varying_axes(x: jax.Array) -> frozenset[Any]:
+def varying_axes(x: jax.Array) -> frozenset[Any]:
     return frozenset(jax.typeof(x).manual_axis_type.varying)
 
 
 def can_update_in_place(x: jax.Array) -> bool:
     """Pallas cannot, inside a `shard_map` that checks which axes values vary over."""
-    return not _varying_axes(x)
+    return not varying_axes(x)

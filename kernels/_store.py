@@ -1,9 +1,13 @@
-"""Keeps lowered Pallas kernels beside JAX's persistent compilation cache.
+"""Shortens the wait for Mosaic GPU kernels, by exporting each as soon as it is traced.
 
-JAX looks a program up in that cache only after lowering it, and lowering Mosaic GPU kernels is most of what a warm
-start then costs. So each kernel is exported once, into the cache's folder, and later processes read it from there.
+JAX looks a program up in its persistent cache only after lowering it, and lowering the kernels is most of what a warm
+start then costs. So exports are kept in the cache's folder, and later processes read them from there.
+
+On a cold start XLA would compile a program's kernels one after another. So each new export is compiled at once, on
+another thread; Mosaic remembers it, and XLA finds it ready.
 """
 
+import concurrent.futures
 import contextlib
 import functools
 import hashlib
@@ -18,6 +22,10 @@ import jax
 import jaxlib.version
 from jax import export
 
+from jaxvae.kernels._autodiff import varying_axes
+
+_compilers = concurrent.futures.ThreadPoolExecutor(os.cpu_count(), "jaxvae-compile")
+
 
 def stored(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.jit` for `kernel(settings, *arrays)`, where the `repr` of `settings` must tell all that they are."""
@@ -25,20 +33,35 @@ def stored(kernel: Callable[..., Any]) -> Callable[..., Any]:
     @functools.partial(jax.jit, static_argnums=0)
     @functools.wraps(kernel)
     def call(settings: Any, *arrays: Any) -> Any:
-        folder = _folder()
-        if folder is None or not jax.sharding.get_abstract_mesh().empty:  # An export forgets how it was sharded.
+        (leaves, structure), folder, mesh = jax.tree.flatten(arrays), _folder(), jax.sharding.get_abstract_mesh()
+        # An export knows one device only, and forgets which axes of a mesh its values vary over.
+        alone = (mesh.empty or mesh.are_all_axes_manual) and not any(map(varying_axes, leaves))
+        if not alone or not (folder or _has_gpu()):
             return kernel(settings, *arrays)
-        leaves, structure = jax.tree.flatten(arrays)
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
         key = repr((_versions(), kernel.__qualname__, settings, structure, types))
-        path = folder / hashlib.sha256(key.encode()).hexdigest()
-        if (data := _read(path)) is None:
+        path = folder and folder / hashlib.sha256(key.encode()).hexdigest()
+        if path and (data := _read(path)):
+            return export.deserialize(data).call(*leaves)
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             flat = jax.jit(lambda *leaves: kernel(settings, *jax.tree.unflatten(structure, leaves)))
-            data = export.export(flat, platforms=["cuda"])(*types).serialize()
-            _write(path, data)
-        return export.deserialize(data).call(*leaves)
+            exported = export.export(flat, platforms=["cuda"])(*types)
+        if path:
+            _write(path, exported.serialize())
+        if _has_gpu():
+            _compilers.submit(_compile, exported, types)
+        return exported.call(*leaves)
 
     return call
+
+
+def _has_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def _compile(exported: export.Exported, types: list[jax.ShapeDtypeStruct]) -> None:
+    """Nobody waits for this. If it fails, so will the program itself, with the same error."""
+    jax.jit(exported.call).lower(*types).compile({"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False})
 
 
 def _folder() -> Path | None:

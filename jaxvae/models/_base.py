@@ -12,8 +12,8 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
-from jaxvae.kernels.conv.api import IMPLEMENTATIONS
-from jaxvae.models._chunks import Schedule, run_chunks
+from jaxvae.kernels.conv.api import IMPLEMENTATIONS, uses_kernel
+from jaxvae.models._chunks import Schedule, fastest_chunk, run_chunks
 from jaxvae.models._config import Config
 from jaxvae.models._options import check_chunk, float_array, float_dtype, precision_name
 from jaxvae.models._posterior import Posterior
@@ -189,8 +189,10 @@ class VAE(Sizes):
             return self._no_frames(direction, x.shape), dataclasses.replace(stream, layers=None)
 
         ratio = self.time_ratio if direction == "encode" else 1
-        size = self._chunk(direction, x.shape, place, chunk) * ratio
         head = self._head(direction, frames) if starts else 0
+        if chunk is None and not remat and uses_kernel(place.target, self.dtype, implementation):
+            chunk = self._fastest_chunk(direction, x.shape, place, (frames - head) // ratio)
+        size = self._chunk(direction, x.shape, place, chunk) * ratio
         schedule = Schedule.of(frames, head, size, closes=last, flushes=self._looks_ahead(direction))
         slots = stream.max_frames and math.ceil(stream.max_frames / ratio)
         call = _Call(direction, schedule, precision_name(precision) or self.precision, slots)
@@ -205,6 +207,15 @@ class VAE(Sizes):
             remat=bool(remat),
         )
         return result, dataclasses.replace(stream, layers=layers)
+
+    def _fastest_chunk(self, direction: str, shape: tuple[int, ...], place: Placement, latents: int) -> int | None:
+        """For the Hopper kernels to take `latents` frames; None if the family has a chunk of its own."""
+        step = self._chunk(direction, shape, place, 1)
+        if step != self._chunk(direction, shape, place, None):
+            return None
+        batch, _, height, width = place.layout.block((shape[0], 1, *shape[-3:]))
+        area = height * width * (self.space_ratio**2 if direction == "decode" else 1)
+        return fastest_chunk(latents // step, batch * self.time_ratio * area)
 
     def _no_frames(self, direction: str, shape: tuple[int, ...]) -> Any:
         one_frame = (self.latent_shape if direction == "encode" else self.pixel_shape)((shape[0], 1, *shape[2:]))

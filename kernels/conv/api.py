@@ -4,10 +4,11 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxvae.kernels._autodiff import with_gradient_of
-from jaxvae.kernels._dispatch import Declined, require_mosaic_gpu, select
+from jaxvae.kernels._dispatch import Declined, Target, require_mosaic_gpu, select
 from jaxvae.kernels.conv import xla
 from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights
 from jaxvae.kernels.conv.reference import Reference
@@ -23,9 +24,7 @@ def choose(problem: Problem, implementation: str | None = None) -> Method:
     """
 
     def mosaic_gpu() -> Method:
-        require_mosaic_gpu(problem.target)
-        if not problem.is_half:
-            raise Declined(f"multiplies bfloat16 or float16, not {problem.dtype}")
+        _require_kernel(problem.target, problem.dtype)
         if not problem.is_dense or problem.taps[1:] != (3, 3) or problem.padding[0] != (0, 0):
             return xla.plan(problem)
         from jaxvae.kernels.conv import mosaic_gpu  # Pallas takes a while to import.
@@ -34,6 +33,21 @@ def choose(problem: Problem, implementation: str | None = None) -> Method:
 
     back_ends = {"mosaic_gpu": mosaic_gpu, "xla": lambda: xla.plan(problem), "reference": lambda: Reference(problem)}
     return select("the convolution", back_ends, implementation)
+
+
+def uses_kernel(target: Target, dtype: Any, implementation: str | None) -> bool:
+    """Whether a model's 3x3 convolutions will run on the Hopper kernel."""
+    try:
+        _require_kernel(target, dtype)
+    except Declined:
+        return False
+    return implementation in (None, "mosaic_gpu")
+
+
+def _require_kernel(target: Target, dtype: Any) -> None:
+    require_mosaic_gpu(target)
+    if jnp.dtype(dtype).itemsize != 2:
+        raise Declined(f"multiplies bfloat16 or float16, not {dtype}")
 
 
 # Behind `jit`, the many layers of one shape share a trace, and a kernel is compiled once.

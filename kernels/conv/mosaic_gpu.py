@@ -39,7 +39,7 @@ class Direct:
         if problem.upsample:
             job = dataclasses.replace(job, taps=(job.taps[0], 2, 2), phases=2)
         fusable = problem.next_norm is not None and job.out_channels == problem.out_channels and not problem.minor
-        tiles, cycles = choose_tiles(job, fusable, problem.keep_raw)
+        tiles, cycles = choose_tiles(job, fusable)
         fused = fusable and tiles.channels == job.out_channels
         kernel = Kernel(
             job, tiles, _origin(problem), problem.next_norm if fused else None, problem.keep_raw or not fused

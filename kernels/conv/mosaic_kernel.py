@@ -80,7 +80,7 @@ class Kernel(Pipeline):
             region = self._region(tile, (0, 0, part * self.job.depth), buffer.shape)
             self.load_whole_patch(operands.residual.at[region], buffer, barrier)
             buffer, barrier = rings.filters.claim(convolved.filters + part)
-            self.load_filters(filters.identity.at[part], buffer.at[pl.ds(0, self.tiles.channels)], barrier)
+            plgpu.copy_gmem_to_smem(filters.identity.at[part], buffer.at[pl.ds(0, self.tiles.channels)], barrier)
 
         if extra:
             pl.loop(0, extra)(load_residual)

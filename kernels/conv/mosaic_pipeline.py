@@ -124,9 +124,8 @@ class Pipeline:
         `done` counts the multiprocessor's earlier tiles. The first of `inputs` has the operands' dtype.
         """
         leaves, structure = jax.tree.flatten(inputs)
-        pair = self.tiles.pair
         total = math.prod(self.tiles.counts(self.job))
-        workers = min(self.job.cores // pair, total)
+        workers = min(self.job.cores, total)
 
         def body(*refs: Any) -> None:
             inputs, outputs = jax.tree.unflatten(structure, refs[: len(leaves)]), refs[len(leaves) : -7]
@@ -147,9 +146,6 @@ class Pipeline:
                 )
                 plgpu.wait_smem_to_gmem(0)
 
-            if pair > 1:
-                plgpu.inline_mgpu()(_cluster_sync)()
-
         body.__name__ = name
         return plgpu.kernel(
             body,
@@ -157,8 +153,6 @@ class Pipeline:
             scratch_types=[*self._rings(leaves[0].dtype), staging],
             grid=(workers,),
             grid_names=("worker",),
-            cluster=(pair,) if pair > 1 else (),
-            cluster_names=("pair",) if pair > 1 else (),
             num_threads=MULTIPLIERS + 1,
             thread_name="warpgroup",
             compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane),
@@ -187,10 +181,7 @@ class Pipeline:
 
             @pl.loop(patch * job.taps[2], (patch + 1) * job.taps[2])
             def _(step: jax.Array) -> None:
-                self.load_filters(filters.at[tile.block, first + step], *rings.filters.claim(begun.filters + step))
-
-    def load_filters(self, source: Any, buffer: Any, barrier: Any) -> None:
-        plgpu.copy_gmem_to_smem(source, buffer, barrier, collective_axes="pair" if self.tiles.pair > 1 else None)
+                plgpu.copy_gmem_to_smem(filters.at[tile.block, first + step], *rings.filters.claim(begun.filters + step))
 
     def load_whole_patch(self, source: Any, buffer: Any, barrier: Any) -> None:
         plgpu.copy_gmem_to_smem(source, buffer, barrier)
@@ -244,20 +235,16 @@ class Pipeline:
             plgpu.Barrier(num_arrivals=MULTIPLIERS, num_barriers=tiles.patch_slots),
             _as_matrix((tiles.filter_slots, job.taps[1] * tiles.channels, job.depth), dtype),
             plgpu.Barrier(num_arrivals=1, num_barriers=tiles.filter_slots),
-            plgpu.ClusterBarrier(collective_axes=("pair",), num_arrivals=MULTIPLIERS, num_barriers=tiles.filter_slots)
-            if tiles.pair > 1
-            else plgpu.Barrier(num_arrivals=MULTIPLIERS, num_barriers=tiles.filter_slots),
+            plgpu.Barrier(num_arrivals=MULTIPLIERS, num_barriers=tiles.filter_slots),
         ]
 
     def _locate(self, index: jax.Array) -> Tile:
         """Tiles that run at the same time share their inputs in L2: neighbours in time, or else one bank's filters."""
         counts, place = self.tiles.counts(self.job), {}
-        for axis in (4, 3, 2, 1, 0) if self.job.banks > 1 else (4, 3, 1, 2, 0):
+        for axis in (5, 4, 3, 2, 1, 0) if self.job.banks > 1 else (5, 4, 1, 3, 2, 0):
             index, place[axis] = split(index, counts[axis])
-        area = place[2] * 2 + lax.axis_index("pair") if self.tiles.pair > 1 else place[2]
-        row, column = split(area, math.ceil(self.job.positions[3] / self.tiles.columns))
-        phase = split(place[3], self.job.phases)
-        return Tile(place[0], place[1], row * self.tiles.rows, column * self.tiles.columns, phase, place[4])
+        row, column = place[2] * self.tiles.rows, place[3] * self.tiles.columns
+        return Tile(place[0], place[1], row, column, split(place[4], self.job.phases), place[5])
 
     def _load_patch(
         self, tile: Tile, part: Any, picture: Any, operands: Any, frame: Any, buffer: Any, barrier: Any
@@ -282,13 +269,6 @@ class Pipeline:
         last, remainder = divmod(job.positions[2] - 1, rows)
         pl.when(tile.row == last * rows)(lambda: rest(remainder + 1, operands.below.at[tile.sample, frame], 0))
         pl.when(tile.row != last * rows)(lambda: rest(rows, picture, tile.row + rows))
-
-
-def _cluster_sync(_: Any) -> None:
-    from jaxlib.mlir.dialects import nvvm
-
-    nvvm.cluster_arrive()
-    nvvm.cluster_wait()
 
 
 def split(index: Any, count: int) -> tuple[Any, Any]:

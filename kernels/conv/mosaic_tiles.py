@@ -13,7 +13,6 @@ _SHARED_MEMORY = 227 * 1024 - 3 * 1024  # less barriers, alignment and the compi
 _ACCUMULATOR_REGISTERS = 192  # of the 232 that each thread of the two multiplying warpgroups gets
 MEMORY_BYTES_PER_CYCLE = 1700
 """Of the whole card, at the clock that it holds under load."""
-PAIR = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +55,6 @@ class Tiles(NamedTuple):
     channels: int
     patch_slots: int = 0
     filter_slots: int = 0
-    pair: int = 1
 
     @property
     def store_channels(self) -> int:
@@ -69,23 +67,19 @@ class Tiles(NamedTuple):
         return self.rows + 2, columns + -columns % (64 // job.depth)
 
     def counts(self, job: Job) -> tuple[int, ...]:
-        """Tiles along batch, time, the picture, phase and channels."""
+        """Tiles along batch, time, height, width, phase and channels."""
         batch, frames, height, width = job.positions
-        area = math.ceil(math.ceil(height / self.rows) * math.ceil(width / self.columns) / self.pair)
-        return batch, frames // job.convolutions, area, job.phases**2, job.out_channels // self.channels
+        across = math.ceil(height / self.rows), math.ceil(width / self.columns)
+        return batch, frames // job.convolutions, *across, job.phases**2, job.out_channels // self.channels
 
 
 @functools.lru_cache(maxsize=1024)
-def choose_tiles(job: Job, norm_follows: bool, keep_raw: bool = False) -> tuple[Tiles, float]:
+def choose_tiles(job: Job, norm_follows: bool) -> tuple[Tiles, float]:
     """The best tiles and their estimated cycles. A following norm costs a pass unless a tile spans all channels."""
     norm_pass = 4 * math.prod(job.positions) * job.phases**2 * job.out_channels / MEMORY_BYTES_PER_CYCLE
 
     def cost(tiles: Tiles) -> float:
-        if norm_follows and tiles.channels < job.out_channels:
-            return _cycles(job, tiles) + norm_pass
-        # Writing two results from a nearly full register file spills; measured, smaller tiles then win.
-        crowded = norm_follows and keep_raw and tiles.rows * tiles.columns * tiles.channels > 256 * 128
-        return _cycles(job, tiles) * (1.1 if crowded else 1)
+        return _cycles(job, tiles) + (norm_pass if norm_follows and tiles.channels < job.out_channels else 0)
 
     best = min(_candidates(job), key=cost)
     return best, cost(best)
@@ -98,15 +92,20 @@ def _candidates(job: Job) -> Iterator[Tiles]:
             if job.out_channels % channels or sums > 256 * _ACCUMULATOR_REGISTERS:
                 continue
             for columns in (16, 8):
-                tiles = Tiles(pixels // columns, columns, channels, pair=PAIR)
-                patch, filters = _load_bytes(job, tiles)
-                room = _SHARED_MEMORY - 2 * (sums if job.combines else 4 * 64 * tiles.store_channels)
-                # As many patches as the filters in flight belong to, and the one that is being read.
-                for filter_slots in range(6, 2, -1):
-                    patch_slots = min((room - filter_slots * filters) // patch, 1 + math.ceil(filter_slots / job.taps[2]))
-                    if patch_slots >= max(2, filter_slots / (job.taps[2] + 1) + 0.5):
-                        yield tiles._replace(patch_slots=patch_slots, filter_slots=filter_slots)
-                        break
+                yield from _with_rings(job, Tiles(pixels // columns, columns, channels))
+
+
+def _with_rings(job: Job, tiles: Tiles) -> list[Tiles]:
+    """`tiles` with the deepest rings that fit, if any keep the multipliers fed."""
+    patch, filters = _load_bytes(job, tiles)
+    staging = 2 * tiles.rows * tiles.columns * tiles.channels if job.combines else 4 * 64 * tiles.store_channels
+    for filter_slots in 6, 5, 4, 3:
+        room = _SHARED_MEMORY - 2 * staging - filter_slots * filters
+        # Ideally the patches that the filters in flight belong to, and the one that is being read.
+        patch_slots = min(room // patch, 1 + math.ceil(filter_slots / job.taps[2]))
+        if patch_slots >= max(2, filter_slots / (job.taps[2] + 1) + 0.5):
+            return [tiles._replace(patch_slots=patch_slots, filter_slots=filter_slots)]
+    return []
 
 
 def _load_bytes(job: Job, tiles: Tiles) -> tuple[int, int]:
@@ -119,8 +118,8 @@ def _cycles(job: Job, tiles: Tiles) -> float:
     # One 64 x n x 16 instruction takes n / 2 cycles, unless reading its operands from shared memory takes longer.
     multiply = job.taps[1] * job.taps[2] * pixels // 64 * job.depth // 16 * max(n / 2, 22 + n / 4)
     patch, filters = _load_bytes(job, tiles)
-    load = (patch + job.taps[2] * filters / tiles.pair) / _L2_BYTES_PER_CYCLE
+    load = (patch + job.taps[2] * filters) / _L2_BYTES_PER_CYCLE
     # The card runs at its power limit, so loads cost time even when they hide behind the arithmetic.
     convolution = job.patches * (max(multiply, load) + 0.1 * load) + pixels * n / 256 * _EPILOGUE_CYCLES_PER_REGISTER
     tile = job.convolutions * (convolution + 500)
-    return math.ceil(math.prod(tiles.counts(job)) * tiles.pair / job.cores) * tile
+    return math.ceil(math.prod(tiles.counts(job)) / job.cores) * tile

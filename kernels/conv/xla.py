@@ -58,8 +58,11 @@ class Direct:
         problem = self.problem
         x = activate(problem, operands.x, packed.gain)
         y = _in_slices(problem, _picture(problem, operands, x), packed.kernel, stack=self._stacks_taps)
+        history = next_history(operands.history, x)
+        if problem.target.platform == "gpu" and history is not None:
+            y, history = lax.optimization_barrier((y, history))  # or XLA keeps all of `x` until the chunk's end
         y = upsampling.interleave(y) if problem.upsample else y
-        return Result(finish(y, packed.bias, operands.residual, x.dtype), None, next_history(operands.history, x))
+        return Result(finish(y, packed.bias, operands.residual, x.dtype), None, history)
 
     @property
     def _stacks_taps(self) -> bool:
