@@ -104,7 +104,9 @@ class _Link(NamedTuple):
     norm: RMSNorm | None = None
 
     def opening(self) -> Opening:
-        return self.layer._opening() if self.norm is None else Opening(self.norm, needs_raw=False)
+        if self.norm is None:
+            return self.layer._opening()
+        return Opening(self.norm, needs_raw=False, kernel_shape=(1, *self.layer.kernel.shape)[-5:])
 
     def run(self, *args: Any) -> tuple[Signal, State]:
         return self.layer._fused(*args) if self.norm is None else self.layer._fused(*args, norm=self.norm)

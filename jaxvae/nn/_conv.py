@@ -127,6 +127,7 @@ class Conv(FusedLayer):
             norm=None if norm is None else norm._norm,
             normed=normed,
             next_norm=None if after is None else after._norm,
+            next_kernel_shape=following.kernel_shape,
             keep_raw=following.needs_raw,
             precision=self.precision or jax.default_matmul_precision.value,
         )

@@ -43,6 +43,8 @@ class Opening(NamedTuple):
 
     norm: "RMSNorm | None" = None
     needs_raw: bool = True
+    kernel_shape: tuple[int, ...] | None = None
+    """Of the convolution after that norm."""
 
 
 class Layer(nnx.Module):

@@ -1,6 +1,7 @@
-"""The Hopper back end: three ways to hand a convolution to the kernel, and the choice among them."""
+"""The Hopper back end: the ways to hand a convolution to the kernels, and the choice among them."""
 
 import dataclasses
+import itertools
 import math
 from typing import Any
 
@@ -8,21 +9,35 @@ import jax
 import jax.numpy as jnp
 
 from jaxvae.kernels._autodiff import can_update_in_place
-from jaxvae.kernels.conv import mosaic_transforms, mosaic_winograd, upsampling, winograd
-from jaxvae.kernels.conv.mosaic_kernel import Filters, Kernel
+from jaxvae.kernels.conv import mosaic_projection, mosaic_transforms, mosaic_winograd, upsampling, winograd
+from jaxvae.kernels.conv.mosaic_kernel import Kernel
+from jaxvae.kernels.conv.mosaic_pipeline import Filters
 from jaxvae.kernels.conv.mosaic_tiles import MEMORY_BYTES_PER_CYCLE, Job, choose_tiles
 from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights, activate, finish, join, next_history
 
 
 def plan(problem: Problem) -> Method:
     if 3 * problem.out_channels <= 16 and not problem.upsample:
-        return Narrow.of(problem)
-    candidates: list[Direct | Winograd] = [Direct.of(problem)]
+        narrow = Narrow.of(problem)
+        return Projected(problem, narrow) if Projected.suits(problem) else narrow
+    wants_norm = problem.next_norm is not None and not problem.minor and not _follower_norms_for_free(problem)
+    candidates: list[Direct | Winograd] = [Direct.of(problem, wants_norm=wants_norm)]
     if (m := winograd.frames_per_tile(problem)) and problem.in_channels % 32 == problem.out_channels % 32 == 0:
         candidates.append(Winograd.of(problem, m, combines=False))
         if problem.positions[1] % m == 0:
             candidates.append(Winograd.of(problem, m, combines=True))
     return min(candidates, key=lambda method: method.cycles)
+
+
+def _follower_norms_for_free(problem: Problem) -> bool:
+    """Whether the next convolution starts with a pass over its input anyway, in which it can apply `next_norm`."""
+    if problem.next_kernel_shape is None:
+        return False
+    (batch, frames, height, width), scale = problem.positions, 2 if problem.upsample else 1
+    positions = batch, frames, scale * height, scale * width
+    follower = Problem(positions, problem.next_kernel_shape, problem.dtype, problem.target, norm=problem.next_norm)
+    follower = dataclasses.replace(follower, precision=problem.precision)
+    return follower.taps == (3, 3, 3) and isinstance(plan(follower), Winograd | Projected)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,11 +49,11 @@ class Direct:
     cycles: float
 
     @classmethod
-    def of(cls, problem: Problem) -> "Direct":
+    def of(cls, problem: Problem, *, wants_norm: bool) -> "Direct":
         job = _job(problem)
         if problem.upsample:
             job = dataclasses.replace(job, taps=(job.taps[0], 2, 2), phases=2)
-        fusable = problem.next_norm is not None and job.out_channels == problem.out_channels and not problem.minor
+        fusable = wants_norm and job.out_channels == problem.out_channels
         tiles, cycles = choose_tiles(job, fusable)
         fused = fusable and tiles.channels == job.out_channels
         kernel = Kernel(
@@ -62,6 +77,7 @@ class Direct:
         job, (filters, gain) = self.kernel.job, packed
         x = activate(self.problem, operands.x, gain)
         inputs = _for_kernel(job, operands._replace(x=x))
+        # A minor layer leaves its residual to XLA, so that one kernel serves all the layers of its shape.
         residual, late = (None, operands.residual) if self.problem.minor else (operands.residual, None)
         raw, activated = self.kernel(inputs._replace(residual=_widen(residual, job.out_channels)), filters)
         raw = None if raw is None else finish(raw[..., : self.problem.out_channels], None, late, x.dtype)
@@ -94,11 +110,40 @@ class Narrow:
         x = activate(problem, operands.x, gain)
         parts, _ = self.kernel(_for_kernel(self.kernel.job, operands._replace(x=x)), filters)
         assert parts is not None
-        parts = jnp.pad(parts, [(0, 0)] * 3 + [problem.padding[2], (0, 0)])
-        width, n = problem.positions[3], problem.out_channels
-        left, middle, right = (parts[..., i : i + width, i * n : (i + 1) * n].astype(jnp.float32) for i in range(3))
-        y = finish(left + middle + right, bias, operands.residual, x.dtype)
-        return Result(y, None, next_history(operands.history, x))
+        y = _add_taps(problem, parts, rows=1)
+        return Result(finish(y, bias, operands.residual, x.dtype), None, next_history(operands.history, x))
+
+
+@dataclasses.dataclass(frozen=True)
+class Projected:
+    """For a narrow layer that has to norm its input: all nine taps in space become output channels of that pass."""
+
+    problem: Problem
+    otherwise: Narrow
+
+    @staticmethod
+    def suits(problem: Problem) -> bool:
+        has_to_norm = problem.norm is not None and not problem.normed
+        return has_to_norm and problem.taps[0] == 3 and 9 * problem.out_channels <= mosaic_projection.OUTPUTS
+
+    def pack(self, weights: Weights) -> tuple[jax.Array, Any]:
+        kernel = jnp.moveaxis(weights.kernel, 3, 1).reshape(3, self.problem.in_channels, -1)
+        return _widen(kernel.astype(self.problem.dtype), mosaic_projection.OUTPUTS), self.otherwise.pack(weights)
+
+    def run(self, operands: Operands, packed: tuple[jax.Array, Any]) -> Result:
+        problem, (kernel, (_, bias, gain)), (x, history, above, below, residual) = self.problem, packed, operands
+        if history is None or history.shape[1] != 2 or not (mosaic_projection.fits(x.shape) and can_update_in_place(x)):
+            return self.otherwise.run(operands, packed[1])
+
+        def in_xla(halo: jax.Array | None) -> jax.Array | None:
+            if halo is None:
+                return None
+            taps = jnp.concatenate([halo[:, i : i + x.shape[1]] for i in range(3)], 4)
+            return taps @ kernel.reshape(-1, kernel.shape[2])
+
+        parts, history = mosaic_projection.project(problem.norm, x, history, gain.astype(jnp.float32), kernel)
+        y = _add_taps(problem, join(2, in_xla(above), parts, in_xla(below)), rows=3)
+        return Result(finish(y, bias, residual, x.dtype), None, history)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,12 +166,12 @@ class Winograd:
         cycles += _pass_cycles(problem, frames + 4 + products, 0 if combines else products + 1.5 * frames)
         return cls(problem, m, (mosaic_winograd.Kernel if combines else Kernel)(job, tiles, _origin(problem)), cycles)
 
-    def pack(self, weights: Weights) -> tuple[Any, winograd.Packed]:
+    def pack(self, weights: Weights) -> tuple[Filters, winograd.Packed]:
         packed, kernel = winograd.pack(self.problem, self.m, weights), self.kernel
         filters = kernel.pack(packed.filters[:, None]) if isinstance(kernel, Kernel) else kernel.pack(packed)
         return filters, packed._replace(filters=None)
 
-    def run(self, operands: Operands, packed: tuple[Any, winograd.Packed]) -> Result:
+    def run(self, operands: Operands, packed: tuple[Filters, winograd.Packed]) -> Result:
         problem, m, (filters, weights) = self.problem, self.m, packed
         frames = problem.positions[1]
 
@@ -182,6 +227,17 @@ def _for_kernel(job: Job, operands: Operands) -> Operands:
     if not job.halos and (above is not None or below is not None):
         x, history, above, below = join(2, above, join(1, history, x), below), None, None, None
     return Operands(*(_widen(video, job.in_channels) for video in (x, history, above, below)))
+
+
+def _add_taps(problem: Problem, parts: jax.Array, rows: int) -> jax.Array:
+    """Sums the results of `rows` times three taps, which lie side by side in the channels, each moved into place."""
+    (_, _, height, width), n = problem.positions, problem.out_channels
+    parts = jnp.pad(parts, [(0, 0), (0, 0), problem.padding[1] if rows > 1 else (0, 0), problem.padding[2], (0, 0)])
+    first, *rest = (
+        parts[:, :, row : row + height, column : column + width, tap * n : (tap + 1) * n].astype(jnp.float32)
+        for tap, (row, column) in enumerate(itertools.product(range(rows), range(3)))
+    )
+    return sum(rest, first)
 
 
 def _widen(x: Any, channels: int) -> Any:

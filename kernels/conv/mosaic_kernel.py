@@ -4,7 +4,7 @@ The residual rides the same rings as the input, and is added by multiplying it w
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,20 +14,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxvae.kernels._norm import Norm
 from jaxvae.kernels._store import stored
-from jaxvae.kernels.conv.mosaic_pipeline import MULTIPLIERS, Pipeline, Progress, Rings, Tile, split
-from jaxvae.kernels.conv.mosaic_registers import normalize, per_channel, zeros
+from jaxvae.kernels.conv.mosaic_pipeline import MULTIPLIERS, Filters, Pipeline, Progress, Rings, Tile, split
+from jaxvae.kernels.conv.mosaic_registers import normalize, per_channel
 from jaxvae.kernels.conv.mosaic_wgmma import WINDOW
 from jaxvae.kernels.conv.problem import Operands
 
 _PIECE = 64
 """Pixels in one matrix instruction."""
-
-
-class Filters(NamedTuple):
-    kernel: jax.Array
-    identity: jax.Array
-    bias: jax.Array | None = None
-    next_gain: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +29,9 @@ class Kernel(Pipeline):
     keep_raw: bool = True
 
     def pack(self, kernel: jax.Array, bias: Any = None, next_gain: Any = None) -> Filters:
-        """`kernel` is (bank and phase, time, row, column, in_channels, out_channels), in the operands' dtype."""
         depth, channels = self.job.depth, self.tiles.channels
         identity = jnp.eye(channels, channels + -channels % depth, dtype=kernel.dtype).reshape(channels, -1, depth)
-        vectors = (None if v is None else v.astype(jnp.float32).reshape(-1, channels) for v in (bias, next_gain))
-        return Filters(self.lay_out(kernel), identity.swapaxes(0, 1), *vectors)
+        return self.lay_out(kernel, bias, next_gain)._replace(extra=identity.swapaxes(0, 1))
 
     @stored
     def __call__(self, operands: Operands, filters: Filters) -> tuple[jax.Array | None, jax.Array | None]:
@@ -53,15 +44,15 @@ class Kernel(Pipeline):
         wanted, strip = (self.keep_raw, self.next_norm is not None), min(self.tiles.channels, 32)
         staging = self.staging((2 * MULTIPLIERS, self.tiles.store_channels // strip), _PIECE // WINDOW, strip, dtype)
         out_type = [jax.ShapeDtypeStruct(view, dtype)] * sum(wanted)
-        results = self.launch("causal_conv", self._feed, self._work, (operands, filters), out_type, staging)
+        results = self.launch("causal_conv", operands, filters, out_type, staging)
         results = [y.reshape(batch, frames, height * job.phases, width * job.phases, -1) for y in results]
         return results[0] if wanted[0] else None, results[-1] if wanted[1] else None
 
-    def _begun(self, done: jax.Array, operands: Operands, filters: Filters) -> tuple[Progress, Progress, int]:
+    def _begun(self, tile: Tile, operands: Operands, filters: Filters) -> tuple[Progress, Progress, int]:
         """The loads before this tile's convolution, those before its residual, and how many the residual takes."""
-        extra = 0 if operands.residual is None else filters.identity.shape[0]
-        begun = Progress(0, 0).plus(self.convolution.plus(Progress(extra, extra)), done)
-        return begun, begun.plus(self.convolution), extra
+        parts = 0 if operands.residual is None else filters.extra.shape[0]
+        begun = Progress(0, 0).plus(self.convolution.plus(Progress(parts, parts)), tile.done)
+        return begun, begun.plus(self.convolution), parts
 
     def _region(self, tile: Tile, corner: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[Any, ...]:
         """A box of (rows, columns, channels), counted from the tile's corner, in the output or the residual."""
@@ -70,35 +61,29 @@ class Kernel(Pipeline):
         rows, columns, channels = map(pl.ds, starts, shape)
         return tile.sample * self.job.positions[1] + tile.frame, rows, tile.phase[0], columns, channels
 
-    def _feed(self, tile: Tile, done: jax.Array, rings: Rings, inputs: tuple[Any, Any]) -> None:
-        (operands, filters), (begun, convolved, extra) = inputs, self._begun(done, *inputs)
+    def feed(self, tile: Tile, rings: Rings, operands: Any, filters: Any) -> None:
+        begun, convolved, parts = self._begun(tile, operands, filters)
         bank = split(tile.frame, self.job.banks)[1]
-        self.load_convolution(tile, tile.frame, bank, begun, rings, operands, filters.kernel)
+        self.load_convolution(tile, tile.frame, bank, begun, rings, operands, filters)
 
         def load_residual(part: jax.Array) -> None:
             buffer, barrier = rings.patches.claim(convolved.patches + part)
             region = self._region(tile, (0, 0, part * self.job.depth), buffer.shape)
             self.load_whole_patch(operands.residual.at[region], buffer, barrier)
             buffer, barrier = rings.filters.claim(convolved.filters + part)
-            plgpu.copy_gmem_to_smem(filters.identity.at[part], buffer.at[pl.ds(0, self.tiles.channels)], barrier)
+            plgpu.copy_gmem_to_smem(filters.extra.at[part], buffer.at[pl.ds(0, self.tiles.channels)], barrier)
 
-        if extra:
-            pl.loop(0, extra)(load_residual)
+        if parts:
+            pl.loop(0, parts)(load_residual)
 
-    def _work(
-        self, tile: Tile, done: jax.Array, rings: Rings, inputs: tuple[Any, Any], outputs: Any, staging: Any
-    ) -> None:
-        filters, (begun, convolved, extra), layout = inputs[1], self._begun(done, *inputs), plgpu.Layout.WGMMA
-        if filters.bias is None:
-            sums = zeros(layout, self.half)
-        else:
-            sums = per_channel(layout, filters.bias.at[tile.block], self.half)
-        sums = self.convolve(sums, tile, begun, rings)
-        if extra:
-            sums = self.multiply(sums, convolved, rings, extra, (1, 1), 0)
-        self._store(sums, tile, done, filters, outputs, staging)
+    def work(self, tile: Tile, rings: Rings, operands: Any, filters: Any, outputs: Any, staging: Any) -> None:
+        (begun, convolved, parts), vectors = self._begun(tile, operands, filters), rings.vectors.buffer(tile.done)
+        sums = self.convolve(per_channel(plgpu.Layout.WGMMA, vectors.at[0], self.half), tile, begun, rings)
+        if parts:
+            sums = self.multiply(sums, convolved, rings, parts, (1, 1), 0)
+        self._store(sums, tile, vectors.at[1], outputs, staging)
 
-    def _store(self, sums: jax.Array, tile: Tile, done: jax.Array, filters: Any, outputs: Any, staging: Any) -> None:
+    def _store(self, sums: jax.Array, tile: Tile, next_gain: Any, outputs: Any, staging: Any) -> None:
         """Sends this warpgroup's half of a tile out through shared memory."""
         (box, matrix), (row, column) = staging, self.corner()
         strips, rows, _, strip = box.shape[1:]
@@ -109,7 +94,7 @@ class Kernel(Pipeline):
             y = y.astype(matrix.dtype)
             for group, first in enumerate(groups):
                 # Two buffers alternate, so only the copy before last has to be out of the way.
-                sent = ((done * len(pieces) + piece) * len(outputs) + output) * len(groups) + group
+                sent = ((tile.done * len(pieces) + piece) * len(outputs) + output) * len(groups) + group
                 slot = 2 * lax.axis_index("warpgroup") + lax.rem(sent, 2)
                 plgpu.wait_smem_to_gmem(1, wait_read_only=True)
                 for i in range(strips):
@@ -124,7 +109,7 @@ class Kernel(Pipeline):
             if self.keep_raw:
                 send(waiting[0], 0, piece)
             if self.next_norm is not None:
-                gain = per_channel(plgpu.Layout.WGMMA, filters.next_gain.at[0], waiting[0].shape)
+                gain = per_channel(plgpu.Layout.WGMMA, next_gain, waiting[0].shape)
                 send(normalize(self.next_norm, waiting[0], gain, plgpu.Layout.WGMMA), len(outputs) - 1, piece)
             # Registers cannot be indexed, so the pieces move up. Unrolling instead makes compiling far slower.
             return waiting[1:] + waiting[-1:]

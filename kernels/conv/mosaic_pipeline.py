@@ -1,13 +1,14 @@
 """What the Hopper convolutions share: an implicit matrix product in Pallas (Mosaic GPU).
 
-Each multiprocessor works through a list of output tiles. One warpgroup feeds two rings of shared-memory buffers through
+Each multiprocessor works through a list of output tiles. One warpgroup feeds rings of shared-memory buffers through
 the copy engine, and two multiply, each taking half of the tile. One ring holds patches: the tile and its border, for
-one frame and one slice of channels. The other holds filters, one column of taps at a time.
+one frame and one slice of channels. Another holds filters, one column of taps at a time.
 
 Nothing is concatenated or padded first. Each load picks its source among history, input and halo rows, and the copy
 engine fills what lies outside the picture with zeros.
 """
 
+import abc
 import dataclasses
 import math
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxvae.kernels.conv import mosaic_wgmma as wgmma
 from jaxvae.kernels.conv.mosaic_tiles import Job, Tiles
 from jaxvae.kernels.conv.mosaic_wgmma import WINDOW
+from jaxvae.kernels.conv.problem import Operands
 
 MULTIPLIERS = 2
 
@@ -45,6 +47,9 @@ class Ring(NamedTuple):
     def wait(self, load: Any) -> None:
         plgpu.barrier_wait(self.filled.at[self.slot(load)])
 
+    def buffer(self, load: Any) -> Any:
+        return self.buffers.at[self.slot(load)]
+
     def release(self, load: Any) -> None:
         plgpu.barrier_arrive(self.emptied.at[self.slot(load)])
 
@@ -52,10 +57,20 @@ class Ring(NamedTuple):
 class Rings(NamedTuple):
     patches: Ring
     filters: Ring
+    vectors: Ring
+    """One load for each tile."""
+
+
+class Filters(NamedTuple):
+    kernel: jax.Array
+    """(block of channels, load, row tap and channel, depth)"""
+    vectors: jax.Array
+    """(block of channels, 2, channel): two numbers for each channel, such as its bias."""
+    extra: Any = None
 
 
 class Progress(NamedTuple):
-    """How many loads have gone through each ring."""
+    """How many loads have gone through the rings of patches and of filters."""
 
     patches: Any
     filters: Any
@@ -71,21 +86,35 @@ class Tile(NamedTuple):
     column: Any
     phase: tuple[Any, Any]
     block: Any
+    done: Any
+    """How many tiles this multiprocessor has had before."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Pipeline:
+class Pipeline(abc.ABC):
     job: Job
     tiles: Tiles
     origin: tuple[int, int]
     """The input row and column under the first tap of output (0, 0)."""
 
-    def lay_out(self, kernel: jax.Array) -> jax.Array:
-        """(bank and phase, time, row, column, in, out) to (block of channels, load, row and channel, depth)."""
+    @abc.abstractmethod
+    def feed(self, tile: Tile, rings: Rings, operands: Any, filters: Any) -> None:
+        """Starts a tile's loads."""
+
+    @abc.abstractmethod
+    def work(self, tile: Tile, rings: Rings, operands: Any, filters: Any, outputs: Any, staging: Any) -> None:
+        """Computes and stores this warpgroup's half of a tile."""
+
+    def lay_out(self, kernel: jax.Array, *vectors: jax.Array | None) -> Filters:
+        """`kernel` is (bank and phase, time, row, column, in_channels, out_channels), in the operands' dtype."""
         depth, channels = self.job.depth, self.tiles.channels
         kernel = jnp.pad(kernel, [(0, 0)] * 4 + [(0, -kernel.shape[4] % depth), (0, 0)])
         kernel = kernel.reshape(*kernel.shape[:4], -1, depth, kernel.shape[5] // channels, channels)
-        return kernel.transpose(6, 0, 1, 4, 3, 2, 7, 5).reshape(kernel.shape[6], -1, kernel.shape[2] * channels, depth)
+        kernel = kernel.transpose(6, 0, 1, 4, 3, 2, 7, 5).reshape(
+            kernel.shape[6], -1, kernel.shape[2] * channels, depth
+        )
+        rows = [jnp.zeros(self.job.out_channels) if v is None else v for v in vectors]
+        return Filters(kernel, jnp.stack([row.reshape(-1, channels) for row in rows], 1, dtype=jnp.float32))
 
     @property
     def convolution(self) -> Progress:
@@ -107,55 +136,58 @@ class Pipeline:
 
         The two views coincide because the last dimension is exactly as wide as the swizzle.
         """
-        matrix = _as_matrix((*count, rows * WINDOW, channels), dtype)
+        matrix = as_matrix((*count, rows * WINDOW, channels), dtype)
         return plgpu.RefUnion(_as_box((*count, rows, WINDOW, channels), dtype), matrix)
 
-    def launch(
-        self,
-        name: str,
-        feed: Callable[..., None],
-        work: Callable[..., None],
-        inputs: Any,
-        out_type: list[jax.ShapeDtypeStruct],
-        staging: Any,
-    ) -> Any:
-        """For each tile: `feed(tile, done, rings, inputs)`, and `work` with those and `outputs, staging` besides.
-
-        `done` counts the multiprocessor's earlier tiles. The first of `inputs` has the operands' dtype.
-        """
-        leaves, structure = jax.tree.flatten(inputs)
+    def launch(self, name: str, operands: Operands, filters: Filters, results: list[Any], staging: Any) -> Any:
+        """Runs `feed` and `work` on every tile. `results` are shapes to make, or else references to update."""
+        out_type = [y for y in results if isinstance(y, jax.ShapeDtypeStruct)]
+        leaves, structure = jax.tree.flatten((operands, filters))
         total = math.prod(self.tiles.counts(self.job))
         workers = min(self.job.cores, total)
 
         def body(*refs: Any) -> None:
-            inputs, outputs = jax.tree.unflatten(structure, refs[: len(leaves)]), refs[len(leaves) : -7]
-            rings = Rings(Ring(*refs[-7:-4]), Ring(*refs[-4:-1]))
+            *outputs, staging = refs[len(leaves) : -9]
+            rings = Rings(Ring(*refs[-9:-6]), Ring(*refs[-6:-3]), Ring(*refs[-3:]))
+            inputs = jax.tree.unflatten(structure, refs[: len(leaves)])
             worker, warpgroup = lax.axis_index("worker"), lax.axis_index("warpgroup")
-            count = lax.div(total - worker + workers - 1, workers)
+
+            def feed(tile: Tile) -> None:
+                plgpu.copy_gmem_to_smem(inputs[1].vectors.at[tile.block], *rings.vectors.claim(tile.done))
+                self.feed(tile, rings, *inputs)
+
+            def work(tile: Tile) -> None:
+                rings.vectors.wait(tile.done)
+                self.work(tile, rings, *inputs, outputs or results, staging)
+                rings.vectors.release(tile.done)
+
+            def each_tile(task: Callable[[Tile], None]) -> None:
+                count = lax.div(total - worker + workers - 1, workers)
+                pl.loop(0, count)(lambda done: task(self._locate(done * workers + worker, done)))
 
             @pl.when(warpgroup == MULTIPLIERS)
             def _() -> None:
                 plgpu.set_max_registers(40, action="decrease")
-                pl.loop(0, count)(lambda i: feed(self._locate(i * workers + worker), i, rings, inputs))
+                each_tile(feed)
 
             @pl.when(warpgroup < MULTIPLIERS)
             def _() -> None:
                 plgpu.set_max_registers(232, action="increase")
-                pl.loop(0, count)(
-                    lambda i: work(self._locate(i * workers + worker), i, rings, inputs, outputs, refs[-1])
-                )
+                each_tile(work)
                 plgpu.wait_smem_to_gmem(0)
 
         body.__name__ = name
         return plgpu.kernel(
             body,
             out_type=out_type,
-            scratch_types=[*self._rings(leaves[0].dtype), staging],
+            scratch_types=[staging, *self._rings(operands.x.dtype)],
             grid=(workers,),
             grid_names=("worker",),
             num_threads=MULTIPLIERS + 1,
             thread_name="warpgroup",
-            compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane),
+            compiler_params=plgpu.CompilerParams(
+                approx_math=True, reduction_scratch_bytes=0, lowering_semantics=plgpu.LoweringSemantics.Lane
+            ),
         )(*leaves)
 
     def load_convolution(
@@ -181,7 +213,8 @@ class Pipeline:
 
             @pl.loop(patch * job.taps[2], (patch + 1) * job.taps[2])
             def _(step: jax.Array) -> None:
-                plgpu.copy_gmem_to_smem(filters.at[tile.block, first + step], *rings.filters.claim(begun.filters + step))
+                source = filters.kernel.at[tile.block, first + step]
+                plgpu.copy_gmem_to_smem(source, *rings.filters.claim(begun.filters + step))
 
     def load_whole_patch(self, source: Any, buffer: Any, barrier: Any) -> None:
         plgpu.copy_gmem_to_smem(source, buffer, barrier)
@@ -210,8 +243,8 @@ class Pipeline:
             rings.filters.wait(load)
             for tap in range(taps[0]):
                 window = pl.ds(row + first_row + tap, len(sums) // WINDOW), pl.ds(column + column_tap, WINDOW)
-                pixels = rings.patches.buffers.at[(rings.patches.slot(patch), *window)]
-                filters = rings.filters.buffers.at[rings.filters.slot(load), pl.ds(tap * channels, channels)]
+                pixels = rings.patches.buffer(patch).at[window]
+                filters = rings.filters.buffer(load).at[pl.ds(tap * channels, channels)]
                 sums = wgmma.add_product(sums, pixels, filters)
                 if tap == 0:  # With only this product in flight, the previous step's buffers have been read.
                     plgpu.wgmma_wait(1)
@@ -233,18 +266,21 @@ class Pipeline:
             _as_box((tiles.patch_slots, *tiles.patch(job), job.depth), dtype),
             plgpu.Barrier(num_arrivals=self._copies_per_patch, num_barriers=tiles.patch_slots),
             plgpu.Barrier(num_arrivals=MULTIPLIERS, num_barriers=tiles.patch_slots),
-            _as_matrix((tiles.filter_slots, job.taps[1] * tiles.channels, job.depth), dtype),
+            as_matrix((tiles.filter_slots, job.taps[1] * tiles.channels, job.depth), dtype),
             plgpu.Barrier(num_arrivals=1, num_barriers=tiles.filter_slots),
             plgpu.Barrier(num_arrivals=MULTIPLIERS, num_barriers=tiles.filter_slots),
+            plgpu.SMEM((2, 2, tiles.channels), jnp.float32),
+            plgpu.Barrier(num_arrivals=1, num_barriers=2),
+            plgpu.Barrier(num_arrivals=MULTIPLIERS, num_barriers=2),
         ]
 
-    def _locate(self, index: jax.Array) -> Tile:
+    def _locate(self, index: jax.Array, done: jax.Array) -> Tile:
         """Tiles that run at the same time share their inputs in L2: neighbours in time, or else one bank's filters."""
         counts, place = self.tiles.counts(self.job), {}
         for axis in (5, 4, 3, 2, 1, 0) if self.job.banks > 1 else (5, 4, 1, 3, 2, 0):
             index, place[axis] = split(index, counts[axis])
         row, column = place[2] * self.tiles.rows, place[3] * self.tiles.columns
-        return Tile(place[0], place[1], row, column, split(place[4], self.job.phases), place[5])
+        return Tile(place[0], place[1], row, column, split(place[4], self.job.phases), place[5], done)
 
     def _load_patch(
         self, tile: Tile, part: Any, picture: Any, operands: Any, frame: Any, buffer: Any, barrier: Any
@@ -280,6 +316,6 @@ def _as_box(shape: tuple[int, ...], dtype: Any) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(plgpu.SwizzleTransform(2 * shape[-1]),))
 
 
-def _as_matrix(shape: tuple[int, ...], dtype: Any) -> Any:
+def as_matrix(shape: tuple[int, ...], dtype: Any) -> Any:
     transforms = plgpu.TilingTransform((8, shape[-1])), plgpu.SwizzleTransform(2 * shape[-1])
     return plgpu.SMEM(shape, dtype, transforms=transforms)

@@ -18,13 +18,13 @@ def normalize(norm: Norm, y: jax.Array, gain: jax.Array, layout: Any) -> jax.Arr
 
 
 def load_as(layout: Any, ref: Any) -> jax.Array:
-    """Reads global memory straight into registers."""
+    """Reads memory that is not tiled straight into registers."""
     load: Any = plgpu.load  # Its signature is another in the oldest JAX that we are type-checked against.
     return load(ref, layout=layout, optimized=False)
 
 
 def per_channel(layout: Any, ref: Any, shape: tuple[int, ...]) -> jax.Array:
-    """A vector in global memory, repeated for each pixel."""
+    """A vector in memory, repeated for each pixel."""
     return plgpu.layout_cast(lax.broadcast_in_dim(load_as(layout.reduce(0), ref), shape, [1]), layout)
 
 

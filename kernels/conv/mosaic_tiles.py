@@ -9,7 +9,7 @@ from typing import NamedTuple
 # An H100 multiprocessor, per clock cycle.
 _L2_BYTES_PER_CYCLE = 32
 _EPILOGUE_CYCLES_PER_REGISTER = 12
-_SHARED_MEMORY = 227 * 1024 - 3 * 1024  # less barriers, alignment and the compiler's scratch
+_SHARED_MEMORY = 227 * 1024 - 4 * 1024  # less barriers, alignment and the compiler's scratch
 _ACCUMULATOR_REGISTERS = 192  # of the 232 that each thread of the two multiplying warpgroups gets
 MEMORY_BYTES_PER_CYCLE = 1700
 """Of the whole card, at the clock that it holds under load."""
@@ -100,7 +100,7 @@ def _with_rings(job: Job, tiles: Tiles) -> list[Tiles]:
     patch, filters = _load_bytes(job, tiles)
     staging = 2 * tiles.rows * tiles.columns * tiles.channels if job.combines else 4 * 64 * tiles.store_channels
     for filter_slots in 6, 5, 4, 3:
-        room = _SHARED_MEMORY - 2 * staging - filter_slots * filters
+        room = _SHARED_MEMORY - 2 * staging - 16 * tiles.channels - filter_slots * filters
         # Ideally the patches that the filters in flight belong to, and the one that is being read.
         patch_slots = min(room // patch, 1 + math.ceil(filter_slots / job.taps[2]))
         if patch_slots >= max(2, filter_slots / (job.taps[2] + 1) + 0.5):

@@ -11,6 +11,7 @@ F(2, 3) skips the first line. The copy engine adds the result to the residual, i
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +24,7 @@ from jaxvae.kernels._autodiff import can_update_in_place
 from jaxvae.kernels._store import stored
 from jaxvae.kernels.conv import mosaic_wgmma as wgmma
 from jaxvae.kernels.conv import winograd
-from jaxvae.kernels.conv.mosaic_pipeline import MULTIPLIERS, Pipeline, Progress, Rings, Tile
+from jaxvae.kernels.conv.mosaic_pipeline import MULTIPLIERS, Filters, Pipeline, Progress, Rings, Tile
 from jaxvae.kernels.conv.mosaic_registers import per_channel, zeros
 from jaxvae.kernels.conv.problem import Operands, finish
 
@@ -32,96 +33,95 @@ _STRIP = 32
 _HEADROOM = 8
 """A frame waits in float16, divided by this: the inner products can add up to 7.4 times their bound."""
 
-
-class Filters(NamedTuple):
-    kernel: jax.Array
-    scale: jax.Array
-    bias: jax.Array
+_Pair = tuple[jax.Array, jax.Array]
+"""What the registers hold: one array in float16, and one in float32."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel(Pipeline):
     def pack(self, packed: winograd.Packed) -> Filters:
-        vectors = (v.reshape(-1, _STRIP) for v in (packed.output_scale, packed.bias))
-        return Filters(self.lay_out(packed.filters[:, None]), *vectors)
+        return self.lay_out(packed.filters[:, None], packed.output_scale, packed.bias)
 
     def __call__(self, operands: Operands, filters: Filters, dtype: Any) -> jax.Array:
-        """`operands` are transformed, apart from the residual. Layers with and without one share a kernel."""
+        """`operands` are transformed, apart from the residual."""
         batch, products, height, width = self.job.positions
         shape = (batch, products // self.job.banks * self._m, height, width, self.job.out_channels)
         residual, operands = operands.residual, operands._replace(residual=None)
-        if residual is not None and can_update_in_place(residual):
-            return self._write(operands, filters, jnp.ones(1, jnp.int32), residual)
-        y = self._write(operands, filters, jnp.zeros(1, jnp.int32), lax.empty(shape, dtype))
-        return finish(y, None, residual, dtype)
+        adds = residual is not None and can_update_in_place(residual)
+        # The kernel is told as it runs whether to add or to overwrite, so that a block's two layers can share it.
+        filters = filters._replace(extra=jnp.full(1, adds, jnp.int32))
+        y = self._write(operands, filters, residual if adds else lax.empty(shape, dtype))
+        return y if adds else finish(y, None, residual, dtype)
 
     @stored
-    def _write(self, operands: Operands, filters: Filters, adds: jax.Array, start: jax.Array) -> jax.Array:
-        out = jax.new_ref(start)
-
-        def work(tile: Tile, done: jax.Array, rings: Rings, inputs: Any, _: Any, staging: Any) -> None:
-            self._work(tile, done, rings, _Output(self, tile, *inputs[1:], *staging, out))
-
-        count = (MULTIPLIERS, 2, self.tiles.channels // _STRIP)
+    def _write(self, operands: Operands, filters: Filters, start: jax.Array) -> jax.Array:
+        out, count = jax.new_ref(start), (MULTIPLIERS, 2, self.tiles.channels // _STRIP)
         staging = self.staging(count, self.half[0] // wgmma.WINDOW, _STRIP, start.dtype)
-        self.launch("winograd_conv", self._feed, work, (operands, filters, adds), [], staging)
+        self.launch("winograd_conv", operands, filters, [out], staging)
         return jax.freeze(out)
+
+    def feed(self, tile: Tile, rings: Rings, operands: Any, filters: Any) -> None:
+        @pl.loop(0, self.job.banks)
+        def _(turn: jax.Array) -> None:
+            bank = jnp.where(turn < self._m, turn + 1, (turn - self._m) * (self._m + 1))
+            frame = tile.frame * self.job.banks + bank
+            self.load_convolution(tile, frame, bank, self._begun(tile, turn), rings, operands, filters)
+
+    def work(self, tile: Tile, rings: Rings, operands: Any, filters: Any, outputs: Any, staging: Any) -> None:
+        m, nothing = self._m, zeros(plgpu.Layout.WGMMA, self.half)
+        output = _Output(
+            tile, self.corner(), rings.vectors.buffer(tile.done), filters.extra[0] != 0, *staging, *outputs
+        )
+
+        def add_product(sums: jax.Array, turn: jax.Array) -> jax.Array:
+            sums = self.convolve(sums, tile, self._begun(tile, turn), rings)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            return sums
+
+        def inner(turn: jax.Array, held: _Pair) -> _Pair:
+            earlier = wgmma.pin(held[1].astype(jnp.float16))
+            product = add_product(nothing, turn)
+            if m > 2:
+                pl.when(turn < 2)(lambda: output.put_aside(turn, product))
+            return earlier, product
+
+        def combine(strip: jax.Array, queue: list[_Pair]) -> list[_Pair]:
+            # Registers cannot be indexed, so the strips move up. Unrolled, this spills and is slow to compile.
+            products = [*(output.take_back(slot, strip) for slot in range(m - 2)), *queue[0]]
+            first, *middle, last = _interpolate([product.astype(jnp.float32) for product in products])
+            for slot, y in enumerate(middle):
+                output.finish(slot, strip, y)
+            return [*queue[1:], ((last * (1 / _HEADROOM)).astype(jnp.float16), first)]
+
+        def outer(end: jax.Array, frame: jax.Array) -> jax.Array:
+            for strip, y in enumerate(_strips(add_product(frame, m + end))):
+                output.finish(end, strip, y)
+            output.send(end, tile.frame * m + end * (m - 1))
+            return wgmma.pin(last).astype(jnp.float32) * _HEADROOM
+
+        held = lax.fori_loop(0, m, inner, (nothing.astype(jnp.float16), nothing))
+        queue = list(zip(*map(_strips, held), strict=True))
+        queue = lax.fori_loop(0, len(queue), combine, queue)
+        if m > 2:
+            pl.loop(0, 2)(lambda slot: output.send(slot, tile.frame * m + 1 + slot))
+        last, first = (jnp.concatenate(strips, 1) for strips in zip(*queue, strict=True))
+        lax.fori_loop(0, 2, outer, first)
 
     @property
     def _m(self) -> int:
         return self.job.banks - 2
 
-    def _begun(self, done: jax.Array, turn: jax.Array) -> Progress:
-        return Progress(0, 0).plus(self.convolution, done * self.job.banks + turn)
-
-    def _feed(self, tile: Tile, done: jax.Array, rings: Rings, inputs: Any) -> None:
-        @pl.loop(0, self.job.banks)
-        def _(turn: jax.Array) -> None:
-            bank = jnp.where(turn < self._m, turn + 1, (turn - self._m) * (self._m + 1))
-            frame = tile.frame * self.job.banks + bank
-            self.load_convolution(tile, frame, bank, self._begun(done, turn), rings, inputs[0], inputs[1].kernel)
-
-    def _work(self, tile: Tile, done: jax.Array, rings: Rings, output: "_Output") -> None:
-        m, nothing = self._m, zeros(plgpu.Layout.WGMMA, self.half)
-
-        def inner(turn: jax.Array, held: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            earlier = wgmma.pin(held[1].astype(jnp.float16))
-            product = self.convolve(nothing, tile, self._begun(done, turn), rings)
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            if m > 2:
-                pl.when(turn < 2)(lambda: output.put_aside(turn, product))
-            return earlier, product
-
-        def outer(end: jax.Array, frame: jax.Array) -> jax.Array:
-            frame = self.convolve(frame, tile, self._begun(done, m + end), rings)
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-            for strip, y in enumerate(_strips(frame)):
-                output.finish(end, strip, y)
-            output.send(end, tile.frame * m + end * (m - 1))
-            return wgmma.pin(waiting).astype(jnp.float32) * _HEADROOM
-
-        held, firsts, lasts = lax.fori_loop(0, m, inner, (nothing.astype(jnp.float16), nothing)), [], []
-        for strip, products in enumerate(zip(*map(_strips, held), strict=True)):
-            products = (*(output.take_back(i, strip) for i in range(m - 2)), *products)
-            first, *middle, last = _interpolate([p.astype(jnp.float32) for p in products])
-            # If the compiler put these off, it would have to keep all four products.
-            firsts.append(wgmma.pin(first))
-            lasts.append(wgmma.pin((last * (1 / _HEADROOM)).astype(jnp.float16)))
-            for slot, y in enumerate(middle):
-                output.finish(slot, strip, y)
-        if m > 2:
-            pl.loop(0, 2)(lambda slot: output.send(slot, tile.frame * m + 1 + slot))
-        waiting = jnp.concatenate(lasts, 1)
-        lax.fori_loop(0, 2, outer, jnp.concatenate(firsts, 1))
+    def _begun(self, tile: Tile, turn: jax.Array) -> Progress:
+        return Progress(0, 0).plus(self.convolution, tile.done * self.job.banks + turn)
 
 
 class _Output(NamedTuple):
     """A warpgroup's two buffers in shared memory, and the way out of them."""
 
-    kernel: Kernel
     tile: Tile
-    filters: Any
-    adds: Any
+    corner: tuple[Any, Any]
+    vectors: Any
+    adds: jax.Array
     box: Any
     matrix: Any
     out: Any
@@ -130,34 +130,32 @@ class _Output(NamedTuple):
         for strip, y in enumerate(_strips(product)):
             self.matrix[self._at(slot, strip)] = lax.bitcast_convert_type(y.astype(jnp.float16), self.matrix.dtype)
 
-    def take_back(self, slot: int, strip: int) -> jax.Array:
+    def take_back(self, slot: int, strip: Any) -> jax.Array:
         load: Any = plgpu.load
         bits = load(self.matrix.at[self._at(slot, strip)], layout=plgpu.Layout.WGMMA)
         return lax.bitcast_convert_type(bits, jnp.float16)
 
-    def finish(self, slot: Any, strip: int, y: jax.Array) -> None:
-        scale, bias = (per_channel(plgpu.Layout.WGMMA, v.at[self._number(strip)], y.shape) for v in self.filters[1:])
+    def finish(self, slot: Any, strip: Any, y: jax.Array) -> None:
+        vectors = (self.vectors.at[i, pl.ds(pl.multiple_of(strip * _STRIP, _STRIP), _STRIP)] for i in range(2))
+        scale, bias = (per_channel(plgpu.Layout.WGMMA, vector, y.shape) for vector in vectors)
         self.matrix[self._at(slot, strip)] = (y * scale + bias).astype(self.matrix.dtype)
 
     def send(self, slot: Any, frame: Any) -> None:
-        tile, (row, column), (strips, *shape) = self.tile, self.kernel.corner(), self.box.shape[2:]
+        tile, (strips, *shape) = self.tile, self.box.shape[2:]
         plgpu.commit_smem()
 
         @pl.loop(0, strips)
         def _(strip: jax.Array) -> None:
-            starts = tile.row + row, tile.column + column, self._number(strip) * _STRIP
+            starts = tile.row + self.corner[0], tile.column + self.corner[1], (tile.block * strips + strip) * _STRIP
             ends = self.box.at[self._at(slot, strip)], self.out.at[(tile.sample, frame, *map(pl.ds, starts, shape))]
-            pl.when(self.adds[0] == 0)(lambda: plgpu.copy_smem_to_gmem(*ends, commit_group=False))
-            pl.when(self.adds[0] != 0)(lambda: plgpu.copy_smem_to_gmem(*ends, commit_group=False, reduction_op="add"))
+            copy = functools.partial(plgpu.copy_smem_to_gmem, *ends, commit_group=False)
+            pl.when(self.adds)(lambda: copy(reduction_op="add"))
+            pl.when(jnp.logical_not(self.adds))(copy)
 
         plgpu.commit_smem_to_gmem_group()
 
     def _at(self, slot: Any, strip: Any) -> tuple[Any, ...]:
         return lax.axis_index("warpgroup"), slot, strip
-
-    def _number(self, strip: Any) -> Any:
-        """Of a strip, among all the output channels."""
-        return self.tile.block * self.box.shape[2] + strip
 
 
 def _strips(y: jax.Array) -> list[jax.Array]:

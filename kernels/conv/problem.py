@@ -43,11 +43,13 @@ class Problem:
     normed: bool = False
     """`x` has been through `norm` already, which then only tells how large its values can be."""
     next_norm: Norm | None = None
+    next_kernel_shape: tuple[int, ...] | None = None
+    """Of the convolution after `next_norm`: a hint as to which of the two can apply that norm more cheaply."""
     keep_raw: bool = True
     """Whether `raw` is needed even if `activated` is returned."""
     precision: Any = None
     minor: bool = False
-    """A small part of the program's work, such as a clip's first frame: not worth compiling a kernel for."""
+    """A small part of the program's work, such as a clip's first frame: worth few and plain kernels."""
 
     @property
     def taps(self) -> Triple:

@@ -88,7 +88,8 @@ def combine(matrix: np.ndarray, frames: Sequence[jax.Array]) -> list[jax.Array]:
 
 def pack(problem: Problem, m: int, weights: Weights) -> Packed:
     wide = jnp.promote_types(problem.dtype, jnp.float32)
-    filters = jnp.stack(combine(transforms(m).filters, jnp.unstack(weights.kernel.astype(wide))))
+    mixing = transforms(m).filters.astype(wide).reshape(m + 2, 3, 1, 1, 1, 1)
+    filters = functools.reduce(operator.add, (mixing[:, i] * weights.kernel[i : i + 1].astype(wide) for i in range(3)))
     input_scale, filter_scale = jnp.ones((), wide), jnp.ones(problem.out_channels, wide)
     if problem.is_half:
         growth = float(np.abs(transforms(m).inputs).sum(1).max()) * math.sqrt(problem.in_channels)
@@ -102,8 +103,8 @@ def pack(problem: Problem, m: int, weights: Weights) -> Packed:
 
 def _power_of_two(bound: float, size: jax.Array) -> jax.Array:
     """The largest power of two that keeps `size` within `bound`."""
-    _, exponent = jnp.frexp(jnp.maximum(jax.lax.stop_gradient(size), 2.0**-40))
-    return jnp.ldexp(jnp.asarray(bound, size.dtype), -exponent)
+    most = bound / jnp.maximum(jax.lax.stop_gradient(size), 2.0**-40)
+    return (most.view(jnp.int32) & 0x7F800000).view(jnp.float32)  # The exponent's bits; `frexp` is slow to compile.
 
 
 def transform_inputs(frames: jax.Array, m: int, scale: jax.Array, dtype: Any) -> list[jax.Array]:

@@ -79,6 +79,8 @@ CASES = {
     "odd channels": case(1, 2, 5, 7, 3, 10, residual=True, next_norm=NORM),
     "narrow": case(2, 2, 37, 21, 96, 3, norm=NORM),
     "narrow with halos": case(1, 2, 37, 21, 40, 3, halos=(1, 1), padding=VALID),
+    "projected": case(2, 5, 24, 40, 96, 3, norm=NORM),
+    "projected with halos": case(1, 1, 12, 48, 64, 2, residual=True, norm=NORM, halos=(1, 1)),
     "halos": case(2, 2, 45, 40, 96, 96, residual=True, halos=(1, 1), next_norm=NORM),
     "thin halos": case(1, 2, 2, 9, 32, 32, halos=(1, 1)),
     "upsample": case(2, 2, 19, 23, 64, 96, time_taps=1, residual=True, upsample=True, next_norm=NORM),

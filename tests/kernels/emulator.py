@@ -197,7 +197,7 @@ _MODULES = {
         Layout=_Names(WGMMA=_Names(reduce=_ignored)),
         LoweringSemantics=_Names(Lane=None),
         RefUnion=_union,
-        SMEM=lambda shape, dtype, transforms: lambda: Ref(np.full(shape, np.nan, dtype)),
+        SMEM=lambda shape, dtype, **_: lambda: Ref(np.full(shape, np.nan, dtype)),
         SwizzleTransform=_ignored,
         TilingTransform=_ignored,
         barrier_arrive=Barrier.arrive,
