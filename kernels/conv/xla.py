@@ -161,7 +161,12 @@ def _convolve(problem: Problem, x: jax.Array, kernel: jax.Array, time_stride: in
         return jnp.dot(x, kernel[0, 0, 0], precision=problem.precision)
 
     def flat(images: jax.Array, kernel: jax.Array) -> jax.Array:
-        return conv(images, kernel, problem.strides[1:], problem.padding[1:], "HW")
+        strides, padding = problem.strides[1:], problem.padding[1:]
+        if problem.target.platform == "gpu" and strides == (2, 2) and padding == ((0, 1), (0, 1)):
+            # cuDNN pads both sides alike, so XLA would copy the input. A wider border only adds results to drop.
+            rows, columns = problem.positions[2:]
+            return conv(images, kernel, strides, ((2, 2), (2, 2)), "HW")[:, 1 : rows + 1, 1 : columns + 1]
+        return conv(images, kernel, strides, padding, "HW")
 
     op = cpu_gradient.differentiated_as_product(flat, problem) if cpu_gradient.pays(problem) else flat
     y = op(x.reshape(-1, *x.shape[2:]), kernel[0])

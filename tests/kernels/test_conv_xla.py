@@ -1,5 +1,7 @@
 """The XLA formulations of the convolution against the plain one."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -23,6 +25,15 @@ DIRECT = {
 @pytest.mark.parametrize("name", DIRECT)
 def test_direct(name, target):
     cases.check(DIRECT[name], api.choose(DIRECT[name].problem("float32", target), "xla"), "float32")
+
+
+@pytest.mark.parametrize("size", [(6, 8), (7, 5)])
+def test_halving_on_a_gpu_needs_no_padded_copy(size):
+    halving = case(2, 1, size[0] - 1, size[1] - 1, 4, 5, time_taps=1, padding=((0, 0), (0, 1), (0, 1)), **HIGHEST)
+    arrays, positions = halving.arrays("float32"), (2, 1, size[0] // 2, size[1] // 2)
+    problem = dataclasses.replace(halving.problem("float32", A100), positions=positions, strides=(1, 2, 2))
+    assert "padding=((2, 2), (2, 2))" in str(jax.make_jaxpr(solve(api.choose(problem)))(*arrays))
+    assert_close(solve(api.choose(problem))(*arrays).raw, solve(api.choose(problem, "reference"))(*arrays).raw, 1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
