@@ -61,7 +61,8 @@ def _has_gpu() -> bool:
 
 def _compile(exported: export.Exported, types: list[jax.ShapeDtypeStruct]) -> None:
     """Nobody waits for this. If it fails, so will the program itself, with the same error."""
-    jax.jit(exported.call).lower(*types).compile({"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False})
+    options: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False}
+    jax.jit(exported.call).lower(*types).compile(options)
 
 
 def _folder() -> Path | None:

@@ -39,6 +39,6 @@ def test_a_sharded_decode_lowers_with_the_hopper_kernel_doing_the_work(monkeypat
     z = jax.ShapeDtypeStruct((1, 21, 90, 160, 16), "bfloat16")
     traced = jax.jit(lambda vae, z: vae.decode(z, mesh=mesh(height=8))).trace(abstract("wan2.1", dtype="bfloat16"), z)
     assert "mosaic_gpu_v2" in traced.lower(lowering_platforms=("cuda",)).as_text()
-    heavy = [method for method in methods if method.problem.taps == (3, 3, 3)]
-    assert len(heavy) == 30
+    *heavy, last = (method for method in methods if method.problem.taps == (3, 3, 3))
+    assert len(heavy) == 29 and type(last).__name__ == "Projected"
     assert all(method.kernel.job.halos for method in heavy)

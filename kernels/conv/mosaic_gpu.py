@@ -1,7 +1,6 @@
 """The Hopper back end: the ways to hand a convolution to the kernels, and the choice among them."""
 
 import dataclasses
-import itertools
 import math
 from typing import Any
 
@@ -9,11 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from jaxvae.kernels._autodiff import can_update_in_place
-from jaxvae.kernels.conv import mosaic_projection, mosaic_transforms, mosaic_winograd, upsampling, winograd
+from jaxvae.kernels.conv import mosaic_transforms, mosaic_winograd, upsampling, winograd
 from jaxvae.kernels.conv.mosaic_kernel import Kernel
+from jaxvae.kernels.conv.mosaic_narrow import Narrow, Projected
+from jaxvae.kernels.conv.mosaic_operands import for_kernel, job_of, origin_of, widen
 from jaxvae.kernels.conv.mosaic_pipeline import Filters
-from jaxvae.kernels.conv.mosaic_tiles import MEMORY_BYTES_PER_CYCLE, Job, choose_tiles
+from jaxvae.kernels.conv.mosaic_tiles import MEMORY_BYTES_PER_CYCLE, choose_tiles
 from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights, activate, finish, join, next_history
+
+_LAUNCH_CYCLES = 8000
 
 
 def plan(problem: Problem) -> Method:
@@ -50,18 +53,18 @@ class Direct:
 
     @classmethod
     def of(cls, problem: Problem, *, wants_norm: bool) -> "Direct":
-        job = _job(problem)
+        job = job_of(problem)
         if problem.upsample:
             job = dataclasses.replace(job, taps=(job.taps[0], 2, 2), phases=2)
         fusable = wants_norm and job.out_channels == problem.out_channels
         tiles, cycles = choose_tiles(job, fusable)
         fused = fusable and tiles.channels == job.out_channels
         kernel = Kernel(
-            job, tiles, _origin(problem), problem.next_norm if fused else None, problem.keep_raw or not fused
+            job, tiles, origin_of(problem), problem.next_norm if fused else None, problem.keep_raw or not fused
         )
         # The history is copied out of the input, and a norm that nobody has applied takes a pass.
         passes = 4 + (0 if problem.norm is None or problem.normed else 2 * problem.positions[1])
-        return cls(problem, kernel, cycles + _pass_cycles(problem, passes, 0))
+        return cls(problem, kernel, cycles + _pass_cycles(problem, passes, problem.in_channels))
 
     def pack(self, weights: Weights) -> tuple[Filters, Any]:
         kernel = weights.kernel[None]
@@ -69,81 +72,19 @@ class Direct:
             kernel = upsampling.fold_kernel(weights.kernel)
             kernel = jnp.moveaxis(kernel.reshape(*kernel.shape[:4], 4, -1), 4, 0)
         channels = self.kernel.job.out_channels
-        kernel = _widen(kernel.astype(self.problem.dtype), channels)
+        kernel = widen(kernel.astype(self.problem.dtype), channels)
         next_gain = None if self.kernel.next_norm is None else weights.next_gain
-        return self.kernel.pack(kernel, _widen(weights.bias, channels), next_gain), weights.gain
+        return self.kernel.pack(kernel, widen(weights.bias, channels), next_gain), weights.gain
 
     def run(self, operands: Operands, packed: tuple[Filters, Any]) -> Result:
         job, (filters, gain) = self.kernel.job, packed
         x = activate(self.problem, operands.x, gain)
-        inputs = _for_kernel(job, operands._replace(x=x))
+        inputs = for_kernel(job, operands._replace(x=x))
         # A minor layer leaves its residual to XLA, so that one kernel serves all the layers of its shape.
         residual, late = (None, operands.residual) if self.problem.minor else (operands.residual, None)
-        raw, activated = self.kernel(inputs._replace(residual=_widen(residual, job.out_channels)), filters)
+        raw, activated = self.kernel(inputs._replace(residual=widen(residual, job.out_channels)), filters)
         raw = None if raw is None else finish(raw[..., : self.problem.out_channels], None, late, x.dtype)
         return Result(raw, activated, next_history(operands.history, x))
-
-
-@dataclasses.dataclass(frozen=True)
-class Narrow:
-    """For a last layer of a few channels, which would leave the multiplier waiting for its input.
-
-    The three column taps become output channels, so that the input is read a third as often, and are added after.
-    """
-
-    problem: Problem
-    kernel: Kernel
-
-    @classmethod
-    def of(cls, problem: Problem) -> "Narrow":
-        batch, frames, height, width = problem.positions
-        positions = (batch, frames, height, width + 2 - sum(problem.padding[2]))
-        job = dataclasses.replace(_job(problem), positions=positions, taps=(problem.taps[0], 3, 1))
-        return cls(problem, Kernel(job, choose_tiles(job, False)[0], (_origin(problem)[0], 0)))
-
-    def pack(self, weights: Weights) -> tuple[Filters, Any, Any]:
-        kernel = jnp.concatenate(jnp.split(weights.kernel.astype(self.problem.dtype), 3, 2), 4)
-        return self.kernel.pack(_widen(kernel[None], 16)), weights.bias, weights.gain
-
-    def run(self, operands: Operands, packed: tuple[Filters, Any, Any]) -> Result:
-        problem, (filters, bias, gain) = self.problem, packed
-        x = activate(problem, operands.x, gain)
-        parts, _ = self.kernel(_for_kernel(self.kernel.job, operands._replace(x=x)), filters)
-        assert parts is not None
-        y = _add_taps(problem, parts, rows=1)
-        return Result(finish(y, bias, operands.residual, x.dtype), None, next_history(operands.history, x))
-
-
-@dataclasses.dataclass(frozen=True)
-class Projected:
-    """For a narrow layer that has to norm its input: all nine taps in space become output channels of that pass."""
-
-    problem: Problem
-    otherwise: Narrow
-
-    @staticmethod
-    def suits(problem: Problem) -> bool:
-        has_to_norm = problem.norm is not None and not problem.normed
-        return has_to_norm and problem.taps[0] == 3 and 9 * problem.out_channels <= mosaic_projection.OUTPUTS
-
-    def pack(self, weights: Weights) -> tuple[jax.Array, Any]:
-        kernel = jnp.moveaxis(weights.kernel, 3, 1).reshape(3, self.problem.in_channels, -1)
-        return _widen(kernel.astype(self.problem.dtype), mosaic_projection.OUTPUTS), self.otherwise.pack(weights)
-
-    def run(self, operands: Operands, packed: tuple[jax.Array, Any]) -> Result:
-        problem, (kernel, (_, bias, gain)), (x, history, above, below, residual) = self.problem, packed, operands
-        if history is None or history.shape[1] != 2 or not (mosaic_projection.fits(x.shape) and can_update_in_place(x)):
-            return self.otherwise.run(operands, packed[1])
-
-        def in_xla(halo: jax.Array | None) -> jax.Array | None:
-            if halo is None:
-                return None
-            taps = jnp.concatenate([halo[:, i : i + x.shape[1]] for i in range(3)], 4)
-            return taps @ kernel.reshape(-1, kernel.shape[2])
-
-        parts, history = mosaic_projection.project(problem.norm, x, history, gain.astype(jnp.float32), kernel)
-        y = _add_taps(problem, join(2, in_xla(above), parts, in_xla(below)), rows=3)
-        return Result(finish(y, bias, residual, x.dtype), None, history)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,11 +101,13 @@ class Winograd:
         batch, frames, height, width = problem.positions
         products = math.ceil(frames / m) * (m + 2)
         job = dataclasses.replace(
-            _job(problem), positions=(batch, products, height, width), taps=(1, 3, 3), banks=m + 2, combines=combines
+            job_of(problem), positions=(batch, products, height, width), taps=(1, 3, 3), banks=m + 2, combines=combines
         )
         tiles, cycles = choose_tiles(job, False)
-        cycles += _pass_cycles(problem, frames + 4 + products, 0 if combines else products + 1.5 * frames)
-        return cls(problem, m, (mosaic_winograd.Kernel if combines else Kernel)(job, tiles, _origin(problem)), cycles)
+        cycles += _pass_cycles(problem, frames + 4 + products, problem.in_channels)
+        if not combines:
+            cycles += _pass_cycles(problem, products + 1.5 * frames, problem.out_channels)
+        return cls(problem, m, (mosaic_winograd.Kernel if combines else Kernel)(job, tiles, origin_of(problem)), cycles)
 
     def pack(self, weights: Weights) -> tuple[Filters, winograd.Packed]:
         packed, kernel = winograd.pack(self.problem, self.m, weights), self.kernel
@@ -190,7 +133,7 @@ class Winograd:
         else:
             x = activate(problem, x, weights.gain)
             mixed, history = in_xla(join(1, history, x)), next_history(history, x)
-        inputs = _for_kernel(self.kernel.job, Operands(mixed, None, in_xla(operands.above), in_xla(operands.below)))
+        inputs = for_kernel(self.kernel.job, Operands(mixed, None, in_xla(operands.above), in_xla(operands.below)))
         if not isinstance(self.kernel, Kernel):
             return Result(self.kernel(inputs._replace(residual=operands.residual), filters, x.dtype), None, history)
         products, _ = self.kernel(inputs, filters)
@@ -205,46 +148,7 @@ class Winograd:
         return Result(y, None, history)
 
 
-def _job(problem: Problem) -> Job:
-    n = problem.out_channels
-    return Job(
-        problem.positions,
-        problem.taps,
-        in_channels=problem.in_channels + -problem.in_channels % 8,
-        out_channels=16 if n <= 16 else n + -n % 32,
-        cores=problem.target.cores,
-        halos=problem.halos == (1, 1),
-    )
-
-
-def _origin(problem: Problem) -> tuple[int, int]:
-    return -problem.padding[1][0], -problem.padding[2][0]
-
-
-def _for_kernel(job: Job, operands: Operands) -> Operands:
-    """The kernel's inputs. They are copied only in the odd cases that it cannot read as they lie."""
-    x, history, above, below, _ = operands
-    if not job.halos and (above is not None or below is not None):
-        x, history, above, below = join(2, above, join(1, history, x), below), None, None, None
-    return Operands(*(_widen(video, job.in_channels) for video in (x, history, above, below)))
-
-
-def _add_taps(problem: Problem, parts: jax.Array, rows: int) -> jax.Array:
-    """Sums the results of `rows` times three taps, which lie side by side in the channels, each moved into place."""
-    (_, _, height, width), n = problem.positions, problem.out_channels
-    parts = jnp.pad(parts, [(0, 0), (0, 0), problem.padding[1] if rows > 1 else (0, 0), problem.padding[2], (0, 0)])
-    first, *rest = (
-        parts[:, :, row : row + height, column : column + width, tap * n : (tap + 1) * n].astype(jnp.float32)
-        for tap, (row, column) in enumerate(itertools.product(range(rows), range(3)))
-    )
-    return sum(rest, first)
-
-
-def _widen(x: Any, channels: int) -> Any:
-    return None if x is None else jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, channels - x.shape[-1])])
-
-
-def _pass_cycles(problem: Problem, input_frames: float, output_frames: float) -> float:
+def _pass_cycles(problem: Problem, frames: float, channels: int) -> float:
+    """Of a launch that reads and writes so many frames in all."""
     batch, _, height, width = problem.positions
-    channels = input_frames * problem.in_channels + output_frames * problem.out_channels
-    return 2 * batch * height * width * channels / MEMORY_BYTES_PER_CYCLE
+    return _LAUNCH_CYCLES + 2 * batch * frames * height * width * channels / MEMORY_BYTES_PER_CYCLE

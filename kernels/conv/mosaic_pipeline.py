@@ -149,16 +149,16 @@ class Pipeline(abc.ABC):
         def body(*refs: Any) -> None:
             *outputs, staging = refs[len(leaves) : -9]
             rings = Rings(Ring(*refs[-9:-6]), Ring(*refs[-6:-3]), Ring(*refs[-3:]))
-            inputs = jax.tree.unflatten(structure, refs[: len(leaves)])
+            operands, filters = jax.tree.unflatten(structure, refs[: len(leaves)])
             worker, warpgroup = lax.axis_index("worker"), lax.axis_index("warpgroup")
 
             def feed(tile: Tile) -> None:
-                plgpu.copy_gmem_to_smem(inputs[1].vectors.at[tile.block], *rings.vectors.claim(tile.done))
-                self.feed(tile, rings, *inputs)
+                plgpu.copy_gmem_to_smem(filters.vectors.at[tile.block], *rings.vectors.claim(tile.done))
+                self.feed(tile, rings, operands, filters)
 
             def work(tile: Tile) -> None:
                 rings.vectors.wait(tile.done)
-                self.work(tile, rings, *inputs, outputs or results, staging)
+                self.work(tile, rings, operands, filters, outputs or results, staging)
                 rings.vectors.release(tile.done)
 
             def each_tile(task: Callable[[Tile], None]) -> None:

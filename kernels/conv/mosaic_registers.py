@@ -23,6 +23,14 @@ def load_as(layout: Any, ref: Any) -> jax.Array:
     return load(ref, layout=layout, optimized=False)
 
 
+def store_scattered(ref: Any, y: jax.Array) -> None:
+    """Writes registers to memory in pieces smaller than a sector, which newer JAX must be told to allow."""
+    if store := getattr(plgpu, "store", None):
+        store(ref, y, optimized=False)
+    else:
+        ref[...] = y
+
+
 def per_channel(layout: Any, ref: Any, shape: tuple[int, ...]) -> jax.Array:
     """A vector in memory, repeated for each pixel."""
     return plgpu.layout_cast(lax.broadcast_in_dim(load_as(layout.reduce(0), ref), shape, [1]), layout)

@@ -16,6 +16,7 @@ CASES = {
     "several channel blocks": case(1, 1, 9, 11, 32, 320, time_taps=1, residual=True),
     "odd channels": case(1, 2, 5, 7, 3, 10, residual=True, next_norm=NORM),
     "narrow": case(1, 2, 37, 21, 32, 3, norm=NORM),
+    "minor": case(1, 1, 9, 11, 32, 32, time_taps=1, residual=True, norm=NORM, next_norm=NORM, minor=True),
     "narrow with halos": case(1, 2, 37, 9, 32, 3, halos=(1, 1), padding=VALID),
     "halos": case(2, 2, 21, 20, 32, 64, residual=True, halos=(1, 1), next_norm=NORM, keep_raw=False),
     "thin halos": case(1, 2, 2, 9, 32, 32, halos=(1, 1)),

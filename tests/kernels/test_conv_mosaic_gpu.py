@@ -13,6 +13,8 @@ from jaxvae.kernels.conv import api
 from tests.kernels import cases
 from tests.kernels.cases import CASES, H100, NORM, assert_close, case, needs_mosaic_gpu, solve
 
+IN_SHARD_MAP = ["halos", "winograd combined with halos", "projected with halos"]
+
 
 def kernels_in(fn, *args):
     return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text().count("mosaic_gpu_v2")
@@ -46,8 +48,9 @@ def test_declines_with_a_reason(target, dtype, reason):
 @pytest.mark.parametrize("name", CASES)
 def test_lowers(name):
     method = api.choose(CASES[name].problem("bfloat16", H100))
-    launches = 3 if name.startswith("winograd") and "odd" not in name else 1
-    assert (type(method).__name__ == "Winograd") == name.startswith("winograd")
+    kind = next((kind for kind in ("Winograd", "Projected", "Narrow") if kind.lower() in name), "Direct")
+    launches = 1 if kind != "Winograd" or "odd" in name else 2 if "combined" in name else 3
+    assert type(method).__name__ == kind
     assert kernels_in(solve(method), *CASES[name].arrays("bfloat16")) == launches
 
 
@@ -58,7 +61,14 @@ def test_highest_precision_rules_out_winograd():
 
 
 @needs_mosaic_gpu
-@pytest.mark.parametrize("name", ["halos", "winograd of two"])
+@pytest.mark.parametrize(("follower", "fuses"), [((1, 3, 3, 96, 96), True), ((3, 3, 3, 96, 96), False)])
+def test_a_norm_is_left_to_a_follower_that_makes_a_pass_anyway(follower, fuses):
+    problem = dataclasses.replace(CASES["fused"].problem("bfloat16", H100), next_kernel_shape=follower)
+    assert (api.choose(problem).kernel.next_norm is not None) == fuses
+
+
+@needs_mosaic_gpu
+@pytest.mark.parametrize("name", IN_SHARD_MAP)
 def test_gradient_lowers_inside_shard_map(name):
     operands, weights = CASES[name].arrays("bfloat16")
     fn = in_shard_map(api.choose(CASES[name].problem("bfloat16", H100)), jax.devices("cpu")[:2])
@@ -81,10 +91,11 @@ class TestOnTheCard:
         cases.check(CASES[name], self.method(CASES[name], dtype), dtype)
 
     @pytest.mark.parametrize("gain", [1e-6, 1e6])
-    def test_winograd_keeps_bfloat16s_range(self, gain):
-        cases.check(CASES["winograd"], self.method(CASES["winograd"], "bfloat16"), "bfloat16", gain=gain)
+    @pytest.mark.parametrize("name", ["winograd", "winograd combined with halos"])
+    def test_winograd_keeps_bfloat16s_range(self, name, gain):
+        cases.check(CASES[name], self.method(CASES[name], "bfloat16"), "bfloat16", gain=gain)
 
-    @pytest.mark.parametrize("name", ["halos", "winograd of two"])
+    @pytest.mark.parametrize("name", IN_SHARD_MAP)
     def test_gradients_inside_shard_map(self, name):
         arrays = CASES[name].arrays("bfloat16")
         fn = in_shard_map(self.method(CASES[name], "bfloat16"), jax.devices()[:1])
@@ -93,9 +104,14 @@ class TestOnTheCard:
         expected = jax.jit(jax.grad(lambda *args: loss(cases.truth(CASES[name], *args), like), (0, 1)))(*arrays)
         jax.tree.map(lambda a, b: assert_close(a, b, 4 * cases.TOLERANCE["bfloat16"]), actual, expected)
 
+    def test_adding_in_place_spares_the_callers_residual(self):
+        operands, weights = jax.device_put(CASES["winograd combined of two"].arrays("bfloat16"))
+        fn = solve(self.method(CASES["winograd combined of two"], "bfloat16"))
+        np.testing.assert_array_equal(fn(operands, weights).raw, fn(operands, weights).raw)
+
     def test_vmap(self):
-        operands, weights = CASES["winograd of two"].arrays("bfloat16")
-        fn = solve(self.method(CASES["winograd of two"], "bfloat16"))
+        operands, weights = CASES["winograd combined of two"].arrays("bfloat16")
+        fn = solve(self.method(CASES["winograd combined of two"], "bfloat16"))
         negated = jax.tree.map(np.negative, operands)
         both = jax.vmap(fn, (0, None))(jax.tree.map(lambda *x: np.stack(x), operands, negated), weights)
         np.testing.assert_array_equal(both.raw[1], fn(negated, weights).raw)

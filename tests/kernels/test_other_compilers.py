@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from jaxvae.kernels.cat_pad import reference
-from jaxvae.kernels.conv import winograd
-from tests.kernels.cases import NORM, TOLERANCE, assert_close
+from jaxvae.kernels.conv import api, winograd
+from tests.kernels.cases import H100, NORM, TOLERANCE, assert_close, case, check
 from tests.kernels.tpu import WITHOUT_A_TPU
 
 
@@ -59,6 +59,12 @@ def test_winograd_transforms_interpreted(interpreted, frames, past):
         y, sum(tap * clip[:, i : i + frames] for i, tap in enumerate(taps)) + bias + residual, TOLERANCE["float16"]
     )
     assert_close(next_history, clip[:, -past:], TOLERANCE["float16"])
+
+
+@pytest.mark.parametrize("halos", [{}, {"halos": (1, 1)}])
+def test_projection_interpreted(interpreted, halos):
+    narrow = case(2, 3, 8, 16, 32, 3, residual=True, norm=NORM, **halos)
+    check(narrow, api.choose(narrow.problem("float16", H100)), "float16")
 
 
 @pytest.mark.slow

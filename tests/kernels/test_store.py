@@ -24,14 +24,14 @@ def traces():
     return []
 
 
-def lowered(traces, factor=2.0, size=3):
+def lowered(traces, factor=2.0, size=3, wrap=lambda fn: fn):
     """A small stand-in for a kernel, lowered as a new process would."""
 
     def scale(factor, x, absent):
         traces.append(factor)
         return x * factor, absent
 
-    fn = jax.jit(lambda x: _store.stored(scale)(factor, x, None))
+    fn = jax.jit(wrap(lambda x: _store.stored(scale)(factor, x, None)))
     return fn.trace(np.ones(size, np.float32)).lower(lowering_platforms=("cuda",)).as_text()
 
 
@@ -66,6 +66,24 @@ def test_nothing_is_kept_without_a_cache(cache, traces):
     jax.config.update("jax_compilation_cache_dir", None)
     assert lowered(traces) == lowered(traces)
     assert len(traces) == 2
+
+
+@pytest.mark.parametrize(("check_vma", "kept"), [(False, True), (True, False)])
+def test_a_mesh_shares_one_devices_kernel_unless_it_tracks_what_varies(cache, traces, check_vma, kept):
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), "rows")
+    split = jax.shard_map(mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P("rows"), check_vma=check_vma)
+    assert "3xf32" in lowered(traces, size=6, wrap=split)
+    lowered(traces)
+    assert len(traces) == (1 if kept else 2)
+
+
+def test_on_a_gpu_only_new_kernels_are_compiled_ahead(cache, traces, monkeypatch):
+    started = []
+    monkeypatch.setattr(_store, "_has_gpu", lambda: True)
+    monkeypatch.setattr(_store._compilers, "submit", lambda _, exported, types: started.append(types[0].shape))
+    for size in 3, 7, 3:
+        lowered(traces, size=size)
+    assert started == [(3,), (7,)]
 
 
 @needs_mosaic_gpu
