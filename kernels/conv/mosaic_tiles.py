@@ -116,7 +116,7 @@ def _load_bytes(job: Job, tiles: Tiles) -> tuple[int, int]:
 def _cycles(job: Job, tiles: Tiles) -> float:
     pixels, n = tiles.rows * tiles.columns, tiles.channels
     # One 64 x n x 16 instruction takes n / 2 cycles, unless reading its operands from shared memory takes longer.
-    multiply = job.taps[1] * job.taps[2] * pixels // 64 * job.depth // 16 * max(n / 2, 19 + n / 4)
+    multiply = job.taps[1] * job.taps[2] * pixels // 64 * job.depth // 16 * max(n / 2, 20 + n / 4)
     patch, filters = _load_bytes(job, tiles)
     load = (patch + job.taps[2] * filters) / _L2_BYTES_PER_CYCLE
     # The card runs at its power limit, so loads cost time even when they hide behind the arithmetic.
