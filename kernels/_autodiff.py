@@ -44,8 +44,3 @@ def _is_none(x: Any) -> bool:
 
 def varying_axes(x: jax.Array) -> frozenset[Any]:
     return frozenset(jax.typeof(x).manual_axis_type.varying)
-
-
-def can_update_in_place(x: jax.Array) -> bool:
-    """Pallas cannot, inside a `shard_map` that checks which axes values vary over."""
-    return not varying_axes(x)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxvae.kernels._autodiff import can_update_in_place
+from jaxvae.kernels._in_place import can_update_in_place
 from jaxvae.kernels.conv import mosaic_transforms, mosaic_winograd, upsampling, winograd
 from jaxvae.kernels.conv.mosaic_kernel import Kernel
 from jaxvae.kernels.conv.mosaic_narrow import Narrow, Projected

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxvae.kernels._autodiff import can_update_in_place
+from jaxvae.kernels._in_place import can_update_in_place
 from jaxvae.kernels.conv import mosaic_projection
 from jaxvae.kernels.conv.mosaic_kernel import Kernel
 from jaxvae.kernels.conv.mosaic_operands import for_kernel, job_of, origin_of, widen

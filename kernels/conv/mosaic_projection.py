@@ -12,6 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxvae.kernels._in_place import fenced
 from jaxvae.kernels._norm import Norm
 from jaxvae.kernels._store import stored
 from jaxvae.kernels.conv.mosaic_pipeline import as_matrix
@@ -31,6 +32,7 @@ def fits(shape: tuple[int, ...]) -> bool:
 
 
 @stored
+@fenced
 def project(
     norm: Norm, x: jax.Array, history: jax.Array, gain: jax.Array, kernel: jax.Array
 ) -> tuple[jax.Array, jax.Array]:

@@ -1,4 +1,4 @@
-"""Winograd's transforms for Hopper: one pass over memory on each side of the products.
+"""Winograd's transforms for Hopper: a pass over memory before the products, and one after those not yet combined.
 
 The first also applies the norm and updates the history in place; the second adds bias and residual. Both see a frame
 as a list of pixels, give each pixel to a few lanes of a warp, and keep all of a tile's frames in registers.
@@ -14,6 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxvae.kernels._in_place import fenced
 from jaxvae.kernels._norm import Norm
 from jaxvae.kernels._store import stored
 from jaxvae.kernels.conv import winograd
@@ -75,6 +76,7 @@ def fits(shape: tuple[int, ...]) -> bool:
 
 
 @stored
+@fenced
 def transform_inputs(
     settings: tuple[int, Norm | None], x: jax.Array, history: jax.Array, gain: jax.Array, scale: jax.Array
 ) -> tuple[jax.Array, jax.Array]:

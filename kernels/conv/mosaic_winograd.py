@@ -20,7 +20,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxvae.kernels._autodiff import can_update_in_place
+from jaxvae.kernels._in_place import can_update_in_place, fenced
 from jaxvae.kernels._store import stored
 from jaxvae.kernels.conv import mosaic_wgmma as wgmma
 from jaxvae.kernels.conv import winograd
@@ -54,6 +54,7 @@ class Kernel(Pipeline):
         return y if adds else finish(y, None, residual, dtype)
 
     @stored
+    @fenced
     def _write(self, operands: Operands, filters: Filters, start: jax.Array) -> jax.Array:
         out, count = jax.new_ref(start), (MULTIPLIERS, 2, self.tiles.channels // _STRIP)
         staging = self.staging(count, self.half[0] // wgmma.WINDOW, _STRIP, start.dtype)

@@ -104,17 +104,17 @@ class TestOnTheCard:
         expected = jax.jit(jax.grad(lambda *args: loss(cases.truth(CASES[name], *args), like), (0, 1)))(*arrays)
         jax.tree.map(lambda a, b: assert_close(a, b, 4 * cases.TOLERANCE["bfloat16"]), actual, expected)
 
-    def test_adding_in_place_spares_the_callers_residual(self):
-        operands, weights = jax.device_put(CASES["winograd combined of two"].arrays("bfloat16"))
-        fn = solve(self.method(CASES["winograd combined of two"], "bfloat16"))
-        np.testing.assert_array_equal(fn(operands, weights).raw, fn(operands, weights).raw)
-
-    def test_vmap(self):
-        operands, weights = CASES["winograd combined of two"].arrays("bfloat16")
-        fn = solve(self.method(CASES["winograd combined of two"], "bfloat16"))
-        negated = jax.tree.map(np.negative, operands)
-        both = jax.vmap(fn, (0, None))(jax.tree.map(lambda *x: np.stack(x), operands, negated), weights)
-        np.testing.assert_array_equal(both.raw[1], fn(negated, weights).raw)
+    @pytest.mark.parametrize("name", ["winograd", "winograd combined", "winograd combined of two", "projected"])
+    def test_vmap_gives_every_result_and_spares_the_callers_arrays(self, name):
+        """These kernels write into an operand, which is here a slice of the caller's."""
+        operands, weights = CASES[name].arrays("bfloat16")
+        fn = solve(self.method(CASES[name], "bfloat16"))
+        each = [operands, jax.tree.map(np.negative, operands)]
+        stacked = jax.tree.map(lambda *x: np.stack(x), *each)
+        on_card, each_on_card = jax.device_put((stacked, each))
+        expected = jax.tree.map(lambda *y: np.stack(y), *(fn(one, weights) for one in each_on_card))
+        jax.tree.map(np.testing.assert_array_equal, jax.vmap(fn, (0, None))(on_card, weights), expected)
+        jax.tree.map(np.testing.assert_array_equal, (on_card, each_on_card), (stacked, each))
 
     @pytest.mark.parametrize("implementation", ["mosaic_gpu", "xla"])
     def test_right_to_the_last_row_past_two_to_the_31_elements(self, implementation):
