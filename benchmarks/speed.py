@@ -7,6 +7,7 @@ models side by side and then take turns on the device. Input and output stay on 
 """
 
 import argparse
+import copy
 import json
 import multiprocessing
 import os
@@ -122,7 +123,7 @@ class Bench:
 
         from tests import reference
 
-        model = self.model.to("cuda" if self.on_gpu else "cpu")
+        model = copy.deepcopy(self.model).to("cuda" if self.on_gpu else "cpu")
         x = reference.to_torch(self.x).contiguous().to(model.device)
 
         def call(x: Any) -> Any:
@@ -145,9 +146,10 @@ class Bench:
 
 
 def measure(name: str, bench: Bench, profile: bool) -> list[Row]:
+    import torch
+
     from tests.reference import relative_error
 
-    ours = {variant: bench.jaxvae(variant, profile) for variant in bench.work.variants}
     rows: list[Row] = []
     theirs, y, truth = {}, None, None
     try:
@@ -155,7 +157,9 @@ def measure(name: str, bench: Bench, profile: bool) -> list[Row]:
             theirs, y, truth = bench.diffusers()
     except RuntimeError as error:  # Such as running out of memory, which need not cost our own figures.
         rows.append({"work": f"{name} diffusers", "failure": f"{str(error)[:200]}\n"})
-    for variant, (row, result) in ours.items():
+    torch.cuda.empty_cache()  # diffusers goes first because PyTorch gives its memory back, which JAX does not.
+    for variant in bench.work.variants:
+        row, result = bench.jaxvae(variant, profile)
         if truth is not None and result is not None:
             row |= theirs | {"error": relative_error(result, truth), "diffusers_error": relative_error(y, truth)}
             row["ratio"] = row["diffusers_seconds"] / row["seconds"]
@@ -170,8 +174,9 @@ def worker(name: str, first_call: str | None, cache: str, arguments: argparse.Na
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache
     try:
         bench = Bench((WORKS | CPU_WORKS)[name])
-        if arguments.compile_together and not first_call:
-            # XLA picks its convolutions by timing them, so a program made of those needs the device to itself.
+        # XLA picks its convolutions by timing them, and keeps the scratch memory. So a program made of those, as in
+        # float32, needs the device to itself.
+        if arguments.compile_together and not first_call and bench.work.dtype != "float32":
             ahead = [variant for variant, options in bench.work.variants.items() if "implementation" not in options]
             bench.programs = {variant: bench.compile(variant) for variant in ahead}
         pipe.send("ready")
