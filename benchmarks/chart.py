@@ -17,7 +17,9 @@ def main() -> None:
     rows = ROW.findall((DOCS / "performance.md").read_text())
     figure = Figure(figsize=(8, 0.9 + 0.33 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh([work for work, _, _ in rows], [float(theirs) / float(ours) for _, ours, theirs in rows])
+    bars = axes.barh(
+        [work.replace("`", "") for work, _, _ in rows], [float(theirs) / float(ours) for _, ours, theirs in rows]
+    )
     axes.bar_label(bars, fmt="%.1fx", padding=3)
     axes.axvline(1, color="black", linewidth=1, linestyle="--")
     axes.invert_yaxis()

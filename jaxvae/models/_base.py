@@ -36,7 +36,8 @@ class VAE(Sizes):
     - `mesh`: axes named batch, time, height and width split that dimension. By default the mesh set by
       `jax.set_mesh`, or else the one that the weights or the input lie on.
     - `split`: for a mesh with other axis names, like `{"height": "tp"}`.
-    - `chunk`: latent frames per step and device along time. More is faster and takes more memory.
+    - `chunk`: latent frames per step and device along time. More is faster and takes more memory. The Hopper kernels
+      take up to 4 by default; `chunk=1` needs the least.
     - `implementation`: "mosaic_gpu", "xla" or "reference"; by default the fastest that applies.
     - `precision`: "highest" makes float32 true float32 on accelerators.
     - `remat`: recompute activations in the backward pass, which bounds its memory.
