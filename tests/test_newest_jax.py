@@ -3,9 +3,8 @@
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
-import jaxvae
+from jaxvae.checkpoints._fill import abstract_model
 from jaxvae.kernels.conv import api
 from jaxvae.parallel import _entry
 from tests import reference
@@ -13,13 +12,9 @@ from tests.kernels.cases import H100, needs_mosaic_gpu
 from tests.reference import assert_exact, mesh, random
 
 
-def abstract(name, **options):
-    return jax.eval_shape(lambda: jaxvae.models.build(reference.config(name, True), rngs=nnx.Rngs(0), **options))
-
-
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="the other tests cover this JAX against PyTorch")
 def test_a_mesh_gives_one_devices_values_and_gradients():
-    vae = jax.eval_shape(lambda: jaxvae.models.build(reference.config("wan2.1"), rngs=nnx.Rngs(0)))
+    vae = abstract_model(reference.config("wan2.1"))
     vae = jax.tree.map(lambda x: 0.2 * random(*x.shape, seed=x.size), vae)
     z = random(1, 5, 3, 2, 4)
 
@@ -37,7 +32,8 @@ def test_a_sharded_decode_lowers_with_the_hopper_kernel_doing_the_work(monkeypat
     monkeypatch.setattr(_entry, "_target", lambda *_: H100)
     monkeypatch.setattr(api, "choose", lambda *args: methods.append(choose(*args)) or methods[-1])
     z = jax.ShapeDtypeStruct((1, 21, 90, 160, 16), "bfloat16")
-    traced = jax.jit(lambda vae, z: vae.decode(z, mesh=mesh(height=8))).trace(abstract("wan2.1", dtype="bfloat16"), z)
+    vae = abstract_model(reference.config("wan2.1", True), dtype="bfloat16")
+    traced = jax.jit(lambda vae, z: vae.decode(z, mesh=mesh(height=8))).trace(vae, z)
     assert "mosaic_gpu_v2" in traced.lower(lowering_platforms=("cuda",)).as_text()
     *heavy, last = (method for method in methods if method.problem.taps == (3, 3, 3))
     assert len(heavy) == 29 and type(last).__name__ == "Projected"

@@ -16,7 +16,7 @@ from jaxvae.kernels._in_place import fenced
 from jaxvae.kernels._norm import Norm
 from jaxvae.kernels._store import stored
 from jaxvae.kernels.conv.mosaic_pipeline import as_matrix
-from jaxvae.kernels.conv.mosaic_registers import load_as, normalize, per_channel, store_scattered
+from jaxvae.kernels.conv.mosaic_registers import PASS_PARAMS, load_as, normalize, per_channel, store_scattered
 
 OUTPUTS = 32
 _PIXELS = 64
@@ -69,16 +69,12 @@ def project(
         for i, frame in enumerate(lax.fori_loop(0, frames, one_frame, (past, first))[0]):
             store_scattered(history_ref.at[sample, i, pixels], frame)
 
-    # A thread writes only elements that no other thread touches, so it needs no barriers.
-    params = plgpu.CompilerParams(
-        approx_math=True, unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane
-    )
     y = plgpu.kernel(
         norm_and_project,
         out_type=jax.ShapeDtypeStruct((batch, frames, OUTPUTS, height * width), x.dtype),
         scratch_types=[as_matrix(kernel.shape, kernel.dtype), plgpu.Barrier()],
         grid=(batch, height * width // _PIXELS),
         grid_names=("sample", "pixels"),
-        compiler_params=params,
+        compiler_params=PASS_PARAMS,
     )(x.reshape(batch, frames, -1, channels), gain, kernel)
     return y.reshape(batch, frames, OUTPUTS, height, width), jax.freeze(history_ref).reshape(history.shape)

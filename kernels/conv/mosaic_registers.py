@@ -9,6 +9,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxvae.kernels._norm import Norm
 
+PASS_PARAMS = plgpu.CompilerParams(
+    approx_math=True, unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+)
+"""For a pass over memory. A thread writes only elements that no other thread touches, so it needs no barriers."""
+
 
 def normalize(norm: Norm, y: jax.Array, gain: jax.Array, layout: Any) -> jax.Array:
     """With h = y / 2, SiLU is h + h tanh(h): one special-function step."""

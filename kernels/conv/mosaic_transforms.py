@@ -18,7 +18,7 @@ from jaxvae.kernels._in_place import fenced
 from jaxvae.kernels._norm import Norm
 from jaxvae.kernels._store import stored
 from jaxvae.kernels.conv import winograd
-from jaxvae.kernels.conv.mosaic_registers import load_as, normalize, per_channel
+from jaxvae.kernels.conv.mosaic_registers import PASS_PARAMS, load_as, normalize, per_channel
 
 _VECTOR = 4
 _MAX_CHANNELS_PER_LANE = 40
@@ -55,16 +55,12 @@ class _Pixels:
         return per_channel(self.layout, ref, (self.count, self.channels))
 
     def launch(self, body: Any, shape: tuple[int, ...], dtype: Any, *operands: Any) -> jax.Array:
-        # A thread writes only elements that no other thread touches, so it needs no barriers.
-        params = plgpu.CompilerParams(
-            approx_math=True, unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane
-        )
         return plgpu.kernel(
             body,
             out_type=jax.ShapeDtypeStruct((*shape[:2], shape[2] * shape[3], shape[4]), dtype),
             grid=(shape[0], shape[2] * shape[3] // self.count),
             grid_names=("sample", "pixels"),
-            compiler_params=params,
+            compiler_params=PASS_PARAMS,
         )(*operands).reshape(shape)
 
 

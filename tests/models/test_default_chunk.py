@@ -4,9 +4,8 @@ import functools
 
 import jax
 import pytest
-from flax import nnx
 
-import jaxvae
+from jaxvae.checkpoints._fill import abstract_model
 from jaxvae.kernels._dispatch import Target
 from jaxvae.kernels.conv import api
 from jaxvae.models import _base
@@ -21,7 +20,7 @@ class Scheduled(Exception):
 
 @functools.cache
 def abstract(name, dtype):
-    return jax.eval_shape(lambda: jaxvae.models.build(reference.config(name, True), rngs=nnx.Rngs(0), dtype=dtype))
+    return abstract_model(reference.config(name, True), dtype=dtype)
 
 
 @pytest.fixture
