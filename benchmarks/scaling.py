@@ -4,8 +4,8 @@
 
 XLA compiles the real sharded program for a mock cluster and runs the first device's part, with the exchanges left
 out. So the time is measured and the bytes are counted from the program, but the speed-up is a projection: it adds the
-time of those bytes on one link, with no overlap. It errs on the fast side: a share computes on whatever its receiving
-buffers held, and degenerate values draw less power than real ones.
+time of those bytes on one link, with no overlap. It errs on the fast side, probably because a share computes on
+whatever its receiving buffers held, and degenerate values draw less power than real ones.
 """
 
 import argparse
