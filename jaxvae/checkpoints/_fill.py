@@ -13,7 +13,7 @@ from jaxvae.checkpoints._errors import CheckpointError, listing
 from jaxvae.checkpoints._paths import diffusers_name, from_torch_layout, to_torch_layout, torch_shape
 from jaxvae.checkpoints._tensor import LazyTensor
 from jaxvae.models import VAE, build
-from jaxvae.models._options import float_dtype, precision_name
+from jaxvae.models.options import float_dtype, precision_name
 
 _ALIGNMENT = 64  # bytes, as XLA's CPU back end needs
 _TILE = (8, 128)  # input and output channels

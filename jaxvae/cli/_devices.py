@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from jaxvae.kernels._dispatch import Target
-from jaxvae.parallel._layout import DIMENSIONS
+from jaxvae.kernels.dispatch import Target
+from jaxvae.parallel.mesh import DIMENSIONS
 
 MAX_CPU_DEVICES = 256
 

@@ -12,8 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxvae.models import VAE
-from jaxvae.parallel._entry import Placement
-from jaxvae.parallel._layout import BATCH
+from jaxvae.parallel.mesh import BATCH, Placement
 from jaxvae.planning._cuts import Cuts
 
 Frames = Iterator[np.ndarray]

@@ -11,7 +11,7 @@ import jax
 from jaxvae.cli._devices import capacity, default_dtype, requested
 from jaxvae.cli._options import Loading, Running
 from jaxvae.cli._runner import Runner, is_framewise
-from jaxvae.parallel._entry import Placement
+from jaxvae.parallel.mesh import Placement
 from jaxvae.planning import Plan, plan
 from jaxvae.planning._bytes import format_bytes, parse_bytes
 from jaxvae.planning._meshes import choose_axes, make_mesh

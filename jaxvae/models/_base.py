@@ -3,25 +3,23 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.sharding import Mesh
 
 from jaxvae.kernels.conv.api import IMPLEMENTATIONS, uses_kernel
 from jaxvae.models._chunks import Schedule, fastest_chunk, run_chunks
-from jaxvae.models._config import Config
-from jaxvae.models._options import check_chunk, float_array, float_dtype, precision_name
 from jaxvae.models._posterior import Posterior
 from jaxvae.models._sizes import Sizes
 from jaxvae.models._stream import StreamKind, StreamState, check_continues, count_frames
+from jaxvae.models.config import Config
+from jaxvae.models.options import check_chunk, float_array, precision_name
 from jaxvae.nn import Layer, Step
-from jaxvae.parallel._entry import Placement
-from jaxvae.parallel._layout import TIME, Split
+from jaxvae.parallel.mesh import TIME, Placement, Split
 
 Array = jax.Array | np.ndarray
 
@@ -46,33 +44,14 @@ class VAE(Sizes):
     latent frames to decode. HunyuanVideo 1.5 needs it, to size its memory of past frames; other models ignore it.
     """
 
-    _class_name: ClassVar[str]
-    _defaults: ClassVar[Mapping[str, Any]]
-    _fixed: ClassVar[Mapping[str, Any]] = {}
-    _ignored: ClassVar[frozenset[str]] = frozenset()
     _state_grows: ClassVar[bool] = False
     """Whether a stream remembers every frame, and so needs `max_frames`."""
 
+    config: Config
+    dtype: np.dtype
+    precision: str | None
     encoder: Layer
     decoder: Layer
-
-    def __init__(
-        self,
-        config: Mapping[str, Any],
-        *,
-        dtype: Any = "float32",
-        param_dtype: Any = None,
-        precision: Any = None,
-        rngs: nnx.Rngs,
-    ) -> None:
-        self.config = Config.complete(config, self._class_name, self._defaults, self._fixed, self._ignored)
-        self.dtype = float_dtype("dtype", dtype)
-        self.precision = precision_name(precision)
-        self._build(self.config, rngs)
-        stored = self.dtype if param_dtype is None else float_dtype("param_dtype", param_dtype)
-        for _, parameter in nnx.to_flat_state(nnx.state(self, nnx.Param)):
-            if parameter.ndim:  # LTX's one scalar multiplies angles, where half precision would triple the error.
-                parameter.set_value(parameter[...].astype(stored))
 
     def encode(self, x: Array, **options: Any) -> Posterior:
         """Pixels to a distribution over raw latents, as diffusers' `encode(x).latent_dist`."""
@@ -114,9 +93,6 @@ class VAE(Sizes):
         return None if self.is_video else "it is an image model, which has no time to stream along"
 
     # What a family defines, beside the attributes of `Sizes` and its two networks.
-
-    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        raise NotImplementedError
 
     def _statistics(self) -> tuple[Any, Any]:
         """(shift, scale), each a number or one per channel, such that normalised = (z - shift) * scale.

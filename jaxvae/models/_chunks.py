@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxvae.models._hoist import hoist
-from jaxvae.parallel._blocks import constrain
-from jaxvae.parallel._layout import TIME, settings, using
+from jaxvae.parallel.mesh import TIME, constrain, settings, using
 
 Advance = Callable[[jax.Array, Any, bool, bool], tuple[jax.Array, Any]]
 """(chunk, state, first, last) to (result, state)."""

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxvae.models._config import Config
-from jaxvae.parallel._layout import Layout
+from jaxvae.models.config import Config
+from jaxvae.parallel.mesh import Layout
 
 
 class StreamKind(NamedTuple):

@@ -3,9 +3,9 @@
 from jaxvae.nn._attention import Attention
 from jaxvae.nn._chain import Chain, Residual
 from jaxvae.nn._conv import CausalConv, Conv
-from jaxvae.nn._layer import Layer, Step
 from jaxvae.nn._norm import GroupNorm, RMSNorm
-from jaxvae.nn._resample import Pad, Upsample
+from jaxvae.nn.layer import Layer, Step
+from jaxvae.nn.resample import Pad, Upsample
 
 __all__ = [
     "Attention",

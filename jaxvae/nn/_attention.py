@@ -8,9 +8,9 @@ from flax import nnx
 from jax import lax
 
 from jaxvae.nn._conv import Conv
-from jaxvae.nn._layer import Layer, State, Step
-from jaxvae.parallel._attention import frame_attention
-from jaxvae.parallel._blocks import constrain
+from jaxvae.nn.layer import Layer, State, Step
+from jaxvae.parallel.collectives import frame_attention
+from jaxvae.parallel.mesh import constrain
 
 
 class Attention(Layer):

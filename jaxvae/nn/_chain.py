@@ -7,10 +7,10 @@ import jax
 from flax import nnx
 
 from jaxvae.nn._conv import Conv
-from jaxvae.nn._layer import FusedLayer, Layer, Opening, Signal, State, Step
 from jaxvae.nn._norm import RMSNorm
-from jaxvae.parallel._delay import delay
-from jaxvae.parallel._layout import settings
+from jaxvae.nn.layer import FusedLayer, Layer, Opening, Signal, State, Step
+from jaxvae.parallel.mesh import settings
+from jaxvae.parallel.windows import delay
 
 LayerLike = Callable[[jax.Array], jax.Array]
 

@@ -10,10 +10,9 @@ from flax import nnx
 from jax import lax
 
 from jaxvae.kernels.conv.problem import Weights
-from jaxvae.nn._layer import FusedLayer, Opening, Signal, State, Step, check_channels
 from jaxvae.nn._norm import RMSNorm
-from jaxvae.parallel._conv import convolve
-from jaxvae.parallel._window import Window
+from jaxvae.nn.layer import FusedLayer, Opening, Signal, State, Step, check_channels
+from jaxvae.parallel.windows import Window, convolve
 
 Ints = int | Sequence[int]
 PaddingLike = str | int | Sequence[int | Sequence[int]]

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxvae.kernels._norm import Norm
-from jaxvae.nn._layer import Layer, State, Step, check_channels
-from jaxvae.parallel._blocks import centre, constrain
+from jaxvae.kernels.norm import Norm
+from jaxvae.nn.layer import Layer, State, Step, check_channels
+from jaxvae.parallel.mesh import constrain
+from jaxvae.parallel.windows import centre
 
 
 class RMSNorm(Layer):

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from jaxvae.models import VAE
-from jaxvae.parallel._entry import Placement
+from jaxvae.parallel.mesh import Placement
 
 
 class Cuts(NamedTuple):

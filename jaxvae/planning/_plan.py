@@ -12,9 +12,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxvae.models import VAE
-from jaxvae.models._options import check_chunk
-from jaxvae.parallel._entry import Placement
-from jaxvae.parallel._layout import TIME, Split
+from jaxvae.models.options import check_chunk
+from jaxvae.parallel.mesh import TIME, Placement, Split
 from jaxvae.planning._bytes import format_bytes, parse_bytes
 from jaxvae.planning._cuts import Cuts
 from jaxvae.planning._meshes import choose_axes, make_mesh

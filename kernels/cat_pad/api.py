@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from jaxvae.kernels._autodiff import with_gradient_of
-from jaxvae.kernels._dispatch import Declined, Target, default_target, require_mosaic_gpu, select
+from jaxvae.kernels.autodiff import with_gradient_of
 from jaxvae.kernels.cat_pad import reference
+from jaxvae.kernels.dispatch import Declined, Target, default_target, require_mosaic_gpu, select
 
 
 def causal_cat_pad(

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxvae.kernels._autodiff import with_gradient_of
-from jaxvae.kernels._dispatch import Declined, Target, require_mosaic_gpu, select
+from jaxvae.kernels.autodiff import with_gradient_of
 from jaxvae.kernels.conv import xla
 from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights
 from jaxvae.kernels.conv.reference import Reference
+from jaxvae.kernels.dispatch import Declined, Target, require_mosaic_gpu, select
 
 IMPLEMENTATIONS = ("mosaic_gpu", "xla", "reference")
 

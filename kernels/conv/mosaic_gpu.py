@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxvae.kernels._in_place import can_update_in_place
 from jaxvae.kernels.conv import mosaic_transforms, mosaic_winograd, upsampling, winograd
 from jaxvae.kernels.conv.mosaic_kernel import Kernel
 from jaxvae.kernels.conv.mosaic_narrow import Narrow, Projected
@@ -15,6 +14,7 @@ from jaxvae.kernels.conv.mosaic_operands import for_kernel, job_of, origin_of, w
 from jaxvae.kernels.conv.mosaic_pipeline import Filters
 from jaxvae.kernels.conv.mosaic_tiles import MEMORY_BYTES_PER_CYCLE, choose_tiles
 from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights, activate, finish, join, next_history
+from jaxvae.kernels.in_place import can_update_in_place
 
 _LAUNCH_CYCLES = 8000
 

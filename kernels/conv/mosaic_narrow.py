@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxvae.kernels._in_place import can_update_in_place
 from jaxvae.kernels.conv import mosaic_projection
 from jaxvae.kernels.conv.mosaic_kernel import Kernel
 from jaxvae.kernels.conv.mosaic_operands import for_kernel, job_of, origin_of, widen
 from jaxvae.kernels.conv.mosaic_pipeline import Filters
 from jaxvae.kernels.conv.mosaic_tiles import choose_tiles
 from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, activate, finish, join, next_history
+from jaxvae.kernels.in_place import can_update_in_place
 
 
 @dataclasses.dataclass(frozen=True)

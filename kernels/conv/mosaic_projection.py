@@ -12,11 +12,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxvae.kernels._in_place import fenced
-from jaxvae.kernels._norm import Norm
-from jaxvae.kernels._store import stored
 from jaxvae.kernels.conv.mosaic_pipeline import as_matrix
 from jaxvae.kernels.conv.mosaic_registers import PASS_PARAMS, load_as, normalize, per_channel, store_scattered
+from jaxvae.kernels.in_place import fenced
+from jaxvae.kernels.norm import Norm
+from jaxvae.kernels.store import stored
 
 OUTPUTS = 32
 _PIXELS = 64

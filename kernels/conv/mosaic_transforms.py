@@ -14,11 +14,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxvae.kernels._in_place import fenced
-from jaxvae.kernels._norm import Norm
-from jaxvae.kernels._store import stored
 from jaxvae.kernels.conv import winograd
 from jaxvae.kernels.conv.mosaic_registers import PASS_PARAMS, load_as, normalize, per_channel
+from jaxvae.kernels.in_place import fenced
+from jaxvae.kernels.norm import Norm
+from jaxvae.kernels.store import stored
 
 _VECTOR = 4
 _MAX_CHANNELS_PER_LANE = 40

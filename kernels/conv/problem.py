@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from jaxvae.kernels._dispatch import Target
-from jaxvae.kernels._norm import Norm
+from jaxvae.kernels.dispatch import Target
+from jaxvae.kernels.norm import Norm
 
 Triple = tuple[int, int, int]
 Padding = tuple[tuple[int, int], ...]

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxvae.kernels._dispatch import Target, default_target
-from jaxvae.kernels._norm import Norm
 from jaxvae.kernels.conv import api
 from jaxvae.kernels.conv.problem import Operands, Problem, Weights
+from jaxvae.kernels.dispatch import Target, default_target
+from jaxvae.kernels.norm import Norm
 
 H100 = Target("gpu", (9, 0), 132)
 HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11, 2)

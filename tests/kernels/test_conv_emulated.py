@@ -3,8 +3,8 @@
 import jax
 import pytest
 
-from jaxvae.kernels._dispatch import Target
 from jaxvae.kernels.conv import mosaic_gpu
+from jaxvae.kernels.dispatch import Target
 from tests.kernels import cases, emulator
 from tests.kernels.cases import NORM, TOLERANCE, VALID, assert_close, case
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from jaxvae.kernels._dispatch import Target, default_target
 from jaxvae.kernels.conv import api
+from jaxvae.kernels.dispatch import Target, default_target
 from tests.kernels import cases
 from tests.kernels.cases import CASES, H100, NORM, assert_close, case, needs_mosaic_gpu, solve
 

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxvae.kernels._dispatch import Target, default_target
 from jaxvae.kernels.conv import api, winograd, xla
+from jaxvae.kernels.dispatch import Target, default_target
 from tests.kernels import cases
 from tests.kernels.cases import NORM, VALID, assert_close, case, solve
 

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxvae.kernels import _store
-from jaxvae.kernels._dispatch import default_target
+from jaxvae.kernels import store as _store
 from jaxvae.kernels.conv import api
+from jaxvae.kernels.dispatch import default_target
 from tests.kernels import cases
 from tests.kernels.cases import CASES, H100, needs_mosaic_gpu, solve
 

@@ -6,8 +6,8 @@ import jax
 import pytest
 
 from jaxvae.checkpoints._fill import abstract_model
-from jaxvae.kernels._dispatch import Target
 from jaxvae.kernels.conv import api
+from jaxvae.kernels.dispatch import Target
 from jaxvae.models import _base
 from jaxvae.parallel import _entry
 from tests import reference

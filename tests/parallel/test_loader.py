@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from jaxvae.parallel import _batches, sequence_parallel_loader
+from jaxvae.parallel.collectives import _batches, sequence_parallel_loader
 
 
 def batch(*ids):

@@ -8,7 +8,7 @@ import pytest
 from jax import numpy as jnp
 
 from jaxvae.parallel import process_ragged_gather, ragged_gather
-from jaxvae.parallel._processes import Message, pack, process_group, unpack
+from jaxvae.parallel.collectives._processes import Message, pack, process_group, unpack
 from tests.parallel.helpers import AUTO, EXPLICIT, assert_exact, make_mesh, noise
 
 

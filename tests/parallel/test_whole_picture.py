@@ -7,7 +7,7 @@ from jax import numpy as jnp
 
 import jaxvae
 from jaxvae import nn
-from jaxvae.parallel._attention import frame_attention
+from jaxvae.parallel.collectives._attention import frame_attention
 from tests.parallel.helpers import assert_exact, collectives, make_mesh, noise
 
 

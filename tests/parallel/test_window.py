@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from jaxvae.parallel._window import PADDING_MODES, Window, plan_window
+from jaxvae.parallel.windows._window import PADDING_MODES, Window, plan_window
 
 ZERO = -1000
 

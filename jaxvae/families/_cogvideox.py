@@ -1,0 +1,105 @@
+"""CogVideoX: causal convolutions between norms that span one chunk of the clip, so its chunks are part of the model."""
+
+import dataclasses
+from types import MappingProxyType
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxvae.families import _ladder
+from jaxvae.families._base import ConfiguredVAE
+from jaxvae.families._blocks import Blocks
+from jaxvae.models.config import Config
+from jaxvae.nn import CausalConv, Chain, Conv, GroupNorm, Step
+from jaxvae.nn.modulation import SpatialNorm
+from jaxvae.nn.resample import AverageFrames, RepeatFrames
+
+_CHUNK_FRAMES = {"encode": 8, "decode": 2}
+"""As in diffusers. A frame that is left over joins the first chunk."""
+
+
+class CogVideoX(ConfiguredVAE):
+    _class_name = "AutoencoderKLCogVideoX"
+    _defaults = MappingProxyType(
+        {
+            "in_channels": 3,
+            "out_channels": 3,
+            "down_block_types": ("CogVideoXDownBlock3D",) * 4,
+            "up_block_types": ("CogVideoXUpBlock3D",) * 4,
+            "block_out_channels": (128, 256, 256, 512),
+            "latent_channels": 16,
+            "layers_per_block": 3,
+            "norm_num_groups": 32,
+            "scaling_factor": 1.15258426,
+            # The rest play no part in diffusers' untiled model, nor in its pipelines' scaling of a video's latents.
+            "sample_height": 480,
+            "sample_width": 720,
+            "shift_factor": None,
+            "latents_mean": None,
+            "latents_std": None,
+            "force_upcast": True,
+            "invert_scale_latents": False,
+        }
+    )
+    _fixed = MappingProxyType(
+        {
+            "act_fn": "silu",
+            "norm_eps": 1e-6,
+            "temporal_compression_ratio": 4,
+            "use_quant_conv": False,
+            "use_post_quant_conv": False,
+        }
+    )
+
+    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
+        _ladder.check(config, "CogVideoXDownBlock3D", "CogVideoXUpBlock3D", fewest_stages=3)
+        self.family, self.time_ratio, self.space_ratio = "cogvideox", 4, 2 ** (len(config.block_out_channels) - 1)
+        self.latent_channels, self.pixel_channels = config.latent_channels, config.in_channels
+        groups = config.norm_num_groups
+
+        def conv(before: int, width: int, size: int) -> CausalConv:
+            return CausalConv(before, width, size, time_padding_mode="replicate", rngs=rngs)
+
+        def downsampler(stage: int, width: int) -> Chain:
+            return Chain(
+                time=AverageFrames() if stage < 2 else None,
+                conv=Conv(width, width, (3, 3), 2, padding=((0, 1), (0, 1)), rngs=rngs),
+            )
+
+        def upsampler(stage: int, width: int) -> Chain:
+            # The convolution takes frames singly, so repeating them after it gives the same for half the work.
+            return Chain(
+                conv=Conv(width, width, (3, 3), upsample=True, rngs=rngs),
+                time=RepeatFrames(even_doubles_all=True) if stage < 2 else None,
+            )
+
+        plain = Blocks(conv, norm=lambda width: GroupNorm(width, groups, silu=True))
+        guided = Blocks(conv, norm=lambda width: SpatialNorm(width, config.latent_channels, groups, rngs=rngs))
+        self.encoder = _ladder.encoder(config, plain, downsampler, attention=None, quant=False)
+        self.decoder = _ladder.decoder(config, guided, upsampler, attention=None, quant=False)
+
+    def _statistics(self) -> tuple[Any, Any]:
+        return 0, self.config.scaling_factor
+
+    def _advance(self, direction: str, x: jax.Array, state: Any, step: Step) -> tuple[jax.Array, Any]:
+        return super()._advance(direction, x, state, dataclasses.replace(step, condition=x))
+
+    @property
+    def _frame_multiple(self) -> int:
+        return _CHUNK_FRAMES["encode"]
+
+    def _round_trips(self, frames: int) -> bool:
+        return frames % self._frame_multiple in (0, 1)
+
+    def _decoded_frames(self, latent_frames: int) -> int:
+        return 4 * latent_frames - 3 * (latent_frames % 2)
+
+    def _fewest_frames(self, direction: str) -> int:
+        return _CHUNK_FRAMES[direction]
+
+    def _head(self, direction: str, frames: int) -> int:
+        return min(frames, _CHUNK_FRAMES[direction] + frames % 2)
+
+    def _chunk(self, *_: Any) -> int:
+        return _CHUNK_FRAMES["decode"]

@@ -1,0 +1,130 @@
+"""HunyuanVideo 1.5: a causal network that resamples by folding, and whose attention remembers every earlier frame."""
+
+import math
+from types import MappingProxyType
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxvae.families._base import ConfiguredVAE
+from jaxvae.families._blocks import Blocks
+from jaxvae.models.config import Config
+from jaxvae.nn import Attention, CausalConv, Chain, Layer, Residual, RMSNorm, Step
+from jaxvae.nn.channels import AverageChannels, RepeatChannels, TileChannels
+from jaxvae.nn.layer import State
+from jaxvae.nn.resample import first_frame_only, fold, unfold
+
+
+class HunyuanVideo15(ConfiguredVAE):
+    _class_name = "AutoencoderKLHunyuanVideo15"
+    _defaults = MappingProxyType(
+        {
+            "in_channels": 3,
+            "out_channels": 3,
+            "latent_channels": 32,
+            "block_out_channels": (128, 256, 512, 1024, 1024),
+            "layers_per_block": 2,
+            "spatial_compression_ratio": 16,
+            "temporal_compression_ratio": 4,
+            "downsample_match_channel": True,
+            "upsample_match_channel": True,
+            "scaling_factor": 1.03682,
+        }
+    )
+    _state_grows = True
+
+    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
+        self.family = "hunyuan-video-1.5"
+        self.time_ratio, self.space_ratio = config.temporal_compression_ratio, config.spatial_compression_ratio
+        self.latent_channels, self.pixel_channels = config.latent_channels, config.in_channels
+        ratios = [2**halvings for halvings in range(len(config.block_out_channels))]
+        config.require("spatial_compression_ratio", self.space_ratio in ratios, f"one of {ratios}")
+        ratios = [ratio for ratio in ratios if ratio <= self.space_ratio]
+        config.require("temporal_compression_ratio", self.time_ratio in ratios, f"one of {ratios}")
+        config.require("out_channels", config.out_channels == config.in_channels, "as many as in_channels")
+
+        def conv(before: int, width: int, size: int) -> CausalConv:
+            return CausalConv(before, width, size, padding_mode="replicate", time_padding_mode="replicate", rngs=rngs)
+
+        blocks = Blocks(conv, norm=lambda width: RMSNorm(width, silu=True))
+        self.encoder, self.decoder = _encoder(config, blocks, rngs), _decoder(config, blocks, rngs)
+
+    def _statistics(self) -> tuple[Any, Any]:
+        return 0, self.config.scaling_factor
+
+
+def _encoder(config: Config, blocks: Blocks, rngs: nnx.Rngs) -> Chain:
+    widths, moments = config.block_out_channels, 2 * config.latent_channels
+    stages, before = [], widths[0]
+    for i, width in enumerate(widths):
+        resnets, before, down = blocks.residuals(before, width, config.layers_per_block), width, None
+        if 2**i < config.spatial_compression_ratio:
+            in_time = 2**i * config.temporal_compression_ratio >= config.spatial_compression_ratio
+            before = widths[i + 1] if config.downsample_match_channel else width
+            down = [_downsampler(blocks, width, before, (1 + in_time, 2, 2))]
+        stages.append(Chain(resnets=resnets, downsamplers=down))
+    return Chain(
+        conv_in=blocks.conv(config.in_channels, widths[0], 3),
+        down_blocks=stages,
+        mid_block=_middle(blocks, widths[-1], rngs),
+        head=Residual(
+            norm_out=blocks.norm(widths[-1]),
+            conv_out=blocks.conv(widths[-1], moments, 3),
+            shortcut=AverageChannels(moments),
+        ),
+    )
+
+
+def _decoder(config: Config, blocks: Blocks, rngs: nnx.Rngs) -> Chain:
+    widths = config.block_out_channels[::-1]
+    stages, before = [], widths[0]
+    for i, width in enumerate(widths):
+        resnets, before, up = blocks.residuals(before, width, config.layers_per_block + 1), width, None
+        if 2**i < config.spatial_compression_ratio:
+            in_time = 2**i < config.temporal_compression_ratio
+            before = widths[i + 1] if config.upsample_match_channel else width
+            up = [_upsampler(blocks, width, before, (1 + in_time, 2, 2))]
+        stages.append(Chain(resnets=resnets, upsamplers=up))
+    return Chain(
+        stem=Residual(conv_in=blocks.conv(config.latent_channels, widths[0], 3), shortcut=RepeatChannels(widths[0])),
+        mid_block=_middle(blocks, widths[0], rngs),
+        up_blocks=stages,
+        norm_out=blocks.norm(widths[-1]),
+        conv_out=blocks.conv(widths[-1], config.out_channels, 3),
+    )
+
+
+def _middle(blocks: Blocks, width: int, rngs: nnx.Rngs) -> Chain:
+    return blocks.middle(width, Attention(width, RMSNorm(width), causal=True, fused_qkv=False, rngs=rngs))
+
+
+def _downsampler(blocks: Blocks, before: int, width: int, factors: tuple[int, int, int]) -> Residual:
+    return Residual(
+        conv=blocks.conv(before, width // math.prod(factors), 3),
+        fold=_Fold(factors),
+        first_frame_twice=TileChannels(width),
+        shortcut=Chain(_Fold(factors), AverageChannels(width)),
+    )
+
+
+def _upsampler(blocks: Blocks, before: int, width: int, factors: tuple[int, int, int]) -> Residual:
+    return Residual(
+        conv=blocks.conv(before, width * math.prod(factors), 3),
+        unfold=_Fold(factors, inverse=True),
+        first_frame_halved=TileChannels(width),
+        shortcut=Chain(_Fold(factors, inverse=True), RepeatChannels(width)),
+    )
+
+
+class _Fold(Layer):
+    """Folds cells into channels, or back if `inverse`. A clip's first frame is folded in space only."""
+
+    def __init__(self, factors: tuple[int, int, int], *, inverse: bool = False) -> None:
+        self.factors, self.inverse = factors, inverse
+
+    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+        factors = self.factors
+        if step.first:
+            x, factors = first_frame_only(x), (1, *factors[1:])
+        return (unfold if self.inverse else fold)(x, factors, "thwc"), None

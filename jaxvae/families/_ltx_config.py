@@ -1,0 +1,142 @@
+"""Reads the configs of diffusers' two LTX classes, whose lists run in different orders, into one list of stages."""
+
+import math
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from jaxvae.models.config import Config
+from jaxvae.parallel.windows import PADDING_MODES
+
+_FACTORS = {"spatial": (1, 2, 2), "temporal": (2, 1, 1), "spatiotemporal": (2, 2, 2)}
+_STRIDED, _FOLDING, _LTX_2 = "LTXVideoDownBlock3D", "LTXVideo095DownBlock3D", "LTX2VideoDownBlock3D"
+
+FIXED: Mapping[str, Any] = MappingProxyType({"patch_size_t": 1, "encoder_causal": True})
+_SHARED: Mapping[str, Any] = {
+    "in_channels": 3,
+    "out_channels": 3,
+    "latent_channels": 128,
+    "timestep_conditioning": False,
+    "patch_size": 4,
+    "resnet_norm_eps": 1e-6,
+    "scaling_factor": 1.0,
+    "spatial_compression_ratio": None,
+    "temporal_compression_ratio": None,
+}
+LTX_VIDEO: Mapping[str, Any] = MappingProxyType(
+    {
+        **_SHARED,
+        "block_out_channels": (128, 256, 512, 512),
+        "down_block_types": (_STRIDED,) * 4,
+        "layers_per_block": (4, 3, 3, 3, 4),
+        "spatio_temporal_scaling": (True, True, True, False),
+        "downsample_type": ("conv",) * 4,
+        "decoder_block_out_channels": (128, 256, 512, 512),
+        "decoder_layers_per_block": (4, 3, 3, 3, 4),
+        "decoder_spatio_temporal_scaling": (True, True, True, False),
+        "decoder_inject_noise": (False,) * 5,
+        "upsample_residual": (False,) * 4,
+        "upsample_factor": (1,) * 4,
+        "decoder_causal": False,
+    }
+)
+LTX_2: Mapping[str, Any] = MappingProxyType(
+    {
+        **_SHARED,
+        "block_out_channels": (256, 512, 1024, 2048),
+        "down_block_types": (_LTX_2,) * 4,
+        "layers_per_block": (4, 6, 6, 2, 2),
+        "spatio_temporal_scaling": (True,) * 4,
+        "downsample_type": ("spatial", "temporal", "spatiotemporal", "spatiotemporal"),
+        "decoder_block_out_channels": (256, 512, 1024),
+        "decoder_layers_per_block": (5, 5, 5, 5),
+        "decoder_spatio_temporal_scaling": (True,) * 3,
+        "decoder_inject_noise": (False,) * 4,
+        "upsample_type": ("spatiotemporal",) * 3,
+        "upsample_residual": (True,) * 3,
+        "upsample_factor": (2,) * 3,
+        "decoder_causal": True,
+        "encoder_spatial_padding_mode": "zeros",
+        "decoder_spatial_padding_mode": "reflect",
+    }
+)
+
+
+class Stage(NamedTuple):
+    before: int
+    """The width that it takes."""
+    after: int
+    depth: int
+    """Residual blocks."""
+    factors: tuple[int, int, int]
+    """By how much it resamples time, height and width."""
+    shortcut: bool
+    """Whether a weightless shortcut passes its resampler. In the encoder, a resampler without one is strided."""
+    narrowing: int = 1
+    """By how much a decoder stage's resampler divides the width."""
+
+    @property
+    def resamples(self) -> bool:
+        return self.factors != (1, 1, 1)
+
+
+def stages(config: Config) -> tuple[list[Stage], list[Stage]]:
+    """The encoder's stages and the decoder's, in the order in which they run."""
+    noise = config.decoder_inject_noise
+    config.require("decoder_inject_noise", not (any(noise) if isinstance(noise, tuple) else noise), "no noise")
+    config.require("out_channels", config.out_channels == config.in_channels, "as many as in_channels")
+    for name in ("encoder_spatial_padding_mode", "decoder_spatial_padding_mode"):
+        config.require(name, config.get(name, "zeros") in PADDING_MODES, f"one of {PADDING_MODES}")
+    down, up = _down(config), _up(config)
+    ratios = [[math.prod(stage.factors[d] for stage in half) for d in (0, 1)] for half in (down, up)]
+    config.require("decoder_spatio_temporal_scaling", ratios[0] == ratios[1], "a decoder that undoes the encoder")
+    return down, up
+
+
+def _down(config: Config) -> list[Stage]:
+    widths, is_ltx_2 = config.block_out_channels, "upsample_type" in config
+    kinds = [_LTX_2] if is_ltx_2 else [_STRIDED, _FOLDING]
+    block, *others = set(config.down_block_types) or [""]
+    config.require("down_block_types", block in kinds and not others, f"blocks of one kind among {kinds}")
+    widths = {_STRIDED: (*widths, widths[-1]), _FOLDING: widths, _LTX_2: (config.latent_channels, *widths)}[block]
+    count = len(widths) - 1
+    depths, scales = (_entries(config, name, count) for name in ("layers_per_block", "spatio_temporal_scaling"))
+    types = ("conv",) * count if block == _STRIDED else _entries(config, "downsample_type", count)
+    config.require("downsample_type", set(types) <= {"conv", *_FACTORS}, f"{['conv', *_FACTORS]}")
+    result = [
+        Stage(before, after, depth, _FACTORS.get(kind, (2, 2, 2)) if scale else (1, 1, 1), scale and kind != "conv")
+        for before, after, depth, scale, kind in zip(widths, widths[1:], depths, scales, types, strict=False)
+    ]
+    widens = block == _STRIDED or all(stage.shortcut or stage.before == stage.after for stage in result)
+    config.require("block_out_channels", widens, "a change of width where a stage folds")
+    return result
+
+
+def _up(config: Config) -> list[Stage]:
+    widths = config.decoder_block_out_channels[::-1]
+    count = len(widths)
+    depths = _entries(config, "decoder_layers_per_block", count + 1, backwards=True)[1:]
+    scales, shortcuts, narrowings = (
+        _entries(config, name, count, backwards=True)
+        for name in ("decoder_spatio_temporal_scaling", "upsample_residual", "upsample_factor")
+    )
+    types = _entries(config, "upsample_type", count) if "upsample_type" in config else ("spatiotemporal",) * count
+    config.require("upsample_type", set(types) <= set(_FACTORS), f"{list(_FACTORS)}")
+    result, before = [], widths[0]
+    for i, width in enumerate(widths):
+        factors = _FACTORS[types[i]] if scales[i] else (1, 1, 1)
+        result.append(Stage(before, width // narrowings[i], depths[i], factors, shortcuts[i], narrowings[i]))
+        config.require(
+            "decoder_block_out_channels",
+            before == width or not (config.timestep_conditioning or narrowings[i] > 1),
+            "widths that follow from upsample_factor",
+        )
+        before = result[-1].after
+    return result
+
+
+def _entries(config: Config, name: str, count: int, *, backwards: bool = False) -> Sequence[Any]:
+    """The entries of a list that diffusers reads. It passes over any more, and takes one flag for all."""
+    values = (config[name],) * count if isinstance(config[name], bool) else config[name]
+    config.require(name, isinstance(values, tuple) and len(values) >= count, f"a list of {count} entries")
+    return (values[::-1] if backwards else values)[:count]

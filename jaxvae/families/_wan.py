@@ -1,0 +1,201 @@
+"""Wan 2.1, Wan 2.2 and Qwen-Image: one causal network, in which the first frame bypasses the resampling of time."""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxvae.families._base import ConfiguredVAE
+from jaxvae.families._blocks import Blocks
+from jaxvae.models.config import Config
+from jaxvae.nn import Attention, CausalConv, Chain, Conv, Layer, Pad, Residual, RMSNorm, Step
+from jaxvae.nn.channels import AverageChannels, RepeatChannels
+from jaxvae.nn.layer import State
+from jaxvae.nn.resample import Fold, Patchify, Unfold, first_frame_only, unfold
+
+# fmt: off
+_LATENTS_MEAN = (-0.7571, -0.7089, -0.9113, 0.1075, -0.1745, 0.9653, -0.1517, 1.5508,
+                 0.4134, -0.0715, 0.5517, -0.3632, -0.1922, -0.9497, 0.2503, -0.2921)
+_LATENTS_STD = (2.8184, 1.4541, 2.3275, 2.6558, 1.2196, 1.7708, 2.6052, 2.0743,
+                3.2687, 2.1526, 2.8652, 1.5579, 1.6382, 1.1253, 2.8251, 1.916)
+# fmt: on
+
+_SHARED_DEFAULTS: Mapping[str, Any] = {
+    "base_dim": 96,
+    "z_dim": 16,
+    "dim_mult": (1, 2, 4, 4),
+    "num_res_blocks": 2,
+    "attn_scales": (),
+    "temperal_downsample": (False, True, True),
+    "dropout": 0.0,
+    "latents_mean": _LATENTS_MEAN,
+    "latents_std": _LATENTS_STD,
+}
+_WAN_DEFAULTS: Mapping[str, Any] = {
+    **_SHARED_DEFAULTS,
+    "decoder_base_dim": None,
+    "is_residual": False,
+    "in_channels": 3,
+    "out_channels": 3,
+    "patch_size": None,
+    "scale_factor_temporal": 4,
+    "scale_factor_spatial": 8,
+}
+
+
+class Wan(ConfiguredVAE):
+    _class_name = "AutoencoderKLWan"
+    _defaults = _WAN_DEFAULTS
+    _ignored = frozenset({"clip_output"})
+
+    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
+        stages, patch = len(config.dim_mult) - 1, config.patch_size or 1
+        if len(config.temperal_downsample) != stages or config.in_channels != config.out_channels:
+            raise ValueError(
+                f"This Wan config is an unsupported variant: temperal_downsample={config.temperal_downsample} must "
+                f"have one entry fewer than dim_mult={config.dim_mult}, and in_channels={config.in_channels} must "
+                f"equal out_channels={config.out_channels}."
+            )
+        self.family = "wan2.2" if config.is_residual else "wan2.1"
+        self.time_ratio, self.space_ratio = 2 ** sum(config.temperal_downsample), 2**stages * patch
+        self.latent_channels, self.pixel_channels = config.z_dim, config.in_channels // patch**2
+        self.encoder, self.decoder = _encoder(config, rngs), _decoder(config, rngs)
+
+    def _statistics(self) -> tuple[Any, Any]:
+        std = self.config.latents_std
+        return self.config.latents_mean, std and 1 / np.array(std)
+
+
+class QwenImage(Wan):
+    """The Wan 2.1 network with other weights. Like diffusers, it takes images as videos of one frame."""
+
+    _class_name = "AutoencoderKLQwenImage"
+    _defaults = MappingProxyType({**_SHARED_DEFAULTS, "input_channels": 3})
+
+    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
+        colours = config.input_channels
+        super()._build(Config({**_WAN_DEFAULTS, **config, "in_channels": colours, "out_channels": colours}), rngs)
+        self.family = "qwen-image"
+
+
+def _encoder(config: Config, rngs: nnx.Rngs) -> Chain:
+    widths = [config.base_dim * factor for factor in (1, *config.dim_mult)]
+    stages: list[Layer] = []
+    for i, (before, width) in enumerate(itertools.pairwise(widths)):
+        shrinks = i < len(config.temperal_downsample)
+        in_time = shrinks and config.temperal_downsample[i]
+        blocks = _blocks(rngs).residuals(before, width, config.num_res_blocks)
+        down = _downsampler(width, in_time, rngs) if shrinks else None
+        if config.is_residual:
+            shortcut = _average_down(width, (1 + in_time, 1 + shrinks, 1 + shrinks))
+            stages.append(Residual(resnets=blocks, downsampler=down, shortcut=shortcut))
+            continue
+        for block in blocks:
+            stages += [block, _attention(width, rngs)] if 0.5**i in config.attn_scales else [block]
+        stages += [] if down is None else [down]
+    return Chain(
+        patchify=Patchify(config.patch_size) if config.patch_size else None,
+        conv_in=CausalConv(config.in_channels, widths[0], rngs=rngs),
+        down_blocks=stages,
+        mid_block=_middle(widths[-1], rngs),
+        norm_out=RMSNorm(widths[-1], silu=True),
+        conv_out=CausalConv(widths[-1], 2 * config.z_dim, rngs=rngs),
+        quant_conv=CausalConv(2 * config.z_dim, 2 * config.z_dim, 1, rngs=rngs),
+    )
+
+
+def _decoder(config: Config, rngs: nnx.Rngs) -> Chain:
+    widths = [(config.decoder_base_dim or config.base_dim) * factor for factor in reversed(config.dim_mult)]
+    stages: list[Layer] = []
+    before = widths[0]
+    for width, in_time in itertools.zip_longest(widths, reversed(config.temperal_downsample)):
+        blocks = _blocks(rngs).residuals(before, width, config.num_res_blocks + 1)
+        before = width if config.is_residual else width // 2
+        if in_time is None:
+            stages.append(Chain(resnets=blocks))
+        elif config.is_residual:
+            shortcut = _repeat_up(width, (1 + in_time, 2, 2))
+            stages.append(
+                Residual(resnets=blocks, upsampler=_upsampler(width, before, in_time, rngs), shortcut=shortcut)
+            )
+        else:
+            stages.append(Chain(resnets=blocks, upsamplers=[_upsampler(width, before, in_time, rngs)]))
+    return Chain(
+        post_quant_conv=CausalConv(config.z_dim, config.z_dim, 1, rngs=rngs),
+        conv_in=CausalConv(config.z_dim, widths[0], rngs=rngs),
+        mid_block=_middle(widths[0], rngs),
+        up_blocks=stages,
+        norm_out=RMSNorm(widths[-1], silu=True),
+        conv_out=CausalConv(widths[-1], config.out_channels, rngs=rngs),
+        unpatchify=Patchify(config.patch_size, inverse=True) if config.patch_size else None,
+        clamp=_clamp,
+    )
+
+
+def _blocks(rngs: nnx.Rngs) -> Blocks:
+    return Blocks(conv=functools.partial(CausalConv, rngs=rngs), norm=functools.partial(RMSNorm, silu=True))
+
+
+def _attention(width: int, rngs: nnx.Rngs) -> Attention:
+    return Attention(width, RMSNorm(width), rngs=rngs)
+
+
+def _middle(width: int, rngs: nnx.Rngs) -> Chain:
+    return _blocks(rngs).middle(width, _attention(width, rngs))
+
+
+def _downsampler(width: int, in_time: bool, rngs: nnx.Rngs) -> Chain:
+    return Chain(
+        resample=Conv(width, width, (3, 3), 2, padding=((0, 1), (0, 1)), rngs=rngs),
+        time=_HalveTime(width, rngs) if in_time else None,
+    )
+
+
+def _upsampler(width: int, out_features: int, in_time: bool, rngs: nnx.Rngs) -> Chain:
+    return Chain(
+        time=_DoubleTime(width, rngs) if in_time else None,
+        resample=Conv(width, out_features, (3, 3), upsample=True, rngs=rngs),
+    )
+
+
+def _clamp(x: jax.Array) -> jax.Array:
+    return jnp.clip(x, -1, 1)
+
+
+class _HalveTime(Layer):
+    """Frame 0 passes; the others come from the windows (0, 1, 2), (2, 3, 4), ..."""
+
+    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+        self.conv = Conv(width, width, (3, 1, 1), (2, 1, 1), padding="VALID", rngs=rngs)
+
+    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+        y, state = self.conv.advance(x, state, Step(step.first, last=False))
+        return first_frame_only(x) if step.first else y, state
+
+
+class _DoubleTime(Layer):
+    """Frame 0 passes and is left out of the history; each later frame becomes two."""
+
+    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+        self.conv = CausalConv(width, 2 * width, (3, 1, 1), rngs=rngs)
+
+    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+        y, state = self.conv.advance(jnp.zeros_like(x) if step.first else x, state, step)
+        return first_frame_only(x) if step.first else unfold(y, (2, 1, 1), "thwc"), state
+
+
+def _average_down(width: int, factors: tuple[int, int, int]) -> Chain:
+    """Wan 2.2's weightless shortcut around an encoder stage. Frame 0 is paired with a frame of zeros."""
+    return Chain(Pad(((factors[0] - 1, 0), (0, 0), (0, 0))), Fold(factors, "cthw"), AverageChannels(width))
+
+
+def _repeat_up(width: int, factors: tuple[int, int, int]) -> Chain:
+    """Wan 2.2's weightless shortcut around a decoder stage."""
+    return Chain(RepeatChannels(width * math.prod(factors)), Unfold(factors, "cthw"))

@@ -1,0 +1,66 @@
+"""Norms whose scale and shift come from `Step.condition`. Each ends in a SiLU and rounds once."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxvae.kernels.norm import Norm
+from jaxvae.nn._norm import GroupNorm
+from jaxvae.nn.layer import Layer, State, Step
+from jaxvae.nn.resample import Upsample
+from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, constrain, settings
+from jaxvae.parallel.windows import take
+
+
+class ModulatedRMSNorm(Layer):
+    """`silu(rms_norm(x) * (1 + scale) + shift)`.
+
+    The condition is (batch, rows, channels): the shift is row `2 * index`, and the scale the row after it.
+    """
+
+    def __init__(self, index: int, *, epsilon: float) -> None:
+        self.index, self._norm = index, Norm(epsilon=epsilon)
+
+    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+        y = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        shift, scale = (step.condition[:, None, None, None, 2 * self.index + row].astype(y.dtype) for row in (0, 1))
+        return jax.nn.silu(y * self._norm.inverse_rms(y)[..., None] * (1 + scale) + shift).astype(x.dtype), None
+
+
+class SpatialNorm(Layer):
+    """`silu(group_norm(x) * conv_y(z) + conv_b(z))`, with the condition `z` a video resized to `x` by repeats.
+
+    The projections commute with the repeats, so they run on the small video, and what is left of the resizing is
+    a broadcast inside the norm's one pass over `x`.
+    """
+
+    def __init__(self, num_features: int, condition_features: int, num_groups: int, *, rngs: nnx.Rngs) -> None:
+        self.norm_layer = GroupNorm(num_features, num_groups)
+        self.conv_y = nnx.Linear(condition_features, num_features, rngs=rngs)
+        self.conv_b = nnx.Linear(condition_features, num_features, rngs=rngs)
+
+    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+        y = self.norm_layer._normalize(x)
+        z, enlarge = _aligned(step.condition, x.shape)
+        scale, shift = (
+            enlarge.advance(constrain(projection(z).astype(x.dtype)), None, step)[0].astype(y.dtype)
+            for projection in (self.conv_y, self.conv_b)
+        )
+        return jax.nn.silu(y * scale + shift).astype(x.dtype), None
+
+
+def _aligned(z: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, Upsample]:
+    """Resizes `z` in time, and in space only until each device can do the rest alone; and gives that rest."""
+    lone = shape[TIME] % 2  # Of an odd number of frames, the first comes from the first of `z` and is its only one.
+    later = range(shape[TIME] - lone)
+    rows = {TIME: [0] * lone + [lone + frame * (z.shape[TIME] - lone) // len(later) for frame in later]}
+    block, rest = settings().layout.block(shape), []
+    for dimension in (HEIGHT, WIDTH):
+        factor = shape[dimension] // z.shape[dimension]
+        rest.append(math.gcd(factor, block[dimension]))
+        rows[dimension] = [row // factor for row in range(0, shape[dimension], rest[-1])]
+    for dimension, wanted in rows.items():
+        z = z if len(wanted) == z.shape[dimension] else take(z, dimension, wanted)
+    return z, Upsample(rest)

@@ -1,0 +1,151 @@
+"""Enters a mesh: finds it, places arrays on it, and compiles a function whose layers split their work over it."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxvae.kernels.dispatch import Target, default_target
+from jaxvae.parallel.mesh._layout import DIMENSIONS, Layout, Settings, Split, ambient_mesh, using
+from jaxvae.parallel.mesh._mesh import concrete_mesh, is_tracing, put_own_blocks
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where one call runs."""
+
+    mesh: Mesh | AbstractMesh | None
+    layout: Layout
+    target: Target
+
+    @classmethod
+    def find(cls, mesh: Mesh | AbstractMesh | None, split: Split | None, arrays: Any) -> "Placement":
+        """Takes the given mesh, else the ambient one, else the one that `arrays` (a pytree) already lie on."""
+        leaves = [leaf for leaf in jax.tree.leaves(arrays) if isinstance(leaf, jax.Array)]
+        if mesh is not None:
+            _check_given(mesh, split, traced=is_tracing())
+        else:
+            mesh = _implied_mesh(leaves)
+        if isinstance(mesh, Mesh) and jax.sharding.get_abstract_mesh().empty and any(map(_is_eager_tracer, leaves)):
+            # Outside jit and set_mesh, JAX cannot start a backward pass from a loss that lies on Explicit axes.
+            mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+        if mesh is None and split:
+            raise ValueError(f"split={split!r} needs a mesh. Pass mesh=, or call under jax.set_mesh(mesh).")
+        layout = Layout() if mesh is None else Layout.of(mesh.abstract_mesh, split)
+        return cls(mesh, layout, _target(mesh, leaves))
+
+    def put(self, tree: Any, layout: Layout | None = None) -> Any:
+        """Places the videos and images in `tree` by `layout`, ours by default, and replicates the rest."""
+        mesh, layout = self.mesh, layout or self.layout
+        if not isinstance(mesh, Mesh):
+            return tree
+
+        def put(x: Any) -> Any:
+            sharding = NamedSharding(mesh, layout.spec(np.shape(x), even_only=True))
+            if _is_traced(x):
+                return x if jax.typeof(x).sharding.mesh == mesh.abstract_mesh else jax.device_put(x, sharding)
+            if isinstance(x, jax.Array) and x.sharding == sharding:
+                return x
+            if mesh.is_multi_process and getattr(x, "is_fully_addressable", True):
+                return put_own_blocks(x, sharding)
+            return jax.device_put(x, sharding)
+
+        return jax.tree.map(put, tree)
+
+    def replicate(self, tree: Any) -> Any:
+        return self.put(tree, Layout())
+
+    def call(self, fn: Callable[..., Any], static: Hashable, *args: Any, **choices: Any) -> Any:
+        """Compiles and runs `fn(static, *args)`, which returns (videos, rest): pytrees to split and to replicate.
+
+        `choices` are fields of `Settings`.
+        """
+        mesh = None if self.mesh is None else self.mesh.abstract_mesh
+        with contextlib.ExitStack() as stack:
+            if isinstance(self.mesh, Mesh) and ambient_mesh() is not None and not is_tracing():
+                stack.enter_context(jax.set_mesh(self.mesh))
+            return _compiled(fn, static, mesh, Settings(self.target, self.layout, **choices), *args)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _compiled(fn: Callable[..., Any], static: Hashable, mesh: AbstractMesh | None, chosen: Settings, *args: Any) -> Any:
+    if mesh is None:
+        with using(chosen):
+            return fn(static, *args)
+
+    # Explicit axes refuse uneven sizes, so the body runs with all of them Auto.
+    auto = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
+    with jax.sharding.use_abstract_mesh(auto), using(chosen):
+        if mesh.explicit_axes:
+            args = jax.tree.map(lambda x: jax.sharding.reshard(x, PartitionSpec()), args)
+        videos, rest = outputs = fn(static, *args)
+        specs = (
+            jax.tree.map(lambda y: chosen.layout.spec(y.shape, even_only=True), videos),
+            jax.tree.map(lambda _: PartitionSpec(), rest),
+        )
+        outputs = lax.with_sharding_constraint(outputs, specs)
+    if not mesh.explicit_axes:
+        return outputs
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.reshard(outputs, jax.tree.map(functools.partial(_explicit_part, mesh), specs))
+
+
+def _explicit_part(mesh: AbstractMesh, spec: PartitionSpec) -> PartitionSpec:
+    entries = [(entry,) if isinstance(entry, str) else entry or () for entry in spec]
+    return PartitionSpec(*(tuple(name for name in entry if name in mesh.explicit_axes) or None for entry in entries))
+
+
+def _is_traced(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+def _is_eager_tracer(x: Any) -> bool:
+    """Whether `x` is being differentiated outside `jit`."""
+    return _is_traced(x) and x.to_concrete_value() is not None
+
+
+def _check_given(mesh: Any, split: Split | None, *, traced: bool) -> None:
+    if not isinstance(mesh, Mesh | AbstractMesh):
+        raise ValueError(f"mesh={mesh!r} is not a mesh. Make one like jax.make_mesh((2, 4), ('height', 'width')).")
+    if split is None and mesh.size > 1 and not set(mesh.axis_names) & set(DIMENSIONS):
+        raise ValueError(
+            f"The mesh's axes {mesh.axis_names} split nothing. Name them after {DIMENSIONS}, or say what each splits: "
+            f"split={{'height': {mesh.axis_names[0]!r}}}."
+        )
+    ambient = jax.sharding.get_abstract_mesh()
+    if traced and not ambient.empty and ambient != mesh.abstract_mesh:
+        raise ValueError(
+            f"mesh={mesh} differs from the mesh in force, {ambient}, and cannot replace it under jit, grad or vmap. "
+            "Use that mesh with split=, or call jax.set_mesh(mesh) outside the transformation."
+        )
+
+
+def _implied_mesh(leaves: list[jax.Array]) -> Mesh | AbstractMesh | None:
+    ambient = jax.sharding.get_abstract_mesh()
+    if ambient.manual_axes:
+        return None
+    if not ambient.empty:
+        return concrete_mesh(None) or ambient
+    for leaf in leaves:
+        value = leaf.to_concrete_value() if isinstance(leaf, jax.core.Tracer) else leaf
+        sharding = value.sharding if isinstance(value, jax.Array) else jax.typeof(leaf).sharding
+        if isinstance(sharding, NamedSharding) and sharding.mesh.size > 1:
+            return sharding.mesh
+    return None
+
+
+def _target(mesh: Mesh | AbstractMesh | None, leaves: list[jax.Array]) -> Target:
+    if isinstance(mesh, Mesh):
+        return Target.of(mesh.devices.flat[0])
+    if mesh is not None and mesh.abstract_device is not None and mesh.abstract_device.platform in ("cpu", "tpu"):
+        return Target(mesh.abstract_device.platform)
+    for leaf in leaves:
+        if not _is_traced(leaf) and leaf.committed:
+            return Target.of(next(iter(leaf.devices())))
+    return default_target()

@@ -1,0 +1,107 @@
+"""Which mesh axes split which dimension, and how a layer finds that out."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from jaxvae.kernels.dispatch import Target, default_target
+
+DIMENSIONS = ("batch", "time", "height", "width")
+BATCH, TIME, HEIGHT, WIDTH = range(4)
+
+Split = Mapping[str, str | Sequence[str] | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """For batch, time, height and width, the mesh axes that split it, and how many devices that makes.
+
+    A dimension of `size` over `n` devices lies in blocks of `ceil(size / n)`; what is left over at the end is filler.
+    """
+
+    axes: tuple[tuple[str, ...], ...] = ((), (), (), ())
+    counts: tuple[int, ...] = (1, 1, 1, 1)
+
+    @classmethod
+    def of(cls, mesh: AbstractMesh, split: Split | None = None) -> "Layout":
+        """`split` names the mesh axes for each dimension. Without it, axes split the dimension they are named after."""
+        if split is None:
+            split = {name: name for name in DIMENSIONS if name in mesh.axis_names}
+        if not isinstance(split, Mapping) or not set(split) <= set(DIMENSIONS):
+            raise ValueError(f"split={split!r} must map some of {DIMENSIONS} to mesh axes, like {{'height': 'tp'}}.")
+        chosen = [split.get(dimension) or () for dimension in DIMENSIONS]
+        axes = [tuple(names) if isinstance(names, tuple | list) else (names,) for names in chosen]
+        used = [name for names in axes for name in names]
+        for name in used:
+            if name not in mesh.axis_names:
+                raise ValueError(f"split={split!r} names the axis {name!r}, but the mesh has {mesh.axis_names}.")
+            if used.count(name) > 1:
+                raise ValueError(f"split={split!r} uses the mesh axis {name!r} twice; an axis splits one dimension.")
+        active = tuple(tuple(str(name) for name in names if mesh.shape[name] > 1) for names in axes)
+        return cls(active, tuple(math.prod(mesh.shape[name] for name in names) for names in active))
+
+    def without(self, *dimensions: int) -> "Layout":
+        return Layout(
+            tuple(() if d in dimensions else names for d, names in enumerate(self.axes)),
+            tuple(1 if d in dimensions else count for d, count in enumerate(self.counts)),
+        )
+
+    def block(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The batch, time, height and width of one device's part of a video."""
+        return tuple(math.ceil(size / count) for size, count in zip(shape[:4], self.counts, strict=True))
+
+    def spec(self, shape: Sequence[int], *, even_only: bool = False) -> PartitionSpec:
+        """For a video (5-D) or an image (4-D); anything else is replicated.
+
+        An uneven array cannot enter or leave `jit` sharded, so `even_only` leaves such dimensions whole.
+        """
+        dimensions = {5: (BATCH, TIME, HEIGHT, WIDTH), 4: (BATCH, HEIGHT, WIDTH)}.get(len(shape), ())
+        splits = [
+            size > 0 and not (even_only and size % self.counts[d]) for size, d in zip(shape, dimensions, strict=False)
+        ]
+        return PartitionSpec(*((self.axes[d] or None) if s else None for d, s in zip(dimensions, splits, strict=True)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What the caller of a model chose, as every layer under that call sees it."""
+
+    target: Target
+    layout: Layout = Layout()
+    implementation: str | None = None
+    remat: bool = False
+
+
+# A user context is part of the key of JAX's tracing caches; a ContextVar would reuse stale traces.
+_SETTINGS = jax.make_user_context(default_value=None)
+
+
+def has_settings() -> bool:
+    return _SETTINGS.value is not None
+
+
+def settings() -> Settings:
+    return _SETTINGS.value or Settings(default_target())
+
+
+@contextlib.contextmanager
+def using(base: Settings | None = None, **changes: Any) -> Iterator[None]:
+    with _SETTINGS(dataclasses.replace(base or settings(), **changes)):
+        yield
+
+
+def ambient_mesh() -> AbstractMesh | None:
+    """The mesh in force, unless we are inside somebody's `shard_map`, where arrays are one device's own."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return None if mesh.empty or mesh.manual_axes else mesh
+
+
+def constrain(x: jax.Array) -> jax.Array:
+    """Tells XLA to keep a video or image split as the current layout says."""
+    return x if ambient_mesh() is None else lax.with_sharding_constraint(x, settings().layout.spec(x.shape))

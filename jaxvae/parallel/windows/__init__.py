@@ -1,0 +1,22 @@
+"""Windows and halos: operations on a split video in which a device needs a few of its neighbours' rows."""
+
+from jaxvae.parallel.windows._blocks import centre, fill_blocks, map_windows, per_device, strip_filler, take
+from jaxvae.parallel.windows._conv import convolve
+from jaxvae.parallel.windows._delay import delay
+from jaxvae.parallel.windows._neighbours import halo_exchange, pass_history
+from jaxvae.parallel.windows._window import PADDING_MODES, Window
+
+__all__ = [
+    "PADDING_MODES",
+    "Window",
+    "centre",
+    "convolve",
+    "delay",
+    "fill_blocks",
+    "halo_exchange",
+    "map_windows",
+    "pass_history",
+    "per_device",
+    "strip_filler",
+    "take",
+]
