@@ -3,8 +3,6 @@
 import contextlib
 import json
 import os
-import secrets
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from jaxvae.checkpoints._errors import CheckpointError
 from jaxvae.checkpoints._files import read_json
 from jaxvae.checkpoints._fill import export
 from jaxvae.checkpoints._sources import CONFIG_NAME, WEIGHTS_STEM
+from jaxvae.files import atomic_write
 from jaxvae.models import VAE
 
 _FORMAT_VERSION = "0.43.0"  # the diffusers release whose format is written
@@ -47,19 +46,12 @@ def save(vae: VAE, folder: str | os.PathLike[str], *, overwrite: bool = False) -
     target = Path(os.path.realpath(os.path.expanduser(folder)))
     _check_target(target, overwrite)
 
-    # Drafts lie on the target's own file system, where renaming is atomic.
-    exists = target.is_dir()
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = (target if exists else target.parent) / f".jaxvae-{secrets.token_hex(6)}.partial"
-    try:
-        draft.mkdir()
-        _write(vae, draft, target)
-        if exists:
-            _move_in(draft, target)
-        else:
-            draft.rename(target)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    with contextlib.nullcontext(target) if target.is_dir() else atomic_write(target, folder=True) as place:
+        try:
+            _write(vae, place)
+        except SafetensorError as error:
+            raise OSError(f"{target / _WEIGHTS_NAME} could not be written: {error}") from error
 
 
 def _check_target(target: Path, overwrite: bool) -> None:
@@ -79,29 +71,30 @@ def _check_target(target: Path, overwrite: bool) -> None:
     )
 
 
-def _write(vae: VAE, draft: Path, target: Path) -> None:
+def _write(vae: VAE, folder: Path) -> None:
+    """Once the new weights are in, their config follows, even after Ctrl-C.
+
+    Links are replaced, not followed: in a copy of a folder from the Hub's cache, they point at files that others share.
+    """
     config = {**vae.config, "_diffusers_version": _FORMAT_VERSION}
-    (draft / CONFIG_NAME).write_text(json.dumps(config, indent=2, sort_keys=True, default=_plain) + "\n")
-    try:
-        save_file(dict(export(vae)), draft / _WEIGHTS_NAME, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(f"{target / _WEIGHTS_NAME} could not be written: {error}") from error
-    shutil.copymode(draft / CONFIG_NAME, draft / _WEIGHTS_NAME)  # the library makes its file private
-    for name in (CONFIG_NAME, _WEIGHTS_NAME):
-        with (draft / name).open("r+b") as file:
-            os.fsync(file.fileno())
+    weights = folder / _WEIGHTS_NAME
+    with contextlib.ExitStack() as waiting:
+        config_draft = waiting.enter_context(atomic_write(folder / CONFIG_NAME, follow_link=False))
+        config_draft.write_text(json.dumps(config, indent=2, sort_keys=True, default=_plain) + "\n")
+        before = _identity(weights)
+        try:
+            with atomic_write(weights, follow_link=False) as draft:
+                save_file(dict(export(vae)), draft, metadata={"format": "pt"})
+        finally:
+            if _identity(weights) != before:
+                waiting.close()
+                # diffusers would prefer the replaced model's shards to the new file.
+                for stale in (folder / _INDEX_NAME, *folder.glob(f"{WEIGHTS_STEM}-?????-of-?????.safetensors")):
+                    stale.unlink(missing_ok=True)
 
 
-def _move_in(draft: Path, target: Path) -> None:
-    """Once the new weights are in, their config follows, even after Ctrl-C."""
-    try:
-        os.replace(draft / _WEIGHTS_NAME, target / _WEIGHTS_NAME)
-    finally:
-        if not (draft / _WEIGHTS_NAME).exists():
-            os.replace(draft / CONFIG_NAME, target / CONFIG_NAME)
-            # diffusers would prefer the replaced model's shards to the new file.
-            for stale in (target / _INDEX_NAME, *target.glob(f"{WEIGHTS_STEM}-?????-of-?????.safetensors")):
-                stale.unlink(missing_ok=True)
+def _identity(file: Path) -> int | None:
+    return file.stat().st_ino if file.exists() else None
 
 
 def _plain(value: Any) -> Any:

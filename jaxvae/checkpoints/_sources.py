@@ -31,6 +31,7 @@ class Located:
     contents: Contents
     config: dict[str, Any]
     where: str
+    files: tuple[Path, ...] = ()
 
 
 def locate(
@@ -44,7 +45,7 @@ def locate(
     """Finds the VAE's files, downloading them if need be, and reads their headers."""
     if filename is not None and variant is not None:
         raise CheckpointError(f"filename={filename!r} already picks a file. Leave variant={variant!r} out.")
-    path = _local_path(source)
+    path = local_path(source)
     store: Store
     if path is None:
         store = HubRepository(str(source), revision)
@@ -61,7 +62,7 @@ def locate(
     return _search(store, folders, variant)
 
 
-def _local_path(source: str | os.PathLike[str]) -> Path | None:
+def local_path(source: str | os.PathLike[str]) -> Path | None:
     """The source as a path that exists, or None for a Hub id."""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise CheckpointError(
@@ -155,14 +156,18 @@ def _open_file(store: Store, name: str) -> Located:
 
 
 def _open(store: Store, name: str, config: dict[str, Any]) -> Located:
+    files = []
+
     def fetch(base: str) -> Path:
         sibling = posixpath.join(posixpath.dirname(name), base)
         if (path := store.find(sibling)) is None:
             raise store.missing(f"has no file {sibling}.")
+        files.append(path)
         return path
 
     path = fetch(posixpath.basename(name))
-    return Located(read_shards(path, fetch) if _is_index(name) else read_weights(path), config, _where(store, name))
+    contents = read_shards(path, fetch) if _is_index(name) else read_weights(path)
+    return Located(contents, config, _where(store, name), tuple(files))
 
 
 def _where(store: Store, name: str) -> str:

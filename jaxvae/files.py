@@ -1,0 +1,48 @@
+"""Outputs that appear whole or not at all."""
+
+import errno
+import os
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_DRAFT_PREFIX = ".jaxvae-"
+_OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def atomic_write(path: str | os.PathLike[str], *, folder: bool = False, follow_link: bool = True) -> Iterator[Path]:
+    """Yields an empty file, or `folder`, which takes the place of `path` if the block ends without an error.
+
+    The draft has the name of `path`, and lies in a hidden folder beside it, where renaming is atomic. The result has
+    the permissions of what it replaces, or else the usual ones. A folder can replace only an empty one. Where `path` is
+    a link, what it points at is replaced; without `follow_link`, the link itself.
+    """
+    target = Path(os.path.realpath(path) if follow_link else os.path.abspath(path))
+    with (
+        naming_failures(path, target.parent),
+        tempfile.TemporaryDirectory(".partial", _DRAFT_PREFIX, target.parent) as hidden,
+    ):
+        draft = Path(hidden, target.name if folder else Path(path).name)
+        (draft.mkdir if folder else draft.touch)()
+        mode = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
+        yield draft
+        if not folder:
+            with draft.open("r+b") as file:
+                os.fsync(file.fileno())
+        draft.chmod(mode)
+        os.replace(draft, target)
+
+
+@contextmanager
+def naming_failures(path: str | os.PathLike[str], parent: Path) -> Iterator[None]:
+    """Reports a failure to write a draft in `parent` under the output's name, which the caller knows."""
+    try:
+        yield
+    except OSError as error:
+        about_draft = str(parent / _DRAFT_PREFIX) in str(error.filename)
+        if error.errno is None or not (about_draft or error.errno in _OUT_OF_ROOM):
+            raise
+        raise OSError(error.errno, os.strerror(error.errno), os.fspath(path)) from error
