@@ -8,6 +8,16 @@ import jax
 
 T = TypeVar("T")
 
+_ARCHITECTURES = (
+    ((10, 0), "Blackwell"),
+    ((9, 0), "Hopper"),
+    ((8, 9), "Ada"),
+    ((8, 0), "Ampere"),
+    ((7, 5), "Turing"),
+    ((0,), "Volta or older"),
+)
+"""The first compute capability of each."""
+
 
 class Declined(NotImplementedError):
     """A back end cannot do this job. Raised while tracing, with the reason."""
@@ -23,13 +33,28 @@ class Target:
     """CUDA compute capability; empty on other devices."""
     cores: int = 1
     """Streaming multiprocessors of a GPU."""
+    generation: str = ""
+    """Of a TPU, such as "v5e" or "v6e"."""
 
     @classmethod
     def of(cls, device: Any) -> "Target":
+        """For a device, or a mesh's abstract one."""
+        if device.platform == "tpu":
+            return cls("tpu", generation=device.device_kind.removeprefix("TPU").replace(" lite", "e").strip())
         capability = str(getattr(device, "compute_capability", ""))
         if device.platform != "gpu" or not capability.replace(".", "").isdigit():
             return cls(device.platform)
         return cls("gpu", tuple(int(part) for part in capability.split(".")), device.core_count)
+
+    @property
+    def architecture(self) -> str:
+        """Of an NVIDIA GPU, such as "Hopper"; empty on other devices."""
+        return next((name for first, name in _ARCHITECTURES if self.capability >= first), "")
+
+    def __str__(self) -> str:
+        if self.capability:
+            return f"a GPU of compute capability {'.'.join(map(str, self.capability))} ({self.architecture})"
+        return f"a {self.platform.upper()} {self.generation}".strip()
 
 
 def default_target() -> Target:
@@ -42,9 +67,8 @@ def default_target() -> Target:
 
 def require_mosaic_gpu(target: Target) -> None:
     """Declines unless the Mosaic GPU kernels can run."""
-    if target.capability != (9, 0):
-        found = f"compute capability {target.capability}" if target.capability else f"a {target.platform.upper()}"
-        raise Declined(f"needs a Hopper GPU (H100, H200), not {found}")
+    if target.architecture != "Hopper":
+        raise Declined(f"needs a Hopper GPU (H100, H200), not {target}")
     if jax.__version_info__ < (0, 11, 2):
         raise Declined(f"needs JAX 0.11.2 or later, not {jax.__version__}")
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from jaxvae.checkpoints._fill import abstract_model
-from jaxvae.kernels.conv import api
-from jaxvae.parallel import _entry
+from jaxvae.kernels.conv.hopper import HOPPER
+from jaxvae.parallel.mesh import _entry
 from tests import reference
 from tests.kernels.cases import H100, needs_mosaic_gpu
 from tests.reference import assert_exact, mesh, random
@@ -28,13 +28,13 @@ def test_a_mesh_gives_one_devices_values_and_gradients():
 @needs_mosaic_gpu
 @pytest.mark.slow
 def test_a_sharded_decode_lowers_with_the_hopper_kernel_doing_the_work(monkeypatch):
-    methods, choose = [], api.choose
+    methods, plan = [], HOPPER.plan
     monkeypatch.setattr(_entry, "_target", lambda *_: H100)
-    monkeypatch.setattr(api, "choose", lambda *args: methods.append(choose(*args)) or methods[-1])
+    monkeypatch.setattr(HOPPER, "plan", lambda problem: methods.append(plan(problem)) or methods[-1])
     z = jax.ShapeDtypeStruct((1, 21, 90, 160, 16), "bfloat16")
     vae = abstract_model(reference.config("wan2.1", True), dtype="bfloat16")
     traced = jax.jit(lambda vae, z: vae.decode(z, mesh=mesh(height=8))).trace(vae, z)
     assert "mosaic_gpu_v2" in traced.lower(lowering_platforms=("cuda",)).as_text()
-    *heavy, last = (method for method in methods if method.problem.taps == (3, 3, 3))
+    *heavy, last = (method for method in methods if method and method.problem.taps == (3, 3, 3))
     assert len(heavy) == 29 and type(last).__name__ == "Projected"
     assert all(method.kernel.job.halos for method in heavy)

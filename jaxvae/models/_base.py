@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxvae.kernels.conv.api import IMPLEMENTATIONS, uses_kernel
-from jaxvae.models._chunks import Schedule, fastest_chunk, run_chunks
+from jaxvae.kernels.conv import BackEnd, back_end_for
+from jaxvae.models._chunks import Schedule, run_chunks
 from jaxvae.models._posterior import Posterior
 from jaxvae.models._sizes import Sizes
 from jaxvae.models._stream import StreamKind, StreamState, check_continues, count_frames
@@ -144,9 +144,8 @@ class VAE(Sizes):
     ) -> tuple[Any, StreamState]:
         x = float_array(x)
         check_chunk(chunk)
-        if implementation not in (None, *IMPLEMENTATIONS):
-            raise ValueError(f"implementation={implementation!r} is unknown; choose one of {IMPLEMENTATIONS}.")
         place = Placement.find(mesh, split, (self, x, state))
+        back_end = back_end_for(place.target, self.dtype, implementation)
         kind = StreamKind(direction, (len(x), *x.shape[-3:-1]), self.dtype.name, place.layout, self.config)
         if state is not None:
             check_continues(state, kind)
@@ -167,8 +166,8 @@ class VAE(Sizes):
 
         ratio = self.time_ratio if direction == "encode" else 1
         head = self._head(direction, frames) if starts else 0
-        if chunk is None and not remat and uses_kernel(place.target, self.dtype, implementation):
-            chunk = self._fastest_chunk(direction, x.shape, place, (frames - head) // ratio)
+        if chunk is None and not remat:
+            chunk = self._fastest_chunk(back_end, direction, x.shape, place, (frames - head) // ratio)
         size = self._chunk(direction, x.shape, place, chunk) * ratio
         schedule = Schedule.of(frames, head, size, closes=last, flushes=self._looks_ahead(direction))
         slots = stream.max_frames and math.ceil(stream.max_frames / ratio)
@@ -185,14 +184,16 @@ class VAE(Sizes):
         )
         return result, dataclasses.replace(stream, layers=layers)
 
-    def _fastest_chunk(self, direction: str, shape: tuple[int, ...], place: Placement, latents: int) -> int | None:
-        """For the Hopper kernels to take `latents` frames; None if the family has a chunk of its own."""
+    def _fastest_chunk(
+        self, back_end: BackEnd, direction: str, shape: tuple[int, ...], place: Placement, latents: int
+    ) -> int | None:
+        """For the back end to take `latents` frames; None if the family has a chunk of its own."""
         step = self._chunk(direction, shape, place, 1)
         if step != self._chunk(direction, shape, place, None):
             return None
         batch, _, height, width = place.layout.block((shape[0], 1, *shape[-3:]))
         area = height * width * (self.space_ratio**2 if direction == "decode" else 1)
-        return fastest_chunk(latents // step, batch * self.time_ratio * area)
+        return math.gcd(latents // step, back_end.chunk(batch * self.time_ratio * area))
 
     def _no_frames(self, direction: str, shape: tuple[int, ...]) -> Any:
         one_frame = (self.latent_shape if direction == "encode" else self.pixel_shape)((shape[0], 1, *shape[2:]))

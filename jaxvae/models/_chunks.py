@@ -15,8 +15,6 @@ Advance = Callable[[jax.Array, Any, bool, bool], tuple[jax.Array, Any]]
 """(chunk, state, first, last) to (result, state)."""
 
 _CHECKPOINTS_PER_LEVEL = 8
-_MOST_PIXELS = {4: 2**22, 2: 2**23}
-"""For each chunk that may be chosen unasked: the pixels of one step on one device."""
 
 
 class Schedule(NamedTuple):
@@ -40,14 +38,6 @@ class Schedule(NamedTuple):
     @property
     def steps(self) -> int:
         return bool(self.head) + self.chunks + (self.tail is not None)
-
-
-def fastest_chunk(steps: int, pixels: int) -> int:
-    """How many of `steps`, each of `pixels` on a device, the Hopper kernels should take at once.
-
-    Winograd needs several frames at the latents' rate. A remainder would be a second set of kernels to compile.
-    """
-    return next((chunk for chunk, most in _MOST_PIXELS.items() if steps % chunk == 0 and chunk * pixels <= most), 1)
 
 
 def run_chunks(advance: Advance, x: jax.Array, state: Any, schedule: Schedule) -> tuple[jax.Array, Any]:

@@ -71,6 +71,11 @@ class Problem:
     def is_dense(self) -> bool:
         return self.strides == self.dilation == (1, 1, 1) and self.groups == 1
 
+    @property
+    def is_dense_3x3(self) -> bool:
+        """The geometry that does nearly all of an autoencoder's work, and that the kernels are written for."""
+        return self.is_dense and self.taps[1:] == (3, 3) and self.padding[0] == (0, 0)
+
 
 class Weights(NamedTuple):
     kernel: jax.Array

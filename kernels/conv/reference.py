@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxvae.kernels.conv.back_end import BackEnd
 from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, activate, finish, join, next_history
 
 
@@ -34,3 +35,13 @@ class Reference:
             precision=problem.precision,
         )
         return Result(finish(y, packed.bias, operands.residual, x.dtype), None, next_history(operands.history, x))
+
+
+class _Reference(BackEnd):
+    name = "reference"
+
+    def plan(self, problem: Problem) -> Reference:
+        return Reference(problem)
+
+
+REFERENCE = _Reference()

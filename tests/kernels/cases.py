@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxvae.kernels.conv import api
+from jaxvae.kernels.conv import choose
 from jaxvae.kernels.conv.problem import Operands, Problem, Weights
 from jaxvae.kernels.dispatch import Target, default_target
 from jaxvae.kernels.norm import Norm
@@ -99,15 +99,18 @@ CASES = {
 }
 
 
-def solve(method):
-    return jax.jit(lambda operands, weights: api.run(method, operands, weights, api.pack(method, weights)))
+WITH_HALOS = ["halos", "winograd combined with halos", "projected with halos"]
+
+
+def solve(choice):
+    return jax.jit(choice.solve)
 
 
 def truth(case, operands, weights):
     """The reference in true float32, with every result."""
     problem = dataclasses.replace(case.problem("float32", default_target()), precision="highest")
     operands, weights = jax.tree.map(lambda x: x.astype("float32"), (operands, weights))
-    result = solve(api.choose(problem, "reference"))(operands, weights)
+    result = solve(choose(problem, "reference"))(operands, weights)
     return result._replace(activated=problem.next_norm and problem.next_norm(result.raw, weights.next_gain))
 
 
@@ -123,12 +126,21 @@ def assert_close(actual, expected, tolerance):
 TOLERANCE = {"float32": 1e-5, "float16": 3 * 2.0**-11, "bfloat16": 2.0**-8}
 
 
-def check(case, method, dtype, **draw):
+def check(case, choice, dtype, **draw):
     operands, weights = case.arrays(dtype, **draw)
-    result, expected = solve(method)(operands, weights), truth(case, operands, weights)
-    assert result.raw is not None or (result.activated is not None and not method.problem.keep_raw)
+    result, expected = solve(choice)(operands, weights), truth(case, operands, weights)
+    assert result.raw is not None or (result.activated is not None and not choice.method.problem.keep_raw)
     assert (result.history is None) == (expected.history is None)
     for actual, wanted in zip(result, expected, strict=True):
         if actual is not None:
             assert actual.dtype == dtype
             assert_close(actual, wanted, TOLERANCE[dtype])
+
+
+def loss(result, like):
+    return sum((y.astype("float32") ** 2).sum() for y, kept in zip(result, like, strict=True) if kept is not None)
+
+
+def in_shard_map(choice, devices):
+    mesh = jax.sharding.Mesh(np.array(devices), "samples")
+    return jax.shard_map(solve(choice), mesh=mesh, in_specs=(jax.P("samples"), jax.P()), out_specs=jax.P("samples"))

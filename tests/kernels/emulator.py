@@ -14,7 +14,7 @@ import types
 import jax
 import numpy as np
 
-from jaxvae.kernels.conv import mosaic_kernel, mosaic_pipeline, mosaic_registers, mosaic_transforms, mosaic_winograd
+from jaxvae.kernels.conv.hopper import direct_kernel, pipeline, registers, transforms, winograd_kernel
 
 _thread = threading.local()
 
@@ -218,9 +218,9 @@ _MODULES = {
 
 
 def install(monkeypatch):
-    for module in mosaic_kernel, mosaic_pipeline, mosaic_registers, mosaic_winograd:
+    for module in direct_kernel, pipeline, registers, winograd_kernel:
         for name in _MODULES.keys() & vars(module).keys():
             monkeypatch.setattr(module, name, _MODULES[name])
-    for kernel, name in (mosaic_kernel.Kernel, "__call__"), (mosaic_winograd.Kernel, "_write"):
+    for kernel, name in (direct_kernel.Kernel, "__call__"), (winograd_kernel.Kernel, "_write"):
         monkeypatch.setattr(kernel, name, inspect.unwrap(getattr(kernel, name)))
-    monkeypatch.setattr(mosaic_transforms, "fits", lambda _: False)
+    monkeypatch.setattr(transforms, "fits", lambda _: False)

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from jaxvae.kernels.conv import mosaic_gpu
+from jaxvae.kernels.conv.hopper import methods
 from jaxvae.kernels.dispatch import Target
 from tests.kernels import cases, emulator
 from tests.kernels.cases import NORM, TOLERANCE, VALID, assert_close, case
@@ -36,9 +36,9 @@ def test_matches_the_reference(monkeypatch, name):
     expected = cases.truth(CASES[name], operands, weights)
     emulator.install(monkeypatch)
     if "winograd" in name:
-        method = mosaic_gpu.Winograd.of(problem, 2 if "of two" in name else 4, combines="combined" in name)
+        method = methods.Winograd.of(problem, 2 if "of two" in name else 4, combines="combined" in name)
     else:
-        method = mosaic_gpu.plan(problem)
+        method = methods.plan(problem)
     result = method.run(operands, jax.jit(method.pack)(weights))
     assert (result.activated is not None) == (name in ("fused", "halos", "upsample"))
     assert (result.raw is None) == (name == "halos")

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxvae.kernels.conv import api, winograd, xla
+from jaxvae.kernels.conv import choose, winograd
+from jaxvae.kernels.conv.xla import methods as xla
 from jaxvae.kernels.dispatch import Target, default_target
 from tests.kernels import cases
 from tests.kernels.cases import NORM, VALID, assert_close, case, solve
@@ -24,7 +25,7 @@ DIRECT = {
 @pytest.mark.parametrize("target", [A100, TPU], ids=["taps stacked", "three-dimensional"])
 @pytest.mark.parametrize("name", DIRECT)
 def test_direct(name, target):
-    cases.check(DIRECT[name], api.choose(DIRECT[name].problem("float32", target), "xla"), "float32")
+    cases.check(DIRECT[name], choose(DIRECT[name].problem("float32", target), "xla"), "float32")
 
 
 @pytest.mark.parametrize("size", [(6, 8), (7, 5)])
@@ -32,32 +33,32 @@ def test_halving_on_a_gpu_needs_no_padded_copy(size):
     halving = case(2, 1, size[0] - 1, size[1] - 1, 4, 5, time_taps=1, padding=((0, 0), (0, 1), (0, 1)), **HIGHEST)
     arrays, positions = halving.arrays("float32"), (2, 1, size[0] // 2, size[1] // 2)
     problem = dataclasses.replace(halving.problem("float32", A100), positions=positions, strides=(1, 2, 2))
-    assert "padding=((2, 2), (2, 2))" in str(jax.make_jaxpr(solve(api.choose(problem)))(*arrays))
-    assert_close(solve(api.choose(problem))(*arrays).raw, solve(api.choose(problem, "reference"))(*arrays).raw, 1e-5)
+    assert "padding=((2, 2), (2, 2))" in str(jax.make_jaxpr(solve(choose(problem, "xla")))(*arrays))
+    assert_close(solve(choose(problem, "xla"))(*arrays).raw, solve(choose(problem, "reference"))(*arrays).raw, 1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_narrow(dtype):
     narrow = case(2, 3, 5, 7, 24, 3, residual=True, norm=NORM, halos=(1, 1), **HIGHEST)
-    method = api.choose(narrow.problem(dtype, A100))
-    assert isinstance(method, xla.Narrow)
-    cases.check(narrow, method, dtype)
+    choice = choose(narrow.problem(dtype, A100), "xla")
+    assert isinstance(choice.method, xla.Narrow)
+    cases.check(narrow, choice, dtype)
 
 
 @pytest.mark.parametrize(("frames", "m"), [(2, 2), (4, 4), (7, 4)])
 def test_winograd_in_float32(frames, m):
     wide = case(2, frames, 3, 4, 64, 72, residual=True, norm=NORM, halos=(1, 1), **HIGHEST)
-    method = api.choose(wide.problem("float32", Target("cpu")))
-    assert method == xla.Winograd(method.problem, m)
-    cases.check(wide, method, "float32")
+    choice = choose(wide.problem("float32", Target("cpu")), "xla")
+    assert choice.method == xla.Winograd(choice.method.problem, m)
+    cases.check(wide, choice, "float32")
 
 
 @pytest.mark.parametrize(("dtype", "gain"), [("float16", 1), ("bfloat16", 1), ("bfloat16", 1e6), ("bfloat16", 1e-6)])
 def test_winograd_in_half_precision_keeps_accuracy_and_range(dtype, gain):
     wide = case(1, 4, 3, 4, 64, 64, norm=NORM)
-    method = api.choose(wide.problem(dtype, A100))
-    assert isinstance(method, xla.Winograd)
-    cases.check(wide, method, dtype, gain=gain)
+    choice = choose(wide.problem(dtype, A100), "xla")
+    assert isinstance(choice.method, xla.Winograd)
+    cases.check(wide, choice, dtype, gain=gain)
 
 
 def test_winograd_cannot_overflow_when_everything_lines_up():
@@ -65,7 +66,7 @@ def test_winograd_cannot_overflow_when_everything_lines_up():
     operands, weights = jax.tree.map(np.ones_like, wide.arrays("bfloat16"))
     weights = weights._replace(kernel=100 * weights.kernel, gain=100 * weights.gain)
     operands = operands._replace(history=100 * operands.history)
-    y = solve(api.choose(wide.problem("bfloat16", A100)))(operands, weights).raw
+    y = solve(choose(wide.problem("bfloat16", A100), "xla"))(operands, weights).raw
     assert_close(y, cases.truth(wide, operands, weights).raw, cases.TOLERANCE["bfloat16"])
 
 
@@ -93,7 +94,7 @@ def test_winograd_is_not_used_where_it_would_cost_accuracy(dtype, target, option
 )
 def test_gradients_on_a_cpu(wide):
     def gradients(implementation):
-        fn = solve(api.choose(wide.problem("float32", Target("cpu")), implementation))
+        fn = solve(choose(wide.problem("float32", Target("cpu")), implementation))
         return jax.jit(jax.grad(lambda *args: (fn(*args).raw ** 2).sum(), (0, 1)))(*wide.arrays("float32"))
 
     jax.tree.map(lambda a, b: assert_close(a, b, 1e-5), gradients("xla"), gradients("reference"))

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from jaxvae.kernels.cat_pad import reference
-from jaxvae.kernels.conv import api, winograd
+from jaxvae.kernels.conv import choose, winograd
 from tests.kernels.cases import H100, NORM, TOLERANCE, assert_close, case, check
 from tests.kernels.tpu import WITHOUT_A_TPU
 
@@ -43,14 +43,14 @@ def test_cat_pad_interpreted(interpreted):
 @pytest.mark.parametrize(("frames", "past"), [(3, 2), (4, 2), (4, 1)])
 def test_winograd_transforms_interpreted(interpreted, frames, past):
     """With a filter per channel between them, the two transforms make a convolution along time."""
-    from jaxvae.kernels.conv import mosaic_transforms
+    from jaxvae.kernels.conv.hopper import transforms
 
     x, history = random(1, frames + 2 - past, 2, 4, 64), random(1, past, 2, 4, 64)
     gain, bias, *taps = random(5, 64).astype("float32")
     residual = random(1, frames, 4, 2, 64).reshape(1, frames, 2, 4, 64)
-    mixed, next_history = mosaic_transforms.transform_inputs((4, NORM), x, history, gain, jnp.float32(4))
+    mixed, next_history = transforms.transform_inputs((4, NORM), x, history, gain, jnp.float32(4))
     products = mixed * (winograd.transforms(4).filters @ np.stack(taps)).reshape(1, 6, 1, 1, 64)
-    y = mosaic_transforms.transform_outputs(
+    y = transforms.transform_outputs(
         (4, frames, "float16"), products.astype("float16"), jnp.full(64, 0.25), bias, residual
     )
 
@@ -64,7 +64,7 @@ def test_winograd_transforms_interpreted(interpreted, frames, past):
 @pytest.mark.parametrize("halos", [{}, {"halos": (1, 1)}])
 def test_projection_interpreted(interpreted, halos):
     narrow = case(2, 3, 8, 16, 32, 3, residual=True, norm=NORM, **halos)
-    check(narrow, api.choose(narrow.problem("float16", H100)), "float16")
+    check(narrow, choose(narrow.problem("float16", H100)), "float16")
 
 
 @pytest.mark.slow

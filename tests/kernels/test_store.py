@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxvae.kernels import store as _store
-from jaxvae.kernels.conv import api
+from jaxvae.kernels.conv import choose
 from jaxvae.kernels.dispatch import default_target
 from tests.kernels import cases
 from tests.kernels.cases import CASES, H100, needs_mosaic_gpu, solve
@@ -89,7 +89,7 @@ def test_on_a_gpu_only_new_kernels_are_compiled_ahead(cache, traces, monkeypatch
 @needs_mosaic_gpu
 def test_the_convolutions_kernels_are_kept(cache):
     jax.clear_caches()
-    fn = solve(api.choose(CASES["winograd of two"].problem("bfloat16", H100)))
+    fn = solve(choose(CASES["winograd of two"].problem("bfloat16", H100)))
     text = fn.trace(*CASES["winograd of two"].arrays("bfloat16")).lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("mosaic_gpu_v2") == len(list((cache / "jaxvae").iterdir())) == 3
 
@@ -100,5 +100,5 @@ def test_kept_kernels_give_the_right_values(tmp_path, monkeypatch):
     monkeypatch.setattr(_store, "_folder", lambda: tmp_path)
     for _ in range(2):
         jax.clear_caches()
-        cases.check(CASES["winograd"], api.choose(CASES["winograd"].problem("bfloat16", default_target())), "bfloat16")
+        cases.check(CASES["winograd"], choose(CASES["winograd"].problem("bfloat16", default_target())), "bfloat16")
     assert len(list(tmp_path.iterdir())) == 3

@@ -6,10 +6,10 @@ import jax
 import pytest
 
 from jaxvae.checkpoints._fill import abstract_model
-from jaxvae.kernels.conv import api
+from jaxvae.kernels.conv import back_end_for
 from jaxvae.kernels.dispatch import Target
 from jaxvae.models import _base
-from jaxvae.parallel import _entry
+from jaxvae.parallel.mesh import _entry
 from tests import reference
 from tests.kernels.cases import H100
 
@@ -40,7 +40,7 @@ def step(monkeypatch):
         return raised.value.args[0]
 
     monkeypatch.setattr(jax, "__version_info__", max(jax.__version_info__, (0, 11, 2)))
-    assert api.uses_kernel(H100, "bfloat16", None)
+    assert back_end_for(H100, "bfloat16").name == "mosaic_gpu"
     return step
 
 

@@ -8,7 +8,7 @@ from jax import numpy as jnp
 
 import jaxvae
 from jaxvae import nn
-from jaxvae.kernels.conv import api
+from jaxvae.kernels.conv import Choice
 from tests.parallel.helpers import assert_exact, collectives, make_mesh, noise
 
 
@@ -52,9 +52,9 @@ def test_half_precision_stays_half_and_agrees_with_one_device(dtype):
 
 
 def test_halos_are_not_concatenated_to_the_block_before_the_kernel(monkeypatch):
-    seen, run = [], api.run
+    seen, run = [], Choice.run
     monkeypatch.setattr(
-        api, "run", lambda method, operands, *rest: seen.append(operands) or run(method, operands, *rest)
+        Choice, "run", lambda method, operands, *rest: seen.append(operands) or run(method, operands, *rest)
     )
     jax.eval_shape(jaxvae.shard(nn.CausalConv(2, 7, rngs=nnx.Rngs(0)), make_mesh(height=2)), noise(1, 3, 22, 5, 2))
     (operands,) = seen

@@ -144,7 +144,7 @@ def _target(mesh: Mesh | AbstractMesh | None, leaves: list[jax.Array]) -> Target
     if isinstance(mesh, Mesh):
         return Target.of(mesh.devices.flat[0])
     if mesh is not None and mesh.abstract_device is not None and mesh.abstract_device.platform in ("cpu", "tpu"):
-        return Target(mesh.abstract_device.platform)
+        return Target.of(mesh.abstract_device)
     for leaf in leaves:
         if not _is_traced(leaf) and leaf.committed:
             return Target.of(next(iter(leaf.devices())))

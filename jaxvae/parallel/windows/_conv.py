@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxvae.kernels.conv import api
+from jaxvae.kernels.conv import choose
 from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, activate, join
 from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, settings
 from jaxvae.parallel.windows._blocks import fill_blocks, line, per_device, strip_filler
@@ -70,7 +70,7 @@ def convolve(
         empty = jnp.zeros((*exchange.out_shape(x, rows, columns), problem.out_channels), x.dtype)
         return Result(empty, None, per_device(exchange.remember_only, (fill_blocks(x), history), weights.gain))
 
-    method = api.choose(problem if exchange.in_place else exchange.normed_problem, settings().implementation)
+    choice = choose(problem if exchange.in_place else exchange.normed_problem, settings().implementation)
     scale = 2 if problem.upsample else 1
     if residual is not None:
         residual = fill_blocks(residual, (*problem.positions[:2], *(size * scale for size in problem.positions[2:])))
@@ -78,10 +78,10 @@ def convolve(
     def local(blocks: tuple[Any, ...], shared: tuple[Weights, Any]) -> Result:
         (x, history, residual), (weights, packed) = blocks, shared
         operands, next_history = exchange.operands(x, history, weights.gain)
-        result = api.run(method, operands._replace(residual=residual), weights, packed)
+        result = choice.run(operands._replace(residual=residual), weights, packed)
         return result if exchange.kernel_remembers(operands) else result._replace(history=next_history)
 
-    result = per_device(local, (fill_blocks(x), history, residual), (weights, api.pack(method, weights)))
+    result = per_device(local, (fill_blocks(x), history, residual), (weights, choice.pack(weights)))
     shape = exchange.out_shape(x, rows, columns)
     raw, activated = (None if y is None else strip_filler(y, shape) for y in result[:2])
     return Result(raw, activated, result.history)

@@ -12,9 +12,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxvae.kernels.conv.mosaic_pipeline import MULTIPLIERS, Filters, Pipeline, Progress, Rings, Tile, split
-from jaxvae.kernels.conv.mosaic_registers import normalize, per_channel
-from jaxvae.kernels.conv.mosaic_wgmma import WINDOW
+from jaxvae.kernels.conv.hopper.pipeline import MULTIPLIERS, Filters, Pipeline, Progress, Rings, Tile, split
+from jaxvae.kernels.conv.hopper.registers import normalize, per_channel
+from jaxvae.kernels.conv.hopper.wgmma import WINDOW
 from jaxvae.kernels.conv.problem import Operands
 from jaxvae.kernels.norm import Norm
 from jaxvae.kernels.store import stored

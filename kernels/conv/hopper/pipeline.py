@@ -20,9 +20,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxvae.kernels.conv import mosaic_wgmma as wgmma
-from jaxvae.kernels.conv.mosaic_tiles import Job, Tiles
-from jaxvae.kernels.conv.mosaic_wgmma import WINDOW
+from jaxvae.kernels.conv.hopper import wgmma
+from jaxvae.kernels.conv.hopper.tiles import Job, Tiles
+from jaxvae.kernels.conv.hopper.wgmma import WINDOW
 from jaxvae.kernels.conv.problem import Operands
 
 MULTIPLIERS = 2

@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxvae.kernels.conv import winograd
-from jaxvae.kernels.conv.mosaic_registers import PASS_PARAMS, load_as, normalize, per_channel
+from jaxvae.kernels.conv.hopper.registers import PASS_PARAMS, load_as, normalize, per_channel
 from jaxvae.kernels.in_place import fenced
 from jaxvae.kernels.norm import Norm
 from jaxvae.kernels.store import stored

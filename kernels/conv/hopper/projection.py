@@ -12,8 +12,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxvae.kernels.conv.mosaic_pipeline import as_matrix
-from jaxvae.kernels.conv.mosaic_registers import PASS_PARAMS, load_as, normalize, per_channel, store_scattered
+from jaxvae.kernels.conv.hopper.pipeline import as_matrix
+from jaxvae.kernels.conv.hopper.registers import PASS_PARAMS, load_as, normalize, per_channel, store_scattered
 from jaxvae.kernels.in_place import fenced
 from jaxvae.kernels.norm import Norm
 from jaxvae.kernels.store import stored

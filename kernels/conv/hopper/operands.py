@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxvae.kernels.conv.mosaic_tiles import Job
+from jaxvae.kernels.conv.hopper.tiles import Job
 from jaxvae.kernels.conv.problem import Operands, Problem, join
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxvae.kernels.conv import mosaic_projection
-from jaxvae.kernels.conv.mosaic_kernel import Kernel
-from jaxvae.kernels.conv.mosaic_operands import for_kernel, job_of, origin_of, widen
-from jaxvae.kernels.conv.mosaic_pipeline import Filters
-from jaxvae.kernels.conv.mosaic_tiles import choose_tiles
+from jaxvae.kernels.conv.hopper import projection
+from jaxvae.kernels.conv.hopper.direct_kernel import Kernel
+from jaxvae.kernels.conv.hopper.operands import for_kernel, job_of, origin_of, widen
+from jaxvae.kernels.conv.hopper.pipeline import Filters
+from jaxvae.kernels.conv.hopper.tiles import choose_tiles
 from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, activate, finish, join, next_history
 from jaxvae.kernels.in_place import can_update_in_place
 
@@ -56,15 +56,15 @@ class Projected:
     @staticmethod
     def suits(problem: Problem) -> bool:
         has_to_norm = problem.norm is not None and not problem.normed
-        return has_to_norm and problem.taps[0] == 3 and 9 * problem.out_channels <= mosaic_projection.OUTPUTS
+        return has_to_norm and problem.taps[0] == 3 and 9 * problem.out_channels <= projection.OUTPUTS
 
     def pack(self, weights: Weights) -> tuple[jax.Array, Any]:
         kernel = jnp.moveaxis(weights.kernel, 3, 1).reshape(3, self.problem.in_channels, -1)
-        return widen(kernel.astype(self.problem.dtype), mosaic_projection.OUTPUTS), self.otherwise.pack(weights)
+        return widen(kernel.astype(self.problem.dtype), projection.OUTPUTS), self.otherwise.pack(weights)
 
     def run(self, operands: Operands, packed: tuple[jax.Array, Any]) -> Result:
         problem, (kernel, (_, bias, gain)), (x, history, above, below, residual) = self.problem, packed, operands
-        if history is None or history.shape[1] != 2 or not (mosaic_projection.fits(x.shape) and can_update_in_place(x)):
+        if history is None or history.shape[1] != 2 or not (projection.fits(x.shape) and can_update_in_place(x)):
             return self.otherwise.run(operands, packed[1])
 
         def in_xla(halo: jax.Array | None) -> jax.Array | None:
@@ -73,7 +73,7 @@ class Projected:
             taps = jnp.concatenate([halo[:, i : i + x.shape[1]] for i in range(3)], 4)
             return jnp.moveaxis(taps @ kernel.reshape(-1, kernel.shape[2]), 4, 2)
 
-        planes, history = mosaic_projection.project(problem.norm, x, history, gain.astype(jnp.float32), kernel)
+        planes, history = projection.project(problem.norm, x, history, gain.astype(jnp.float32), kernel)
         planes = jnp.pad(join(3, in_xla(above), planes, in_xla(below)), [(0, 0)] * 3 + [*problem.padding[1:]])
         (_, _, height, width), n = problem.positions, problem.out_channels
         first, *rest = (

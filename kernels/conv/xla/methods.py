@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxvae.kernels.conv import cpu_gradient, upsampling, winograd
+from jaxvae.kernels.conv import upsampling, winograd
 from jaxvae.kernels.conv.problem import (
     Method,
     Operands,
@@ -24,6 +24,7 @@ from jaxvae.kernels.conv.problem import (
     join,
     next_history,
 )
+from jaxvae.kernels.conv.xla import cpu_gradient
 
 MAX_ELEMENTS = 2**31 - 1
 """cuDNN indexes with 32 bits, so a larger tensor is convolved in slices."""

@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxvae.kernels.conv import mosaic_transforms, mosaic_winograd, upsampling, winograd
-from jaxvae.kernels.conv.mosaic_kernel import Kernel
-from jaxvae.kernels.conv.mosaic_narrow import Narrow, Projected
-from jaxvae.kernels.conv.mosaic_operands import for_kernel, job_of, origin_of, widen
-from jaxvae.kernels.conv.mosaic_pipeline import Filters
-from jaxvae.kernels.conv.mosaic_tiles import MEMORY_BYTES_PER_CYCLE, choose_tiles
+from jaxvae.kernels.conv import upsampling, winograd
+from jaxvae.kernels.conv.hopper import transforms, winograd_kernel
+from jaxvae.kernels.conv.hopper.direct_kernel import Kernel
+from jaxvae.kernels.conv.hopper.narrow import Narrow, Projected
+from jaxvae.kernels.conv.hopper.operands import for_kernel, job_of, origin_of, widen
+from jaxvae.kernels.conv.hopper.pipeline import Filters
+from jaxvae.kernels.conv.hopper.tiles import MEMORY_BYTES_PER_CYCLE, choose_tiles
 from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights, activate, finish, join, next_history
 from jaxvae.kernels.in_place import can_update_in_place
 
@@ -93,7 +94,7 @@ class Winograd:
 
     problem: Problem
     m: int
-    kernel: Kernel | mosaic_winograd.Kernel
+    kernel: Kernel | winograd_kernel.Kernel
     cycles: float
 
     @classmethod
@@ -107,7 +108,7 @@ class Winograd:
         cycles += _pass_cycles(problem, frames + 4 + products, problem.in_channels)
         if not combines:
             cycles += _pass_cycles(problem, products + 1.5 * frames, problem.out_channels)
-        return cls(problem, m, (mosaic_winograd.Kernel if combines else Kernel)(job, tiles, origin_of(problem)), cycles)
+        return cls(problem, m, (winograd_kernel.Kernel if combines else Kernel)(job, tiles, origin_of(problem)), cycles)
 
     def pack(self, weights: Weights) -> tuple[Filters, winograd.Packed]:
         packed, kernel = winograd.pack(self.problem, self.m, weights), self.kernel
@@ -125,11 +126,9 @@ class Winograd:
             return mixed.reshape(len(video), -1, *video.shape[2:])
 
         x, history = operands.x, operands.history
-        if history is not None and history.shape[1] <= 2 and mosaic_transforms.fits(x.shape) and can_update_in_place(x):
+        if history is not None and history.shape[1] <= 2 and transforms.fits(x.shape) and can_update_in_place(x):
             norm = None if problem.normed else problem.norm
-            mixed, history = mosaic_transforms.transform_inputs(
-                (m, norm), x, history, weights.gain, weights.input_scale
-            )
+            mixed, history = transforms.transform_inputs((m, norm), x, history, weights.gain, weights.input_scale)
         else:
             x = activate(problem, x, weights.gain)
             mixed, history = in_xla(join(1, history, x)), next_history(history, x)
@@ -138,8 +137,8 @@ class Winograd:
             return Result(self.kernel(inputs._replace(residual=operands.residual), filters, x.dtype), None, history)
         products, _ = self.kernel(inputs, filters)
         assert products is not None
-        if mosaic_transforms.fits(products.shape):
-            y = mosaic_transforms.transform_outputs(
+        if transforms.fits(products.shape):
+            y = transforms.transform_outputs(
                 (m, frames, x.dtype), products, weights.output_scale, weights.bias, operands.residual
             )
         else:

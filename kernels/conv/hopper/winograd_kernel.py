@@ -20,10 +20,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxvae.kernels.conv import mosaic_wgmma as wgmma
 from jaxvae.kernels.conv import winograd
-from jaxvae.kernels.conv.mosaic_pipeline import MULTIPLIERS, Filters, Pipeline, Progress, Rings, Tile
-from jaxvae.kernels.conv.mosaic_registers import per_channel, zeros
+from jaxvae.kernels.conv.hopper import wgmma
+from jaxvae.kernels.conv.hopper.pipeline import MULTIPLIERS, Filters, Pipeline, Progress, Rings, Tile
+from jaxvae.kernels.conv.hopper.registers import per_channel, zeros
 from jaxvae.kernels.conv.problem import Operands, finish
 from jaxvae.kernels.in_place import can_update_in_place, fenced
 from jaxvae.kernels.store import stored

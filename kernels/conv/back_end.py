@@ -1,0 +1,82 @@
+"""What an entry in the convolution's table of back ends must say, and how a method of it is run."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
+
+from jaxvae.kernels.autodiff import with_gradient_of
+from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights
+from jaxvae.kernels.dispatch import Target
+
+
+class BackEnd(abc.ABC):
+    """One family of ways to convolve. The defaults suit a back end that is written in plain JAX."""
+
+    name: str
+    """What `implementation=` calls it."""
+
+    def require(self, target: Target, dtype: DTypeLike) -> None:  # noqa: B027
+        """Raises `Declined`, with the reason, where the back end does not apply."""
+
+    @abc.abstractmethod
+    def plan(self, problem: Problem) -> Method | None:
+        """Its fastest method, or None for a geometry that it leaves to XLA."""
+
+    def twin(self, problem: Problem) -> Method | None:
+        """The method whose derivatives stand in for those of its kernels; None if JAX can differentiate them."""
+        return None
+
+    def chunk(self, pixels: int) -> int:
+        """How many latent frames a step should take, if each stands for so many pixels on a device."""
+        return 1
+
+    def trials(self, target: Target) -> Sequence[Problem]:
+        """Small problems to check before first use. There are none where the project has run this very set-up."""
+        return ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """A back end's method for one problem, which can be differentiated and mapped."""
+
+    back_end: BackEnd
+    method: Method
+
+    # Behind `jit`, the many layers of one shape share a trace, and a kernel is compiled once.
+    @functools.partial(jax.jit, static_argnums=0)
+    def pack(self, weights: Weights) -> PyTree:
+        has_twin = self.back_end.twin(self.method.problem) is not None
+        return self.method.pack(lax.stop_gradient(weights) if has_twin else weights)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(self, operands: Operands, weights: Weights, packed: PyTree) -> Result:
+        """Runs the method on `packed = pack(weights)`."""
+        problem = self.method.problem
+        twin = self.back_end.twin(problem)
+        if twin is None:
+            return self.method.run(operands, packed)
+
+        def by_kernel(operands: Operands, _: Weights, packed: PyTree) -> Result:
+            return jax.custom_batching.sequential_vmap(self.method.run)(operands, packed)
+
+        def by_twin(operands: Operands, weights: Weights, _: PyTree) -> Result:
+            result = twin.run(operands, twin.pack(weights))
+            if problem.next_norm is None or result.raw is None:
+                return result
+            return result._replace(activated=problem.next_norm(result.raw, weights.next_gain))
+
+        return with_gradient_of(by_twin, by_kernel, operands, weights, packed)
+
+    def solve(self, operands: Operands, weights: Weights) -> Result:
+        return self.run(operands, weights, self.pack(weights))
+
+
+def chunk_for_winograd(pixels: int) -> int:
+    """Winograd along time needs several frames at the latents' rate, and memory limits how many."""
+    return 4 if 4 * pixels <= 2**22 else 2 if 2 * pixels <= 2**23 else 1

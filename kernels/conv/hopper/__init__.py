@@ -1,0 +1,51 @@
+"""The back end for Hopper GPUs: convolutions of our own, in Pallas (Mosaic GPU)."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxvae.kernels.conv.back_end import BackEnd, chunk_for_winograd
+from jaxvae.kernels.conv.problem import Method, Problem
+from jaxvae.kernels.conv.xla.methods import Direct
+from jaxvae.kernels.dispatch import Declined, Target, require_mosaic_gpu
+from jaxvae.kernels.norm import Norm
+
+_PROVEN_JAX = ("0.11.2",)
+"""The versions under which the GPU tests have passed."""
+
+
+class _Hopper(BackEnd):
+    name = "mosaic_gpu"
+
+    def require(self, target: Target, dtype: DTypeLike) -> None:
+        require_mosaic_gpu(target)
+        if jnp.dtype(dtype).itemsize != 2:
+            raise Declined(f"multiplies bfloat16 or float16, not {jnp.dtype(dtype)}")
+
+    def plan(self, problem: Problem) -> Method | None:
+        if not problem.is_dense_3x3:
+            return None
+        from jaxvae.kernels.conv.hopper import methods  # Pallas takes a while to import.
+
+        return methods.plan(problem)
+
+    def twin(self, problem: Problem) -> Method:
+        return Direct(problem)
+
+    def chunk(self, pixels: int) -> int:
+        return chunk_for_winograd(pixels)
+
+    def trials(self, target: Target) -> Sequence[Problem]:
+        """Between them, these reach every kernel that views shared memory in a way that JAX does not promise."""
+        if jax.__version__ in _PROVEN_JAX:
+            return ()
+        half = jnp.dtype(jnp.float16)
+        direct = Problem((1, 1, 24, 40), (3, 3, 3, 64, 96), half, target, next_norm=Norm())
+        winograd = Problem((1, 4, 120, 208), (3, 3, 3, 192, 192), half, target, norm=Norm())
+        projected = Problem((1, 2, 24, 40), (3, 3, 3, 96, 3), half, target, norm=Norm())
+        return direct, winograd, projected
+
+
+HOPPER = _Hopper()

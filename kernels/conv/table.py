@@ -1,0 +1,35 @@
+"""The convolution's back ends, and the choice among them."""
+
+import functools
+
+from jax.typing import DTypeLike
+
+from jaxvae.kernels.conv import trust
+from jaxvae.kernels.conv.back_end import BackEnd, Choice
+from jaxvae.kernels.conv.hopper import HOPPER
+from jaxvae.kernels.conv.problem import Problem
+from jaxvae.kernels.conv.reference import REFERENCE
+from jaxvae.kernels.conv.xla import XLA
+from jaxvae.kernels.dispatch import Target, select
+
+BACK_ENDS: tuple[BackEnd, ...] = (HOPPER, XLA, REFERENCE)
+"""In order of preference."""
+
+
+def back_end_for(target: Target, dtype: DTypeLike, implementation: str | None = None) -> BackEnd:
+    """The named back end, or the first that applies. A named one that does not apply raises, with its reason."""
+
+    def checked(back_end: BackEnd) -> BackEnd:
+        back_end.require(target, dtype)
+        trust.require(back_end, target)
+        return back_end
+
+    entries = {back_end.name: functools.partial(checked, back_end) for back_end in BACK_ENDS}
+    return select("the convolution", entries, implementation)
+
+
+def choose(problem: Problem, implementation: str | None = None) -> Choice:
+    """That back end's method for `problem`, or XLA's for a geometry that it leaves out."""
+    back_end = back_end_for(problem.target, problem.dtype, implementation)
+    method = back_end.plan(problem)
+    return Choice(XLA, XLA.plan(problem)) if method is None else Choice(back_end, method)

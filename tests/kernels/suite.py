@@ -1,0 +1,100 @@
+"""What every back end of the convolution must pass. `test_back_ends.py` runs it for each entry of the table."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxvae.kernels.conv import choose
+from jaxvae.kernels.dispatch import Declined, default_target
+from tests.kernels import cases
+from tests.kernels.cases import CASES, NORM, TOLERANCE, VALID, assert_close, case, in_shard_map, loss, solve
+
+SMALL = {
+    "fused": case(2, 3, 5, 7, 8, 12, residual=True, norm=NORM, next_norm=NORM),
+    "halos": case(2, 1, 2, 3, 4, 5, halos=(1, 1), padding=VALID),
+    "upsample": case(2, 2, 3, 5, 4, 3, residual=True, upsample=True, halos=(1, 1)),
+}
+
+
+def choice_of(back_end, problem_case, dtype):
+    try:
+        back_end.require(default_target(), dtype)
+    except Declined as reason:
+        pytest.skip(f"{back_end.name} {reason}")
+    return choose(problem_case.problem(dtype, default_target()), back_end.name)
+
+
+def check_gradients(back_end, problem_case):
+    arrays = problem_case.arrays("bfloat16")
+    fn = in_shard_map(choice_of(back_end, problem_case, "bfloat16"), jax.devices()[:1])
+    like = jax.eval_shape(fn, *arrays)
+    actual = jax.jit(jax.grad(lambda *args: loss(fn(*args), like), (0, 1)))(*arrays)
+    expected = jax.jit(jax.grad(lambda *args: loss(cases.truth(problem_case, *args), like), (0, 1)))(*arrays)
+    jax.tree.map(lambda a, b: assert_close(a, b, 4 * TOLERANCE["bfloat16"]), actual, expected)
+
+
+def check_vmap(back_end, problem_case):
+    """Kernels write into an operand, which is here a slice of the caller's."""
+    operands, weights = problem_case.arrays("bfloat16")
+    choice = choice_of(back_end, problem_case, "bfloat16")
+    # A kernel is run once for each example, while XLA may batch its sums in another order.
+    tolerance = 0 if back_end.twin(choice.method.problem) else TOLERANCE["bfloat16"]
+    fn = solve(choice)
+    each = [operands, jax.tree.map(np.negative, operands)]
+    stacked = jax.tree.map(lambda *x: np.stack(x), *each)
+    on_device, each_on_device = jax.device_put((stacked, each))
+    expected = jax.tree.map(lambda *y: np.stack(y), *(fn(one, weights) for one in each_on_device))
+    jax.tree.map(lambda a, b: assert_close(a, b, tolerance), jax.vmap(fn, (0, None))(on_device, weights), expected)
+    jax.tree.map(np.testing.assert_array_equal, (on_device, each_on_device), (stacked, each))
+
+
+class Anywhere:
+    """Subclasses give a `back_end` fixture."""
+
+    @pytest.mark.parametrize("name", SMALL)
+    def test_matches_the_reference(self, back_end, name):
+        cases.check(SMALL[name], choice_of(back_end, SMALL[name], "float16"), "float16")
+
+    def test_gradients_inside_shard_map(self, back_end):
+        check_gradients(back_end, SMALL["halos"])
+
+    def test_vmap_gives_every_result_and_spares_the_callers_arrays(self, back_end):
+        check_vmap(back_end, SMALL["fused"])
+
+
+@pytest.mark.gpu
+class AtFullWidth:
+    """The shapes of real models, which take a card."""
+
+    @pytest.fixture(autouse=True)
+    def card(self):
+        if default_target().platform != "gpu":
+            pytest.skip("needs a GPU")
+
+    @pytest.mark.parametrize("name", CASES)
+    def test_matches_the_reference(self, back_end, name):
+        for dtype in "float16", "bfloat16":
+            cases.check(CASES[name], choice_of(back_end, CASES[name], dtype), dtype)
+
+    @pytest.mark.parametrize("gain", [1e-6, 1e6])
+    @pytest.mark.parametrize("name", ["winograd", "winograd combined with halos"])
+    def test_keeps_bfloat16s_range(self, back_end, name, gain):
+        cases.check(CASES[name], choice_of(back_end, CASES[name], "bfloat16"), "bfloat16", gain=gain)
+
+    @pytest.mark.parametrize("name", cases.WITH_HALOS)
+    def test_gradients_inside_shard_map(self, back_end, name):
+        check_gradients(back_end, CASES[name])
+
+    @pytest.mark.parametrize("name", ["winograd", "winograd combined", "winograd combined of two", "projected"])
+    def test_vmap_gives_every_result_and_spares_the_callers_arrays(self, back_end, name):
+        check_vmap(back_end, CASES[name])
+
+    def test_right_to_the_last_row_past_two_to_the_31_elements(self, back_end):
+        large, last = (case(1, frames, 720, 1280, 96, 96, norm=NORM, normed=True) for frames in (28, 1))
+        _, weights = case(1, 1, 1, 1, 96, 96, norm=NORM).arrays("bfloat16")
+        frame = jax.random.normal(jax.random.key(0), (1, 1, 720, 1280, 96), "bfloat16")
+        fading = np.linspace(-1, 1, 28).astype("bfloat16").reshape(1, -1, 1, 1, 1)
+        x = jax.jit(lambda frame: frame * fading)(frame)
+        y = solve(choice_of(back_end, large, "bfloat16"))(cases.Operands(x, x[:, :2]), weights).raw
+        expected = cases.truth(last, cases.Operands(x[:, -1:], x[:, -3:-1]), weights).raw
+        assert_close(y[:, -1:], expected, TOLERANCE["bfloat16"])

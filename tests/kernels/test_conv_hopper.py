@@ -1,0 +1,63 @@
+"""The Hopper convolution: what it chooses, and that it lowers, with no card."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from jaxvae.kernels.conv import choose
+from jaxvae.kernels.dispatch import Target
+from tests.kernels import cases
+from tests.kernels.cases import CASES, H100, in_shard_map, loss, needs_mosaic_gpu, solve
+
+
+def kernels_in(fn, *args):
+    return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text().count("mosaic_gpu_v2")
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "reason"),
+    [
+        (Target("cpu"), "bfloat16", "needs a Hopper GPU .* not a CPU"),
+        (Target("gpu", (8, 0), 108), "bfloat16", r"not a GPU of compute capability 8.0 \(Ampere\)"),
+        (H100, "float32", "not float32" if cases.HAS_MOSAIC_GPU else "needs JAX 0.11.2"),
+    ],
+)
+def test_declines_with_a_reason(target, dtype, reason):
+    problem = CASES["ragged"].problem(dtype, target)
+    with pytest.raises(ValueError, match=reason):
+        choose(problem, "mosaic_gpu")
+    assert choose(problem).back_end.name != "mosaic_gpu"
+
+
+@needs_mosaic_gpu
+@pytest.mark.parametrize("name", CASES)
+def test_lowers(name):
+    choice = choose(CASES[name].problem("bfloat16", H100))
+    kind = next((kind for kind in ("Winograd", "Projected", "Narrow") if kind.lower() in name), "Direct")
+    launches = 1 if kind != "Winograd" or "odd" in name else 2 if "combined" in name else 3
+    assert type(choice.method).__name__ == kind
+    assert kernels_in(solve(choice), *CASES[name].arrays("bfloat16")) == launches
+
+
+@needs_mosaic_gpu
+def test_highest_precision_rules_out_winograd():
+    problem = dataclasses.replace(CASES["winograd"].problem("bfloat16", H100), precision="highest")
+    assert type(choose(problem).method).__name__ == "Direct"
+
+
+@needs_mosaic_gpu
+@pytest.mark.parametrize(("follower", "fuses"), [((1, 3, 3, 96, 96), True), ((3, 3, 3, 96, 96), False)])
+def test_a_norm_is_left_to_a_follower_that_makes_a_pass_anyway(follower, fuses):
+    problem = dataclasses.replace(CASES["fused"].problem("bfloat16", H100), next_kernel_shape=follower)
+    assert (choose(problem).method.kernel.next_norm is not None) == fuses
+
+
+@needs_mosaic_gpu
+@pytest.mark.parametrize("name", cases.WITH_HALOS)
+def test_gradient_lowers_inside_shard_map(name):
+    operands, weights = CASES[name].arrays("bfloat16")
+    fn = in_shard_map(choose(CASES[name].problem("bfloat16", H100)), jax.devices("cpu")[:2])
+    operands = jax.tree.map(lambda x: np.concatenate([x, x]), operands)
+    assert kernels_in(jax.grad(lambda *args: loss(result := fn(*args), result), (0, 1)), operands, weights) > 0
