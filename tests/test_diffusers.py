@@ -3,9 +3,11 @@
 import copy
 import inspect
 import json
+import pickle
 import subprocess
 import sys
 
+import accelerate
 import diffusers
 import jax
 import numpy as np
@@ -40,18 +42,31 @@ def wan_pipeline(vae):
     return pipe
 
 
-def generate(pipe):
+def sana_pipeline(vae):
+    torch.manual_seed(0)
+    heads = {"num_attention_heads": 2, "attention_head_dim": 12}
+    cross = {"num_cross_attention_heads": 2, "cross_attention_head_dim": 12, "cross_attention_dim": 24}
+    transformer = diffusers.SanaVideoTransformer3DModel(
+        in_channels=4, out_channels=4, num_layers=1, caption_channels=8, rope_max_seq_len=8, **heads, **cross
+    )
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    pipe = diffusers.SanaVideoPipeline(None, None, vae, transformer, scheduler)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def generate(pipe, **arguments):
     generator = torch.Generator().manual_seed(1)
-    embeddings = torch.randn(2, 3, 8, generator=generator).to(pipe.device)
+    embeddings = torch.randn(2, 3, 8, generator=generator).to(pipe._execution_device)
     video = pipe(
         prompt_embeds=embeddings,
         guidance_scale=1.0,
-        height=16,
-        width=32,
-        num_frames=5,
+        height=32,
+        width=64,
         num_inference_steps=2,
         generator=generator,
         output_type="np",
+        **(arguments or {"num_frames": 5}),
     ).frames
     assert video.std() > 0.05 and np.isin(video, (0, 1)).mean() < 0.05
     return video
@@ -64,6 +79,48 @@ def test_a_wan_pipeline_gives_the_video_of_its_own_vae():
     pipe.vae = PipelineVAE(ours)
     assert_exact(generate(pipe.to("cpu")), expected)
     assert_exact(generate(wan_pipeline(PipelineVAE(ours))), expected)
+
+
+def test_a_pipeline_that_tests_the_class_of_its_vae_denormalises():
+    theirs, ours = reference.tiny("wan2.1")
+    arguments = {"frames": 5, "use_resolution_binning": False, "prompt_attention_mask": torch.ones(2, 3)}
+    actual, expected = (generate(sana_pipeline(vae), **arguments) for vae in (PipelineVAE(ours), theirs))
+    assert_exact(actual, expected)
+
+
+def test_a_pipeline_saves_it_takes_it_as_an_argument_and_hands_it_on(tmp_path):
+    theirs, ours = reference.tiny("wan2.1")
+    adapter, expected = PipelineVAE(ours), generate(wan_pipeline(theirs))
+    wan_pipeline(adapter).save_pretrained(tmp_path)
+    absent = {"tokenizer": None, "text_encoder": None}
+
+    reloaded = diffusers.WanPipeline.from_pretrained(tmp_path, **absent)
+    assert not isinstance(reloaded.vae, PipelineVAE)
+    np.testing.assert_array_equal(generate(reloaded), expected)
+
+    pipe = diffusers.WanPipeline.from_pretrained(tmp_path, vae=adapter, **absent)
+    assert diffusers.WanVideoToVideoPipeline.from_pipe(pipe).vae is adapter
+    assert_exact(generate(pipe), expected)
+
+
+@pytest.mark.slow
+def test_a_pipeline_may_offload_it():
+    theirs, ours = reference.tiny("wan2.1")
+    pipe, expected = wan_pipeline(PipelineVAE(ours)), generate(wan_pipeline(theirs))
+    pipe.enable_model_cpu_offload(device="cpu")
+    assert_exact(generate(pipe), expected)
+    layer_by_layer = accelerate.cpu_offload(PipelineVAE(ours), "cpu")
+    assert_exact(generate(wan_pipeline(layer_by_layer)), expected)
+
+
+def test_slices_copies_and_pickles_give_the_same():
+    theirs, ours = reference.tiny("wan2.1")
+    adapter, x = PipelineVAE(ours), reference.to_torch(reference.random(2, 1, 8, 12, 3))
+    assert adapter.enable_slicing() is None
+    for each in (adapter, copy.deepcopy(adapter), pickle.loads(pickle.dumps(adapter))):
+        assert each.use_slicing and isinstance(each, PipelineVAE) and isinstance(each, type(theirs))
+        assert_exact(each(x).sample, theirs(x).sample)
+    assert adapter.disable_slicing() is None
 
 
 def test_a_mesh_decodes_for_a_pipeline():
@@ -80,6 +137,7 @@ def test_encode_gives_diffusers_distribution():
     actual, expected = PipelineVAE(ours).encode(x).latent_dist, theirs.encode(x).latent_dist
     assert_exact(actual.mode(), expected.mode())
     assert_exact(*(d.sample(torch.Generator().manual_seed(0)) for d in (actual, expected)))
+    assert_exact(PipelineVAE(ours)._encode(x), theirs._encode(x))  # AnyFlow's pipelines call it.
 
 
 def test_to_sets_the_dtype_of_the_tensors_and_leaves_the_model_alone():
@@ -95,18 +153,30 @@ def test_to_sets_the_dtype_of_the_tensors_and_leaves_the_model_alone():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(reference.TINY))
 def test_it_has_what_pipelines_read_from_a_vae(name):
-    config = reference.config(name)
-    if name.startswith("wan"):  # diffusers takes Wan's ratio on trust, and the tiny models have a stage fewer.
-        config["scale_factor_spatial"] = config.get("scale_factor_spatial", 8) // 2
-    theirs = reference.torch_model(config)
-    adapter = PipelineVAE(jaxvae.from_torch(theirs))
-    for field in ("spatial_compression_ratio", "temporal_compression_ratio", "temperal_downsample", "dtype", "device"):
-        if field in vars(theirs) or hasattr(type(theirs), field):
-            assert getattr(adapter, field) == getattr(theirs, field), field
-    for field, buffer in theirs.named_buffers(recurse=False):
-        assert_exact(getattr(adapter, field), buffer)
+    theirs, ours = reference.tiny(name)
+    adapter = PipelineVAE(ours)
+    assert isinstance(adapter, type(theirs)) and (adapter.dtype, adapter.device) == (theirs.dtype, theirs.device)
+    for field, value in vars(theirs).items():
+        if not field.startswith(("_", "use_framewise")):
+            assert json.dumps(getattr(adapter, field)) == json.dumps(value), field
+    for field, buffer in theirs.named_buffers():
+        assert_exact(adapter.get_buffer(field), buffer)
     fields = {field: theirs.config[field] for field in inspect.signature(type(theirs)).parameters}
     assert json.dumps({field: adapter.config[field] for field in fields}) == json.dumps(fields)
+    assert sum(parameter.numel() for parameter in adapter.parameters()) == 0
+    torch.testing.assert_close(adapter.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_ltx_2_takes_causal_and_ignores_a_timestep_as_in_diffusers():
+    theirs, ours = reference.tiny("ltx-2")
+    adapter, z = PipelineVAE(ours), reference.to_torch(reference.random(2, 2, 2, 3, ours.latent_channels))
+    causal, default = theirs.decode(z, causal=True).sample, theirs.decode(z, torch.ones(2), False).sample
+    assert (causal - default).abs().max() > 0.1
+    assert_exact(adapter.decode(z, causal=True).sample, causal)
+    assert_exact(adapter.decode(z, torch.ones(2), False).sample, default)
+    x = reference.to_torch(reference.random(2, 1, 8, 16, 3))
+    assert_exact(*(vae.encode(x, causal=True).latent_dist.mean for vae in (adapter, theirs)))
 
 
 @pytest.mark.slow
@@ -118,11 +188,14 @@ def test_a_timestep_for_each_sample_reaches_ltx():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
 def test_a_half_precision_sdxl_pipeline_upcasts_it_like_its_own():
     theirs, ours = reference.tiny("sdxl")
     adapter = PipelineVAE(ours).to(torch.float16)
     assert adapter.config.force_upcast and adapter.dtype == torch.float16
     adapter.to(dtype=torch.float32)
+    adapter.fuse_qkv_projections()
+    assert adapter.decoder.mid_block.attentions[0].processor  # AnimateDiff looks at it before it upcasts.
     z = reference.to_torch(reference.random(2, 2, 3, ours.latent_channels))
     z = z.to(next(iter(adapter.post_quant_conv.parameters())).dtype)
     assert_exact(adapter.decode(z, return_dict=False, generator=None)[0], theirs.decode(z).sample)
@@ -138,6 +211,8 @@ def test_mistakes_are_named():
         PipelineVAE(ours).decode(torch.zeros(1, 1, 2, 2, 4))
     with pytest.raises(ValueError, match="PyTorch tensor"):
         PipelineVAE(ours).decode(np.zeros((1, 4, 1, 2, 2)))
+    with pytest.raises(ValueError, match="post_quant_conv of a PipelineVAE cannot be called alone"):
+        PipelineVAE(ours).post_quant_conv(torch.zeros(1, 4, 1, 2, 2))
     with pytest.raises(ValueError, match="gradient"):
         PipelineVAE(ours).decode(torch.zeros(1, 4, 1, 2, 2, requires_grad=True))
 

@@ -1,0 +1,119 @@
+"""The calls of a diffusers autoencoder, answered by a jaxvae model."""
+
+import inspect
+from typing import Any, Never
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from diffusers.models.autoencoders.vae import DecoderOutput
+from diffusers.utils.accelerate_utils import apply_forward_hook
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxvae.diffusers import _shell
+from jaxvae.diffusers._tensors import check_tensor, entry_device, to_jax, to_torch, torch_device
+from jaxvae.models import VAE, build
+from jaxvae.parallel.mesh import Split
+
+
+class PipelineVAE(torch.nn.Module):
+    """A jaxvae model behind diffusers' interface: `pipe.vae = PipelineVAE(jaxvae.from_torch(pipe.vae))`.
+
+    It is also an instance of the model's class in diffusers, with that class's config, attributes and methods, so it
+    can be given to `from_pretrained` as `vae=`.
+
+    Tensors are channels-first, and results have the device and dtype of the input. Where JAX and the tensor share a
+    device, data passes by DLPack and never visits the host. It is for inference: no gradient reaches PyTorch.
+
+    `.to()` sets the `.device` and `.dtype` to which a pipeline brings its tensors. It leaves the jaxvae model alone,
+    whose devices and arithmetic were chosen when it was loaded.
+
+    Args:
+        vae: Any jaxvae model; kept as `.vae`.
+        mesh, split, chunk, implementation, precision: Passed to every `encode` and `decode`; kept as `.options`.
+    """
+
+    def __init__(
+        self,
+        vae: VAE,
+        *,
+        mesh: Mesh | None = None,
+        split: Split | None = None,
+        chunk: int | None = None,
+        implementation: str | None = None,
+        precision: str | jax.lax.Precision | None = None,
+        **unknown: Never,
+    ) -> None:
+        options = {"mesh": mesh, "split": split, "chunk": chunk, "implementation": implementation}
+        options["precision"] = precision
+        if not isinstance(vae, VAE):
+            raise ValueError(f"Got a {type(vae).__name__}, but need a jaxvae model: pass jaxvae.from_torch(pipe.vae).")
+        if unknown:
+            raise ValueError(f"The options {sorted(unknown)} are unknown; choose among {tuple(options)}.")
+        self.__class__ = _shell.subclass(type(self), _shell.diffusers_class(vae))
+        _shell.build(self, vae, torch_device(entry_device(vae, mesh)))
+        self.vae = vae
+        self.options: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+
+    # diffusers' own `encode` slices the batch, calls this, and wraps the result.
+    @torch.compiler.disable
+    def _encode(self, x: torch.Tensor, causal: bool | None = None) -> torch.Tensor:
+        """Pixels (batch, channels, [time,] height, width) to means and log-variances, joined along the channels."""
+        check_tensor(x, self.vae.pixel_channels, is_video=self.vae.is_video)
+        vae = _made_causal(self.vae, "encoder_causal") if causal else self.vae
+        posterior = vae.encode(self._to_jax(x), **self.options)
+        return to_torch(jnp.concatenate([posterior.mean, posterior.logvar], -1), like=x)
+
+    @apply_forward_hook
+    def decode(self, *args: Any, **kwargs: Any) -> Any:
+        """Raw latents to an output with a `sample`.
+
+        The arguments are those of the model's class in diffusers, in its order: the latents, and some of `temb`,
+        `causal`, `return_dict` and `generator`.
+        """
+        _, latents, *others = inspect.signature(self._original.decode).parameters
+        if len(args) > 1 + len(others):
+            raise TypeError(f"decode got {len(args)} positional arguments, but takes {(latents, *others)}.")
+        named = dict(zip(("z", *others), args, strict=False))
+        return self._decode_named(**named, **{"z" if name == latents else name: v for name, v in kwargs.items()})
+
+    @torch.compiler.disable
+    def _decode_named(
+        self,
+        z: torch.Tensor,
+        temb: torch.Tensor | None = None,
+        causal: bool | None = None,
+        return_dict: bool = True,
+        generator: torch.Generator | None = None,  # diffusers ignores it too.
+    ) -> Any:
+        check_tensor(z, self.vae.latent_channels, is_video=self.vae.is_video)
+        vae = _made_causal(self.vae, "decoder_causal") if causal else self.vae
+        timesteps = None
+        if temb is not None and vae.config.get(
+            "timestep_conditioning", True
+        ):  # If it is off, diffusers ignores `temb`.
+            timesteps = np.broadcast_to(np.float32(torch.as_tensor(temb).flatten().tolist()), len(z))
+
+        samples = []
+        for part in [slice(i, i + 1) for i in range(len(z))] if self.use_slicing else [slice(None)]:
+            timestep = None if timesteps is None else timesteps[part]
+            samples.append(to_torch(vae.decode(self._to_jax(z[part]), timestep=timestep, **self.options), like=z))
+        sample = samples[0] if len(samples) == 1 else torch.cat(samples)
+        return DecoderOutput(sample=sample) if return_dict else (sample,)
+
+    def _to_jax(self, tensor: torch.Tensor) -> jax.Array:
+        return to_jax(tensor, entry_device(self.vae, self.options.get("mesh")))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _shell.blank, (self._adapter, self._original), self.__getstate__()
+
+
+def _made_causal(vae: VAE, field: str) -> VAE:
+    """The model that diffusers runs for `causal=True`: the same weights, under a config with `field` switched on."""
+    if vae.config.get(field):
+        return vae
+    config = {**vae.config, field: True}
+    causal = nnx.eval_shape(lambda: build(config, dtype=vae.dtype, precision=vae.precision, rngs=nnx.Rngs(0)))
+    return nnx.merge(nnx.graphdef(causal), nnx.state(vae))

@@ -1,0 +1,124 @@
+"""The shell of a diffusers autoencoder: its class, config, attributes and submodules, with no weights.
+
+Pipelines test a VAE's class, read its attributes, and reach into its submodules for a dtype. Letting diffusers' own
+constructor make all that keeps it right for every family and every version of diffusers.
+"""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
+from diffusers.models.modeling_outputs import AutoencoderKLOutput
+
+from jaxvae.checkpoints._fill import export
+from jaxvae.models import VAE
+
+
+class PlainAutoencoder(diffusers.ModelMixin, diffusers.ConfigMixin):
+    """The interface that diffusers' autoencoders share, for a model that has no class there."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.use_slicing = False
+        self.placement = torch.nn.Parameter(torch.empty(0))  # Gives `.to()` something to move.
+
+    def enable_slicing(self) -> None:
+        self.use_slicing = True
+
+    def disable_slicing(self) -> None:
+        self.use_slicing = False
+
+    def encode(self, x: torch.Tensor, return_dict: bool = True) -> Any:
+        moments = torch.cat([self._encode(part) for part in (x.split(1) if self.use_slicing else [x])])
+        distribution = DiagonalGaussianDistribution(moments)
+        return AutoencoderKLOutput(latent_dist=distribution) if return_dict else (distribution,)
+
+    def decode(self, z: torch.Tensor, return_dict: bool = True) -> Any:
+        raise NotImplementedError("PipelineVAE decodes; this signature only names its positional arguments.")
+
+
+class _PassesForOriginal(type):
+    """`DiffusionPipeline.from_pipe` drops a model unless `type(model)` equals a class that the pipeline names."""
+
+    _original: Any
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls._original
+
+    __hash__ = type.__hash__
+
+
+def diffusers_class(vae: VAE) -> type:
+    return getattr(diffusers, vae.config.get("_class_name", ""), PlainAutoencoder)
+
+
+@functools.cache
+def subclass(adapter: type, original: type) -> type:
+    """`adapter` laid over `original`. A saved pipeline records this name and module, and so loads without jaxvae."""
+    members = {
+        "__module__": original.__module__,
+        "__doc__": adapter.__doc__,
+        "_adapter": adapter,
+        "_original": original,
+    }
+    return _PassesForOriginal(original.__name__, (adapter, original), members)
+
+
+def blank(adapter: type, original: type) -> Any:
+    """An instance for `pickle` and `copy` to fill."""
+    return object.__new__(subclass(adapter, original))
+
+
+def build(shell: Any, vae: VAE, device: str) -> None:
+    """Runs diffusers' constructor on `shell`. Its parameters get no elements, and its buffers the model's values."""
+    config = _thawed(vae.config)
+    accepted = inspect.signature(shell._original).parameters
+    with torch.device("meta"):
+        shell._original.__init__(shell, **{name: value for name, value in config.items() if name in accepted})
+    shell.register_to_config(**config)
+
+    dtype = getattr(torch, vae.dtype.name)
+    stored = dict(export(vae)) if any(True for _ in shell.buffers()) else {}
+    for prefix, module in shell.named_modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            empty = torch.empty((0,) * max(parameter.ndim, 1), dtype=dtype, device=device)
+            setattr(module, name, torch.nn.Parameter(empty, requires_grad=False))
+        for name, _ in list(module.named_buffers(recurse=False)):
+            value = stored.get(f"{prefix}.{name}".lstrip("."), np.empty(0, np.float32))
+            setattr(module, name, _tensor(value).to(device))
+        if prefix:
+            module.register_forward_pre_hook(functools.partial(_refuse_call, prefix))
+    shell.register_state_dict_post_hook(_put_weights)
+    shell.eval()
+
+
+def _refuse_call(name: str, _module: Any, _inputs: Any) -> None:
+    raise ValueError(
+        f"The {name} of a PipelineVAE cannot be called alone, since its weights are in JAX. Call encode or decode, "
+        "after enable_tiling() if you want tiles."
+    )
+
+
+def _put_weights(shell: Any, tensors: dict[str, torch.Tensor], prefix: str, _metadata: Any) -> None:
+    """Makes `state_dict`, and so `save_pretrained`, give the jaxvae model's weights in place of the empty ones."""
+    for name in [name for name in tensors if name.startswith(prefix)]:
+        del tensors[name]
+    tensors.update({prefix + name: _tensor(value) for name, value in export(shell.vae)})
+
+
+def _tensor(array: np.ndarray) -> torch.Tensor:
+    if array.dtype.name == "bfloat16":  # PyTorch does not take it from NumPy.
+        return torch.tensor(array.view(np.int16)).view(torch.bfloat16)
+    return torch.tensor(array)
+
+
+def _thawed(value: Any) -> Any:
+    """A config as diffusers reads it from JSON."""
+    if isinstance(value, Mapping):
+        return {name: _thawed(member) for name, member in value.items()}
+    return [_thawed(member) for member in value] if isinstance(value, tuple) else value
