@@ -1,6 +1,6 @@
 """Layers in sequence. A chain looks one layer ahead, which lets a kernel fuse across layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,19 +8,24 @@ from flax import nnx
 
 from jaxvae.nn._conv import Conv
 from jaxvae.nn._norm import RMSNorm
-from jaxvae.nn.layer import FusedLayer, Layer, Opening, Signal, State, Step
-from jaxvae.parallel.mesh import settings
-from jaxvae.parallel.windows import delay
-
-LayerLike = Callable[[jax.Array], jax.Array]
+from jaxvae.nn._remat import rematerialised
+from jaxvae.nn.adapter import LayerLike, as_layer
+from jaxvae.nn.layer import FusedLayer, Opening, Signal, State, Step, add_shortcut, feed, fuses, is_whole
+from jaxvae.parallel.mesh import TIME, settings
+from jaxvae.parallel.windows import delay, held_frames
 
 
 class Chain(FusedLayer):
     """Applies layers in the order given: positional ones, kept in `.layers`, then named ones, kept under their names.
 
-    A name may hold a list of layers, or None. A function or module that is not a `Layer` must treat frames
-    independently. An `RMSNorm` next to a `Conv`, even across nested chains, is offered to the convolution's kernel,
-    as is the addition that ends a `Residual`.
+    A name may hold a list of layers, or None. Any function or module will do as a layer: it sees images as images,
+    and may change the rank. An `RMSNorm` next to a `Conv`, even across nested chains, is offered to the
+    convolution's kernel, as is the addition that ends a `Residual`.
+
+    >>> rngs = nnx.Rngs(0)
+    >>> trunk = nn.Chain(nn.Conv(3, 8, (3, 3), rngs=rngs), jax.nn.relu, lambda x: x.mean((1, 2)))
+    >>> trunk(jnp.ones((2, 6, 4, 3))).shape
+    (2, 8)
     """
 
     def __init__(self, *layers: LayerLike, **named: LayerLike | Sequence[LayerLike] | None) -> None:
@@ -29,7 +34,7 @@ class Chain(FusedLayer):
         for name in self._order:
             member: Any = members[name]
             is_list = isinstance(member, list | tuple)
-            setattr(self, name, nnx.List(map(_as_layer, member)) if is_list else _as_layer(member))
+            setattr(self, name, nnx.List(map(as_layer, member)) if is_list else as_layer(member))
 
     def _links(self) -> list["_Link"]:
         links: list[_Link] = []
@@ -38,15 +43,21 @@ class Chain(FusedLayer):
             for i, layer in enumerate(member if isinstance(member, nnx.List) else [member]):
                 key = f"{name}.{i}" if isinstance(member, nnx.List) else name
                 norm = links[-1].layer if links else None
-                if isinstance(layer, Conv) and type(norm) is RMSNorm and norm.num_features == layer.in_features:
+                absorbs = isinstance(layer, Conv) and fuses(layer)
+                if absorbs and type(norm) is RMSNorm and norm.num_features == layer.in_features:
                     links[-1] = _Link(key, layer, norm)
                 else:
                     links.append(_Link(key, layer))
         return links
 
     @property
-    def _lag(self) -> int:
-        return sum(link.layer._lag for link in self._links())
+    def _lag(self) -> int | None:
+        lags = [link.layer._lag for link in self._links()]
+        return None if None in lags else sum(lags)
+
+    @property
+    def _takes_anything(self) -> bool:
+        return fuses(self)
 
     def _opening(self) -> Opening:
         links = self._links()
@@ -57,7 +68,7 @@ class Chain(FusedLayer):
     ) -> tuple[Signal, State]:
         links, next_state = self._links(), {}
         if not links and residual is not None:
-            return Signal(signal.raw + residual), {}
+            return Signal(add_shortcut(signal.raw, residual, step)), {}
         for link, after in zip(links, [*links[1:], None], strict=False):
             ending = (following, residual) if after is None else (after.opening(), None)
             with jax.named_scope(link.name):
@@ -66,13 +77,25 @@ class Chain(FusedLayer):
 
 
 class Residual(Chain):
-    """`shortcut(x) + Chain(...)(x)`; without a shortcut, `x + Chain(...)(x)`. The unit of rematerialisation."""
+    """`shortcut(x) + Chain(...)(x)`; without a shortcut, `x + Chain(...)(x)`. The unit of rematerialisation.
+
+    In a stream, whichever of the two branches is ahead waits for the other.
+
+    >>> block = nn.Residual(nn.RMSNorm(4, silu=True), nn.CausalConv(4, 4, rngs=nnx.Rngs(0)))
+    >>> block(jnp.ones((1, 5, 6, 4, 4))).shape
+    (1, 5, 6, 4, 4)
+    """
 
     def __init__(
         self, *layers: LayerLike, shortcut: LayerLike | None = None, **named: LayerLike | Sequence[LayerLike] | None
     ) -> None:
         super().__init__(*layers, **named)
-        self.shortcut = None if shortcut is None else _as_layer(shortcut)
+        self.shortcut = None if shortcut is None else as_layer(shortcut)
+
+    @property
+    def _lag(self) -> int | None:
+        block, shortcut = super()._lag, 0 if self.shortcut is None else self.shortcut._lag
+        return None if block is None or shortcut is None or shortcut > block else block
 
     def _opening(self) -> Opening:
         return super()._opening()._replace(needs_raw=True)
@@ -80,20 +103,36 @@ class Residual(Chain):
     def _fused(
         self, signal: Signal, state: State, step: Step, following: Opening, residual: jax.Array | None
     ) -> tuple[Signal, State]:
-        def block(signal: Signal, state: State, residual: jax.Array | None) -> tuple[Signal, State]:
+        def block(self: Residual, signal: Signal, state: State, residual: jax.Array | None) -> tuple[Signal, State]:
             skip, skip_state = signal.raw, None
-            lag = 0 if step.last else self._lag - (0 if self.shortcut is None else self.shortcut._lag)
-            if lag < 0:
-                raise ValueError("A shortcut that looks further ahead than its block cannot take a clip in chunks.")
             if self.shortcut is not None:
-                skip, skip_state = self.shortcut.advance(skip, state and state["shortcut"], step)
-            skip, held = delay(skip, state and state["shortcut.held"], lag)
-            signal, state = Chain._fused(
-                self, signal, state, step, following, skip if residual is None else skip + residual
-            )
+                skip, skip_state = feed(self.shortcut, skip, state and state["shortcut"], step)
+            held = state and state["shortcut.held"]
+            if is_whole(step) or self._lag is not None:
+                skip, held = delay(skip, held, 0 if step.last else self._shortcut_wait())
+                skip = add_shortcut(skip, residual, step)
+                signal, state = Chain._fused(self, signal, state, step, following, skip)
+            else:
+                signal, state = Chain._fused(self, signal, state, step, Opening(), None)
+                (y, skip), held = _in_step((signal.raw, skip), held, last=step.last)
+                signal = Signal(add_shortcut(add_shortcut(y, skip, step), residual, step))
             return signal, {**state, "shortcut": skip_state, "shortcut.held": held}
 
-        return (jax.checkpoint(block) if settings().remat else block)(signal, state, residual)
+        if settings().remat:
+            return rematerialised(block, self, signal, state, residual)
+        return block(self, signal, state, residual)
+
+    def _shortcut_wait(self) -> int:
+        return (self._lag or 0) - (0 if self.shortcut is None else self.shortcut._lag or 0)
+
+
+def _in_step(branches: Sequence[jax.Array], held: Any, *, last: bool) -> tuple[Sequence[jax.Array], Any]:
+    """The frames that both branches have reached, and what each must hold until the other catches up."""
+    pairs = list(zip(branches, held or (None, None), strict=True))
+    counts = [held_frames(old) + new.shape[TIME] for new, old in pairs]
+    delayed = [delay(*pair, 0 if last else count - min(counts)) for pair, count in zip(pairs, counts, strict=True)]
+    due, held = zip(*delayed, strict=True)
+    return due, held
 
 
 class _Link(NamedTuple):
@@ -105,22 +144,9 @@ class _Link(NamedTuple):
 
     def opening(self) -> Opening:
         if self.norm is None:
-            return self.layer._opening()
-        return Opening(self.norm, needs_raw=False, kernel_shape=(1, *self.layer.kernel.shape)[-5:])
+            return self.layer._opening() if fuses(self.layer) else Opening()
+        kernel_shape = (1, *self.layer.kernel.shape)[-5:]
+        return Opening(self.norm._norm, self.norm._gain, needs_raw=False, kernel_shape=kernel_shape)
 
     def run(self, *args: Any) -> tuple[Signal, State]:
-        return self.layer._fused(*args) if self.norm is None else self.layer._fused(*args, norm=self.norm)
-
-
-class _Framewise(Layer):
-    def __init__(self, fn: LayerLike) -> None:
-        self.fn = fn
-
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
-        return self.fn(x), None
-
-
-def _as_layer(layer: LayerLike) -> Layer:
-    if not callable(layer):
-        raise ValueError(f"{layer!r} cannot be part of a chain: it is neither a layer nor a function.")
-    return layer if isinstance(layer, Layer) else _Framewise(layer)
+        return self.layer._feed(*args) if self.norm is None else self.layer._feed(*args, norm=self.norm)

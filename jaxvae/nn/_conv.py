@@ -10,12 +10,10 @@ from flax import nnx
 from jax import lax
 
 from jaxvae.kernels.conv.problem import Weights
+from jaxvae.nn._geometry import Ints, PaddingLike, check_streams, each, padding_pair, window_refusal
 from jaxvae.nn._norm import RMSNorm
-from jaxvae.nn.layer import FusedLayer, Opening, Signal, State, Step, check_channels
+from jaxvae.nn.layer import FusedLayer, Opening, Signal, State, Step, as_float, check_channels
 from jaxvae.parallel.windows import Window, convolve
-
-Ints = int | Sequence[int]
-PaddingLike = str | int | Sequence[int | Sequence[int]]
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
 
@@ -32,11 +30,15 @@ class Conv(FusedLayer):
         strides, kernel_dilation: One number, or one for each dimension of the kernel.
         padding: "SAME", "VALID", one number, or for each dimension a number or a pair (before, after).
         feature_group_count: Groups of channels that are convolved apart.
-        padding_mode: "zeros", "replicate" or "reflect", as in PyTorch; or one for each dimension.
+        padding_mode: "zeros", "replicate", "reflect" or "circular", as in PyTorch; or one for each dimension.
         upsample: Repeat every row and column first. The repeat is folded into the kernel, which must be 3x3 in
             space, with stride 1 and a border of 1 that is not reflected.
         dtype: Of the arithmetic's operands and the result; by default the input's. Sums are taken in float32.
         precision: As in `jax.lax`; by default what `jax.default_matmul_precision` says.
+
+    >>> conv = nn.Conv(3, 8, (3, 3), 2, padding=1, padding_mode="circular", rngs=nnx.Rngs(0))
+    >>> conv(jnp.ones((2, 10, 6, 3))).shape
+    (2, 5, 3, 8)
     """
 
     def __init__(
@@ -67,14 +69,14 @@ class Conv(FusedLayer):
                 f"and out_features={out_features}."
             )
         rank = len(kernel_size)
-        pairs = _each("padding", padding, rank)
+        pairs = each("padding", padding, rank)
         self._same = tuple(pair == "SAME" for pair in ("VALID",) * (3 - rank) + pairs)
         geometry = (
             kernel_size,
-            _each("strides", strides, rank),
-            _each("kernel_dilation", kernel_dilation, rank),
-            map(_pair, pairs),
-            _each("padding_mode", padding_mode, rank),
+            each("strides", strides, rank),
+            each("kernel_dilation", kernel_dilation, rank),
+            map(padding_pair, pairs),
+            each("padding_mode", padding_mode, rank),
         )
         self._windows = (Window(),) * (3 - rank) + tuple(Window(*fields) for fields in zip(*geometry, strict=True))
         self.in_features, self.out_features, self.kernel_size = in_features, out_features, tuple(kernel_size)
@@ -86,10 +88,10 @@ class Conv(FusedLayer):
         self.kernel = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
         self.bias = nnx.Param(bias_init(rngs.params(), (out_features,), param_dtype)) if use_bias else None
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def _check_rank(self, x: jax.Array) -> None:
         if len(self.kernel_size) == 3 and x.ndim != 5:
             raise ValueError(f"A 3-D convolution takes (batch, time, height, width, channels), but got {x.shape}.")
-        return super().__call__(x)
+        super()._check_rank(x)
 
     def _fused(
         self,
@@ -105,27 +107,25 @@ class Conv(FusedLayer):
         assert x is not None
         check_channels(self, x, self.in_features)
         x = x.astype(self.dtype or (x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else self.kernel.dtype))
-        windows, after = self._windows_for(x.shape[1:4]), following.norm
-        if not (step.first and step.last):
-            self._check_streams()
+        check_streams(self, step)
         weights = Weights(
             self.kernel[...] if len(self.kernel_size) == 3 else self.kernel[...][None],
             None if self.bias is None else self.bias[...],
             None if norm is None else norm._gain,
-            None if after is None else after._gain,
+            following.gain,
         )
         raw, activated, state = convolve(
             x,
             weights,
-            windows,
+            self._windows_for(x.shape[1:4]),
             history=state,
             last=step.last,
-            residual=residual,
+            residual=None if residual is None else as_float(residual),
             groups=self.feature_group_count,
             upsample=self.upsample,
             norm=None if norm is None else norm._norm,
             normed=normed,
-            next_norm=None if after is None else after._norm,
+            next_norm=following.norm,
             next_kernel_shape=following.kernel_shape,
             keep_raw=following.needs_raw,
             precision=self.precision or jax.default_matmul_precision.value,
@@ -133,9 +133,9 @@ class Conv(FusedLayer):
         return Signal(raw, activated), state
 
     @property
-    def _lag(self) -> int:
+    def _lag(self) -> int | None:
         time = self._windows_for((1, 1, 1))[0]
-        return time.padding[1] if time.stride == 1 else 0
+        return time.padding[1] if time.stride == 1 else None
 
     def _windows_for(self, sizes: Sequence[int]) -> tuple[Window, Window, Window]:
         def resolve(window: Window, size: int) -> Window:
@@ -147,24 +147,18 @@ class Conv(FusedLayer):
         return time, rows, columns
 
     def _check_foldable(self) -> None:
-        foldable = [Window(3, padding=(1, 1), mode=mode) for mode in ("zeros", "replicate")]
+        foldable = [Window(3, padding=(1, 1), mode=mode) for mode in ("zeros", "replicate", "circular")]
         if self.feature_group_count > 1 or any(window not in foldable for window in self._windows_for((1, 1, 1))[1:]):
             raise ValueError(
-                "upsample=True needs an ungrouped kernel of 3x3 in space, with stride 1 and a border of one zero or "
-                f"replicated pixel, but got {self._windows[1:]}. Put an Upsample layer before the convolution instead."
+                "upsample=True needs an ungrouped kernel of 3x3 in space, with stride 1 and a border of one pixel that "
+                f"is not reflected, but got {self._windows[1:]}. Put an Upsample layer before it instead."
             )
 
-    def _check_streams(self) -> None:
+    def _stream_refusal(self) -> str | None:
         time = self._windows[0]
-        if (
-            time.stride > time.reach
-            or (time.stride > 1 and self._same[0])
-            or (time.mode == "reflect" and time.reach > 1)
-        ):
-            raise ValueError(
-                f"A convolution with {time} along time cannot take a clip in chunks: the stride must not exceed the "
-                "kernel, and the padding must be explicit and not reflected. Give it the whole clip."
-            )
+        if time.stride > 1 and self._same[0]:
+            return 'with a stride in time, its "SAME" padding depends on the length of the clip. Give it as numbers'
+        return window_refusal(self._windows_for((1, 1, 1))[0])
 
 
 class CausalConv(Conv):
@@ -176,6 +170,9 @@ class CausalConv(Conv):
 
     `padding` and `padding_mode` are for height and width; `time_padding_mode` is "zeros" or "replicate".
     The other arguments are those of `Conv`.
+
+    >>> nn.CausalConv(3, 8, 3, (2, 1, 1), rngs=nnx.Rngs(0))(jnp.ones((1, 9, 6, 4, 3))).shape
+    (1, 5, 6, 4, 8)
     """
 
     def __init__(
@@ -187,38 +184,37 @@ class CausalConv(Conv):
         *,
         padding: PaddingLike = "SAME",
         kernel_dilation: Ints = 1,
+        feature_group_count: int = 1,
         padding_mode: str | Sequence[str] = "zeros",
         time_padding_mode: str = "zeros",
-        **options: Any,
+        upsample: bool = False,
+        use_bias: bool = True,
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        precision: Any = None,
+        kernel_init: nnx.Initializer = _LECUN_NORMAL,
+        bias_init: nnx.Initializer = nnx.initializers.zeros,
+        rngs: nnx.Rngs,
     ) -> None:
         if time_padding_mode not in ("zeros", "replicate"):
             raise ValueError(f"time_padding_mode={time_padding_mode!r} is not causal; choose 'zeros' or 'replicate'.")
-        kernel_size = _each("kernel_size", kernel_size, 3)
-        past = (kernel_size[0] - 1) * _each("kernel_dilation", kernel_dilation, 3)[0]
+        kernel_size = each("kernel_size", kernel_size, 3)
+        past = (kernel_size[0] - 1) * each("kernel_dilation", kernel_dilation, 3)[0]
         super().__init__(
             in_features,
             out_features,
             kernel_size,
             strides,
-            padding=((past, 0), *_each("padding", padding, 2)),
+            padding=((past, 0), *each("padding", padding, 2)),
             kernel_dilation=kernel_dilation,
-            padding_mode=(time_padding_mode, *_each("padding_mode", padding_mode, 2)),
-            **options,
+            padding_mode=(time_padding_mode, *each("padding_mode", padding_mode, 2)),
+            feature_group_count=feature_group_count,
+            upsample=upsample,
+            use_bias=use_bias,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            precision=precision,
+            kernel_init=kernel_init,
+            bias_init=bias_init,
+            rngs=rngs,
         )
-
-
-def _each(name: str, value: Any, rank: int) -> tuple[Any, ...]:
-    if isinstance(value, str) or not isinstance(value, Sequence):
-        return (value,) * rank
-    if len(value) != rank:
-        raise ValueError(f"{name}={value!r} must be one value, or one for each of {rank} dimensions.")
-    return tuple(value)
-
-
-def _pair(padding: Any) -> tuple[int, int]:
-    if padding in ("SAME", "VALID"):
-        return 0, 0
-    if isinstance(padding, str):
-        raise ValueError(f"padding={padding!r} must be 'SAME', 'VALID' or numbers; padding_mode says what fills it.")
-    before, after = _each("padding", padding, 2)
-    return before, after

@@ -1,19 +1,25 @@
 """What all layers share: they take a clip whole or chunk by chunk, and can be fused with their neighbours."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Shaped
 
-from jaxvae.parallel.mesh import Placement, has_settings, shard
+from jaxvae.kernels.norm import Norm
+from jaxvae.parallel.mesh import TIME, Placement, has_settings, own, shard
 
-if TYPE_CHECKING:
-    from jaxvae.nn._norm import RMSNorm
+Video = Shaped[Array, "batch time height width channels"]
+NewVideo = Shaped[Array, "batch new_time new_height new_width new_channels"]
 
 State = Any
 """What a layer remembers between chunks: a pytree of videos, shaped like the layer. None at the start of a clip."""
+
+LISTENER = jax.make_user_context(default_value=None)
+"""While a stream runs somebody's `__call__`: the function that takes over each `layer(x)` in it."""
 
 
 @jax.tree_util.register_dataclass
@@ -29,6 +35,18 @@ class Step:
     """The most frames that a layer which remembers them all, such as causal attention, will get in this clip."""
 
 
+def is_whole(step: Step) -> bool:
+    return step.first and step.last
+
+
+class NotStreamable(ValueError):
+    """A layer cannot give, chunk by chunk, what it gives for the whole clip."""
+
+
+class TooFewFrames(ValueError):
+    """A clip's first chunk was used up before it reached every layer."""
+
+
 class Signal(NamedTuple):
     """What passes along a chain: a layer's result and, if it was fused in, that result after the next layer's norm."""
 
@@ -39,7 +57,8 @@ class Signal(NamedTuple):
 class Opening(NamedTuple):
     """How a layer begins, for the layer before it: with which norm, and whether it needs its input unnormed too."""
 
-    norm: "RMSNorm | None" = None
+    norm: Norm | None = None
+    gain: jax.Array | None = None
     needs_raw: bool = True
     kernel_shape: tuple[int, ...] | None = None
     """Of the convolution after that norm."""
@@ -48,29 +67,41 @@ class Opening(NamedTuple):
 class Layer(nnx.Module):
     """A layer on channels-last videos, (batch, time, height, width, channels). Subclasses define `advance`."""
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(
+        self, x: Shaped[Array, "batch *time height width channels"]
+    ) -> Shaped[Array, "batch *new_time new_height new_width new_channels"]:
         """Applies the layer to a whole video, or to images (batch, height, width, channels)."""
+        self._check_rank(x)
+        if LISTENER.value is not None:
+            return LISTENER.value(self, jnp.asarray(x))
+        if not has_settings() and Placement.find(None, None, x).mesh is not None:
+            return shard(_whole)(self, x)
+        return _whole(self, jnp.asarray(own(x)))
+
+    def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
+        """Applies the layer to the next chunk of a clip, and returns the result with the state for the chunk after."""
+        raise NotImplementedError(f"{type(self).__name__} must define advance(x, state, step).")
+
+    @property
+    def _lag(self) -> int | None:
+        """How many frames a layer that looks ahead holds back until its clip's last chunk; None if that varies."""
+        return 0
+
+    @property
+    def _takes_anything(self) -> bool:
+        """Whether the layer only passes arrays on, and so is given them at any rank and length."""
+        return False
+
+    def _stream_refusal(self) -> str | None:
+        """Why this layer, apart from those inside it, gives another result in chunks than whole; and the way out."""
+        return None
+
+    def _check_rank(self, x: jax.Array) -> None:
         if x.ndim not in (4, 5):
             raise ValueError(
                 f"{type(self).__name__} got shape {x.shape}, but takes (batch, time, height, width, channels) "
                 "or (batch, height, width, channels)."
             )
-        if not has_settings() and Placement.find(None, None, x).mesh is not None:
-            return shard(self)(x)
-        x = jnp.asarray(x)
-        y, _ = self.advance(x if x.ndim == 5 else x[:, None], None, Step())
-        if x.ndim == 4 and y.shape[1] != 1:
-            raise ValueError(f"{type(self).__name__} makes {y.shape[1]} frames of an image; give it a 5-D video.")
-        return y if x.ndim == 5 else y.squeeze(1)
-
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
-        """Applies the layer to the next chunk of a clip, and returns the result with the state for the chunk after."""
-        raise NotImplementedError(f"{type(self).__name__} must define advance(x, state, step).")
-
-    @property
-    def _lag(self) -> int:
-        """How many frames a layer that looks ahead holds back until its clip's last chunk."""
-        return 0
 
     def _opening(self) -> Opening:
         return Opening()
@@ -80,15 +111,80 @@ class Layer(nnx.Module):
     ) -> tuple[Signal, State]:
         """`advance` plus `residual`. A layer may also apply the `following` layer's norm, if that saves a pass."""
         y, state = self.advance(signal.raw, state, step)
-        return Signal(y if residual is None else y + residual), state
+        return Signal(add_shortcut(y, residual, step)), state
+
+    def _feed(
+        self, signal: Signal, state: State, step: Step, following: Opening, residual: jax.Array | None, **options: Any
+    ) -> tuple[Signal, State]:
+        """`_fused` for whatever a chain may hold, so that `_fused` itself meets neither images nor idle chunks."""
+        run = self._fused if fuses(self) else functools.partial(Layer._fused, self)
+        if self._takes_anything:
+            return run(signal, state, step, following, residual)
+        x, name = jax.tree.leaves(signal)[0], type(self).__name__
+        self._check_rank(x)
+        if x.ndim == 4:
+            if not is_whole(step):
+                raise NotStreamable(f"{name} got images {x.shape} in a stream. Between layers, keep a video 5-D.")
+            signal, residual = jax.tree.map(lambda x: x[:, None], (signal, residual))
+            signal, state = run(signal, state, step, following, residual, **options)
+            if (frames := jax.tree.leaves(signal)[0].shape[TIME]) != 1:
+                raise ValueError(f"{name} makes {frames} frames of an image; give it a 5-D video.")
+            return jax.tree.map(lambda y: y.squeeze(TIME), signal), state
+        if x.shape[TIME] or is_whole(step):
+            return run(signal, state, step, following, residual, **options)
+        if step.first:
+            raise TooFewFrames(f"No frame of the clip's first chunk reaches {name}. Start with a longer chunk.")
+        if step.last and jax.tree.leaves(state):
+            return run(signal, state, step, following, residual, **options)
+
+        def on_one_frame() -> jax.Array:
+            frame = jnp.zeros((len(x), 1, *x.shape[2:]), x.dtype)
+            return run(Signal(frame), state, step, Opening(), None, **options)[0].raw
+
+        return Signal(add_shortcut(no_frames(jax.eval_shape(on_one_frame)), residual, step)), state
 
 
 class FusedLayer(Layer):
     """A layer that defines `_fused` instead of `advance`."""
 
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+    def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
         signal, state = self._fused(Signal(x), state, step, Opening(), None)
         return signal.raw, state
+
+
+def fuses(layer: Layer) -> bool:
+    """Whether `_fused` is all that the layer does: a subclass may have put an `advance` of its own round it."""
+    return type(layer).advance is FusedLayer.advance
+
+
+def feed(layer: Layer, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+    """`layer.advance`, for images and for chunks of no frames too."""
+    signal, state = layer._feed(Signal(x), state, step, Opening(), None)
+    return signal.raw, state
+
+
+def _whole(layer: Layer, x: jax.Array) -> jax.Array:
+    return feed(layer, x, None, Step())[0]
+
+
+def no_frames(like: Any) -> jax.Array:
+    return jnp.zeros((like.shape[0], 0, *like.shape[2:]), like.dtype)
+
+
+def add_shortcut(y: jax.Array, residual: jax.Array | None, step: Step) -> jax.Array:
+    if residual is None:
+        return y
+    if not is_whole(step) and y.shape[TIME] != residual.shape[TIME]:
+        raise NotStreamable(
+            f"A Residual's block gives {y.shape[TIME]} frames for this chunk, but its shortcut {residual.shape[TIME]}. "
+            "Give it the whole clip, or chunks for which both give as many."
+        )
+    return y + residual
+
+
+def as_float(x: jax.Array) -> jax.Array:
+    """Integers and booleans as float32, so that a result in the input's dtype is not truncated."""
+    return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(jnp.float32)
 
 
 def check_channels(layer: Layer, x: jax.Array, channels: int) -> None:

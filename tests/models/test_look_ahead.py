@@ -28,7 +28,7 @@ def test_nested_shortcuts_wait(axes):
     assert_exact(chunked, nnx.jit(Residual.__call__)(layer, x))
 
 
-def test_shortcut_that_looks_further_is_refused():
+def test_a_block_waits_for_a_shortcut_that_looks_further():
     layer = Residual(jnp.tanh, shortcut=Conv(2, 2, (3, 1, 1), rngs=nnx.Rngs(0)))
-    with pytest.raises(ValueError, match="looks further ahead"):
-        in_chunks(layer, jnp.ones((1, 4, 2, 2, 2)), (2, 2))
+    x = random(1, 4, 2, 2, 2)
+    assert_exact(jaxvae.shard(in_chunks)(layer, x, (2, 2)), nnx.jit(Residual.__call__)(layer, x))

@@ -15,7 +15,7 @@ from tests.parallel.helpers import AUTO, EXPLICIT, assert_exact, collectives, ma
 
 torch = pytest.importorskip("torch")
 
-MODES = ("zeros", "replicate", "reflect")
+MODES = ("zeros", "replicate", "reflect", "circular")
 
 
 def torch_pad(x, padding, modes):
@@ -77,7 +77,7 @@ def random_dimension(rng, causal=False):
         size, kernel, dilation = rng.randint(1, 13), rng.randint(1, 4), rng.choice([1, 1, 2, 3])
         reach, mode = (kernel - 1) * dilation + 1, rng.choice(MODES[:2] if causal else MODES)
         padding = (reach - 1, 0) if causal else (rng.randint(0, 3), rng.randint(0, 3))
-        if size + sum(padding) >= reach and (mode != "reflect" or max(padding) < size):
+        if size + sum(padding) >= reach and (mode in MODES[:2] or max(padding) < size):
             return size, kernel, rng.choice([1, 1, 2, 3]), dilation, padding, mode
 
 

@@ -27,7 +27,7 @@ def test_the_gradient_of_upsample_gathers_nothing():
     assert_exact(compiled(placed), 8 * x)
 
 
-@pytest.mark.parametrize("mode", ["zeros", "replicate"])
+@pytest.mark.parametrize("mode", ["zeros", "replicate", "circular"])
 def test_upsampling_folded_into_a_convolution(mode):
     folded, plain = (nn.Conv(2, 3, (3, 3), padding_mode=mode, upsample=up, rngs=nnx.Rngs(0)) for up in (True, False))
     x = noise(2, 5, 3, 2)

@@ -15,7 +15,17 @@ from jaxvae.parallel.mesh._layout import (
     settings,
     using,
 )
-from jaxvae.parallel.mesh._mesh import check_dtype, concrete_mesh, devices_along, entered, lay, replicate, run_on_mesh
+from jaxvae.parallel.mesh._mesh import (
+    check_dtype,
+    concrete_mesh,
+    devices_along,
+    entered,
+    is_tracing,
+    lay,
+    own,
+    replicate,
+    run_on_mesh,
+)
 from jaxvae.parallel.mesh._shard import shard, unsplit
 from jaxvae.parallel.mesh._sizes import (
     AxisName,
@@ -27,6 +37,7 @@ from jaxvae.parallel.mesh._sizes import (
     round_up,
     strip_to,
 )
+from jaxvae.parallel.mesh._wrappers import Partial, holdable
 
 __all__ = [
     "BATCH",
@@ -36,6 +47,7 @@ __all__ = [
     "WIDTH",
     "AxisName",
     "Layout",
+    "Partial",
     "Placement",
     "Split",
     "ambient_mesh",
@@ -48,7 +60,10 @@ __all__ = [
     "dimension",
     "entered",
     "has_settings",
+    "holdable",
+    "is_tracing",
     "lay",
+    "own",
     "pad_to",
     "participants",
     "replicate",

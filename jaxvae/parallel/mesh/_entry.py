@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 
 from jaxvae.kernels.dispatch import Target, default_target
 from jaxvae.parallel.mesh._layout import DIMENSIONS, Layout, Settings, Split, ambient_mesh, using
-from jaxvae.parallel.mesh._mesh import concrete_mesh, is_tracing, put_own_blocks
+from jaxvae.parallel.mesh._mesh import concrete_mesh, is_tracing, own, put_own_blocks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,9 +44,10 @@ class Placement:
         """Places the videos and images in `tree` by `layout`, ours by default, and replicates the rest."""
         mesh, layout = self.mesh, layout or self.layout
         if not isinstance(mesh, Mesh):
-            return tree
+            return jax.tree.map(own, tree)
 
         def put(x: Any) -> Any:
+            x = own(x)
             sharding = NamedSharding(mesh, layout.spec(np.shape(x), even_only=True))
             if _is_traced(x):
                 return x if jax.typeof(x).sharding.mesh == mesh.abstract_mesh else jax.device_put(x, sharding)
@@ -61,30 +62,41 @@ class Placement:
     def replicate(self, tree: Any) -> Any:
         return self.put(tree, Layout())
 
-    def call(self, fn: Callable[..., Any], static: Hashable, *args: Any, **choices: Any) -> Any:
-        """Compiles and runs `fn(static, *args)`, which returns (videos, rest): pytrees to split and to replicate.
+    def enter(self, fn: Callable[..., tuple[Any, Any]], **choices: Any) -> Callable[..., tuple[Any, Any]]:
+        """`fn`, to be traced, with its layers splitting their work as we say. This is the one way onto a mesh.
 
-        `choices` are fields of `Settings`.
+        `fn` returns (videos, rest): pytrees to split and to replicate. `choices` are fields of `Settings`.
         """
         mesh = None if self.mesh is None else self.mesh.abstract_mesh
-        with contextlib.ExitStack() as stack:
-            if isinstance(self.mesh, Mesh) and ambient_mesh() is not None and not is_tracing():
-                stack.enter_context(jax.set_mesh(self.mesh))
-            return _compiled(fn, static, mesh, Settings(self.target, self.layout, **choices), *args)
+        return functools.partial(_entered, fn, mesh, Settings(self.target, self.layout, **choices))
+
+    def current(self) -> contextlib.AbstractContextManager[Any]:
+        """The context in which to compile and run what `enter` gave: our mesh in place of another that is set."""
+        replaces = isinstance(self.mesh, Mesh) and ambient_mesh() is not None and not is_tracing()
+        return jax.set_mesh(self.mesh) if replaces else contextlib.nullcontext()
+
+    def call(self, fn: Callable[..., Any], static: Hashable, *args: Any, **choices: Any) -> Any:
+        """Compiles and runs `enter(fn)(static, *args)`."""
+        with self.current():
+            return _compiled(fn, static, self, tuple(choices.items()), *args)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _compiled(fn: Callable[..., Any], static: Hashable, mesh: AbstractMesh | None, chosen: Settings, *args: Any) -> Any:
+def _compiled(fn: Callable[..., Any], static: Hashable, place: Placement, choices: Any, *args: Any) -> Any:
+    return place.enter(functools.partial(fn, static), **dict(choices))(*args)
+
+
+def _entered(fn: Callable[..., Any], mesh: AbstractMesh | None, chosen: Settings, *args: Any) -> Any:
     if mesh is None:
         with using(chosen):
-            return fn(static, *args)
+            return fn(*args)
 
     # Explicit axes refuse uneven sizes, so the body runs with all of them Auto.
     auto = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
     with jax.sharding.use_abstract_mesh(auto), using(chosen):
         if mesh.explicit_axes:
             args = jax.tree.map(lambda x: jax.sharding.reshard(x, PartitionSpec()), args)
-        videos, rest = outputs = fn(static, *args)
+        videos, rest = outputs = fn(*args)
         specs = (
             jax.tree.map(lambda y: chosen.layout.spec(y.shape, even_only=True), videos),
             jax.tree.map(lambda _: PartitionSpec(), rest),

@@ -63,6 +63,11 @@ def _home(x: jax.Array) -> Mesh | AbstractMesh:
     return x.sharding.mesh
 
 
+def own(x: Any) -> Any:
+    """`x`, safe from a caller who refills it: JAX may read a NumPy array after the call. Bytes get native order."""
+    return np.array(x, x.dtype.newbyteorder("="), order="C") if isinstance(x, np.ndarray) else x
+
+
 def check_dtype(x: np.ndarray) -> np.ndarray:
     """`x`, if a device can hold it without loss."""
     if (narrowed := jax.dtypes.canonicalize_dtype(x.dtype)) != x.dtype:

@@ -2,7 +2,7 @@
 
 from jaxvae.parallel.windows._blocks import centre, fill_blocks, map_windows, per_device, strip_filler, take
 from jaxvae.parallel.windows._conv import convolve
-from jaxvae.parallel.windows._delay import delay
+from jaxvae.parallel.windows._delay import delay, held_frames
 from jaxvae.parallel.windows._neighbours import halo_exchange, pass_history
 from jaxvae.parallel.windows._window import PADDING_MODES, Window
 
@@ -14,6 +14,7 @@ __all__ = [
     "delay",
     "fill_blocks",
     "halo_exchange",
+    "held_frames",
     "map_windows",
     "pass_history",
     "per_device",

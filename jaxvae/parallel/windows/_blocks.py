@@ -82,8 +82,8 @@ def take(x: jax.Array, dimension: int, rows: Sequence[int | None]) -> jax.Array:
     return strip_filler(per_device(lambda block, _: fetch(block, line(dimension), wanted), fill_blocks(x)), shape)
 
 
-def centre(x: jax.Array) -> jax.Array:
-    """The middle position of a global video, (batch, 1, 1, 1, channels). Indexing would send a whole block."""
-    for dimension in sorted((TIME, HEIGHT, WIDTH), key=settings().layout.counts.__getitem__):
+def centre(x: jax.Array, dimensions: Sequence[int]) -> jax.Array:
+    """The middle of a global video along `dimensions`, which stay with size 1. Indexing would send a whole block."""
+    for dimension in sorted(dimensions, key=settings().layout.counts.__getitem__):
         x = take(x, dimension, [x.shape[dimension] // 2])
     return x

@@ -72,7 +72,10 @@ def convolve(
 
     choice = choose(problem if exchange.in_place else exchange.normed_problem, settings().implementation)
     scale = 2 if problem.upsample else 1
+    shape = exchange.out_shape(x, rows, columns)
     if residual is not None:
+        if residual.shape[:4] != shape:
+            raise ValueError(f"A Residual's block gives shape {shape}, but its shortcut gives {residual.shape[:4]}.")
         residual = fill_blocks(residual, (*problem.positions[:2], *(size * scale for size in problem.positions[2:])))
 
     def local(blocks: tuple[Any, ...], shared: tuple[Weights, Any]) -> Result:
@@ -82,7 +85,6 @@ def convolve(
         return result if exchange.kernel_remembers(operands) else result._replace(history=next_history)
 
     result = per_device(local, (fill_blocks(x), history, residual), (weights, choice.pack(weights)))
-    shape = exchange.out_shape(x, rows, columns)
     raw, activated = (None if y is None else strip_filler(y, shape) for y in result[:2])
     return Result(raw, activated, result.history)
 

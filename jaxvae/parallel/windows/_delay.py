@@ -10,6 +10,11 @@ from jaxvae.parallel.windows._blocks import fill_blocks, line, per_device, strip
 from jaxvae.parallel.windows._halo import fetch
 
 
+def held_frames(held: jax.Array | None) -> int:
+    """How many frames a history holds."""
+    return 0 if held is None else held.shape[TIME] // settings().layout.counts[TIME]
+
+
 def delay(x: jax.Array, held: jax.Array | None, lag: int) -> tuple[jax.Array, jax.Array | None]:
     """The frames `held` and then those of `x`, cut `lag` frames from the end: (the frames due, those to hold).
 
@@ -18,7 +23,7 @@ def delay(x: jax.Array, held: jax.Array | None, lag: int) -> tuple[jax.Array, ja
     if held is None and not lag:
         return x, None
     devices = settings().layout.counts[TIME]
-    frames = range(0 if held is None else -(held.shape[TIME] // devices), x.shape[TIME])
+    frames = range(-held_frames(held), x.shape[TIME])
     count = max(len(frames) - lag, 0)
     block = math.ceil(count / devices)
     due = (*frames[:count], *[None] * (block * devices - count))

@@ -34,7 +34,7 @@ def halo_exchange(
         axis_name: The mesh axis that splits `axis`, or a tuple of them, outermost first.
         axis: The split dimension.
         halo: Rows to add on each side, or a pair (before, after).
-        mode: What lies beyond the true edges of the whole array: "zeros", "replicate" or "reflect".
+        mode: What lies beyond the true edges of the whole array: "zeros", "replicate", "reflect" or "circular".
         size: The true length of the whole, if its blocks end in filler. What the filler holds is ignored.
     """
     before, after = (halo, halo) if isinstance(halo, int) else halo

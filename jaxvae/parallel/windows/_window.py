@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 
-PADDING_MODES = ("zeros", "replicate", "reflect")
+PADDING_MODES = ("zeros", "replicate", "reflect", "circular")
 
 Rows = tuple[int | None, ...]
 """Row numbers of the whole array. None is a row of zeros; -1, -2, ... count back into a stream's history."""
@@ -16,7 +16,8 @@ class Window:
 
     `mode` fills the padding, at the array's true edges only. With a padding of 2 around `1 2 3`::
 
-        zeros  0 0 1 2 3 0 0      replicate  1 1 1 2 3 3 3      reflect  3 2 1 2 3 2 1
+        zeros    0 0 1 2 3 0 0      replicate  1 1 1 2 3 3 3
+        reflect  3 2 1 2 3 2 1      circular   2 3 1 2 3 1 2
     """
 
     kernel: int = 1
@@ -73,6 +74,8 @@ def plan_window(size: int, devices: int, window: Window, history: int | None = N
             return row
         if window.mode == "zeros" or row > last + back:
             return None
+        if window.mode == "circular":
+            return row % size
         edge = first if row < first else last
         return edge if window.mode == "replicate" else 2 * edge - row
 

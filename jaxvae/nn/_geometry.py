@@ -1,0 +1,41 @@
+"""The forms in which layers take kernel sizes, strides and padding, and which windows in time can be streamed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxvae.nn.layer import Layer, NotStreamable, Step, is_whole
+from jaxvae.parallel.windows import Window
+
+Ints = int | Sequence[int]
+PaddingLike = str | int | Sequence[int | Sequence[int]]
+
+
+def each(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    """One value for each of `rank` dimensions."""
+    if isinstance(value, str) or not isinstance(value, Sequence):
+        return (value,) * rank
+    if len(value) != rank:
+        raise ValueError(f"{name}={value!r} must be one value, or one for each of {rank} dimensions.")
+    return tuple(value)
+
+
+def padding_pair(padding: Any) -> tuple[int, int]:
+    if padding in ("SAME", "VALID"):
+        return 0, 0
+    if isinstance(padding, str):
+        raise ValueError(f"padding={padding!r} must be 'SAME', 'VALID' or numbers; padding_mode says what fills it.")
+    before, after = each("padding", padding, 2)
+    return before, after
+
+
+def window_refusal(time: Window) -> str | None:
+    if time.stride > time.reach:
+        return f"its stride of {time.stride} in time exceeds its kernel, and skips frames. Use a kernel as long"
+    if time.mode in ("reflect", "circular") and any(time.padding):
+        return f"its {time.mode!r} padding in time needs frames that have not come yet. Use 'zeros' or 'replicate'"
+    return None
+
+
+def check_streams(layer: Layer, step: Step) -> None:
+    if not is_whole(step) and (reason := layer._stream_refusal()):
+        raise NotStreamable(f"This {type(layer).__name__} cannot take a clip in chunks: {reason}.")
