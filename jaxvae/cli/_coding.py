@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,49 +12,63 @@ import jax
 import numpy as np
 from typer import Argument, Option
 
-from jaxvae.cli._options import MODEL_HELP, Json, Loading, Model, Rate, Running, parse_rate
-from jaxvae.cli._report import Fidelity, Timing, describe_mesh, frame_progress, report, timed
+from jaxvae.cli._options import MODEL_HELP, Json, Loading, Model, Rate, Reading, Running, parse_rate
+from jaxvae.cli._report import Fidelity, Timing, describe_mesh, frame_progress, note, report, timed
 from jaxvae.cli._runner import Runner
 from jaxvae.cli._setup import DIRECTIONS, explaining_memory_errors, fit_in_memory, make_runner
 from jaxvae.video import Clip, LatentReader, VideoReader, video_writer
-from jaxvae.video._encode import check_holds, is_media
-from jaxvae.video._latents import latent_writer
-from jaxvae.video._paths import check_distinct, check_output
+from jaxvae.video.latents import latent_writer
+from jaxvae.video.overlap import ahead, behind
+from jaxvae.video.paths import check_output, check_spares
+from jaxvae.video.sinks import check_target, is_media
 
-Source = Annotated[Path, Argument(metavar="IN", help="A video file, an image or a folder of frames.")]
+Source = Annotated[Path, Argument(metavar="IN", help="A video file, a picture or a folder of frames.")]
 Target = Annotated[
-    Path, Argument(metavar="OUT", help="A .mp4, .mov, .webm, .mkv, .png or .jpg; with no suffix, a folder of frames.")
+    Path,
+    Argument(metavar="OUT", help="A .mp4, .mov, .webm, .mkv, .gif, .png or .jpg; with no suffix, a folder of frames."),
 ]
+
+# The most that waits between the model and the thread that reads for it, or the one that writes.
+_WAITING_FRAMES, _WAITING_BYTES = 64, 256 << 20
 
 
 def roundtrip(
     source: Source,
     target: Target,
     model: Model,
+    reading: Reading,
     running: Running,
     loading: Loading,
-    rate: Rate = None,
     json: Json = False,
 ) -> None:
-    """Encode and decode a clip, write the result, and print its PSNR."""
-    _protect_inputs(target, source, model)
-    reader, fidelity, waiting, frames = VideoReader(source, rate=parse_rate(rate)), Fidelity(), deque[np.ndarray](), 0
-    check_holds(target, reader.expected_frames)
+    """Encode and decode a clip, write the result with its sound, and print its PSNR."""
+    reader, fidelity, originals, frames = reading.open(source), Fidelity(), deque[np.ndarray](), 0
+    _protect_inputs(target, reader.files, model, loading)
+    check_target(target, reader.expected_frames, reader.clip.rate)
+    runner = make_runner(model, loading, running, _size(reader.expected_frames, reader.clip))
+    reader.alpha = _has_alpha(runner)
 
-    def remembered() -> Iterator[np.ndarray]:
-        for frame in reader:
-            waiting.append(frame)
+    def remembered(source_frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+        for frame in source_frames:
+            originals.append(frame)
             yield frame
 
-    with video_writer(target, reader.clip) as write:
-        runner = make_runner(model, loading, running, _size(reader.expected_frames, reader.clip))
-        with _job("roundtrip", runner, DIRECTIONS, running) as (runner, timing, show):
-            for frame in runner.decode(runner.encode(remembered())):
-                if waiting:  # Frames beyond the source's are padding.
-                    fidelity.add(waiting.popleft(), frame)
-                    write(frame[None])
-                    frames += 1
-                    show(frames)
+    def finish(original: np.ndarray, frame: np.ndarray) -> None:
+        fidelity.add(original, frame)
+        write(frame[None])
+
+    with (
+        _job("roundtrip", runner, DIRECTIONS, running) as (runner, timing, show),
+        video_writer(target, reader.clip, alpha=reader.alpha, audio=reader) as write,
+        ahead(reader, _depth(reader.clip)) as source_frames,
+        behind(finish, _depth(reader.clip)) as finish_later,
+    ):
+        for frame in runner.decode(runner.encode(remembered(source_frames))):
+            if originals:  # Frames beyond the source's are padding.
+                finish_later(originals.popleft(), frame)
+                frames += 1
+                show(frames)
+    _note_shortfall(reader, reading, frames)
     facts, lines = _summary(target, model, runner, DIRECTIONS, frames, reader.clip, timing)
     report(facts | {"psnr": fidelity.psnr}, [*lines, f"PSNR: {fidelity.psnr:.2f} dB"], as_json=json)
 
@@ -64,30 +77,40 @@ def encode(
     source: Source,
     target: Annotated[Path, Argument(metavar="OUT", help="The latent file to write, like clip.safetensors.")],
     model: Model,
+    reading: Reading,
     running: Running,
     loading: Loading,
-    rate: Rate = None,
     json: Json = False,
 ) -> None:
     """Encode a clip to a latent file."""
-    _protect_inputs(target, source, model)
+    reader, frames = reading.open(source), 0
+    _protect_inputs(target, reader.files, model, loading)
     if is_media(target):
         raise ValueError(f"{target} is named like a video or an image, but encode writes latents; use .safetensors")
-    reader, frames = VideoReader(source, rate=parse_rate(rate)), 0
     check_output(target)
     runner = make_runner(model, loading, running, _size(reader.expected_frames, reader.clip))
+    reader.alpha = _has_alpha(runner)
 
-    def counted() -> Iterator[np.ndarray]:
+    def counted(source_frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         nonlocal frames
-        for frame in reader:
+        for frame in source_frames:
             frames += 1
             yield frame
 
-    writer = latent_writer(target, reader.clip, family=runner.vae.family, model=model, frame_axes=runner.frame_axes)
-    with writer as write, _job("encode", runner, ["encode"], running) as (runner, timing, show):
-        for latent in runner.encode(counted()):
-            write(latent[None], frames)
+    with (
+        _job("encode", runner, ["encode"], running) as (runner, timing, show),
+        latent_writer(
+            target, reader.clip, family=runner.vae.family, model=model, frame_axes=runner.frame_axes
+        ) as write,
+        ahead(reader, _depth(reader.clip)) as source_frames,
+        behind(write, _depth(reader.clip)) as write_later,
+    ):
+        for latent in runner.encode(counted(source_frames)):
+            write_later(latent[None], frames)
             show(frames)
+    _note_shortfall(reader, reading, frames)
+    if reader.has_audio:
+        note("the audio is dropped, because latents hold only the picture")
     shape = runner.vae.latent_shape(runner.pixel_shape(frames))
     facts, lines = _summary(target, model, runner, ["encode"], frames, reader.clip, timing)
     report(facts | {"latent_shape": shape}, [*lines, f"Latents: {shape}"], as_json=json)
@@ -106,21 +129,25 @@ def decode(
     reader = LatentReader(source)
     header = reader.header
     model, is_named = model or header.model, model is not None
-    _protect_inputs(target, source, model)
-    check_holds(target, header.frames)
     clip = dataclasses.replace(header.clip, rate=parse_rate(rate) or header.clip.rate)
-    with video_writer(target, clip) as write:
-        try:
-            runner = make_runner(model, loading, running, _size(header.frames, clip))
-        except FileNotFoundError as error:
-            if is_named:
-                raise
-            raise ValueError(f"{source} was encoded by {model}, which is not here; name it with --model") from error
-        _check_decodes(runner, reader, model)
-        with _job("decode", runner, ["decode"], running) as (runner, timing, show):
-            for done, frame in enumerate(itertools.islice(runner.decode(reader), header.frames), start=1):
-                write(frame[None])
-                show(done)
+    check_target(target, header.frames, clip.rate)
+    try:
+        _protect_inputs(target, [source], model, loading)
+        runner = make_runner(model, loading, running, _size(header.frames, clip))
+    except FileNotFoundError as error:
+        if is_named:
+            raise
+        raise ValueError(f"{source} was encoded by {model}, which is not here; name it with --model") from error
+    _check_decodes(runner, reader, model)
+    with (
+        _job("decode", runner, ["decode"], running) as (runner, timing, show),
+        video_writer(target, clip, alpha=_has_alpha(runner)) as write,
+        ahead(reader, _depth(clip)) as latents,
+        behind(write, _depth(clip)) as write_later,
+    ):
+        for done, frame in enumerate(itertools.islice(runner.decode(latents), header.frames), start=1):
+            write_later(frame[None])
+            show(done)
     report(*_summary(target, model, runner, ["decode"], header.frames, clip, timing), as_json=json)
 
 
@@ -138,14 +165,26 @@ def _check_decodes(runner: Runner, reader: LatentReader, model: str) -> None:
             f"{expected}; name the model that encoded them with --model"
         )
     if model != header.model:  # A fine-tuned decoder, or a copy under another name, is fine.
-        print(f"jaxvae: note: these latents came from {header.model}, and {model} will decode them", file=sys.stderr)
+        note(f"these latents came from {header.model}, and {model} will decode them")
 
 
-def _protect_inputs(target: Path, source: Path, model: str) -> None:
-    check_distinct(source, target)
-    if Path(model).is_file() or target.name.startswith("diffusion_pytorch_model"):
-        check_distinct(Path(model), target)
-        check_distinct(Path(model, "vae"), target)
+def _protect_inputs(target: Path, sources: list[Path], model: str, loading: Loading) -> None:
+    check_spares(target, sources)
+    if target.exists():
+        check_spares(target, loading.files(model))
+
+
+def _note_shortfall(reader: VideoReader, reading: Reading, frames: int) -> None:
+    if frames < (reading.frames or 0):
+        note(f"{reader.path} ended after {frames} of the {reading.frames} frames asked for")
+
+
+def _has_alpha(runner: Runner) -> bool:
+    return runner.vae.pixel_channels == 4
+
+
+def _depth(clip: Clip) -> int:
+    return max(min(_WAITING_FRAMES, _WAITING_BYTES // (3 * clip.height * clip.width)), 1)
 
 
 def _size(frames: int, clip: Clip) -> tuple[int, int, int]:

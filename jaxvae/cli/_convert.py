@@ -9,6 +9,7 @@ from typer import Argument, Option
 from jaxvae import checkpoints
 from jaxvae.cli._options import MODEL_HELP, Json, Loading
 from jaxvae.cli._report import report
+from jaxvae.video.paths import check_spares
 
 
 def convert(
@@ -20,8 +21,8 @@ def convert(
     json: Json = False,
 ) -> None:
     """Save any supported checkpoint as a diffusers folder."""
-    if target.is_dir() and any(place.is_dir() and place.samefile(target) for place in _homes(Path(source), loading)):
-        raise ValueError(f"writing {target} would overwrite the input {source}; choose another output")
+    for replaced in (*target.glob("config.json"), *target.glob("diffusion_pytorch_model*")):
+        check_spares(replaced, loading.files(source))
     vae = loading.load(source, dtype=dtype)
     try:
         checkpoints.save(vae, target, overwrite=overwrite)
@@ -32,11 +33,3 @@ def convert(
     parameters = sum(leaf.size for leaf in jax.tree.leaves(vae))
     facts = {"output": str(target), "family": vae.family, "dtype": dtype, "parameters": parameters}
     report(facts, [f"Wrote {target}: {vae.family}, {parameters:,} parameters in {dtype}"], as_json=json)
-
-
-def _homes(source: Path, loading: Loading) -> list[Path]:
-    """The folders in which saving could replace the files that are being read."""
-    file = source / (loading.subfolder or "") / loading.filename if loading.filename else source
-    if file.is_file():
-        return [file.parent] if file.name.startswith("diffusion_pytorch_model") else []
-    return [source, source / (loading.subfolder or "vae")]

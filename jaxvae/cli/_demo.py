@@ -15,13 +15,13 @@ from typer import Argument, Option
 
 from jaxvae import checkpoints
 from jaxvae.cli._devices import find_devices, parse_mesh
-from jaxvae.cli._options import Json
+from jaxvae.cli._options import Json, Loading
 from jaxvae.cli._report import Fidelity, progress, report, timed
 from jaxvae.models import VAE
 from jaxvae.planning._meshes import make_mesh
 from jaxvae.video import Clip, VideoReader, video_writer
-from jaxvae.video._encode import check_holds
-from jaxvae.video._write import to_uint8
+from jaxvae.video.paths import check_spares
+from jaxvae.video.sinks import check_target, to_uint8
 
 _FRAMES, _HEIGHT, _WIDTH, _RATE = 17, 144, 192, Fraction(12)
 _PIXELS_PER_FRAME = (1, 3)
@@ -34,7 +34,8 @@ def demo(
 ) -> None:
     """Take a short clip through the small bundled model, on one device and on a mesh. Needs no download."""
     axes = parse_mesh(mesh)
-    check_holds(target, _FRAMES)
+    check_target(target, _FRAMES, _RATE)
+    check_spares(target, Loading().files("demo"))
     # Any machine can divide its CPU into a mesh, and few have several accelerators.
     devices = find_devices(math.prod(axes.values()), "cpu")
     writer = video_writer(target, Clip(_HEIGHT, 3 * _WIDTH, _RATE))

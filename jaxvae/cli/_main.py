@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -14,6 +15,7 @@ from jaxvae.cli._convert import convert
 from jaxvae.cli._demo import demo
 from jaxvae.cli._options import expand_groups
 from jaxvae.cli._plan import plan
+from jaxvae.cli._report import note, one_line, say
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,24 +30,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for command in (demo, roundtrip, encode, decode, convert, plan):
         app.command()(expand_groups(command))
     try:
-        with _unwinding_on_termination():
+        with _unwinding_on_termination(), _warnings_as_notes():
             app(arguments, prog_name="jaxvae")
     except SystemExit as ending:
         return int(ending.code or 0)
     except (ValueError, OSError, MemoryError) as error:
         if os.environ.get("JAXVAE_TRACEBACK"):
             raise
-        print(f"jaxvae: {_one_line(error)}", file=sys.stderr)
+        say(one_line(error))
         return 1
     return 0
 
 
-def _one_line(error: Exception) -> str:
-    if isinstance(error, OSError) and error.filename and error.strerror:
-        message = f"{error.filename}: {error.strerror}"
-    else:
-        message = str(error) or type(error).__name__
-    return " ".join(message.splitlines())
+@contextmanager
+def _warnings_as_notes() -> Iterator[None]:
+    """A user has no use for the file and line that a warning comes from."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: note(str(message))
+        yield
 
 
 @contextmanager

@@ -3,20 +3,30 @@
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from fractions import Fraction
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from jaxvae import checkpoints
+from jaxvae.checkpoints.inventory import model_files
 from jaxvae.models import VAE
+from jaxvae.video import VideoReader
 
 MODEL_HELP = "A Hub id, a diffusers folder, a weights file, or 'demo'."
 
 Model = Annotated[str, Option("--model", "-m", help=MODEL_HELP, show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print the results as one JSON object.")]
-Rate = Annotated[str | None, Option(help="Frames per second, like 24 or 30000/1001. Default: the input's, or 25.")]
+Rate = Annotated[
+    str | None, Option(help="Plays the same frames at this rate, like 24 or 30000/1001. Default: the input's, or 25.")
+]
+Start = Annotated[float, Option(min=0, help="Seconds to skip.", rich_help_panel="Reading")]
+Fps = Annotated[
+    str | None, Option(help="Resamples to this rate by dropping or repeating frames.", rich_help_panel="Reading")
+]
 
 
 def _text(panel: str, description: str) -> Any:
@@ -38,6 +48,28 @@ class Loading:
     def load(self, source: str, **settings: Any) -> VAE:
         given = {name: value for name, value in vars(self).items() if value is not None}
         return checkpoints.load(source, **given, **settings)
+
+    def files(self, source: str) -> list[Path]:
+        """The files of the model, which no output may replace."""
+        return model_files(
+            source, **{key: value for key, value in vars(self).items() if key not in ("family", "prefix")}
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """Which part of a clip is read, and at what size and rate."""
+
+    start: Start = 0
+    frames: Annotated[int | None, Option(min=1, help="The most frames to read.", rich_help_panel="Reading")] = None
+    size: Annotated[str | None, _text("Reading", "HEIGHTxWIDTH, like 480x832: scales and keeps the middle.")] = None
+    fps: Fps = None
+    rate: Rate = None
+
+    def open(self, path: Path) -> VideoReader:
+        size = None if self.size is None else parse_size(self.size)
+        rate, fps = parse_rate(self.rate), parse_rate(self.fps, "--fps")
+        return VideoReader(path, rate=rate, start=self.start, frames=self.frames, size=size, fps=fps)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +95,9 @@ class Running:
 def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Shows typer each field of a dataclass parameter as an option of its own, and gathers them again for the call."""
     parameters = inspect.signature(command).parameters
-    groups = {name: p.annotation for name, p in parameters.items() if p.annotation in (Loading, Running)}
+    groups: dict[str, Any] = {
+        name: p.annotation for name, p in parameters.items() if dataclasses.is_dataclass(p.annotation)
+    }
     flat = [p for name, p in parameters.items() if name not in groups]
     flat += [p for group in groups.values() for p in inspect.signature(group).parameters.values()]
 
@@ -79,7 +113,14 @@ def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
     return expanded
 
 
-def parse_rate(text: str | None) -> Fraction | None:
+def parse_size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9][0-9]{0,8})[xX]([1-9][0-9]{0,8})", text)
+    if match is None:
+        raise ValueError(f"--size {text} is not a size; write HEIGHTxWIDTH, like 480x832")
+    return int(match[1]), int(match[2])
+
+
+def parse_rate(text: str | None, option: str = "--rate") -> Fraction | None:
     if text is None:
         return None
     try:
@@ -87,5 +128,5 @@ def parse_rate(text: str | None) -> Fraction | None:
     except (ValueError, ZeroDivisionError, OverflowError):
         rate = Fraction(0)
     if rate <= 0:
-        raise ValueError(f"--rate {text} is not a frame rate; write it like 24, 12.5 or 30000/1001")
+        raise ValueError(f"{option} {text} is not a frame rate; write it like 24, 12.5 or 30000/1001")
     return rate

@@ -8,20 +8,23 @@ import jax
 from typer import Argument, Option
 
 from jaxvae import planning
-from jaxvae.cli._options import Json, Loading, Model, Running
+from jaxvae.cli._options import Json, Loading, Model, Reading, Running
 from jaxvae.cli._report import describe_mesh, progress, report
 from jaxvae.cli._runner import Runner
 from jaxvae.cli._setup import DIRECTIONS, explaining_memory_errors, make_runner, plan_run, plan_within
 from jaxvae.planning._bytes import parse_bytes
-from jaxvae.video import VideoReader
-from jaxvae.video._clip import check_size
+from jaxvae.video import Clip
 
 
 def plan(
-    size: Annotated[
-        str, Argument(help="FRAMESxHEIGHTxWIDTH like 81x480x832, HEIGHTxWIDTH, or a clip to take the size from.")
+    subject: Annotated[
+        str,
+        Argument(
+            metavar="SIZE", help="FRAMESxHEIGHTxWIDTH like 81x480x832, HEIGHTxWIDTH, or a clip to take the size from."
+        ),
     ],
     model: Model,
+    reading: Reading,
     running: Running,
     loading: Loading,
     only: Annotated[Literal["encode", "decode"] | None, Option(help="Plan one direction, not both.")] = None,
@@ -29,7 +32,7 @@ def plan(
     json: Json = False,
 ) -> None:
     """Print the shapes, memory per device and bytes exchanged for a size, without running it."""
-    runner = make_runner(model, loading, running, _parse_size(size))
+    runner = make_runner(model, loading, running, _parse_size(subject, reading))
     budget = None if running.memory is None else parse_bytes(running.memory)
     directions, plans = [only] if only else list(DIRECTIONS), []
     with progress("compiling", len(directions), "direction") as bar, explaining_memory_errors(runner, directions):
@@ -57,12 +60,14 @@ def _facts(plan: planning.Plan) -> dict[str, Any]:
     return facts | {"memory_bytes": plan.memory_bytes}
 
 
-def _parse_size(text: str) -> tuple[int, int, int]:
+def _parse_size(text: str, reading: Reading) -> tuple[int, int, int]:
     if match := re.fullmatch(r"(?:([1-9][0-9]{0,6})x)?([0-9]{1,9})x([0-9]{1,9})", text):
         frames, height, width = (int(number) for number in match.groups("1"))
-        check_size(height, width)
-        return frames, height, width
+        if reading != Reading():
+            raise ValueError(f"the options for reading need a clip, but {text} is a size; drop them")
+        clip = Clip(height, width)
+        return frames, clip.height, clip.width
     if not Path(text).exists():
         raise ValueError(f"{text} is neither a file nor a size; write FRAMESxHEIGHTxWIDTH, like 81x480x832")
-    reader = VideoReader(text)
+    reader = reading.open(Path(text))
     return reader.expected_frames, reader.clip.height, reader.clip.width

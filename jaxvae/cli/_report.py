@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -76,6 +77,23 @@ def frame_progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
             bar.update(done - bar.n)
 
         yield show
+
+
+def one_line(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        message = f"{error.filename}: {error.strerror}"
+    else:
+        message = str(error) or type(error).__name__
+    return " ".join(message.splitlines())
+
+
+def say(line: str) -> None:
+    """Prints on stderr, above any progress bar. A path need not be text that the terminal can show."""
+    tqdm.write(f"jaxvae: {line}".encode(errors="backslashreplace").decode(), file=sys.stderr)
+
+
+def note(line: str) -> None:
+    say(f"note: {line}")
 
 
 def describe_mesh(mesh: jax.sharding.Mesh | None) -> dict[str, int]:

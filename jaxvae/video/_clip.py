@@ -1,5 +1,7 @@
 """What a clip is apart from its pixels, and the limit on its size."""
 
+import math
+import numbers
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -45,12 +47,19 @@ class Clip:
             raise ValueError(f"primaries and transfer must lie in 0..255; got {self.primaries} and {self.transfer}")
 
 
-def check_size(height: int, width: int) -> None:
+def check_size(height: int, width: int, what: str = "a picture") -> None:
     """Refuses an empty picture, or one so large that it is more likely a mistake than a video."""
     if min(height, width) < 1:
         raise ValueError(f"a picture needs at least one row and one column; got height {height} and width {width}")
     if max(height, width) > MAX_SIDE or height * width > MAX_PIXELS:
         raise ValueError(
-            f"a picture of height {height} and width {width} is over the limit of {MAX_SIDE} pixels a side and "
+            f"{what} of height {height} and width {width} is over the limit of {MAX_SIDE} pixels a side and "
             f"{MAX_PIXELS} in all; scale it down first"
         )
+
+
+def as_rate(rate: float | Fraction, name: str = "rate") -> Fraction:
+    """A number of frames per second as a fraction with small terms, where it is not a fraction already."""
+    if not (isinstance(rate, numbers.Real) and 0 < rate < math.inf):
+        raise ValueError(f"{name}={rate!r} must be a positive number of frames a second, like 24 or 12.5")
+    return rate if isinstance(rate, Fraction) else Fraction(float(rate)).limit_denominator(1001)

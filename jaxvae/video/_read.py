@@ -1,74 +1,172 @@
-"""Reads a video file, an image or a folder of frames, one frame at a time."""
+"""Reads a video file, a picture or a folder of frames, one frame at a time."""
 
-import re
+import math
+import numbers
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import closing
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import islice
 from pathlib import Path
 
+import av
 import numpy as np
+from jaxtyping import Float32, UInt8
 
-from jaxvae.video import _decode
-from jaxvae.video._clip import DEFAULT_RATE, Clip
-from jaxvae.video._paths import PathLike
+from jaxvae.video import _filters
+from jaxvae.video._clip import Clip, as_rate, check_size
+from jaxvae.video._movie import Movie
+from jaxvae.video._pictures import Pictures, is_picture
+from jaxvae.video._timeline import Timeline, nearest
+from jaxvae.video.paths import PathLike, check_input
 
-_FRAME_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".ppm", ".pgm")
+Source = Movie | Pictures
 
 
-class VideoReader:
-    """The frames of a video file, an image or a folder of images. Iterating gives `(height, width, 3)` uint8 RGB.
+def open_source(path: Path) -> Source:
+    if path.is_dir():
+        return Pictures(path)
+    check_input(path)
+    return Pictures(path) if is_picture(path) else Movie(path)
 
-    Only one frame is held at a time, and each iteration starts from the beginning. A folder's images are taken in the
-    natural order of their names, so `2.png` comes before `10.png`.
 
-    Args:
-        path: A file or a folder. It is never taken for an address or a pattern.
-        rate: Frames per second, in place of the file's own. Folders and images, which have none, default to 25.
+@dataclass(frozen=True)
+class Excerpt:
+    """A part of a source, at some size and rate. `VideoReader` explains the fields; `first` is a frame's index."""
 
-    Attributes:
-        clip: The size and rate.
-        expected_frames: The length as far as it can be told without decoding. Count the frames to be sure.
-    """
+    source: Source
+    first: int = 0
+    frames: int | None = None
+    size: tuple[int, int] | None = None
+    fps: Fraction | None = None
+    rate: Fraction | None = None
 
-    def __init__(self, path: PathLike, *, rate: int | Fraction | None = None) -> None:
-        self.path = Path(path)
-        is_folder = self.path.is_dir()
-        self._files = _frame_files(self.path) if is_folder else [self.path]
-        clip, packets = _decode.describe(self._files[0])
-        if rate is None:
-            rate = DEFAULT_RATE if is_folder else clip.rate
-        self.clip: Clip = replace(clip, rate=as_rate(rate))
-        self.expected_frames: int = len(self._files) if is_folder else packets
+    @property
+    def timeline(self) -> Timeline:
+        timeline = self.source.timeline
+        return timeline if self.rate is None else Timeline.even(len(timeline), self.rate)
 
-    def __iter__(self) -> Iterator[np.ndarray]:
-        for file in self._files:
-            for frame in _decode.frames(file):
-                if frame.shape[:2] != (self.clip.height, self.clip.width):
-                    raise ValueError(
-                        f"{file} has a frame of height {frame.shape[0]} and width {frame.shape[1]}, after frames of "
-                        f"height {self.clip.height} and width {self.clip.width}; scale them all to one size"
-                    )
+    @property
+    def clip(self) -> Clip:
+        clip = replace(self.source.clip, rate=self.fps or self.rate or self.source.clip.rate)
+        if self.size is None:
+            return clip
+        return replace(clip, height=self.size[0], width=self.size[1], pixel_aspect=Fraction(1))
+
+    @property
+    def expected_frames(self) -> int:
+        count = len(self.source.timeline) - self.first
+        if self.fps is not None and count > 1:
+            count = max(nearest(self._seconds * self.fps), 1)
+        return min(count, self.frames or count)
+
+    def read(self, *, alpha: bool, threads: int = 0) -> Iterator[np.ndarray]:
+        """Its frames in 8-bit RGB or RGBA. No `threads` means every core."""
+        limit, resampling, source = self.frames, [], self.source
+        if self.fps is not None and replace(self, frames=None).expected_frames == 1:
+            limit = 1  # The filter would repeat a still picture, and give nothing for less than half a frame.
+        elif self.fps is not None:
+            resampling = [("fps", f"fps={self.fps}")]
+        with closing(self._stored_frames(alpha, threads)) as stored:
+            chosen = islice(_filters.filtered(stored, resampling, self.timeline.unit, threads=1), limit)
+            try:
+                for frame in _filters.in_rgb(
+                    chosen, source.clip, source.turns, self.size, alpha=alpha, threads=threads
+                ):
+                    yield frame.to_ndarray()
+            except av.FFmpegError as error:
+                path = self.source.path
+                raise ValueError(f"{path} cannot be converted to RGB: FFmpeg says {error.strerror!r}") from error
+
+    @property
+    def _seconds(self) -> Fraction:
+        """From its first frame to the end of the source."""
+        timeline = self.timeline
+        return timeline.seconds(len(timeline)) - timeline.seconds(self.first)
+
+    def _stored_frames(self, alpha: bool, threads: int) -> Iterator[av.VideoFrame]:
+        """The source's frames, with times that start from zero."""
+        start = int(self.source.timeline.ticks[self.first])
+        with closing(self.source.frames(self.first, alpha=alpha, threads=threads)) as frames:
+            for index, frame in enumerate(frames):
+                frame.pts, frame.duration = (frame.pts - start, frame.duration) if self.rate is None else (index, 1)
                 yield frame
 
 
-def read_video(path: PathLike) -> tuple[np.ndarray, Fraction]:
-    """A whole clip as `(time, height, width, 3)` float32 in [-1, 1], and its frames per second."""
-    reader = VideoReader(path)
+class VideoReader:
+    """The frames of a video file, a picture or a folder of pictures. Iterating gives `(height, width, 3)` uint8 RGB.
+
+    Only one frame is held at a time, and each iteration starts afresh. A folder's pictures are taken in the natural
+    order of their names, so `2.png` comes before `10.png`.
+
+    Args:
+        path: A file or a folder. It is never taken for an address or a pattern.
+        rate: Frames per second, in place of the file's own: the same frames at another speed. Folders and still
+            pictures, which have none, default to 25.
+        start: The seconds to skip.
+        frames: The most frames to give.
+        size: `(height, width)`. The picture is scaled, keeping its shape, until it covers this, and its middle is kept.
+        fps: Frames per second to resample to, by dropping and repeating frames: other frames at the same speed.
+        alpha: Gives RGBA. A source without alpha is opaque.
+
+    Attributes:
+        clip: The size and rate of the frames that it gives.
+        expected_frames: Their number, as far as it can be told without decoding. Count them to be sure.
+        has_audio: Whether the file has sound, which `video_writer` can take from this reader.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        rate: float | Fraction | None = None,
+        start: float | Fraction = 0,
+        frames: int | None = None,
+        size: tuple[int, int] | None = None,
+        fps: float | Fraction | None = None,
+        alpha: bool = False,
+    ) -> None:
+        check_selection(start, frames, size)
+        rate = None if rate is None else as_rate(rate)
+        fps = None if fps is None else as_rate(fps, "fps")
+        self.path, self.alpha = Path(path), alpha
+        whole = Excerpt(open_source(self.path), 0, frames, size, fps, rate)
+        timeline = whole.timeline
+        self._excerpt = replace(whole, first=timeline.index_at(Fraction(start)))
+        if self._excerpt.first >= len(timeline):
+            last = float(timeline.seconds(len(timeline) - 1))
+            raise ValueError(
+                f"{path} has no frame from {float(start):g} s on: its last is at {last:g} s; start earlier"
+            )
+        self.clip: Clip = self._excerpt.clip
+        self.expected_frames: int = self._excerpt.expected_frames
+        self.has_audio: bool = whole.source.has_audio
+        self.files: list[Path] = whole.source.files
+
+    def __iter__(self) -> Iterator[UInt8[np.ndarray, "height width channels"]]:
+        return self._excerpt.read(alpha=self.alpha)
+
+
+def read_video(
+    path: PathLike,
+    *,
+    start: float | Fraction = 0,
+    frames: int | None = None,
+    size: tuple[int, int] | None = None,
+    fps: float | Fraction | None = None,
+    alpha: bool = False,
+) -> tuple[Float32[np.ndarray, "time height width channels"], Fraction]:
+    """A whole clip as float32 in [-1, 1], and its frames per second. The keywords are those of `VideoReader`."""
+    reader = VideoReader(path, start=start, frames=frames, size=size, fps=fps, alpha=alpha)
     return np.stack(list(reader)) / np.float32(127.5) - 1, reader.clip.rate
 
 
-def as_rate(rate: float | Fraction) -> Fraction:
-    """A number of frames per second as a fraction with small terms, where it is not a fraction already."""
-    return rate if isinstance(rate, Fraction) else Fraction(rate).limit_denominator(1001)
-
-
-def _frame_files(folder: Path) -> list[Path]:
-    files = [f for f in folder.iterdir() if f.suffix.lower() in _FRAME_SUFFIXES and not f.name.startswith(".")]
-    if not files:
-        raise ValueError(f"{folder} holds no images; frames must end in one of {', '.join(_FRAME_SUFFIXES)}")
-    return sorted(files, key=_natural_order)
-
-
-def _natural_order(file: Path) -> tuple[list[str | int], str]:
-    parts = re.split(r"([0-9]+)", file.stem)
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)], file.name
+def check_selection(start: float | Fraction, frames: int | None, size: tuple[int, int] | None) -> None:
+    if not (isinstance(start, numbers.Real) and 0 <= start < math.inf):
+        raise ValueError(f"start={start!r} must be a number of seconds, at least 0")
+    if frames is not None and not (isinstance(frames, numbers.Integral) and frames >= 1):
+        raise ValueError(f"frames={frames!r} must be a whole number, at least 1")
+    if size is not None:
+        if np.shape(size) != (2,) or not all(isinstance(side, numbers.Integral) for side in size):
+            raise ValueError(f"size={size!r} must be (height, width) in whole pixels, like (480, 832)")
+        check_size(*size)

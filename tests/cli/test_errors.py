@@ -45,9 +45,28 @@ def test_writing_over_the_input_is_refused(refusal, clip, model, command):
 def test_writing_over_the_model_is_refused(refusal, clip, model):
     shutil.copytree(model, "pipeline/vae")
     weights = "pipeline/vae/diffusion_pytorch_model.safetensors"
+    assert "would overwrite the input" in refusal("encode", clip, "pipeline/vae/config.json", "--model", "pipeline")
     for source in ("pipeline", "pipeline/vae", weights):
         assert "would overwrite the input" in refusal("encode", clip, weights, "--model", source)
         assert "would overwrite the input" in refusal("convert", source, "pipeline/vae", "--overwrite")
+
+
+def test_no_command_writes_over_a_file_that_it_reads_under_another_name(refusal, clip, model):
+    shutil.copytree(model, "m")
+    Path("settings").mkdir()
+    os.rename("m/config.json", "settings/config.json")
+    os.rename("m/diffusion_pytorch_model.safetensors", "m/vae.safetensors")
+    os.symlink("m/vae.safetensors", "link.mp4")
+    write_video("frames", moving_pattern(1, 13, 22))
+    for arguments in [
+        ("encode", clip, "m/vae.safetensors", "--model", "m"),
+        ("encode", clip, "settings/config.json", "--model", "m", "--config", "settings/config.json"),
+        ("roundtrip", clip, "link.mp4", "--model", "m"),
+        ("roundtrip", "frames", "frames/000000.png", "--model", "m"),
+        ("decode", VERSION_1, "link.mp4", "--model", "m"),
+        ("convert", "m", "settings", "--config", "settings/config.json", "--overwrite"),
+    ]:
+        assert "would overwrite the input" in refusal(*arguments)
 
 
 @pytest.mark.parametrize(
@@ -65,6 +84,11 @@ def test_writing_over_the_model_is_refused(refusal, clip, model):
         (["out.mp4", "--dtype", "int8"], "dtype='int8'"),
         (["out.mp4", "--memory", "plenty"], "not an amount of memory"),
         (["out.mp4", "--rate", "1/0"], "not a frame rate"),
+        (["out.mp4", "--fps", "0"], "--fps 0 is not a frame rate"),
+        (["out.mp4", "--size", "480p"], "--size 480p is not a size"),
+        (["out.mp4", "--size", "8x20000"], "over the limit"),
+        (["out.mp4", "--start", "9"], "no frame from 9 s on"),
+        (["out.mp4", "--start", "inf"], "start=inf"),
         (["out.mp4", "--rate", "nan"], "not a frame rate"),
         (["out.mp4", "--implementation", "mosaic_gpu"], "mosaic_gpu"),
         (["out.mp4", "--timestep", "0.05"], "takes none"),
@@ -151,5 +175,8 @@ def test_a_mistake_in_the_arguments_has_its_own_status(run):
 )
 def test_accelerators_default_to_half_precision(platform, capability, dtype):
     assert (
-        _devices.default_dtype(SimpleNamespace(platform=platform, compute_capability=capability, core_count=1)) == dtype
+        _devices.default_dtype(
+            SimpleNamespace(platform=platform, compute_capability=capability, core_count=1, device_kind="TPU v5 lite")
+        )
+        == dtype
     )

@@ -47,3 +47,29 @@ def make_video(path, frames, *, codec="libx264", pix_fmt="yuv444p", rate=25, tim
 def largest_difference(a, b):
     assert np.shape(a) == np.shape(b)
     return np.abs(np.asarray(a, float) - np.asarray(b, float)).max()
+
+
+def numbered(count, height, width):
+    """Flat frames, each of which shows its index."""
+    return np.broadcast_to((10 + 5 * np.arange(count, dtype=np.uint8))[:, None, None, None], (count, height, width, 3))
+
+
+def numbers(reader):
+    return [round((frame.mean() - 10) / 5) for frame in reader]
+
+
+def add_tones(container, _=None, codec="aac"):
+    """Two seconds of sound: 440 Hz in the first and 1320 Hz in the second."""
+    sound, time = container.add_stream(codec, rate=44100, layout="mono"), np.arange(2 * 44100) / 44100
+    wave = 0.5 * np.sin(2 * np.pi * np.where(time < 1, 440, 1320) * time)
+    frame = av.AudioFrame.from_ndarray(wave[None].astype(np.float32), "fltp", "mono")
+    frame.sample_rate, frame.pts, frame.time_base = 44100, 0, Fraction(1, 44100)
+    container.mux([*sound.encode(frame), *sound.encode()])
+
+
+def pitches(path):
+    """The loudest frequency in each whole tenth of a second."""
+    with av.open(str(path)) as container:
+        sound = np.concatenate([frame.to_ndarray()[0] for frame in container.decode(audio=0)])
+        tenth = container.streams.audio[0].rate // 10
+    return [10 * np.abs(np.fft.rfft(sound[at - tenth : at])).argmax() for at in range(tenth, len(sound) + 1, tenth)]

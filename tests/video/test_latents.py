@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from jaxvae.video import Clip, LatentReader
-from jaxvae.video._latents import LatentHeader, latent_writer
+from jaxvae.video.latents import LatentHeader, latent_writer
 
 # Written by release 0.1.0. Every later release must open it, so it is never regenerated.
 VERSION_1 = Path(__file__).parents[1] / "data" / "latents-v1.safetensors"
@@ -52,7 +52,7 @@ def test_a_file_saved_by_the_library_opens_and_unknown_keys_are_ignored(tmp_path
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"jaxvae_latents_version": "2"}, "version 2.*upgrade"),
+        ({"jaxvae_latents_version": "3"}, "version 3.*upgrade"),
         ({"jaxvae_latents_version": None}, "not a latent file"),
         ({"rate": None}, "lacks 'rate'"),
         ({"rate": "1/0"}, "not a ratio"),
@@ -60,7 +60,8 @@ def test_a_file_saved_by_the_library_opens_and_unknown_keys_are_ignored(tmp_path
         ({"rate": "1e999999999"}, "not a valid latent file"),
         ({"frames": "0"}, "claims 0 frames"),
         ({"height": "100000"}, "over the limit"),
-        ({"tensors": {"latents": LATENTS.astype(np.float16)}}, "one float32 tensor"),
+        ({"tensors": {"latents": LATENTS.astype(np.int32)}}, "floating-point values"),
+        ({"tensors": {"latents": LATENTS, "logvar": LATENTS[:1]}}, "of the same shape"),
         ({"tensors": {"latents": np.stack([LATENTS] * 2)}}, "one clip"),
         ({"tensors": {"latents": LATENTS * np.nan}}, "NaN or infinite values in latent frame 0"),
     ],
@@ -84,7 +85,10 @@ def test_a_huge_header_is_refused_unread(tmp_path):
         LatentReader(tmp_path / "z")
 
 
-@pytest.mark.parametrize(("latents", "message"), [(LATENTS * np.nan, "NaN"), (LATENTS[:, :1], "of one size")])
+@pytest.mark.parametrize(
+    ("latents", "message"),
+    [(LATENTS * np.nan, "NaN"), (LATENTS[:, :1], "of one size"), (LATENTS.astype(int), "floating-point")],
+)
 def test_a_failed_write_keeps_the_old_file(tmp_path, latents, message):
     before = write(tmp_path / "z").read_bytes()
     writer = latent_writer(tmp_path / "z", CLIP, family="wan2.1", model="other", frame_axes=(1, -1))

@@ -1,3 +1,4 @@
+import gc
 import os
 import struct
 import subprocess
@@ -8,7 +9,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 from jaxvae.video import VideoReader, read_video, write_video
 from tests.video.clips import BARS, bar_colours, colour_bars, largest_difference, make_video, moving_pattern
@@ -92,6 +93,51 @@ def test_grey_fills_three_channels(tmp_path):
     np.testing.assert_array_equal(read(path), PATTERN[..., :1].repeat(3, axis=-1))
 
 
+def test_pieces_of_a_transport_stream_may_be_joined(tmp_path):
+    path = make_video(tmp_path / "a.ts", PATTERN)
+    path.write_bytes(path.read_bytes() * 3)
+    reader = VideoReader(path)
+    assert (reader.clip.rate, reader.expected_frames) == (25, 18)
+    assert largest_difference(list(reader), np.tile(PATTERN, (3, 1, 1, 1))) <= 2
+    assert largest_difference(list(VideoReader(path, start=0.4, frames=4)), PATTERN[[4, 5, 0, 1]]) <= 2
+
+
+def test_a_recording_may_start_between_key_frames(tmp_path):
+    frames = moving_pattern(30, 24, 40)
+    path = make_video(tmp_path / "a.ts", frames, prepare=lambda _, stream: setattr(stream, "gop_size", 10))
+    with av.open(str(path)) as container:
+        fourth = [packet.pos for packet in container.demux()][3]
+    path.write_bytes(path.read_bytes()[fourth:])
+    assert VideoReader(path).expected_frames == 20
+    assert largest_difference(read(path), frames[10:]) <= 2
+
+
+def test_a_size_that_changes_is_scaled_to_the_first_as_ffmpeg_does(tmp_path):
+    small, large = (make_video(tmp_path / "a.ts", PATTERN.repeat(n, 1).repeat(n, 2)).read_bytes() for n in (1, 2))
+    (tmp_path / "a.ts").write_bytes(small + large)
+    assert largest_difference(read(tmp_path / "a.ts"), np.tile(PATTERN, (2, 1, 1, 1))) <= 6
+
+
+def test_a_colour_matrix_that_cannot_be_converted_is_named(tmp_path):
+    frame = av.VideoFrame.from_ndarray(np.full((3, 24, 40), 128, np.uint8), "yuv444p")
+    path = make_video(tmp_path / "a.mp4", [frame], prepare=lambda _, stream: setattr(stream, "colorspace", 8))
+    with pytest.raises(ValueError, match="colour matrix YCgCo"):
+        VideoReader(path)
+
+
+def test_a_video_whose_frames_carry_a_colour_profile_is_read(tmp_path):
+    """Asking PyAV for the side data of such a frame kills the process."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    Image.fromarray(PATTERN[0]).save(tmp_path / "a.png", icc_profile=profile)
+    with av.open(str(tmp_path / "a.png")) as picture, av.open(str(tmp_path / "a.mov"), "w") as video:
+        stream = video.add_stream_from_template(picture.streams.video[0])
+        packet = next(picture.demux())
+        packet.stream = stream
+        video.mux(packet)
+    np.testing.assert_array_equal(read(tmp_path / "a.mov"), PATTERN[:1])
+    gc.collect()
+
+
 def add_sound(container, _=None):
     sound = container.add_stream("aac", rate=8000, layout="mono")
     silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000), np.float32), "fltp", "mono")
@@ -170,7 +216,7 @@ def test_a_truncated_file_is_refused(tmp_path, name, options, kept):
     write_video(path, PATTERN[:1]) if options is None else make_video(path, PATTERN, **options)
     assert len(read(path)) == (1 if options is None else 6)
     os.truncate(path, int(path.stat().st_size * kept))
-    with pytest.raises(ValueError, match=f"{name} is (damaged or )?truncated"):
+    with pytest.raises(ValueError, match=f"{name} is .*truncated"):
         read(path)
 
 
@@ -182,7 +228,7 @@ def test_a_jpeg_is_refused_wherever_it_is_cut(tmp_path, progressive):
     assert len(read(path)) == 1
     for size in range(path.stat().st_size - 1, 2, -1):
         os.truncate(path, size)
-        with pytest.raises(ValueError, match=r"a\.jpg is truncated"):
+        with pytest.raises(ValueError, match=r"a\.jpg is .*truncated"):
             read(path)
 
 

@@ -9,21 +9,16 @@ from fractions import Fraction
 from pathlib import Path
 
 import av
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxvae.video import Clip, VideoReader, _paths, video_writer, write_video
+from jaxvae.video import Clip, VideoReader, video_writer, write_video
+from jaxvae.video.paths import check_spares
 from tests.video.clips import largest_difference, moving_pattern
 
 PATTERN = moving_pattern(6, 24, 40)
-OUTPUTS = ["a.mp4", "a.mkv", "a.webm", "a.png", "frames"]
-
-
-@pytest.fixture(params=["nameless", "hidden"])
-def either_draft(request, monkeypatch):
-    """Runs a test as it is, and as on a file system that has no nameless files."""
-    if request.param == "hidden":
-        monkeypatch.setattr(_paths, "_open_nameless", lambda folder: None)
+OUTPUTS = ["a.mp4", "a.mkv", "a.webm", "a.gif", "a.png", "frames"]
 
 
 def contents(folder):
@@ -98,7 +93,6 @@ def test_mistakes_are_named(tmp_path, name, frames, message):
 @pytest.mark.parametrize(
     "name", ["my clip.mp4", "été 夏.mp4", "12:30.mp4", "concat:a|b.mp4", "100%.mp4", "%03d.png", "*.png", "-", "%d:x"]
 )
-@pytest.mark.usefixtures("either_draft")
 def test_odd_paths_are_just_paths(tmp_path, monkeypatch, name):
     folder = tmp_path / "a%d:b"
     folder.mkdir()
@@ -109,7 +103,6 @@ def test_odd_paths_are_just_paths(tmp_path, monkeypatch, name):
 
 
 @pytest.mark.parametrize("name", OUTPUTS)
-@pytest.mark.usefixtures("either_draft")
 def test_ctrl_c_leaves_everything_as_it_was(tmp_path, name):
     if "." in name:
         (tmp_path / name).write_bytes(b"precious")
@@ -132,13 +125,11 @@ with video_writer("old.mp4", Clip(64, 64)) as a, video_writer("new.mkv", Clip(64
 
 
 @pytest.mark.slow
-def test_sigkill_leaves_everything_as_it_was(tmp_path):
-    if (probe := _paths._open_nameless(tmp_path)) is None:
-        pytest.skip("this file system has no nameless files")
-    os.close(probe)
+def test_sigkill_leaves_only_hidden_drafts(tmp_path):
     (tmp_path / "old.mp4").write_bytes(b"precious")
     process = subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING], cwd=tmp_path, timeout=300)
-    assert (process.returncode, contents(tmp_path)) == (-signal.SIGKILL, {"old.mp4": b"precious"})
+    visible = {name: data for name, data in contents(tmp_path).items() if not name.endswith(".partial")}
+    assert (process.returncode, visible) == (-signal.SIGKILL, {"old.mp4": b"precious"})
 
 
 @contextmanager
@@ -154,11 +145,10 @@ def room_for(size):
 
 @pytest.mark.parametrize("share", [0.01, 0.5, 0.999])
 @pytest.mark.parametrize("name", OUTPUTS)
-@pytest.mark.usefixtures("either_draft")
 def test_a_full_disk_leaves_everything_as_it_was(tmp_path, name, share):
     noise = np.random.default_rng(0).integers(0, 256, (1 if name == "a.png" else 3, 32, 32, 3), np.uint8)
     write_video(tmp_path / name, noise)
-    size = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+    size = max(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
     before, target = contents(tmp_path), tmp_path / (name if "." in name else "more")
     with pytest.raises(OSError) as caught, room_for(int(size * share)):
         write_video(target, noise)
@@ -166,7 +156,6 @@ def test_a_full_disk_leaves_everything_as_it_was(tmp_path, name, share):
     assert contents(tmp_path) == before
 
 
-@pytest.mark.usefixtures("either_draft")
 def test_replacing_follows_a_link_and_keeps_the_mode(tmp_path):
     (tmp_path / "real.mkv").touch(mode=0o600)
     (tmp_path / "link.mkv").symlink_to("real.mkv")
@@ -191,7 +180,79 @@ def test_the_input_is_recognised_under_any_name(tmp_path, monkeypatch):
     Path("other.png").touch()
     os.symlink("a.png", "soft.png")
     os.link("a.png", "hard.png")
-    for source, target in [("a.png", tmp_path / "a.png"), ("a.png", "soft.png"), ("a.png", "hard.png"), (".", "a.png")]:
+    for source, target in [("a.png", tmp_path / "a.png"), ("a.png", "soft.png"), ("a.png", "hard.png")]:
         with pytest.raises(ValueError, match="would overwrite the input"):
-            _paths.check_distinct(Path(source), Path(target))
-    _paths.check_distinct(Path("a.png"), Path("other.png"))
+            check_spares(Path(target), [Path(source)])
+    check_spares(Path("other.png"), [Path("a.png")])
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.webm", "a.gif", "frames"])
+def test_a_buffer_may_be_refilled_as_soon_as_it_is_written(tmp_path, name):
+    buffer = np.empty_like(PATTERN[:1])
+    with video_writer(tmp_path / name, Clip(24, 40)) as write:
+        for frame in PATTERN:
+            buffer[0] = frame
+            write(buffer)
+        buffer[...] = 0
+    write_video(tmp_path / f"whole {name}", PATTERN)
+    np.testing.assert_array_equal(list(VideoReader(tmp_path / name)), list(VideoReader(tmp_path / f"whole {name}")))
+
+
+@pytest.mark.parametrize("dtype", [">f4", ">f8", ">f2", jnp.bfloat16])
+def test_floats_of_any_width_and_byte_order_are_converted(tmp_path, dtype):
+    write_video(tmp_path / "a.mkv", (PATTERN / 127.5 - 1).astype(dtype))
+    assert largest_difference(list(VideoReader(tmp_path / "a.mkv")), PATTERN) == 0
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8, ">u2", np.complex64, object])
+def test_other_dtypes_are_refused(tmp_path, dtype):
+    with pytest.raises(ValueError, match="uint8, or floats"):
+        write_video(tmp_path / "a.mkv", PATTERN.astype(dtype))
+
+
+def test_floats_up_to_255_get_one_warning_and_an_overshoot_none(tmp_path, recwarn):
+    write_video(tmp_path / "a.mkv", PATTERN / 100)
+    assert not recwarn
+    write_video(tmp_path / "a.mkv", PATTERN.astype(np.float32))
+    assert ["from 0 to 255" in str(warning.message) for warning in recwarn] == [True]
+
+
+@pytest.mark.parametrize("name", ["a.mkv", "a.webm", "a.gif", "a.png", "frames"])
+def test_a_pixel_aspect_that_is_lost_gets_a_warning(tmp_path, name):
+    clip = Clip(24, 40, pixel_aspect=Fraction(32, 27))
+    with pytest.warns(UserWarning, match="shape of 32/27"), video_writer(tmp_path / name, clip) as write:
+        write(PATTERN[:1])
+
+
+def test_a_gif_keeps_repeated_frames_and_its_rate(tmp_path):
+    frames = PATTERN.repeat(2, axis=0)
+    write_video(tmp_path / "a.gif", frames, rate=12)
+    reader = VideoReader(tmp_path / "a.gif")
+    assert reader.clip.rate == pytest.approx(12, abs=0.15)
+    assert np.abs(np.stack(list(reader)) - frames.astype(int)).mean() <= 6  # With only 256 colours.
+    with pytest.raises(ValueError, match="at most 50 frames a second"):
+        write_video(tmp_path / "a.gif", frames, rate=60)
+
+
+@pytest.mark.parametrize("size", [(24, 40), (23, 37)])
+@pytest.mark.parametrize(("name", "tolerance"), [("a.mkv", 0), ("a.png", 0), ("a", 0), ("a.mov", 3), ("a.webm", 5)])
+def test_alpha_is_kept_where_the_format_has_it(tmp_path, name, tolerance, size):
+    colours = moving_pattern(1 if name == "a.png" else 3, *size)
+    frames = np.concatenate([colours, colours[:, ::-1, :, :1]], axis=-1)
+    write_video(tmp_path / name, frames)
+    errors = np.abs(np.stack(list(VideoReader(tmp_path / name, alpha=True))) - frames.astype(int))
+    assert errors.mean((0, 1, 2)).max() <= tolerance
+
+
+def test_a_gif_keeps_what_is_clear_in_each_frame(tmp_path):
+    frames = np.concatenate([PATTERN, np.where(PATTERN[..., :1] > 128, 255, 0).astype(np.uint8)], axis=-1)
+    write_video(tmp_path / "a.gif", frames)
+    np.testing.assert_array_equal(np.stack(list(VideoReader(tmp_path / "a.gif", alpha=True)))[..., 3], frames[..., 3])
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.jpg"])
+def test_alpha_that_is_dropped_gets_a_warning(tmp_path, name):
+    with pytest.warns(UserWarning, match="alpha is dropped"):
+        write_video(tmp_path / name, np.concatenate([PATTERN, PATTERN[..., :1]], axis=-1)[:1])
+    (frame,) = VideoReader(tmp_path / name, alpha=True)
+    assert np.abs(frame[..., :3] - PATTERN[0].astype(int)).mean() <= 4 and frame[..., 3].min() == 255

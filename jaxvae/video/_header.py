@@ -1,0 +1,149 @@
+"""The header of a latent file."""
+
+import json
+import math
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+
+import jax.numpy as jnp
+from safetensors import SafetensorError, safe_open
+
+from jaxvae.video._clip import MAX_PIXELS, Clip
+from jaxvae.video.paths import check_input
+
+VERSION_KEY = "jaxvae_latents_version"
+MEAN, LOGVAR = "latents", "logvar"
+MAX_HEADER_BYTES = 1 << 20
+MAX_FRAME_VALUES = 4 * MAX_PIXELS
+
+_VERSIONS = ("1", "2")
+_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_LENGTH = struct.Struct("<Q")
+
+_Layout = dict[str, tuple[str, tuple[int, ...]]]
+
+
+@dataclass(frozen=True)
+class LatentHeader:
+    """What a latent file says about its contents.
+
+    Attributes:
+        clip: The size and rate of the source, before padding.
+        frames: The length of the source, before padding.
+        family: The family of the model that encoded it.
+        model: That model's name, as it was given to `jaxvae.load`.
+        shape: What the model's `decode` takes: `(1, time, height, width, channels)`, or from an image model
+            `(frames, height, width, channels)`, or from Qwen-Image `(frames, 1, height, width, channels)`.
+        dtype: Of the stored values.
+        has_logvar: Whether the posterior's log-variance is stored beside its mean.
+        caption: The text that goes with the clip.
+        notes: Further metadata. In a header that was read, all of it.
+    """
+
+    clip: Clip
+    frames: int
+    family: str
+    model: str
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    has_logvar: bool = False
+    caption: str = ""
+    notes: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    @property
+    def tensor_bytes(self) -> int:
+        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+
+def serialise(header: LatentHeader, room: int = 0) -> bytes:
+    """All that comes before the tensors, padded with spaces to fill `room`."""
+    # Version 1 has one float32 tensor. A file that needs no more stays readable by every release.
+    version = 2 if header.has_logvar or header.dtype != "float32" else 1
+    facts = {VERSION_KEY: version, "family": header.family, "model": header.model, "frames": header.frames}
+    caption = {"caption": header.caption} if header.caption else {}
+    contents: dict[str, object] = {
+        "__metadata__": as_metadata({**header.notes, **facts, **vars(header.clip), **caption})
+    }
+    code, size = next(code for code, name in _DTYPES.items() if name == header.dtype), header.tensor_bytes
+    for index, name in enumerate([MEAN, LOGVAR] if header.has_logvar else [MEAN]):
+        contents[name] = {"dtype": code, "shape": header.shape, "data_offsets": [index * size, (index + 1) * size]}
+    text = json.dumps(contents).encode()
+    length = max(len(text) + -len(text) % 8, room - _LENGTH.size)
+    if length > MAX_HEADER_BYTES:
+        raise ValueError(f"the caption takes a latent file's header past its limit of {MAX_HEADER_BYTES} bytes")
+    return _LENGTH.pack(length) + text.ljust(length)
+
+
+def as_metadata(facts: Mapping[str, object]) -> dict[str, str]:
+    """A file's name need not be valid Unicode, but a header must."""
+    return {key: str(value).encode(errors="replace").decode() for key, value in facts.items()}
+
+
+def read(path: Path) -> tuple[LatentHeader, dict[str, int]]:
+    """A file's header, and where each of its tensors starts."""
+    start = _data_start(path)
+    try:
+        with safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_slice(name) for name in file.offset_keys()}
+            layout = {name: (tensor.get_dtype(), tuple(tensor.get_shape())) for name, tensor in tensors.items()}
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated or damaged ({error}); copy it or encode it again") from error
+    if VERSION_KEY not in metadata:
+        raise ValueError(f"{path} is a safetensors file but not a latent file; `jaxvae encode` makes one")
+    if metadata[VERSION_KEY] not in _VERSIONS:
+        raise ValueError(
+            f"{path} is a latent file of version {metadata[VERSION_KEY][:20]}, and this release reads up to version "
+            f"{_VERSIONS[-1]}; upgrade jaxvae"
+        )
+    try:
+        header = _parse(metadata, layout)
+    except KeyError as error:
+        raise ValueError(f"{path} is not a valid latent file: it lacks {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{path} is not a valid latent file: {error}") from None
+    return header, {name: start + index * header.tensor_bytes for index, name in enumerate(layout)}
+
+
+def _data_start(path: Path) -> int:
+    check_input(path)
+    with path.open("rb") as file:
+        head = file.read(_LENGTH.size + 1)
+    if head[_LENGTH.size :] != b"{":
+        raise ValueError(f"{path} is not a latent file; `jaxvae encode` makes one")
+    (length,) = _LENGTH.unpack_from(head)
+    if length > MAX_HEADER_BYTES:
+        raise ValueError(
+            f"{path} has a header of {length} bytes, over the limit of {MAX_HEADER_BYTES} for latent files"
+        )
+    return _LENGTH.size + length
+
+
+def _parse(metadata: dict[str, str], layout: _Layout) -> LatentHeader:
+    code, shape = layout[MEAN]
+    is_one_clip = 0 not in shape and (len(shape) == 4 or (len(shape) == 5 and 1 in shape[:2]))
+    if code not in _DTYPES or not is_one_clip:
+        raise ValueError(f"it must hold floating-point values for the frames of one clip, not {code} {shape}")
+    if layout.keys() - {MEAN, LOGVAR} or layout.get(LOGVAR, (code, shape)) != (code, shape):
+        raise ValueError(f"beside {MEAN!r} it may hold only {LOGVAR!r}, of the same shape and dtype")
+    if math.prod(shape[-3:]) > MAX_FRAME_VALUES:
+        raise ValueError(f"a latent frame of shape {shape[-3:]} is over the limit of {MAX_FRAME_VALUES} values")
+    frames, height, width, primaries, transfer = (
+        int(metadata[key]) for key in ("frames", "height", "width", "primaries", "transfer")
+    )
+    if frames < 1:
+        raise ValueError(f"it claims {frames} frames")
+    clip = Clip(height, width, _ratio(metadata["rate"]), _ratio(metadata["pixel_aspect"]), primaries, transfer)
+    family, model, caption = metadata["family"], metadata["model"], metadata.get("caption", "")
+    return LatentHeader(clip, frames, family, model, shape, _DTYPES[code], LOGVAR in layout, caption, metadata)
+
+
+def _ratio(text: str) -> Fraction:
+    """Parses `25` or `30000/1001`. `Fraction` itself would also work out `1e999999999`."""
+    numerator, _, denominator = text.partition("/")
+    if int(denominator or 1) == 0:
+        raise ValueError(f"{text} is not a ratio")
+    return Fraction(int(numerator), int(denominator or 1))

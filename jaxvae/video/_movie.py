@@ -1,0 +1,194 @@
+"""A video file, through PyAV."""
+
+from array import array
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from fractions import Fraction
+from itertools import chain, dropwhile, islice
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.stream import Disposition
+
+from jaxvae.video import _filters
+from jaxvae.video._clip import BT709, DEFAULT_RATE, MAX_PIXELS, Clip, check_size
+from jaxvae.video._timeline import Timeline
+from jaxvae.video._truncation import is_truncated
+
+# Formats that hold their own pictures. FFmpeg also knows playlists, which open other files and addresses, and will
+# render plain text as a video.
+_FORMATS = (
+    "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,asf,ogg,mxf,nut,ivf,dv,yuv4mpegpipe,h264,hevc,m4v,mjpeg,jpeg_pipe"
+)
+# A little over our own limit, because decoders count their padding too.
+_DECODER_OPTIONS: dict[str, Any] = {"max_pixels": str(MAX_PIXELS + MAX_PIXELS // 16)}
+# Before version 19, PyAV refuses a file whose title is not UTF-8 unless it is told otherwise.
+_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+_LONGEST_STEP = 10  # In seconds. FFmpeg's own tool takes a longer one for a reset clock, too.
+_UNTAGGED = (0, 2, 3)
+# The H.273 colour matrices that FFmpeg's scaler converts: RGB, BT.709, untagged, FCC, BT.601, SMPTE 240M and BT.2020.
+_MATRICES = (0, 1, 2, 4, 5, 6, 7, 9)
+_MATRIX_NAMES = {8: "YCgCo", 10: "BT.2020 constant luminance", 14: "ICtCp"}
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own leave WebM's alpha out.
+
+
+class Movie:
+    """The main video stream of a file. Making one reads every packet, and decodes only the first frame.
+
+    Attributes:
+        origin: The first frame's time on the file's clock, or None if its timestamps cannot be relied on.
+        turns: The filters that make its frames upright.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.files = [path]
+        with self._open() as (container, stream):
+            self.has_audio = bool(container.streams.audio)
+            rate = self._scan(container, stream)
+            aspect = _fraction(stream.sample_aspect_ratio or 1)
+        with closing(self.frames(0, alpha=False, threads=1)) as frames:
+            first = next(frames)
+        if first.colorspace not in _MATRICES:
+            name = _MATRIX_NAMES.get(first.colorspace, f"number {first.colorspace}")
+            raise ValueError(f"{path} has the colour matrix {name}, which is not supported; convert it to BT.709")
+        self.turns = _filters.turns(first)
+        height, width = first.height, first.width
+        if _filters.TRANSPOSE in self.turns:
+            height, width, aspect = width, height, 1 / aspect
+        primaries, transfer = (BT709 if tag in _UNTAGGED else tag for tag in (first.color_primaries, first.color_trc))
+        self.clip = Clip(height, width, rate, aspect, int(primaries), int(transfer))
+
+    def frames(self, first: int, *, alpha: bool, threads: int) -> Iterator[av.VideoFrame]:
+        """The frames from the one at an index on, as stored, with their times in the ticks of `timeline`."""
+        with self._open() as (container, stream):
+            decoder = stream.codec_context
+            if alpha and decoder.name in _ALPHA_DECODERS:
+                decoder = av.CodecContext.create(_ALPHA_DECODERS[decoder.name], "r")  # type: ignore[assignment]
+            # Threads within a frame only: with a thread for each frame, FFmpeg stops marking the damaged ones.
+            decoder.options, decoder.thread_count = dict(_DECODER_OPTIONS), threads
+            if self.origin is None:
+                for index, frame in islice(enumerate(self._decoded(decoder, _packets(container, stream))), first, None):
+                    frame.pts, frame.duration = index, 1
+                    yield frame
+                return
+            origin, start = int(self.origin / self.timeline.unit), int(self.timeline.ticks[first])
+            last, end = (int(tick) for tick in self.timeline.ticks[-2:])
+            for frame in self._decoded(decoder, self._packets_from(container, stream, origin + start)):
+                frame.pts = (frame.pts or 0) - origin
+                if frame.pts >= start:
+                    frame.duration = end - last  # Only the last frame's matters: it says where the clip ends.
+                    yield frame
+
+    def _scan(self, container: InputContainer, stream: av.VideoStream) -> Fraction:
+        """Sets the timeline from the packets, and returns the frame rate."""
+        times, keys, frames, duration = array("q"), [], 0, 0
+        # AVI stores no times, so FFmpeg can give the right ones only where frames are stored in order.
+        is_timed = not (container.format.name == "avi" and stream.codec_context.has_b_frames)
+        previous = None
+        for packet in _packets(container, stream):
+            is_timed = is_timed and packet.pts is not None and not _jumps(previous, packet)
+            if packet.is_keyframe and packet.pts is not None:
+                keys.append((packet.pts, packet.pts if packet.dts is None else packet.dts))
+            # A frame that is shown before the first key frame needs an earlier one, so it does not decode.
+            if not packet.is_discard and not (is_timed and packet.pts < keys[0][0]):
+                times.append(packet.pts or 0)
+                frames, duration = frames + 1, packet.duration or 0
+            previous = packet
+        if previous is not None and previous.is_corrupt and container.format.name != "mpegts":
+            raise _truncated(self.path)
+        if frames == 0:
+            raise ValueError(f"{self.path} has no frame that can be decoded")
+        is_bare = stream.start_time is None  # With no container round it, only the codec states a rate.
+        stated = _fraction((is_bare and stream.codec_context.framerate) or stream.guessed_rate or DEFAULT_RATE)
+        self.origin: Fraction | None = None
+        self.timeline = Timeline.even(frames, stated)
+        if is_timed:
+            unit, starts = _fraction(stream.time_base), np.sort(times)
+            end = starts[-1] + (duration or max(round(1 / (stated * unit)), 1))
+            self.origin, self.timeline = int(starts[0]) * unit, Timeline(np.append(starts, end) - starts[0], unit)
+            self._keys = np.array(keys)
+        return self.timeline.rate(stated)
+
+    def _packets_from(self, container: InputContainer, stream: av.VideoStream, time: int) -> Iterator[av.Packet]:
+        """The packets from the last key frame that is shown at or before a time."""
+        key = int(np.searchsorted(self._keys[:, 0], time, "right")) - 1
+        if key > 1:  # Some demuxers land after the frame that they are asked for, so this asks for the one before.
+            container.seek(int(self._keys[key - 1, 1]), stream=stream)
+        shown = self._keys[max(key, 0), 0]
+        return dropwhile(lambda packet: not packet.is_keyframe or packet.pts < shown, _packets(container, stream))
+
+    def _decoded(self, decoder: av.VideoCodecContext, packets: Iterator[av.Packet]) -> Iterator[av.VideoFrame]:
+        count = 0
+        for packet in chain(packets, [None]):  # None drains the decoder.
+            for frame in decoder.decode(packet):
+                if frame.is_corrupt:
+                    raise ValueError(f"{self.path} is damaged or truncated: a frame decodes only in part")
+                if frame.colorspace == 3:  # A reserved number, which some encoders write for "untagged".
+                    frame.colorspace = 2
+                count += 1
+                yield frame
+        if count == 0:
+            raise ValueError(f"{self.path} has no frame that can be decoded")
+
+    @contextmanager
+    def _open(self) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+        with open_container(self.path) as container:
+            if is_truncated(self.path, container.format.name):
+                raise _truncated(self.path)
+            stream = container.streams.best("video")
+            if not isinstance(stream, av.VideoStream) or stream.disposition & Disposition.attached_pic:
+                raise ValueError(f"{self.path} has no video stream")
+            if container.metadata.get("major_brand") in ("heic", "heix", "mif1"):  # FFmpeg would give one tile.
+                raise ValueError(f"{self.path} is a HEIF picture, which is not supported; convert it to PNG or JPEG")
+            if stream.codec_context is None:
+                raise ValueError(f"{self.path} uses a video codec that FFmpeg cannot decode")
+            if not (stream.height and stream.width):  # A decoder that refuses a size forgets it.
+                raise ValueError(f"{self.path} states no picture size, or one over the limit of {MAX_PIXELS} pixels")
+            check_size(stream.height, stream.width, f"{self.path}: a video")
+            yield container, stream
+
+
+@contextmanager
+def open_container(path: Path) -> Iterator[InputContainer]:
+    """Opens a file, and names it in FFmpeg's errors until the block ends.
+
+    FFmpeg gets a descriptor and never the name, in which it would look for protocols (`:`) and patterns (`%d`).
+    """
+    with path.open("rb", buffering=0) as file:
+        source = {"fd": str(file.fileno()), "protocol_whitelist": "fd", "format_whitelist": _FORMATS}
+        try:
+            container = av.open("fd:", options=_DECODER_OPTIONS, container_options=source, **_LENIENT_TAGS)
+        except av.FFmpegError as error:
+            raise ValueError(f"{path} is not a video or a picture in a supported format, or is truncated") from error
+        try:
+            with container:
+                yield container
+        except av.FFmpegError as error:
+            raise ValueError(f"{path} is damaged or truncated: FFmpeg says {error.strerror!r}") from error
+
+
+def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
+    """From the first key frame on. A recording of a broadcast starts anywhere, and what comes earlier cannot decode."""
+    return dropwhile(lambda packet: not packet.is_keyframe, (p for p in container.demux(stream) if p.size))
+
+
+def _jumps(previous: av.Packet | None, packet: av.Packet) -> bool:
+    """Whether the clock is reset between two packets, as where pieces of a transport stream are joined."""
+    if previous is None or previous.dts is None or packet.dts is None:
+        return False
+    step = (packet.dts - previous.dts) * _fraction(packet.time_base)
+    may_leap = packet.stream.container.format.flags & av.format.Flags.ts_discont.value
+    return step < 0 or bool(may_leap and step > _LONGEST_STEP)
+
+
+def _truncated(path: Path) -> ValueError:
+    return ValueError(f"{path} is truncated: the file ends before its contents do; copy or download it again")
+
+
+def _fraction(ratio: Any) -> Fraction:
+    """PyAV 19 has a class of its own for ratios."""
+    return Fraction(ratio.numerator, ratio.denominator)

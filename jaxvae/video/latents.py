@@ -1,0 +1,153 @@
+"""The latent file: a safetensors file with a clip's latents, and the facts needed to restore the clip.
+
+The safetensors library writes only whole tensors and reads through a memory map, so memory would grow with the clip
+either way. Here it checks the header, and the frames, which lie one after another, are read and written directly.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import ArrayLike, Float, Float32
+from numpy.typing import DTypeLike
+
+from jaxvae.files import atomic_write
+from jaxvae.models import VAE, Posterior
+from jaxvae.models.options import float_dtype
+from jaxvae.video import _header
+from jaxvae.video._clip import Clip
+from jaxvae.video._header import MEAN, LatentHeader
+from jaxvae.video.paths import PathLike, check_output
+
+LEAST_LOGVAR = -30.0
+"""Where posteriors are clamped. It stands for no spread at all."""
+
+
+class LatentReader:
+    """A latent file. Iterating gives its latent frames one by one, each `(height, width, channels)` float32."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        self.header, self._starts = _header.read(self.path)
+
+    def __iter__(self) -> Iterator[Float32[np.ndarray, "height width channels"]]:
+        return self._frames(MEAN)
+
+    def _frames(self, tensor: str) -> Iterator[np.ndarray]:
+        shape, dtype = self.header.shape[-3:], jnp.dtype(self.header.dtype)
+        with self.path.open("rb") as file:
+            file.seek(self._starts[tensor])
+            for index in range(math.prod(self.header.shape[:-3])):
+                frame = np.frombuffer(file.read(math.prod(shape) * dtype.itemsize), dtype).astype(np.float32)
+                if not np.isfinite(frame).all():
+                    raise ValueError(f"{self.path} holds NaN or infinite values in latent frame {index}")
+                yield frame.reshape(shape)
+
+
+def write_latents(
+    path: PathLike,
+    latents: Posterior | Float[ArrayLike, "*frames height width channels"],
+    vae: VAE,
+    *,
+    model: str = "",
+    clip: Clip | None = None,
+    frames: int | None = None,
+    caption: str = "",
+    dtype: DTypeLike = "float32",
+) -> None:
+    """Writes one clip's latents to a file that `jaxvae decode`, `LatentReader` and `LatentDataset` read.
+
+    Args:
+        path: The file, which appears whole or not at all.
+        latents: What `vae.encode` gave for one clip, or raw latents as `vae.decode` takes them. To an image model, the
+            batch is the clip's frames.
+        vae: The model that they belong to.
+        model: A name that `jaxvae.load` takes for it, with which `jaxvae decode` needs no `--model`.
+        clip: The source's size, before padding, and its rate. By default the decoded size, at 25 frames a second.
+        frames: The source's length, before padding. By default the decoded length.
+        caption: Text to keep with them.
+        dtype: Of the stored values: float32, bfloat16 or float16.
+    """
+    mean, logvar = (latents.mean, latents.logvar) if isinstance(latents, Posterior) else (latents, None)
+    shape = np.shape(mean)
+    *front, height, width, _ = vae.pixel_shape(shape)
+    if vae.is_video and shape[1 if vae.is_framewise else 0] != 1:
+        raise ValueError(f"a latent file holds one clip, but the latents have shape {shape}; write each to its own")
+    clip, frames = clip or Clip(height, width), math.prod(front) if frames is None else frames
+    if frames < 1 or latent_shape(vae, frames, clip) != shape:
+        size = f"{frames} frames of height {clip.height} and width {clip.width}"
+        raise ValueError(f"latents of shape {shape} are not those of {size}; correct clip= and frames=")
+    header = LatentHeader(clip, frames, vae.family, model, shape, float_dtype("dtype", dtype).name, caption=caption)
+    store(Path(path), header, mean, logvar)
+
+
+def frame_axes(vae: VAE) -> tuple[int, ...]:
+    """The axes in front of height in a model's arrays for one clip, with -1 for the one along which frames lie."""
+    if not vae.is_framewise:
+        return (1, -1)
+    return (-1, 1) if vae.is_video else (-1,)
+
+
+def latent_shape(vae: VAE, frames: int, clip: Clip) -> tuple[int, ...]:
+    """The shape of the latents of a clip, once it is padded."""
+    front = [frames if axis == -1 else axis for axis in frame_axes(vae)]
+    return vae.latent_shape(vae.padded_shape((*front, clip.height, clip.width, vae.pixel_channels)))
+
+
+def store(path: Path, header: LatentHeader, mean: ArrayLike, logvar: ArrayLike | None) -> None:
+    """Writes a whole file."""
+    check_output(path)
+    tensors = [mean] if logvar is None else [mean, np.maximum(np.asarray(logvar, np.float32), LEAST_LOGVAR)]
+    with atomic_write(path) as draft, draft.open("wb") as file:
+        file.write(_header.serialise(replace(header, has_logvar=logvar is not None)))
+        for tensor in tensors:
+            file.write(storable(tensor, header.dtype, path).tobytes())
+
+
+@contextmanager
+def latent_writer(
+    path: PathLike, clip: Clip, *, family: str, model: str, frame_axes: tuple[int, ...]
+) -> Iterator[Callable[[ArrayLike, int], None]]:
+    """Yields `write(latents, frames)`, which appends `(time, height, width, channels)` latents to a new file.
+
+    `frames` is the length of the source so far; the last one given is stored. `frame_axes` are the stored tensor's
+    axes in front of height, with -1 for the frames. The file appears when the block ends.
+    """
+    frame_shape: tuple[int, ...] = ()
+    latent_frames = source_frames = 0
+
+    def write(latents: ArrayLike, frames: int) -> None:
+        nonlocal frame_shape, latent_frames, source_frames
+        values = storable(latents, "float32", Path(path))
+        if values.ndim != 4 or (frame_shape and values.shape[1:] != frame_shape):
+            raise ValueError(f"latents must be (time, height, width, channels), of one size; got {values.shape}")
+        file.write(values.tobytes())
+        frame_shape, latent_frames, source_frames = values.shape[1:], latent_frames + len(values), frames
+
+    check_output(Path(path))
+    # The length is known only at the end, so the header gets room for the largest numbers.
+    room = len(_header.serialise(LatentHeader(clip, 2**64, family, model, (2**64,) * 5)))
+    with atomic_write(path) as draft, draft.open("wb") as file:
+        file.seek(room)
+        yield write
+        if latent_frames == 0:
+            raise ValueError(f"there are no latents to write to {path}")
+        shape = (*(latent_frames if axis == -1 else axis for axis in frame_axes), *frame_shape)
+        file.seek(0)
+        file.write(_header.serialise(LatentHeader(clip, source_frames, family, model, shape), room))
+
+
+def storable(latents: ArrayLike, dtype: str, path: Path) -> np.ndarray:
+    """Latents as contiguous, finite values of `dtype`."""
+    values = np.asarray(latents)
+    if not jnp.issubdtype(values.dtype, jnp.floating):
+        raise ValueError(f"the latents for {path} must be floating-point values; got {values.dtype}")
+    with np.errstate(over="ignore"):
+        values = np.ascontiguousarray(values, jnp.dtype(dtype))
+    if not np.isfinite(values).all():
+        raise ValueError(f"the latents for {path} hold NaN or infinite values, as {dtype}")
+    return values

@@ -1,0 +1,62 @@
+"""Finds files, and checks the paths of inputs and outputs."""
+
+import errno
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from natsort import natsorted, ns
+
+PathLike = str | os.PathLike[str]
+
+
+def in_natural_order(paths: Iterable[Path]) -> list[Path]:
+    """`2.png` before `10.png`. Names that are equal as numbers keep the order of their text."""
+    return natsorted(sorted(paths), alg=ns.PATH)
+
+
+def files_under(folder: Path, _parents: tuple[Path, ...] = ()) -> list[Path]:
+    """The files at any depth that are not hidden, in natural order. Links are followed, but not round in a circle."""
+    real, files = folder.resolve(), []
+    if real not in _parents:
+        for path in in_natural_order(path for path in folder.iterdir() if not path.name.startswith(".")):
+            files += files_under(path, (*_parents, real)) if path.is_dir() else [path]
+    return files
+
+
+def check_input(path: Path) -> None:
+    """Refuses anything but a regular file with something in it. A pipe would block, and cannot be read twice."""
+    if not path.exists():
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+    if not path.is_file():
+        raise ValueError(f"{path} is not a regular file")
+    if path.stat().st_size == 0:
+        raise ValueError(f"{path} is empty")
+
+
+def check_spares(target: Path, inputs: Iterable[Path]) -> None:
+    """Refuses an output that is one of `inputs`, under any name."""
+    if not target.exists():
+        return
+    for source in inputs:
+        if source.exists() and source.samefile(target):
+            raise ValueError(f"writing {target} would overwrite the input {source}; choose another output")
+
+
+def check_output(path: Path) -> None:
+    """Refuses a place where a file cannot be made or replaced."""
+    _check_parent(path)
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} exists and is not a regular file; choose another output")
+
+
+def check_new_folder(path: Path) -> None:
+    """Refuses a place where a folder cannot be made without destroying something."""
+    _check_parent(path)
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise ValueError(f"{path} exists and is not an empty folder; choose another output")
+
+
+def _check_parent(path: Path) -> None:
+    if not Path(os.path.realpath(path)).parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "No such folder for the output", str(path.parent))

@@ -1,0 +1,228 @@
+"""Sinks that take 8-bit frames and make a video file, a picture or a folder of pictures, all or nothing."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from fractions import Fraction
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import av
+import jax.numpy as jnp
+import numpy as np
+from av.container import OutputContainer
+from av.filter import Graph
+from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
+from PIL import Image
+
+from jaxvae.files import atomic_write
+from jaxvae.video._audio import soundtrack
+from jaxvae.video._clip import BT709, Clip
+from jaxvae.video._filters import ACCURATE, ready, video_source
+from jaxvae.video._read import Excerpt
+from jaxvae.video.paths import check_new_folder, check_output
+
+Sink = Callable[[np.ndarray], None]
+
+_SCALER = Interpolation.AREA | ACCURATE
+_FASTEST_GIF = 50  # Its delays are hundredths of a second, and players take a delay of 1 for 10.
+
+
+@dataclass(frozen=True)
+class _Codec:
+    name: str
+    pixel_format: str
+    options: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Format:
+    """A container, and the codecs for its picture, for a picture with alpha, and for its sound."""
+
+    muxer: str
+    opaque: _Codec
+    alpha: _Codec | None
+    audio: str | None
+    holds_pixel_aspect: bool = False
+
+
+# A short look-ahead, because the encoder holds that many frames.
+_H264 = _Codec("libx264", "yuv420p", {"crf": "14", "preset": "fast", "rc-lookahead": "10"})
+_VP9_OPTIONS = {"crf": "18", "b": "0", "cpu-used": "4", "row-mt": "1", "lag-in-frames": "10"}
+_VP9, _VP9_ALPHA = (_Codec("libvpx-vp9", name, _VP9_OPTIONS) for name in ("yuv420p", "yuva420p"))
+_MP4 = _Format("mp4", _H264, None, "aac", holds_pixel_aspect=True)
+
+_VIDEOS = {
+    ".mp4": _MP4,
+    ".m4v": _MP4,
+    ".mov": _Format("mov", _H264, _Codec("prores_ks", "yuva444p10le"), "aac", holds_pixel_aspect=True),
+    # Matroska has a place for the pixels' shape, which PyAV cannot set.
+    ".webm": _Format("webm", _VP9, _VP9_ALPHA, "libopus"),
+    ".mkv": _Format("matroska", _Codec("ffv1", "bgr0"), _Codec("ffv1", "bgra"), "flac"),
+    ".gif": _Format("gif", _Codec("gif", "pal8"), _Codec("gif", "pal8", {"gifflags": "0"}), None),
+}
+_JPEG: dict[str, Any] = {"format": "JPEG", "quality": 95, "subsampling": 0}
+_PNG: dict[str, Any] = {"format": "PNG", "compress_level": 3}
+_PICTURES = {".png": _PNG, ".jpg": _JPEG, ".jpeg": _JPEG}
+
+
+def is_media(path: Path) -> bool:
+    """Whether `path` is named like a video or a picture."""
+    return path.suffix.lower() in (*_VIDEOS, *_PICTURES)
+
+
+def check_target(path: Path, frames: int, rate: Fraction) -> None:
+    """Refuses a path to which such a clip cannot be written."""
+    suffix = _suffix(path)
+    if suffix and not is_media(path):
+        known = ", ".join([*_VIDEOS, *_PICTURES])
+        raise ValueError(f"cannot write {path}: end the name with one of {known}, or with no suffix for a folder")
+    check_holds(path, frames)
+    if suffix == ".gif" and rate > _FASTEST_GIF:
+        raise ValueError(f"{path} can hold at most {_FASTEST_GIF} frames a second, not {rate}; lower the rate")
+    (check_output if suffix else check_new_folder)(path)
+
+
+def check_holds(path: Path, frames: int) -> None:
+    if frames > 1 and _suffix(path) in _PICTURES:
+        raise ValueError(f"{path} can hold only one frame; write a video, or leave the suffix off for a folder")
+
+
+def holds_alpha(path: Path) -> bool:
+    suffix = _suffix(path)
+    return _VIDEOS[suffix].alpha is not None if suffix in _VIDEOS else _PICTURES.get(suffix) is not _JPEG
+
+
+def to_uint8(frame: np.ndarray, name: str) -> np.ndarray:
+    """Pixels as 8-bit levels. `name` says which they are if they have none."""
+    if frame.dtype == np.uint8:
+        return frame
+    if not jnp.issubdtype(frame.dtype, jnp.floating):
+        raise ValueError(f"frames must be uint8, or floats in [-1, 1]; got {frame.dtype}")
+    values = frame.astype(np.float32)
+    if not np.isfinite(values).all():
+        raise ValueError(f"{name} holds NaN or infinite values, which would show as black")
+    return np.rint((np.clip(values, -1, 1) + 1) * 127.5).astype(np.uint8)
+
+
+def open_sink(path: Path, clip: Clip, alpha: bool, audio: Excerpt | None) -> AbstractContextManager[Sink]:
+    """The sink that `path` asks for by its suffix. It may keep the arrays that it is given."""
+    suffix = _suffix(path)
+    video = _VIDEOS.get(suffix)
+    if clip.pixel_aspect != 1 and not (video and video.holds_pixel_aspect):
+        advice = "write .mp4 or .mov to keep it"
+        warnings.warn(f"{path} does not record the pixels' shape of {clip.pixel_aspect}; {advice}", stacklevel=4)
+    if audio is not None and not (video and video.audio):
+        warnings.warn(f"the audio is dropped, because {path} cannot hold it", stacklevel=4)
+    if video:
+        return _video(path, clip, video, video.alpha if alpha and video.alpha else video.opaque, audio)
+    return _picture(path, _PICTURES[suffix]) if suffix else _folder(path)
+
+
+def _suffix(path: Path) -> str:
+    """Empty for a folder."""
+    return "" if path.is_dir() else path.suffix.lower()
+
+
+@contextmanager
+def _video(path: Path, clip: Clip, kind: _Format, codec: _Codec, audio: Excerpt | None) -> Iterator[Sink]:
+    with atomic_write(path) as draft, _output(draft, kind.muxer) as container, ExitStack() as stack:
+        stream = _add_picture(container, clip, codec)
+        sound = stack.enter_context(soundtrack(container, kind.audio, audio)) if audio and kind.audio else None
+        _start(container, path, clip)
+        convert, times, unit = _converter(stream.codec_context.format.name), count(), 1 / Fraction(clip.rate)
+
+        def write(pixels: np.ndarray) -> None:
+            frame = convert(av.VideoFrame.from_ndarray(pixels, "rgba" if pixels.shape[-1] == 4 else "rgb24"))
+            index = next(times)
+            frame.pts, frame.duration, frame.time_base = index, 1, unit
+            container.mux(stream.encode(frame))
+            if sound:
+                sound.advance((index + 1) * unit)
+
+        yield write
+        container.mux(stream.encode())
+        if sound:
+            sound.finish()
+
+
+@contextmanager
+def _output(draft: Path, muxer: str) -> Iterator[OutputContainer]:
+    options = {"movflags": "+faststart"} if muxer in ("mp4", "mov") else {}
+    container = av.open(f"file:{draft}", "w", format=muxer, container_options=options)
+    try:
+        yield container
+    except BaseException:
+        with suppress(av.FFmpegError):  # It would hide the first error.
+            container.close()
+        raise
+    container.close()
+
+
+def _add_picture(container: OutputContainer, clip: Clip, codec: _Codec) -> av.VideoStream:
+    stream = container.add_stream(codec.name, rate=clip.rate, options=dict(codec.options))
+    assert isinstance(stream, av.VideoStream)
+    # Subsampled chroma needs even sizes. It is kept where possible, because some players know nothing else.
+    is_odd = clip.height % 2 or clip.width % 2
+    pixel_format = "yuv444p" if is_odd and codec.pixel_format == "yuv420p" else codec.pixel_format
+    encoder = stream.codec_context
+    encoder.height, encoder.width, encoder.pix_fmt = clip.height, clip.width, pixel_format
+    encoder.sample_aspect_ratio = Fraction(clip.pixel_aspect)
+    encoder.color_primaries, encoder.color_trc = clip.primaries, clip.transfer
+    encoder.thread_type = "AUTO"  # PyAV's default cuts each frame into slices, which is slower and compresses worse.
+    if pixel_format.startswith("yuv"):
+        encoder.colorspace, encoder.color_range = BT709, ColorRange.MPEG
+        # Where the scaler puts chroma. Untagged, it is read as lying further left, and moves on every pass.
+        encoder.options = {**encoder.options, "chroma_sample_location": "center"}
+    return stream
+
+
+def _start(container: OutputContainer, path: Path, clip: Clip) -> None:
+    try:
+        container.start_encoding()
+    except av.FFmpegError as error:
+        if isinstance(error, OSError):
+            raise
+        raise ValueError(
+            f"cannot write {path}: its codec refuses height {clip.height} and width {clip.width} at {clip.rate} frames "
+            "a second; write a folder of frames instead"
+        ) from error
+
+
+def _converter(pixel_format: str) -> Callable[[av.VideoFrame], av.VideoFrame]:
+    """From RGB to BT.709 in limited range, to a palette, or to RGB in another order."""
+    if pixel_format == "pal8":
+        return _with_palette
+    colours: dict[str, Any] = {}
+    if pixel_format.startswith("yuv"):
+        colours = {"dst_colorspace": Colorspace.ITU709, "dst_color_range": ColorRange.MPEG, "interpolation": _SCALER}
+    reformatter = VideoReformatter()
+    return lambda frame: reformatter.reformat(frame, format=pixel_format, **colours)
+
+
+def _with_palette(frame: av.VideoFrame) -> av.VideoFrame:
+    """Each frame gets a palette of its own, since one for the whole clip would need a second pass."""
+    graph = Graph()
+    split, palette, mapping = graph.add("split"), graph.add("palettegen"), graph.add("paletteuse")
+    graph.link_nodes(video_source(graph, frame, Fraction(1)), split, mapping, graph.add("buffersink"))
+    split.link_to(palette, 1, 0)
+    palette.link_to(mapping, 0, 1)
+    frame.pts = 0
+    graph.push(frame)
+    graph.push(None)
+    return next(ready(graph))
+
+
+@contextmanager
+def _picture(path: Path, options: dict[str, Any]) -> Iterator[Sink]:
+    with atomic_write(path) as draft:
+        yield lambda pixels: Image.fromarray(pixels).save(draft, **options)
+
+
+@contextmanager
+def _folder(path: Path) -> Iterator[Sink]:
+    numbers = count()
+    with atomic_write(path, folder=True) as draft:
+        yield lambda pixels: Image.fromarray(pixels).save(draft / f"{next(numbers):06d}.png", **_PNG)
