@@ -36,7 +36,8 @@ def write_checkpoints(model: str, folder: Path) -> None:
     import torch
     from safetensors.torch import save_file
 
-    from jaxvae.checkpoints._fill import abstract_model, slots
+    from jaxvae.checkpoints.mapping import slots
+    from jaxvae.families import abstract_model
 
     config = (CONFIGS / f"{model}.json").read_text()
     weights = {name: torch.rand(slot.torch_shape) for name, slot in slots(abstract_model(json.loads(config))).items()}

@@ -27,7 +27,7 @@ def share(devices: int, arguments: argparse.Namespace, compiled_all: Any, turn: 
     import numpy as np
 
     from benchmarks.kernel_times import kernel_times
-    from jaxvae.checkpoints._fill import abstract_model
+    from jaxvae.families import abstract_model
     from jaxvae.planning import exchanged_bytes
 
     try:

@@ -48,7 +48,7 @@ class Bench:
         import jax
         import numpy as np
 
-        from jaxvae.checkpoints._fill import abstract_model
+        from jaxvae.families import abstract_model
         from tests import reference
 
         self.work, config = work, reference.config(work.config, published=True)

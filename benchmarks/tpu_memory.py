@@ -13,7 +13,7 @@ import numpy as np
 from jax.experimental import topologies
 
 import jaxvae
-from jaxvae.checkpoints._fill import abstract_model
+from jaxvae.families import abstract_model
 from tests.kernels.tpu import WITHOUT_A_TPU
 
 

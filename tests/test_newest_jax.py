@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxvae.checkpoints._fill import abstract_model
+from jaxvae.families import abstract_model
 from jaxvae.kernels.conv.hopper import HOPPER
 from jaxvae.parallel.mesh import _entry
 from tests import reference

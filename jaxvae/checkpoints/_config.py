@@ -1,22 +1,20 @@
-"""Settles a checkpoint's config: what it states, else what its shapes and hints give, then what the caller says."""
+"""Settles a checkpoint's family and config: what it states, else what its tensors show, then what the caller says."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from jaxvae.checkpoints._errors import CheckpointError
-from jaxvae.checkpoints._hints import AUTHORS_CLASSES, from_authors_config, from_ltx_metadata, image_release
-from jaxvae.checkpoints._infer import infer_config, likeliest_family
-from jaxvae.checkpoints._published import CLASS_NAMES, PUBLISHED, RELEASES
-from jaxvae.checkpoints._shapes import Config, Unknown
-from jaxvae.checkpoints._tensor import Contents, Tensors
-
-_TIES = ({"wan2.1", "qwen-image"}, {"ltx-video", "ltx-2"})  # families whose tensors can look alike
-_PADDING_FIELDS = ("encoder_spatial_padding_mode", "decoder_spatial_padding_mode")
+from jaxvae.checkpoints._select import OWN_MODEL, plausible_families
+from jaxvae.checkpoints.errors import CheckpointError
+from jaxvae.families import by_class, families, record_for
+from jaxvae.families.common.evidence import Evidence, Fields, Unknown
+from jaxvae.families.common.record import Family
 
 
 def is_vae_config(config: Mapping[str, Any]) -> bool:
     """Whether a config.json describes a VAE that can be loaded."""
-    return config.get("_class_name") in (*CLASS_NAMES, *AUTHORS_CLASSES)
+    return any(
+        config.get("_class_name") in (family.class_name, *family.authors_configs) for family in families().values()
+    )
 
 
 def check_class(config: Mapping[str, Any], where: str) -> None:
@@ -24,107 +22,92 @@ def check_class(config: Mapping[str, Any], where: str) -> None:
     if "_class_name" in config and not is_vae_config(config):
         raise CheckpointError(
             f"{where} describes a {config['_class_name']}, which is not a supported VAE. "
-            f"The supported classes are {', '.join(sorted(CLASS_NAMES))}."
+            f"The supported classes are {', '.join(sorted(by_class()))}. {OWN_MODEL}"
         )
 
 
+def named_family(name: str) -> Family:
+    """The record that `family=` means, by its own name or that of a release."""
+    records = {each: family for family in families().values() for each in (family.name, *family.releases)}
+    if name not in records:
+        raise CheckpointError(f"family={name!r} is not known. Choose from {', '.join(records)}.")
+    return records[name]
+
+
+def settle_family(evidence: Evidence, stated: Mapping[str, Any], name: str | None, where: str) -> Family:
+    """Takes the word of a `stated` config, or else the caller's `family=`, or else the tensors'."""
+    class_name = stated.get("_class_name")
+    by_authors = [family for family in families().values() if class_name in family.authors_configs]
+    said = None if class_name is None else by_authors[0] if by_authors else record_for(stated)
+    if name is None:
+        return said or plausible_families(evidence, where)[0]
+    family, plausible = named_family(name), plausible_families(evidence, where)
+    if family not in plausible:
+        raise CheckpointError(
+            f"family={name!r} was given, but {where} holds a {plausible[0].name} VAE. Leave family= out."
+        )
+    if said not in (None, family):
+        raise CheckpointError(
+            f"family={name!r} was given, but the config of {where} says {class_name}. Leave family= out."
+        )
+    return family
+
+
 def settle_config(
-    contents: Contents,
-    vae: Tensors,
-    architecture: str,
+    evidence: Evidence,
+    family: Family,
     *,
     stated: Mapping[str, Any],
     overrides: Mapping[str, Any],
-    family: str | None,
+    name: str | None,
     where: str,
-) -> Config:
-    """Returns the diffusers config to build.
+) -> Fields:
+    """Returns the config to build.
 
     Args:
-        contents: the whole file, for its hints.
-        vae: the VAE's tensors, by diffusers' names.
-        architecture: the one that those tensors have.
-        stated: the checkpoint's config.json, or nothing.
-        overrides: the caller's fields. With a `_class_name` they are a whole config, and replace the stated one.
-        family: the caller's `family=`.
-        where: names the checkpoint in errors.
+        evidence: The VAE's tensors, by their saved names.
+        family: The one that they belong to.
+        stated: The checkpoint's config.json, or nothing.
+        overrides: The caller's fields.
+        name: The caller's `family=`.
+        where: Names the checkpoint in errors.
     """
-    if "_class_name" in overrides:
-        stated, overrides = overrides, {}
-    if stated.get("_class_name") in CLASS_NAMES:
+    if stated.get("_class_name") == family.class_name:
         config = dict(stated)
-        if family is not None:
-            _check_agreement(config, family, likeliest_family(vae, architecture), where)
     else:
-        config, family = _inferred(contents, vae, architecture, family, where)
-        config |= from_authors_config(stated) if "_class_name" in stated else stated
-    if family is not None:
-        config = _with_scaling(config, family, where)
+        config = {"_class_name": family.class_name, **family.infer(evidence)}
+        if name in (None, family.name):
+            release = family.release(evidence, config)
+            name = release if release and family.releases[release].applies_to(config) else family.name
+        config |= family.authors_configs[stated["_class_name"]](stated) if "_class_name" in stated else stated
+    if name is not None:
+        config = _with_scaling(config, family, name, overrides, where)
     config |= overrides
 
-    for name, value in config.items():
+    for field, value in config.items():
         if isinstance(value, Unknown):
             raise CheckpointError(
-                f"{where} has no config, and its {name} cannot be inferred: {value.reason}. "
-                f"Pass config={{{name!r}: ...}}, or the path of its config.json."
+                f"{where} has no config, and its {field} cannot be inferred: {value.reason}. "
+                f"Pass config={{{field!r}: ...}}, or the path of its config.json."
             )
     return config
 
 
-def _inferred(
-    contents: Contents, vae: Tensors, architecture: str, family: str | None, where: str
-) -> tuple[Config, str]:
-    """The config that shapes and hints give, and the most exact name of the model."""
-    found = likeliest_family(vae, architecture)
-    hinted = from_ltx_metadata(contents.metadata, where) if architecture == "ltx" else {}
-    if any(hinted.get(name, "zeros") != "zeros" for name in _PADDING_FIELDS):
-        found = "ltx-2"  # of diffusers' two LTX classes, the one that can pad otherwise
-    if family is not None:
-        _check_tensors_fit(family, found, where)
-    family = family or found
-    config = infer_config(vae, RELEASES.get(family, family))
-
-    if family == "ltx-video":  # it always pads with zeros; any other mode stays in, for the model to refuse
-        hinted = {name: value for name, value in hinted.items() if not (name in _PADDING_FIELDS and value == "zeros")}
-    if family == "autoencoder-kl" and (release := image_release(contents)):
-        is_usual = len(config["block_out_channels"]) == 4 and _has_published_latents(config, release)
-        family = release if is_usual else family
-    return config | hinted, family
-
-
-def _check_tensors_fit(family: str, found: str, where: str) -> None:
-    wanted = RELEASES.get(family, family)
-    if wanted != found and {wanted, found} not in _TIES:
-        raise CheckpointError(f"family={family!r} was given, but {where} holds a {found} VAE. Leave family= out.")
-
-
-def _check_agreement(config: Config, family: str, found: str, where: str) -> None:
-    _check_tensors_fit(family, found, where)
-    if config["_class_name"] != PUBLISHED[family].class_name:
-        raise CheckpointError(
-            f"family={family!r} was given, but the config of {where} says {config['_class_name']}. Leave family= out."
-        )
-
-
-def _has_published_latents(config: Config, family: str) -> bool:
-    channels = PUBLISHED[family].latent_channels
-    return config.get("z_dim", config.get("latent_channels", channels)) == channels
-
-
-def _with_scaling(config: Config, family: str, where: str) -> Config:
+def _with_scaling(config: Fields, family: Family, name: str, overrides: Mapping[str, Any], where: str) -> Fields:
     """Fills in the published scaling where the config leaves it open, if the latent space is the published one."""
-    scaling = PUBLISHED[family].scaling
-    if not _has_published_latents(config, family):
-        if family in RELEASES:
-            raise CheckpointError(
-                f"family={family!r} has {PUBLISHED[family].latent_channels} latent channels, but {where} has "
-                f"{config['latent_channels']}. Leave family= out, and give the scaling with config=."
-            )
+    scaling, is_release = family.releases.get(name, family.scaling), name in family.releases
+    if scaling is None or not (is_release or scaling.applies_to(config)):
         return config
-    if family in RELEASES and config.get("scaling_factor") not in (None, scaling["scaling_factor"]):
+    if not scaling.applies_to(config):
         raise CheckpointError(
-            f"family={family!r} has the scaling_factor {scaling['scaling_factor']}, but the config of {where} says "
-            f"{config['scaling_factor']}. Leave family= out, or change the value with config=."
+            f"family={name!r} has {scaling.latent_channels} latent channels, but {where} has "
+            f"{config[scaling.width_field]}. Leave family= out, and give the scaling with config=."
         )
-    missing = {name: value for name, value in scaling.items() if config.get(name) is None}
-    return config | {name: list(value) if isinstance(value, tuple) else value for name, value in missing.items()}
+    published = {field: list(value) if isinstance(value, tuple) else value for field, value in scaling.fields.items()}
+    for field, value in published.items():
+        if is_release and field not in overrides and config.get(field) not in (None, value):
+            raise CheckpointError(
+                f"family={name!r} has the {field} {value}, but the config of {where} says {config[field]}. "
+                "Leave family= out, or change the value with config=."
+            )
+    return config | {field: value for field, value in published.items() if config.get(field) is None}

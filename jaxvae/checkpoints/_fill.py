@@ -1,116 +1,92 @@
-"""Puts named tensors into a model, strictly, and takes them out again."""
+"""Puts named tensors into a model: all of them, or none."""
 
+import difflib
 import itertools
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxvae.checkpoints._errors import CheckpointError, listing
-from jaxvae.checkpoints._paths import diffusers_name, from_torch_layout, to_torch_layout, torch_shape
-from jaxvae.checkpoints._tensor import LazyTensor
-from jaxvae.models import VAE, build
-from jaxvae.models.options import float_dtype, precision_name
+from jaxvae.checkpoints._slots import Slot, counters, slots
+from jaxvae.checkpoints.errors import CheckpointError, listing
+from jaxvae.checkpoints.formats import FLOAT_DTYPES, INTEGER_DTYPES, LazyTensor, Tensors
+from jaxvae.models import VAE
 
 _ALIGNMENT = 64  # bytes, as XLA's CPU back end needs
 _TILE = (8, 128)  # input and output channels
+_MOST_LISTED = 12
 
 
-class Slot(NamedTuple):
-    """Where a model keeps one of diffusers' tensors."""
-
-    path: tuple[Any, ...]
-    variable: nnx.Variable[Any]
-    torch_shape: tuple[int, ...]
-
-
-class _OneKey(nnx.RngStream):
-    """Gives the same key every time. Tracing the derivation of unused keys would be most of a model's build."""
-
-    def __call__(self) -> jax.Array:
-        return self.key.get_value()
-
-
-def slots(vae: VAE) -> dict[str, Slot]:
-    """The model's variables under diffusers' names."""
-    class_name, found = vae.config["_class_name"], {}
-    for path, variable in nnx.iter_graph(vae):
-        if isinstance(variable, nnx.Variable):
-            name = diffusers_name(class_name, path)
-            found[name] = Slot(tuple(path), variable, torch_shape(class_name, name, path, variable.shape))
-    return found
-
-
-def check_options(*, dtype: Any, param_dtype: Any, precision: Any, mesh: Mesh | None) -> None:
-    """Refuses bad keywords of `fill`, for callers that have costly work to do first."""
-    float_dtype("dtype", dtype)
-    float_dtype("param_dtype", dtype if param_dtype is None else param_dtype)
-    precision_name(precision)
+def check_mesh(mesh: Mesh | None) -> None:
     if mesh is not None and not isinstance(mesh, Mesh):
         raise ValueError(f"mesh={mesh!r} is not a mesh of devices. Make one like jax.make_mesh((2,), ('height',)).")
 
 
-def abstract_model(config: Mapping[str, Any], **options: Any) -> VAE:
-    """A model whose weights are shapes only."""
-
-    def model() -> VAE:
-        rngs = nnx.Rngs()
-        rngs.default = _OneKey(0, tag="default")  # type: ignore[attr-defined]
-        return build(config, rngs=rngs, **options)
-
-    try:
-        return jax.eval_shape(model)
-    except (TypeError, IndexError, ZeroDivisionError) as error:
-        raise CheckpointError(
-            f"No {config.get('_class_name')} can be built from this config ({error}). "
-            "Check the types of its values and the lengths of its lists."
-        ) from error
-
-
-def check_fits(vae: VAE, tensors: Mapping[str, Any], where: str = "the checkpoint") -> None:
-    """Lists the missing, extra and misshapen tensors, reading none."""
-    wanted = slots(vae)
+def check_fits(model: nnx.Module, tensors: Tensors, where: str = "the checkpoint", way_out: str = "") -> None:
+    """Lists the missing, unused and misshapen tensors together, reading none."""
+    wanted, spare = slots(model), counters(model)
+    given = {name: slot for name, slot in wanted.items() if name in tensors}
+    filled = {id(slot.variable) for slot in given.values()}
+    missing = [name for name, slot in wanted.items() if id(slot.variable) not in filled]
+    unused = [name for name in tensors if name not in wanted and name not in spare]
     faults = {
-        "missing": [name for name in wanted if name not in tensors],
-        "extra": [_spelling(name, tensor) for name, tensor in tensors.items() if name not in wanted],
+        "missing": _with_nearest({name: name for name in missing}, unused),
+        "unused": _with_nearest({name: _spelling(name, tensors[name]) for name in unused}, missing),
         "misshapen": [
-            f"{_spelling(name, tensors[name])} is {tuple(tensors[name].shape)}, not {slot.torch_shape}"
-            for name, slot in wanted.items()
-            if name in tensors and _trimmed(tensors[name].shape) != _trimmed(slot.torch_shape)
+            f"{_spelling(name, tensors[name])} is {tensors[name].shape}, not {slot.torch_shape}"
+            for name, slot in given.items()
+            if not slot.layout.accepts(tensors[name].shape)
+        ],
+        "quantised or of the wrong dtype": [
+            f"{_spelling(name, tensors[name])} is {tensors[name].dtype}"
+            for name, slot in given.items()
+            if tensors[name].dtype not in (FLOAT_DTYPES if _is_float(slot) else INTEGER_DTYPES)
         ],
     }
-    if lines := [f"{len(names)} {kind}: {listing(names)}" for kind, names in faults.items() if names]:
+    if lines := [f"{len(names)} {kind}: {listing(names, _MOST_LISTED)}" for kind, names in faults.items() if names]:
+        kind = f"{model.family} model" if isinstance(model, VAE) else type(model).__name__
+        way_out = way_out or "Check that the weights and the config belong together."
         raise CheckpointError(
-            f"The tensors of {where} do not fit this {vae.family} model. {'; '.join(lines)}. "
-            "Check that the weights and the config belong together."
+            "\n".join([f"The tensors of {where} do not fit this {kind}.", *(f"  {line}." for line in lines), way_out])
         )
 
 
-def fill(
-    config: Mapping[str, Any],
-    tensors: Mapping[str, Any],
-    *,
-    mesh: Mesh | None = None,
-    where: str = "the checkpoint",
-    **options: Any,
-) -> VAE:
-    """Builds the model of `config` around `tensors`, which have diffusers' names and are read one at a time."""
-    vae = abstract_model(config, **options)
-    check_fits(vae, tensors, where)
-    for name, (path, variable, _) in slots(vae).items():
-        value = _packed(from_torch_layout(np.asarray(tensors[name]), path, variable.shape), variable.dtype)
+def fill(model: nnx.Module, tensors: Tensors, mesh: Mesh | None, *, runs_in_float16: bool = False) -> None:
+    """Gives the model `tensors`, which fit it. They are read one at a time, and it changes only once all are placed."""
+    placed: dict[int, tuple[str, Slot, jax.Array]] = {}
+    for name, slot in slots(model).items():
+        if name not in tensors:
+            continue
+        arranged = slot.arrange(tensors[name])
+        if slot.variable.dtype == np.float16 or (runs_in_float16 and isinstance(slot.variable, nnx.Param)):
+            _check_float16(_spelling(name, tensors[name]), arranged)
+        value = _packed(arranged, slot.variable.dtype)
+        if earlier := placed.get(id(slot.variable)):
+            if not np.array_equal(earlier[2], value, equal_nan=True):
+                raise CheckpointError(
+                    f"The model has one variable for {earlier[0]} and {name}, but they differ. Give each its own."
+                )
+            continue
         # Waiting keeps host copies from piling up behind a slow transfer.
-        variable.set_value(_place(value, mesh).block_until_ready())
-    return vae
+        placed[id(slot.variable)] = name, slot, _place(value, slot.variable.get_value(), mesh).block_until_ready()
+    for _, slot, array in placed.values():
+        slot.variable.set_value(array)
 
 
-def export(vae: VAE) -> Iterator[tuple[str, np.ndarray]]:
-    """The model's tensors as diffusers names them and lays them out, one at a time."""
-    for name, (path, variable, shape) in slots(vae).items():
-        yield name, to_torch_layout(np.asarray(variable.get_value()), path, shape)
+def _is_float(slot: Slot) -> bool:
+    return bool(jnp.issubdtype(slot.variable.dtype, jnp.floating))
+
+
+def _check_float16(name: str, values: np.ndarray) -> None:
+    sizes = np.abs(values.astype(np.float32))
+    largest, limit = sizes.max(initial=0, where=np.isfinite(sizes)), float(np.finfo(np.float16).max)
+    if largest > limit:
+        raise CheckpointError(
+            f"{name} holds a value of size {largest:.6g}, but float16 ends at {limit:.0f}. Use bfloat16 or float32."
+        )
 
 
 def _packed(view: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -119,7 +95,7 @@ def _packed(view: np.ndarray, dtype: np.dtype) -> np.ndarray:
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     copy = memory[start : start + size].view(dtype).reshape(view.shape)
-    if view.ndim < 2:
+    if view.ndim < 3:
         copy[...] = view
         return copy
     # A kernel's axes are reversed on the way. Tiles that stay in the cache make that several times faster.
@@ -129,22 +105,28 @@ def _packed(view: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return copy
 
 
-def _place(value: np.ndarray, mesh: Mesh | None) -> jax.Array:
-    if mesh is None:
+def _place(value: np.ndarray, old: jax.Array | jax.ShapeDtypeStruct, mesh: Mesh | None) -> jax.Array:
+    """Puts a value where the one that it replaces lies, unless `mesh` is another; there, on each device."""
+    sharding = getattr(old, "sharding", None)
+    old_mesh = getattr(sharding, "mesh", None)
+    if mesh is not None and old_mesh != mesh:
+        is_split_over_it = old_mesh == mesh.abstract_mesh  # as after `nnx.eval_shape` under that mesh
+        sharding = NamedSharding(mesh, sharding.spec if sharding and is_split_over_it else PartitionSpec())
+    elif sharding is None or not (isinstance(old_mesh, Mesh) or getattr(old, "committed", False)):
         return jax.device_put(value)
     # Unlike `device_put`, this does not compare the values among processes.
-    return jax.make_array_from_callback(value.shape, NamedSharding(mesh, PartitionSpec()), value.__getitem__)
+    return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
 
 
-def _spelling(name: str, tensor: Any) -> str:
-    """diffusers' name for a tensor, with the file's own where that differs."""
-    stored = tensor.name if isinstance(tensor, LazyTensor) else name
-    return name if stored in ("", name) else f"{name} (stored as {stored})"
+def _spelling(name: str, tensor: LazyTensor) -> str:
+    """The model's name for a tensor, with the source's own where that differs."""
+    return name if tensor.name in ("", name) else f"{name} (stored as {tensor.name})"
 
 
-def _trimmed(shape: Any) -> tuple[int, ...]:
-    """Files disagree on trailing unit axes, which change nothing."""
-    shape = tuple(shape)
-    while shape and shape[-1] == 1:
-        shape = shape[:-1]
-    return shape
+def _with_nearest(spellings: Mapping[str, str], others: Collection[str]) -> list[str]:
+    """Adds the most similar of `others` to each name that a message will show."""
+    shown = list(spellings.values())
+    for i, name in enumerate(itertools.islice(spellings, _MOST_LISTED)):
+        if nearest := difflib.get_close_matches(name, others, n=1):
+            shown[i] += f" (nearest: {nearest[0]})"
+    return shown

@@ -1,13 +1,19 @@
-"""Loads a VAE from a Hub id, a folder or a file."""
+"""Builds a VAE of one of the families round the weights of a Hub id, a folder, a file or a live module."""
 
 import os
 from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxvae.checkpoints._fill import check_options, fill
-from jaxvae.checkpoints._read import ConfigOption, read_checkpoint
+from jaxvae.checkpoints._fill import check_fits, check_mesh, fill
+from jaxvae.checkpoints._read import Checkpoint, ConfigOption, interpret, read_checkpoint
+from jaxvae.checkpoints._sources import Located
+from jaxvae.checkpoints.errors import blaming
+from jaxvae.checkpoints.formats import Contents
+from jaxvae.checkpoints.live import tensors_of, unwrap
+from jaxvae.families import abstract_model, record_for
 from jaxvae.models import VAE
+from jaxvae.models.options import float_dtype, precision_name
 
 
 def load(
@@ -34,8 +40,8 @@ def load(
         param_dtype: Of the stored weights; by default `dtype`. The file's own dtype does not matter.
         precision: "highest" makes float32 true float32 on accelerators.
         mesh: Puts a copy of the weights on each of its devices. Without it they are uncommitted.
-        family: Settles what the shapes in a file without a config do not: "qwen-image" rather than Wan 2.1; or whose
-            scaling `normalize` applies, from "sd1.5", "sdxl", "sd3", "flux.1", "cogvideox-2b" and "cogvideox-5b".
+        family: Settles what the shapes in a file without a config do not: which of two look-alikes it holds, or which
+            release's scaling `normalize` applies. An unknown name is refused with a list of the known ones.
         config: Fields that override the checkpoint's config, or a whole diffusers config, or the path of one.
         revision: A branch, tag or commit on the Hub.
         subfolder: Where the VAE lies in the folder or repository; by default "vae", or else the top.
@@ -47,8 +53,41 @@ def load(
         FileNotFoundError: Nothing is there.
         CheckpointError: A `ValueError`. The checkpoint is damaged, would run code, or is not a supported VAE.
     """
-    options = {"dtype": dtype, "param_dtype": param_dtype, "precision": precision, "mesh": mesh}
-    check_options(**options)  # before gigabytes are downloaded
+    _check_options(dtype, param_dtype, precision, mesh)  # before gigabytes are downloaded
     location = {"revision": revision, "subfolder": subfolder, "variant": variant, "filename": filename}
     checkpoint = read_checkpoint(source, family=family, config=config, prefix=prefix, **location)
-    return fill(checkpoint.config, checkpoint.tensors, where=checkpoint.where, **options)
+    return _filled(checkpoint, dtype, param_dtype, precision, mesh)
+
+
+def from_torch(
+    module: Any, *, dtype: Any = "float32", param_dtype: Any = None, precision: Any = None, mesh: Mesh | None = None
+) -> VAE:
+    """The jaxvae model with the config and weights of a diffusers autoencoder.
+
+    The weights are copied one at a time, from any device and floating-point dtype, and the module is left as it was.
+    Its tiling settings do not carry over: the result equals the module with tiling off. The keywords are `load`'s.
+    """
+    _check_options(dtype, param_dtype, precision, mesh)
+    module, class_name = unwrap(module)
+    config = {**module.config, "_class_name": class_name}
+    checkpoint = interpret(Located(Contents(tensors_of(module)), config, f"the {class_name}"), prefix="")
+    return _filled(checkpoint, dtype, param_dtype, precision, mesh)
+
+
+def _check_options(dtype: Any, param_dtype: Any, precision: Any, mesh: Mesh | None) -> None:
+    float_dtype("dtype", dtype)
+    float_dtype("param_dtype", dtype if param_dtype is None else param_dtype)
+    precision_name(precision)
+    check_mesh(mesh)
+
+
+def _filled(checkpoint: Checkpoint, dtype: Any, param_dtype: Any, precision: Any, mesh: Mesh | None) -> VAE:
+    config, tensors = checkpoint.config, checkpoint.tensors
+    with blaming(checkpoint.where):
+        # A config that is only a little too large gets the list of what is missing.
+        most = 2 * len(tensors) + 100
+        vae = abstract_model(config, dtype=dtype, param_dtype=param_dtype, precision=precision, most_tensors=most)
+    check_fits(vae, tensors, checkpoint.where)
+    runs_in_float16 = vae.dtype == "float16" and not record_for(config).overflows_float16(vae.config)
+    fill(vae, tensors, mesh, runs_in_float16=runs_in_float16)
+    return vae

@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxvae.checkpoints._config import check_class, settle_config
-from jaxvae.checkpoints._errors import CheckpointError
-from jaxvae.checkpoints._files import read_json
-from jaxvae.checkpoints._names import to_diffusers
-from jaxvae.checkpoints._published import check_family
-from jaxvae.checkpoints._select import architecture_of, select_vae
+from jaxvae.checkpoints._config import check_class, named_family, settle_config, settle_family
+from jaxvae.checkpoints._folding import folded
+from jaxvae.checkpoints._rewriting import renamed
+from jaxvae.checkpoints._select import check_halves, check_variant, select_vae
 from jaxvae.checkpoints._sources import Located, locate
-from jaxvae.checkpoints._tensor import Tensors
+from jaxvae.checkpoints.errors import CheckpointError, blaming
+from jaxvae.checkpoints.formats import Contents, Tensors, read_json
+from jaxvae.families.common.evidence import Evidence
+from jaxvae.families.common.record import Family
 
 ConfigOption = Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -36,7 +37,8 @@ def read_checkpoint(
     **location: str | None,
 ) -> Checkpoint:
     """Takes the arguments of `load` that say where the weights are and what they are."""
-    check_family(family)
+    if family is not None:
+        named_family(family)  # A misspelt one is refused before anything is downloaded.
     overrides = _overrides(config)
     return interpret(locate(source, **location), family=family, overrides=overrides, prefix=prefix)
 
@@ -49,14 +51,31 @@ def interpret(
     prefix: str | None = None,
 ) -> Checkpoint:
     """Picks out the VAE's tensors, renames them, and settles the config."""
-    contents, where = located.contents, located.where
+    contents, where, stated, overrides = located.contents, located.where, located.config, overrides or {}
+    if "_class_name" in overrides:  # The caller's is a whole config.
+        stated, overrides = dict(overrides), {}
     vae = select_vae(contents.tensors, where, prefix)
-    architecture = architecture_of(vae, where)
-    vae = to_diffusers(vae, architecture)
-    config = settle_config(
-        contents, vae, architecture, stated=located.config, overrides=overrides or {}, family=family, where=where
-    )
+    with blaming(where):
+        record = settle_family(_evidence(vae, contents), stated, family, where)
+        vae = with_saved_names(vae, contents, record, where)
+        vae = folded(vae, output_axis=lambda name: 0, kept=lambda name: False).tensors
+        evidence = _evidence(vae, contents)
+        config = settle_config(evidence, record, stated=stated, overrides=overrides, name=family, where=where)
     return Checkpoint(config, vae, where)
+
+
+def with_saved_names(vae: Tensors, contents: Contents, family: Family, where: str) -> Tensors:
+    """Gives the tensors that were selected from `contents` the names that their family saves them under."""
+    check_variant(vae, family, where)
+    table = family.rename(_evidence(vae, contents))
+    vae = renamed(vae, lambda name: None if name in family.unused else table(name)).tensors
+    if not family.halves_load_alone:
+        check_halves(vae, where)
+    return vae
+
+
+def _evidence(vae: Tensors, contents: Contents) -> Evidence:
+    return Evidence({name: tensor.shape for name, tensor in vae.items()}, contents.tensors.keys(), contents.metadata)
 
 
 def _overrides(config: ConfigOption) -> Mapping[str, Any]:

@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from flax import nnx
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from jaxvae.checkpoints._config import is_vae_config
-from jaxvae.checkpoints._errors import CheckpointError
-from jaxvae.checkpoints._files import read_json
-from jaxvae.checkpoints._fill import export
+from jaxvae.checkpoints._slots import export
 from jaxvae.checkpoints._sources import CONFIG_NAME, WEIGHTS_STEM
+from jaxvae.checkpoints.errors import CheckpointError
+from jaxvae.checkpoints.formats import read_json
+from jaxvae.families import record_of
 from jaxvae.files import atomic_write
 from jaxvae.models import VAE
 
@@ -41,6 +43,11 @@ def save(vae: VAE, folder: str | os.PathLike[str], *, overwrite: bool = False) -
     Raises:
         FileExistsError: Also a `ValueError`. The folder holds a model.
     """
+    if isinstance(vae, nnx.Module) and record_of(vae) is None:
+        raise ValueError(
+            f"save writes the models of jaxvae's families, but got a {type(vae).__name__} of your own. "
+            "jaxvae.checkpoints.state_dict(model) gives its weights for PyTorch or safetensors.numpy.save_file."
+        )
     if not isinstance(vae, VAE):
         raise ValueError(f"save takes a jaxvae model and then a folder, but got a {type(vae).__name__} first.")
     target = Path(os.path.realpath(os.path.expanduser(folder)))

@@ -1,22 +1,21 @@
-"""Finds the VAE among a file's tensors and tells its architecture, or says what the file holds instead."""
+"""Finds the VAE among a file's tensors and tells its family, or says what the file holds instead."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
-from jaxvae.checkpoints._errors import CheckpointError, listing
-from jaxvae.checkpoints._tensor import FLOAT_DTYPES, LazyTensor, Tensors
+from jaxvae.checkpoints._rewriting import renamed, without_wrappers
+from jaxvae.checkpoints.errors import CheckpointError, listing
+from jaxvae.checkpoints.formats import FLOAT_DTYPES, INTEGER_DTYPES, Tensors
+from jaxvae.families import families
+from jaxvae.families.common.evidence import Evidence
+from jaxvae.families.common.record import Family, Match
 
-# The first or last convolution of a VAE in any layout. Whatever comes before it is a wrapper or a prefix.
-_LANDMARK = re.compile(r"(|.*\.)(?:en|de)coder\.(?:conv_in|conv_out|head\.2)(?:\.conv)?\.weight")
 _USUAL_PREFIXES = (".vae.", ".first_stage_model.")
+_NOT_FOR_PICTURES = "audio_vae."
+_LEFT_FROM_TRAINING = ("loss.", "model_ema.")
+_HALVES = ("encoder", "decoder")
 
-# Left over from training. LTX's statistics are listed whole, as one of them ends with the name of a needed one.
-_UNUSED_GROUPS = ("loss.", "model_ema.")
-_UNUSED_NAMES = frozenset(
-    f"per_channel_statistics.{name}" for name in ("channel", "mean-of-stds", "mean-of-stds_over_std-of-means")
-)
-
-# In each table, the first pattern that is found in any name decides.
+# The first pattern that is found in any name decides.
 _OTHER_MODELS = {
     r"lora[._]|\.hada_w|\.lokr_": "a LoRA's weights",
     r"diffusion_model\.|(transformer|double|single|joint|input)_blocks\.|time_embed|patch_embed|self_attn\.q\.": (
@@ -25,76 +24,96 @@ _OTHER_MODELS = {
     r"text_model\.|embed_tokens|token_embedding|SelfAttention": "a text encoder's weights",
     r"^(taesd_)?(en|de)coder\.(layers\.)?\d+\.": "a tiny preview autoencoder (TAESD or TAEHV), which is not supported",
 }
-_UNSUPPORTED_VAES = {
-    r"time_stack|temporal_res_block": "Stable Video Diffusion's temporal VAE",
-    r"^bn\.running_mean": "FLUX.2's VAE",
-    r"^quantize\.": "a vector-quantised autoencoder",
-    r"per_channel_scale": "the VAE of LTX-Video 0.9.1, whose decoder adds noise",
-    r"^encoder\.down_blocks\.\d+\.conv1\.conv\.": (
-        "the VAE of LTX-Video 0.9.0 with the authors' names (its diffusers folder does load)"
-    ),
-}
-_ARCHITECTURES = {
-    r"\.to_qkv\.|^decoder\.middle\.": "wan",
-    r"\.conv_y\.": "cogvideox",
-    r"\.norm1\.gamma": "hunyuan-video-1.5",
-    r"^decoder\.(conv_)?norm_out\.(weight|bias)|\.norm1\.weight": "group-norm",
-    r"^decoder\.(up_blocks\.\d+\.res_blocks|mid_block\.resnets)\.\d+\.conv1\.conv\.": "ltx",
-}
+OWN_MODEL = "For a model that you have written in Flax, use jaxvae.checkpoints.load_state_dict."
 
 
-def select_vae(tensors: Tensors, where: str, prefix: str | None = None) -> dict[str, LazyTensor]:
-    """Keeps only the VAE's tensors, without their prefix. `where` names the checkpoint in errors."""
-    prefix = _choose_prefix(tensors.keys(), where, prefix)
-    inside = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-    vae = {name: t for name, t in inside.items() if name not in _UNUSED_NAMES and not name.startswith(_UNUSED_GROUPS)}
-    for half in ("encoder", "decoder"):
-        if not any(name.startswith(f"{half}.") for name in vae):
-            raise CheckpointError(f"{where} holds half a VAE: its {half} is missing. Use a file that has both halves.")
-    if what := _first_match(_UNSUPPORTED_VAES, vae):
-        raise CheckpointError(f"{where} holds an unsupported variant: {what}.")
-    if quantised := [f"{name} ({tensor.dtype})" for name, tensor in vae.items() if tensor.dtype not in FLOAT_DTYPES]:
+def select_vae(tensors: Tensors, where: str, prefix: str | None = None) -> Tensors:
+    """Keeps only the VAE's tensors, without their prefix and wrappers. `where` names the checkpoint in errors."""
+    found = _prefixes(tensors)
+    chosen = _choose_prefix(found, tensors.keys(), where, prefix)
+    others = tuple(other for other in found if len(other) > len(chosen))
+
+    def inner(name: str) -> str | None:
+        rest = without_wrappers(name.removeprefix(chosen))
+        is_inside = name.startswith(chosen) and not name.startswith(others)
+        return rest if is_inside and not rest.startswith(_LEFT_FROM_TRAINING) else None
+
+    vae = renamed(tensors, inner).tensors
+    if quantised := [f"{name} ({tensor.dtype})" for name, tensor in vae.items() if _is_quantised(name, tensor.dtype)]:
         raise CheckpointError(
             f"{where} holds quantised or integer weights: {listing(quantised, 3)}. "
-            "Use the VAE's float32, float16 or bfloat16 file."
+            "Use the VAE's float32, float16 or bfloat16 weights."
         )
     return vae
 
 
-def architecture_of(vae: Collection[str], where: str) -> str:
-    """Tells the architecture from tensor names in any layout. Families that share one are told apart later."""
-    architecture = _first_match(_ARCHITECTURES, vae)
-    if architecture == "group-norm":  # causal convolutions wrap a plain one, which adds a part to their names
-        return "hunyuan-video" if any(".conv1.conv." in name for name in vae) else "autoencoder-kl"
-    if architecture is None:
-        raise CheckpointError(f"{where} holds an unsupported kind of autoencoder, with tensors {listing(vae, 4)}.")
-    return architecture
+def plausible_families(evidence: Evidence, where: str) -> list[Family]:
+    """The families that the tensors may belong to, the likeliest first."""
+    matches = {family: family.match(evidence) for family in families().values()}
+    least = Match.CERTAIN if Match.CERTAIN in matches.values() else Match.POSSIBLE
+    if found := [family for family, match in matches.items() if match >= least]:
+        return sorted(found, key=lambda family: -matches[family])
+    check_halves(evidence.shapes, where)
+    raise CheckpointError(
+        f"{where} holds an unsupported kind of autoencoder, with tensors {listing(evidence.shapes, 4)}. {OWN_MODEL}"
+    )
 
 
-def _choose_prefix(names: Collection[str], where: str, given: str | None) -> str:
-    found = sorted({match[1] for match in map(_LANDMARK.fullmatch, names) if match})
-    found = [prefix for prefix in found if not prefix.endswith("audio_vae.")]
+def check_variant(names: Collection[str], family: Family, where: str) -> None:
+    if what := _first_match(family.refusals, names):
+        raise CheckpointError(f"{where} holds an unsupported variant: {what}.")
+
+
+def check_halves(names: Collection[str], where: str) -> None:
+    missing = [half for half in _HALVES if not any(name.startswith(f"{half}.") for name in names)]
+    if len(missing) == 1:
+        raise CheckpointError(
+            f"{where} holds half a VAE: its {missing[0]} is missing. Use a file that has both halves."
+        )
+
+
+def _is_quantised(name: str, dtype: str) -> bool:
+    """Only a buffer, such as a counter, may hold whole numbers."""
+    return dtype not in FLOAT_DTYPES and (dtype not in INTEGER_DTYPES or name.endswith(("weight", "bias")))
+
+
+def _prefixes(names: Iterable[str]) -> list[str]:
+    """What comes before each family's landmarks, as the file spells it."""
+    landmarks = "|".join(f"(?:{landmark})" for landmark in {family.landmark for family in families().values()})
+    pattern, found = re.compile(rf"(?:|.*?\.)({landmarks})"), set()
+    for name in names:
+        if match := pattern.fullmatch(without_wrappers(name)):
+            parts = name.split(".")
+            own = [i for i, part in enumerate(parts) if without_wrappers(part) or not part]
+            start = own[-len(match[1].split("."))]
+            found.add("".join(f"{part}." for part in parts[:start]))
+    return sorted(found)
+
+
+def _choose_prefix(found: list[str], names: Collection[str], where: str, given: str | None) -> str:
+    found = [prefix for prefix in found if not prefix.endswith(_NOT_FOR_PICTURES)]
     if not found:
         raise _no_vae(names, where)
     options = listing(map(repr, found))
     if given is not None:
         prefix = given.removesuffix(".") + "." if given else ""
-        if prefix not in found:
+        alike = [each for each in found if without_wrappers(each) == without_wrappers(prefix)]
+        if prefix not in found and len(alike) != 1:
             raise CheckpointError(f"{where} has no VAE under prefix={given!r}. Choose from {options}.")
-        return prefix
-    usual = [prefix for prefix in found if f".{prefix}".endswith(_USUAL_PREFIXES)]
+        return prefix if prefix in found else alike[0]
+    usual = [prefix for prefix in found if f".{without_wrappers(prefix)}".endswith(_USUAL_PREFIXES)]
     if len(usual or found) > 1:
         raise CheckpointError(f"{where} holds several VAEs, under {options}. Choose one with prefix=.")
     return (usual or found)[0]
 
 
 def _no_vae(names: Collection[str], where: str) -> CheckpointError:
-    if not names:
+    if not any(names):
         return CheckpointError(f"{where} holds no named tensors. Give a file that holds a VAE's state_dict().")
     what = _first_match(_OTHER_MODELS, names) or f"tensors such as {listing(names, 3)}"
     return CheckpointError(
         f"{where} holds {what}, and no supported VAE. Give the VAE's own file, which usually has 'vae' in its name, "
-        "or the model's diffusers folder or Hub id."
+        f"or the model's diffusers folder or Hub id. {OWN_MODEL}"
     )
 
 

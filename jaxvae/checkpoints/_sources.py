@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxvae.checkpoints._config import check_class, is_vae_config
-from jaxvae.checkpoints._errors import CheckpointError, listing
-from jaxvae.checkpoints._files import read_json, read_shards, read_weights
 from jaxvae.checkpoints._stores import Folder, HubRepository, Store
-from jaxvae.checkpoints._tensor import Contents
+from jaxvae.checkpoints.errors import CheckpointError, listing
+from jaxvae.checkpoints.formats import Contents, LazyTensor, read_json, read_shards, read_weights
 
 CONFIG_NAME = "config.json"
 WEIGHTS_STEM = "diffusion_pytorch_model"
@@ -22,6 +21,20 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SHARD = re.compile(r"-\d{5}-of-\d{5}\.")
 _VAE_FILE = re.compile(r"vae|^ae\.", re.IGNORECASE)
 _STANDARD_FILE = re.compile(rf"({WEIGHTS_STEM}|pytorch_model)\.")  # a config.json beside such a file describes it
+
+# In the order in which each library looks, with a place for the variant. In diffusers, shards win over a whole file.
+_DIFFUSERS_FILES = tuple(
+    WEIGHTS_STEM + ending
+    for ending in (
+        *(".safetensors.index{}.json", ".safetensors{}.index.json", "{}.safetensors"),
+        *("{}.bin", ".bin.index{}.json", ".bin{}.index.json"),
+    )
+)
+_ANY_MODELS_FILES = (
+    *("model{}.safetensors", "model.safetensors.index{}.json"),
+    *_DIFFUSERS_FILES,
+    *("pytorch_model{}.bin", "pytorch_model.bin.index{}.json"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +54,9 @@ def locate(
     subfolder: str | None = None,
     variant: str | None = None,
     filename: str | None = None,
+    any_model: bool = False,
 ) -> Located:
-    """Finds the VAE's files, downloading them if need be, and reads their headers."""
+    """Finds the files of a VAE, or of `any_model`, downloading them if need be, and reads their headers."""
     if filename is not None and variant is not None:
         raise CheckpointError(f"filename={filename!r} already picks a file. Leave variant={variant!r} out.")
     path = local_path(source)
@@ -50,16 +64,16 @@ def locate(
     if path is None:
         store = HubRepository(str(source), revision)
     elif path.is_dir():
-        _refuse_options(f"the local folder {path}", revision=revision)
+        refuse_options(f"the local folder {path}", revision=revision)
         store = Folder(path)
     else:
-        _refuse_options(f"the file {path}", revision=revision, subfolder=subfolder, variant=variant, filename=filename)
+        refuse_options(f"the file {path}", revision=revision, subfolder=subfolder, variant=variant, filename=filename)
         store, filename = Folder(path.parent), path.name
 
     if filename is not None:
-        return _open_file(store, posixpath.normpath(posixpath.join(subfolder or "", filename)))
+        return _open_file(store, posixpath.normpath(posixpath.join(subfolder or "", filename)), any_model)
     folders = ("vae", "") if subfolder is None else (posixpath.normpath(subfolder).strip("/").removesuffix("."),)
-    return _search(store, folders, variant)
+    return _search_any(store, folders[::-1], variant) if any_model else _search(store, folders, variant)
 
 
 def local_path(source: str | os.PathLike[str]) -> Path | None:
@@ -80,7 +94,7 @@ def local_path(source: str | os.PathLike[str]) -> Path | None:
     )
 
 
-def _refuse_options(what: str, **options: str | None) -> None:
+def refuse_options(what: str, **options: str | None) -> None:
     for name, value in options.items():
         if value is not None:
             raise CheckpointError(f"{name}={value!r} does not apply to {what}. Leave it out.")
@@ -88,42 +102,65 @@ def _refuse_options(what: str, **options: str | None) -> None:
 
 def _search(store: Store, folders: tuple[str, ...], variant: str | None) -> Located:
     """Looks for diffusers' layout, and then for a lone weights file, as in the authors' own repositories."""
-    other_model: tuple[dict[str, Any], str] | None = None
-    for folder in folders:
-        name = posixpath.join(folder, CONFIG_NAME)
-        if path := store.find(name):
-            config = read_json(path)
-            if is_vae_config(config):
-                return _open(store, _weights_beside_config(store, folder, variant), config)
-            if folder == "vae":
-                check_class(config, _where(store, name))
-            other_model = config, _where(store, name)
+    configs = {
+        folder: read_json(path) for folder in folders if (path := store.find(posixpath.join(folder, CONFIG_NAME)))
+    }
+    described = [folder for folder, config in configs.items() if is_vae_config(config)]
+    if len(described) > 1 and not store.find("model_index.json"):
+        raise CheckpointError(
+            f"{store.label} holds two VAEs, one at its top and one in vae/. "
+ "Choose with subfolder='.' or subfolder='vae'."
+        )
+    if "vae" in configs:
+        check_class(configs["vae"], _where(store, f"vae/{CONFIG_NAME}"))
+    if described:
+        return _open(store, _weights_beside_config(store, described[0], variant), configs[described[0]])
 
     files = [name for folder in folders for name in _weights_files(store, folder)]
     vaes = [name for name in files if _VAE_FILE.search(name)]
-    if not vaes and other_model:
-        check_class(*other_model)
-    candidates = vaes or (files if store.is_local else [])  # on the Hub, a file of another name could be very large
-    if variant is not None:
-        candidates = [name for name in candidates if f".{variant}." in name]
-    if len(candidates) == 1:
-        return _open_file(store, candidates[0])
-    if candidates:
-        raise CheckpointError(f"{store.label} has several weights files: {listing(candidates)}. Choose with filename=.")
-    places = " or ".join(f"{folder}/" if folder else "its top folder" for folder in folders)
+    for folder in configs if not vaes else ():
+        check_class(configs[folder], _where(store, posixpath.join(folder, CONFIG_NAME)))
+    # On the Hub, a file of another name could be very large.
+    candidates = vaes or (files if store.is_local or _are_halves(files) else [])
+    wanted = f"VAE in {_places(folders)}: no {CONFIG_NAME} that describes one, and no weights file named like one"
+    return _open_one_of(store, candidates, variant, wanted, any_model=False)
+
+
+def _search_any(store: Store, folders: tuple[str, ...], variant: str | None) -> Located:
+    """Looks for the file names of diffusers and transformers, and then for a lone weights file."""
+    for folder in folders:
+        if name := _standard_file(store, folder, _ANY_MODELS_FILES, variant):
+            return _open(store, name, {})
+    files = [name for folder in folders for name in _weights_files(store, folder)]
+    return _open_one_of(store, files, variant, f"weights file in {_places(folders)}", any_model=True)
+
+
+def _open_one_of(store: Store, names: list[str], variant: str | None, wanted: str, any_model: bool) -> Located:
+    names = [name for name in names if variant is None or f".{variant}." in name]
+    if len(names) == 1:
+        return _open_file(store, names[0], any_model)
+    if _are_halves(names):
+        return _open_halves(store, names)
+    if names:
+        raise CheckpointError(f"{store.label} has several weights files: {listing(names)}. Choose with filename=.")
     raise store.missing(
-        f"has no VAE in {places}: no {CONFIG_NAME} that describes one, and no weights file named like one"
-        f"{f' of variant {variant!r}' if variant else ''}. Point to it with subfolder= or filename=."
+        f"has no {wanted}{f' of variant {variant!r}' if variant else ''}. Point to it with subfolder= or filename=."
     )
 
 
+def _places(folders: tuple[str, ...]) -> str:
+    return " or ".join(f"{folder}/" if folder else "its top folder" for folder in folders)
+
+
+def _standard_file(store: Store, folder: str, forms: tuple[str, ...], variant: str | None) -> str | None:
+    names = (posixpath.join(folder, form.format(f".{variant}" if variant else "")) for form in forms)
+    return next((name for name in dict.fromkeys(names) if store.find(name)), None)
+
+
 def _weights_beside_config(store: Store, folder: str, variant: str | None) -> str:
-    tag = f".{variant}" if variant else ""
-    for suffix in ("safetensors", "bin"):
-        for ending in (f"{tag}.{suffix}", f".{suffix}.index{tag}.json", f".{suffix}{tag}.index.json"):
-            if store.find(name := posixpath.join(folder, WEIGHTS_STEM + ending)):
-                return name
-    files = _weights_files(store, folder)
+    if name := _standard_file(store, folder, _DIFFUSERS_FILES, variant):
+        return name
+    files, tag = _weights_files(store, folder), f".{variant}" if variant else ""
     if variant is None and len(files) == 1 and WEIGHTS_STEM not in files[0]:
         return files[0]
     raise store.missing(
@@ -142,14 +179,14 @@ def _is_index(name: str) -> bool:
     return name.endswith(".json") and ".index." in posixpath.basename(name)
 
 
-def _open_file(store: Store, name: str) -> Located:
+def _open_file(store: Store, name: str, any_model: bool) -> Located:
     folder, base = posixpath.split(name)
     if _SHARD.search(base):
         raise CheckpointError(f"{_where(store, name)} is one shard of several. Load its folder instead.")
     if base == CONFIG_NAME:
         raise CheckpointError(f"{_where(store, name)} is a config, and holds no weights. Load its folder instead.")
     config_name, config = posixpath.join(folder, CONFIG_NAME), {}
-    if _STANDARD_FILE.match(base) and (path := store.find(config_name)):
+    if not any_model and _STANDARD_FILE.match(base) and (path := store.find(config_name)):
         config = read_json(path)
         check_class(config, _where(store, config_name))
     return _open(store, name, config)
@@ -168,6 +205,24 @@ def _open(store: Store, name: str, config: dict[str, Any]) -> Located:
     path = fetch(posixpath.basename(name))
     contents = read_shards(path, fetch) if _is_index(name) else read_weights(path)
     return Located(contents, config, _where(store, name), tuple(files))
+
+
+def _are_halves(names: list[str]) -> bool:
+    """Whether there are two files, whose names differ in that one says "encoder" and the other "decoder"."""
+    return len(names) == 2 and max(names).replace("encoder", "decoder") == min(names)
+
+
+def _open_halves(store: Store, names: list[str]) -> Located:
+    """Joins the two files into one model, whose tensors' names begin with their half."""
+    tensors: dict[str, LazyTensor] = {}
+    files: tuple[Path, ...] = ()
+    for half, name in zip(("decoder.", "encoder."), sorted(names), strict=True):
+        located = _open(store, name, {})
+        held = located.contents.tensors
+        start = "" if any(key.startswith(half) for key in held) else half
+        tensors |= {start + key: dataclasses.replace(tensor, name=start + key) for key, tensor in held.items()}
+        files += located.files
+    return Located(Contents(tensors), {}, store.label, files)
 
 
 def _where(store: Store, name: str) -> str:

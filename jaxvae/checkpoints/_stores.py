@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Protocol
 
-from jaxvae.checkpoints._errors import CheckpointError
+from jaxvae.checkpoints.errors import CheckpointError
 
 
 class Store(Protocol):
@@ -52,6 +52,7 @@ class HubRepository:
         self.label = repo_id
         self._revision = revision
         self._failure: Exception | None = None  # once the Hub has not answered, only the cache is consulted
+        self._is_cached = False
 
     def find(self, name: str) -> Path | None:
         import huggingface_hub  # slow to import, and local files do not need it
@@ -78,8 +79,9 @@ class HubRepository:
         except errors.RevisionNotFoundError as error:
             raise self.missing(f"has no revision {self._revision!r} on the Hub.") from error
 
-        # The cache keeps it as snapshots/COMMIT/name. Later files come from the same commit, even if the branch moves.
+        # The path is documented to end in COMMIT/name. Later files come from that commit, even if the branch moves.
         self._revision = Path(found).parents[name.count("/")].name
+        self._is_cached = True
         return Path(found)
 
     def names(self, folder: str) -> list[str]:
@@ -94,19 +96,31 @@ class HubRepository:
         return self._cached_names(folder)
 
     def _cached_names(self, folder: str) -> list[str]:
-        from huggingface_hub import constants
+        import huggingface_hub
 
-        cache = Path(constants.HF_HUB_CACHE) / f"models--{self.label.replace('/', '--')}"
-        revision = self._revision or "main"
-        reference = cache / "refs" / revision
-        commit = reference.read_text().strip() if reference.is_file() else revision
-        return Folder(cache / "snapshots" / commit).names(folder)
+        try:
+            repositories = huggingface_hub.scan_cache_dir(huggingface_hub.constants.HF_HUB_CACHE).repos
+        except huggingface_hub.CacheNotFound:
+            return []
+        snapshots = (
+            each
+            for repo in repositories
+            if (repo.repo_type, repo.repo_id) == ("model", self.label)
+            for each in repo.revisions
+        )
+        for snapshot in snapshots:
+            if (self._revision or "main") in (snapshot.commit_hash, *snapshot.refs):
+                self._is_cached = True
+                return Folder(snapshot.snapshot_path).names(folder)
+        return []
 
     def missing(self, explanation: str) -> FileNotFoundError:
         if self._failure is None:
             return FileNotFoundError(f"{self.label} {explanation}")
         cause = str(self._failure.__cause__ or self._failure).strip().partition("\n")[0]
+        if self._is_cached:
+            return FileNotFoundError(f"The cached {self.label} {explanation} The Hub gave nothing more ({cause}).")
         return FileNotFoundError(
-            f"{self.label} is not a local path, its VAE is not in the cache, and the Hub did not give it ({cause}). "
+            f"{self.label} is not a local path, its model is not in the cache, and the Hub did not give it ({cause}). "
             "Check the name, the connection and HF_HUB_OFFLINE."
         )

@@ -15,7 +15,7 @@ import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
 
-from jaxvae.checkpoints._fill import export
+from jaxvae.checkpoints.mapping import export
 from jaxvae.models import VAE
 
 

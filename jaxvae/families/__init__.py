@@ -1,5 +1,5 @@
-"""The published autoencoders, each with its network and all else that is known about it."""
+"""The published autoencoders. Each has a module or folder here, with its network and a record of all else."""
 
-from jaxvae.families._registry import build
+from jaxvae.families._registry import abstract_model, build, by_class, families, record_for, record_of
 
-__all__ = ["build"]
+__all__ = ["abstract_model", "build", "by_class", "families", "record_for", "record_of"]

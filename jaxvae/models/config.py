@@ -22,14 +22,17 @@ class Config(Mapping[str, Any]):
     ) -> "Config":
         """Fills in `defaults`, and refuses what might change the arithmetic without our knowing how.
 
-        `fixed` fields are supported at one value only; `ignored` ones have no effect in diffusers and are dropped.
+        `fixed` fields are supported at one value only; `ignored` ones have no effect in diffusers and are dropped,
+        as is an unknown field that is None.
         """
         fields = {name: value for name, value in given.items() if not name.startswith("_") and name not in ignored}
-        if unknown := sorted(fields.keys() - defaults.keys() - fixed.keys()):
+        known = defaults.keys() | fixed.keys()
+        fields = {name: value for name, value in fields.items() if name in known or value is not None}
+        if unknown := sorted(fields.keys() - known):
             raise ValueError(
                 f"The config of this {class_name} has fields that jaxvae does not know: "
-                f"{ {name: fields[name] for name in unknown} }. They may change the result, so they are not ignored; "
-                "remove them from the config if you know that they do not."
+                f"{ {name: fields[name] for name in unknown} }. They may change the result, so they are not ignored. "
+                f"If you know that they do not, set them to None: load(..., config={dict.fromkeys(unknown)})."
             )
         for name, value in fixed.items():
             if _freeze(fields.get(name, value)) != _freeze(value):

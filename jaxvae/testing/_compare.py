@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxvae.checkpoints._fill import check_fits, export
-from jaxvae.checkpoints._torch import tensors_of, unwrap
+from jaxvae.checkpoints.live import unwrap
+from jaxvae.checkpoints.mapping import export, matched
 from jaxvae.models import VAE
 from jaxvae.testing import _jax_side, _torch_side
 from jaxvae.testing._report import Report, error_of
@@ -41,8 +41,8 @@ def compare(
     """
     if not isinstance(vae, VAE):
         raise ValueError(f"The jaxvae model comes first and the PyTorch one second, but got a {type(vae).__name__}.")
-    model, class_name = unwrap(torch_vae)
-    weights = _differing_weights(vae, model, class_name)
+    model, _ = unwrap(torch_vae)
+    weights = _differing_weights(vae, model)
     if tolerance is None:
         tolerance = max(_TOLERANCES.get(str(m.dtype).removeprefix("torch."), 0.0) for m in (vae, model))
     if vae.dtype == np.float32:
@@ -87,10 +87,9 @@ def block_errors(vae: VAE, model: Any, direction: str, x: np.ndarray, **options:
     return errors
 
 
-def _differing_weights(vae: VAE, model: Any, class_name: str) -> tuple[str, ...]:
+def _differing_weights(vae: VAE, model: Any) -> tuple[str, ...]:
     """PyTorch's weights are first rounded to the dtype in which ours are stored."""
-    theirs = tensors_of(model)
-    check_fits(vae, theirs, f"the {class_name}")
+    theirs = matched(vae, model)
     return tuple(name for name, ours in export(vae) if not np.array_equal(ours, np.asarray(theirs[name], ours.dtype)))
 
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxvae.checkpoints._paths import diffusers_name
+from jaxvae.checkpoints.mapping import modules
 from jaxvae.models import VAE
 from jaxvae.nn import Chain, Conv, Layer, Step
 
@@ -65,15 +65,13 @@ class _Tap(Layer):
 def _blocks(vae: VAE) -> Iterator[tuple[str, Any, str | int, Layer]]:
     """Each block's name in diffusers, the chain or list that holds it, its key there, and the block."""
     nodes = {tuple(path): node for path, node in nnx.iter_graph(vae)}
-    for path, layer in nodes.items():
+    for name, (path, layer) in modules(vae).items():
         if not (isinstance(layer, Layer) and path):
             continue
         key = path[-1]
-        if isinstance(key, str | int) and isinstance(nodes[path[: -2 if isinstance(key, int) else -1]], Chain):
-            # The tables name tensors, so a module's name is that of a kernel inside it, less the last part.
-            name = diffusers_name(vae.config["_class_name"], (*path, "kernel")).rpartition(".")[0]
-            if isinstance(layer, Conv) or _BLOCK.fullmatch(name):
-                yield name, nodes[path[:-1]], key, layer
+        is_link = isinstance(nodes[path[: -2 if isinstance(key, int) else -1]], Chain)
+        if is_link and (isinstance(layer, Conv) or _BLOCK.fullmatch(name)):
+            yield name, nodes[path[:-1]], key, layer
 
 
 def _is_spread(weight: Any) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from jaxvae.checkpoints._errors import listing
+from jaxvae.checkpoints.errors import listing
 
 
 @dataclasses.dataclass(frozen=True)

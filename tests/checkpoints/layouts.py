@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 from jaxvae.checkpoints._read import interpret
 from jaxvae.checkpoints._sources import Located
-from jaxvae.checkpoints._tensor import Contents, LazyTensor
+from jaxvae.checkpoints.formats import Contents, LazyTensor
 
 DATA = Path(__file__).parent.parent / "data"
 

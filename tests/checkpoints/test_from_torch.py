@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import jaxvae
-from jaxvae.checkpoints._fill import export
+from jaxvae.checkpoints.mapping import export
 from tests import reference
 from tests.checkpoints.layouts import assert_same_tensors, diffusers_skeleton
 
@@ -46,7 +46,7 @@ def test_modules_that_cannot_be_copied(model):
     with pytest.raises(ValueError, match="meta device"):
         jaxvae.from_torch(diffusers_skeleton(reference.config("wan2.1")))
     model.decoder.adapter = torch.nn.Linear(1, 1, bias=False)
-    with pytest.raises(ValueError, match=r"1 extra: decoder\.adapter\.weight"):
+    with pytest.raises(ValueError, match=r"1 unused: decoder\.adapter\.weight"):
         jaxvae.from_torch(model)
     with pytest.raises(ValueError, match="float8_e4m3fn"):
         jaxvae.from_torch(model.to(torch.float8_e4m3fn))

@@ -14,7 +14,9 @@ from safetensors.numpy import save_file
 
 import jaxvae
 from jaxvae.checkpoints import _sources
-from jaxvae.checkpoints._fill import _packed, abstract_model, check_fits, export, slots
+from jaxvae.checkpoints._fill import _packed, check_fits
+from jaxvae.checkpoints.mapping import export, slots
+from jaxvae.families import abstract_model
 from tests import reference
 from tests.checkpoints.layouts import (
     TABLES,
@@ -50,8 +52,9 @@ def weights():
 @pytest.mark.parametrize("table", TABLES)
 def test_both_layouts_fill_the_published_model(table, layout):
     tensors = interpret_shapes(published_shapes(table, layout)).tensors
-    wanted = slots(published_skeleton(model_of(table)))
-    assert {name: tensor.shape for name, tensor in tensors.items()} == {n: s.torch_shape for n, s in wanted.items()}
+    vae = published_skeleton(model_of(table))
+    check_fits(vae, tensors)
+    assert {name: slot.torch_shape for name, slot in slots(vae).items()} == published_shapes(table, "diffusers")
 
 
 @pytest.mark.parametrize(
@@ -119,17 +122,18 @@ def test_missing_extra_and_misshapen_tensors_are_listed_together():
     del shapes["decoder.head.0.gamma"]
     with pytest.raises(ValueError) as error:
         check_fits(published_skeleton("wan2.1"), interpret_shapes(shapes).tensors)
-    assert (
-        "1 missing: decoder.norm_out.gamma; 1 extra: decoder.surprise.weight; "
-        "1 misshapen: post_quant_conv.bias (stored as conv2.bias) is (17,), not (16,)"
-    ) in str(error.value)
+    assert str(error.value).splitlines()[1:4] == [
+        "  1 missing: decoder.norm_out.gamma.",
+        "  1 unused: decoder.surprise.weight.",
+        "  1 misshapen: post_quant_conv.bias (stored as conv2.bias) is (17,), not (16,).",
+    ]
 
 
 @pytest.mark.parametrize(
     ("field", "message"),
     [
         ({"new_trick": True}, "new_trick"),
-        ({"base_dim": 6}, r"diffusion_pytorch_model.safetensors do not fit.*misshapen"),
+        ({"base_dim": 6}, r"(?s)diffusion_pytorch_model.safetensors do not fit.*misshapen"),
         ({"dim_mult": 4}, "can be built from this config"),
     ],
 )

@@ -15,19 +15,19 @@ def prefixed(prefix, shapes):
 
 
 def sources(checkpoint):
-    return {name: (tensor.name, tensor.shape) for name, tensor in checkpoint.tensors.items()}
+    return {name: tensor.name for name, tensor in checkpoint.tensors.items()}
 
 
 @pytest.mark.parametrize("table", TABLES)
-def test_each_original_tensor_gets_its_diffusers_name_and_shape(table):
+def test_each_original_tensor_gets_its_diffusers_name(table):
     checkpoint = interpret_shapes(published_shapes(table, "original"))
-    assert sources(checkpoint) == {row.name: (row.original_name, row.shape) for row in rows(table)}
+    assert sources(checkpoint) == {row.name: row.original_name for row in rows(table)}
 
 
 @pytest.mark.parametrize("table", TABLES)
 def test_diffusers_names_pass_through(table):
     checkpoint = interpret_shapes(published_shapes(table, "diffusers"))
-    assert sources(checkpoint) == {row.name: (row.name, row.shape) for row in rows(table)}
+    assert sources(checkpoint) == {row.name: row.name for row in rows(table)}
 
 
 def test_legacy_attention_names():
@@ -37,15 +37,7 @@ def test_legacy_attention_names():
         return name
 
     checkpoint = interpret_shapes({legacy(row.name): row.shape for row in rows("sdxl")})
-    assert sources(checkpoint) == {row.name: (legacy(row.name), row.shape) for row in rows("sdxl")}
-
-
-def test_attention_matrices_lose_only_unit_axes():
-    shapes = published_shapes("variants/hunyuan-video.comfy", "original")
-    shapes |= {"decoder.mid.attn_1.q.weight": (512, 512, 1, 1), "decoder.mid.attn_1.k.weight": (512, 512, 3, 3)}
-    tensors = interpret_shapes(shapes).tensors
-    assert tensors["decoder.mid_block.attentions.0.to_q.weight"].shape == (512, 512)
-    assert tensors["decoder.mid_block.attentions.0.to_k.weight"].shape == (512, 512, 3, 3)
+    assert sources(checkpoint) == {row.name: legacy(row.name) for row in rows("sdxl")}
 
 
 @pytest.mark.parametrize("prefix", ["vae.", "first_stage_model.", "state_dict.module.", "model_state._orig_mod."])
@@ -54,7 +46,7 @@ def test_the_vae_is_picked_out_of_an_all_in_one_file(table, prefix):
     shapes = prefixed(prefix, published_shapes(table, "original"))
     shapes |= prefixed("audio_vae.", published_shapes("flux.1", "original"))
     shapes |= {"model.diffusion_model.blocks.0.weight": (8, 8), "text_encoders.t5.encoder.block.0.weight": (8, 8)}
-    expected = {row.name: (prefix + row.original_name, row.shape) for row in rows(table)}
+    expected = {row.name: prefix + row.original_name for row in rows(table)}
     assert sources(interpret_shapes(shapes)) == expected
 
 
@@ -62,7 +54,7 @@ def test_leftovers_from_training_are_skipped():
     leftovers = ["loss.logvar", "model_ema.decay", "per_channel_statistics.mean-of-stds_over_std-of-means"]
     leftovers += ["per_channel_statistics.channel", "per_channel_statistics.mean-of-stds"]
     checkpoint = interpret_shapes(published_shapes("ltx-2", "original") | dict.fromkeys(leftovers, (128,)))
-    assert sources(checkpoint) == {row.name: (row.original_name, row.shape) for row in rows("ltx-2")}
+    assert sources(checkpoint) == {row.name: row.original_name for row in rows("ltx-2")}
 
 
 def test_two_vaes_in_one_file_need_a_choice():

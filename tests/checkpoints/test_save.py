@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import jaxvae
-from jaxvae.checkpoints._fill import export
+from jaxvae.checkpoints.mapping import export
 from tests import reference
 from tests.checkpoints.layouts import assert_same_tensors, write_shards
 

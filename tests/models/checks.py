@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 import jaxvae
-from jaxvae.checkpoints._fill import abstract_model, export
+from jaxvae.checkpoints.mapping import export
+from jaxvae.families import abstract_model
 from tests import reference
 from tests.reference import assert_exact, random, relative_error, to_torch
 

@@ -5,7 +5,7 @@ import functools
 import jax
 import pytest
 
-from jaxvae.checkpoints._fill import abstract_model
+from jaxvae.families import abstract_model
 from jaxvae.kernels.conv import back_end_for
 from jaxvae.kernels.dispatch import Target
 from jaxvae.models import _base

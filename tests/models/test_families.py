@@ -35,7 +35,7 @@ def test_unknown_field_is_refused_by_name(name):
         ("ltx-video", "decoder_block_out_channels", [8, 32]),
         ("ltx-2", "patch_size_t", 2),
         ("ltx-2", "encoder_causal", False),
-        ("ltx-2", "decoder_spatial_padding_mode", "circular"),
+        ("ltx-2", "decoder_spatial_padding_mode", "wrap"),
         ("ltx-2", "decoder_spatio_temporal_scaling", [True, False]),
     ],
 )

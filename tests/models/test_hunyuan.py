@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxvae.checkpoints._fill import abstract_model
+from jaxvae.families import abstract_model
 from tests.models import checks
 from tests.reference import config, mesh, random, tiny
 

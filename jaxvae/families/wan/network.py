@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -12,33 +11,26 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxvae.families._base import ConfiguredVAE
-from jaxvae.families._blocks import Blocks
+from jaxvae.families.common.base import ConfiguredVAE
+from jaxvae.families.common.blocks import Blocks
+from jaxvae.families.wan._statistics import WAN_21
 from jaxvae.models.config import Config
 from jaxvae.nn import Attention, CausalConv, Chain, Conv, Layer, Pad, Residual, RMSNorm, Step
 from jaxvae.nn.channels import AverageChannels, RepeatChannels
 from jaxvae.nn.layer import State
 from jaxvae.nn.resample import Fold, Patchify, Unfold, first_frame_only, unfold
 
-# fmt: off
-_LATENTS_MEAN = (-0.7571, -0.7089, -0.9113, 0.1075, -0.1745, 0.9653, -0.1517, 1.5508,
-                 0.4134, -0.0715, 0.5517, -0.3632, -0.1922, -0.9497, 0.2503, -0.2921)
-_LATENTS_STD = (2.8184, 1.4541, 2.3275, 2.6558, 1.2196, 1.7708, 2.6052, 2.0743,
-                3.2687, 2.1526, 2.8652, 1.5579, 1.6382, 1.1253, 2.8251, 1.916)
-# fmt: on
-
 _SHARED_DEFAULTS: Mapping[str, Any] = {
     "base_dim": 96,
-    "z_dim": 16,
+    "z_dim": WAN_21.latent_channels,
     "dim_mult": (1, 2, 4, 4),
     "num_res_blocks": 2,
     "attn_scales": (),
     "temperal_downsample": (False, True, True),
     "dropout": 0.0,
-    "latents_mean": _LATENTS_MEAN,
-    "latents_std": _LATENTS_STD,
+    **WAN_21.fields,
 }
-_WAN_DEFAULTS: Mapping[str, Any] = {
+WAN_DEFAULTS: Mapping[str, Any] = {
     **_SHARED_DEFAULTS,
     "decoder_base_dim": None,
     "is_residual": False,
@@ -48,13 +40,10 @@ _WAN_DEFAULTS: Mapping[str, Any] = {
     "scale_factor_temporal": 4,
     "scale_factor_spatial": 8,
 }
+QWEN_IMAGE_DEFAULTS: Mapping[str, Any] = {**_SHARED_DEFAULTS, "input_channels": 3}
 
 
 class Wan(ConfiguredVAE):
-    _class_name = "AutoencoderKLWan"
-    _defaults = _WAN_DEFAULTS
-    _ignored = frozenset({"clip_output"})
-
     def _build(self, config: Config, rngs: nnx.Rngs) -> None:
         stages, patch = len(config.dim_mult) - 1, config.patch_size or 1
         if len(config.temperal_downsample) != stages or config.in_channels != config.out_channels:
@@ -63,7 +52,6 @@ class Wan(ConfiguredVAE):
                 f"have one entry fewer than dim_mult={config.dim_mult}, and in_channels={config.in_channels} must "
                 f"equal out_channels={config.out_channels}."
             )
-        self.family = "wan2.2" if config.is_residual else "wan2.1"
         self.time_ratio, self.space_ratio = 2 ** sum(config.temperal_downsample), 2**stages * patch
         self.latent_channels, self.pixel_channels = config.z_dim, config.in_channels // patch**2
         self.encoder, self.decoder = _encoder(config, rngs), _decoder(config, rngs)
@@ -76,13 +64,9 @@ class Wan(ConfiguredVAE):
 class QwenImage(Wan):
     """The Wan 2.1 network with other weights. Like diffusers, it takes images as videos of one frame."""
 
-    _class_name = "AutoencoderKLQwenImage"
-    _defaults = MappingProxyType({**_SHARED_DEFAULTS, "input_channels": 3})
-
     def _build(self, config: Config, rngs: nnx.Rngs) -> None:
         colours = config.input_channels
-        super()._build(Config({**_WAN_DEFAULTS, **config, "in_channels": colours, "out_channels": colours}), rngs)
-        self.family = "qwen-image"
+        super()._build(Config({**WAN_DEFAULTS, **config, "in_channels": colours, "out_channels": colours}), rngs)
 
 
 def _encoder(config: Config, rngs: nnx.Rngs) -> Chain:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from jaxvae.families._blocks import Blocks
+from jaxvae.families.common.blocks import Blocks
 from jaxvae.models.config import Config
 from jaxvae.nn import Chain, Layer
 

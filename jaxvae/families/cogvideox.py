@@ -1,60 +1,35 @@
 """CogVideoX: causal convolutions between norms that span one chunk of the clip, so its chunks are part of the model."""
 
 import dataclasses
-from types import MappingProxyType
 from typing import Any
 
 import jax
 from flax import nnx
 
-from jaxvae.families import _ladder
-from jaxvae.families._base import ConfiguredVAE
-from jaxvae.families._blocks import Blocks
+from jaxvae.families.common import ladder, ladder_files
+from jaxvae.families.common.base import ConfiguredVAE
+from jaxvae.families.common.blocks import BLOCK_PATHS, Blocks, wrapped_convs
+from jaxvae.families.common.evidence import Evidence, Fields
+from jaxvae.families.common.record import Family, Match, Scaling
 from jaxvae.models.config import Config
 from jaxvae.nn import CausalConv, Chain, Conv, GroupNorm, Step
 from jaxvae.nn.modulation import SpatialNorm
 from jaxvae.nn.resample import AverageFrames, RepeatFrames
+
+_DOWN, _UP = "CogVideoXDownBlock3D", "CogVideoXUpBlock3D"
+_RELEASES = {
+    "cogvideox-2b": Scaling(16, {"scaling_factor": 1.15258426}),
+    "cogvideox-5b": Scaling(16, {"scaling_factor": 0.7}),
+}
 
 _CHUNK_FRAMES = {"encode": 8, "decode": 2}
 """As in diffusers. A frame that is left over joins the first chunk."""
 
 
 class CogVideoX(ConfiguredVAE):
-    _class_name = "AutoencoderKLCogVideoX"
-    _defaults = MappingProxyType(
-        {
-            "in_channels": 3,
-            "out_channels": 3,
-            "down_block_types": ("CogVideoXDownBlock3D",) * 4,
-            "up_block_types": ("CogVideoXUpBlock3D",) * 4,
-            "block_out_channels": (128, 256, 256, 512),
-            "latent_channels": 16,
-            "layers_per_block": 3,
-            "norm_num_groups": 32,
-            "scaling_factor": 1.15258426,
-            # The rest play no part in diffusers' untiled model, nor in its pipelines' scaling of a video's latents.
-            "sample_height": 480,
-            "sample_width": 720,
-            "shift_factor": None,
-            "latents_mean": None,
-            "latents_std": None,
-            "force_upcast": True,
-            "invert_scale_latents": False,
-        }
-    )
-    _fixed = MappingProxyType(
-        {
-            "act_fn": "silu",
-            "norm_eps": 1e-6,
-            "temporal_compression_ratio": 4,
-            "use_quant_conv": False,
-            "use_post_quant_conv": False,
-        }
-    )
-
     def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        _ladder.check(config, "CogVideoXDownBlock3D", "CogVideoXUpBlock3D", fewest_stages=3)
-        self.family, self.time_ratio, self.space_ratio = "cogvideox", 4, 2 ** (len(config.block_out_channels) - 1)
+        ladder.check(config, _DOWN, _UP, fewest_stages=3)
+        self.time_ratio, self.space_ratio = 4, 2 ** (len(config.block_out_channels) - 1)
         self.latent_channels, self.pixel_channels = config.latent_channels, config.in_channels
         groups = config.norm_num_groups
 
@@ -76,8 +51,8 @@ class CogVideoX(ConfiguredVAE):
 
         plain = Blocks(conv, norm=lambda width: GroupNorm(width, groups, silu=True))
         guided = Blocks(conv, norm=lambda width: SpatialNorm(width, config.latent_channels, groups, rngs=rngs))
-        self.encoder = _ladder.encoder(config, plain, downsampler, attention=None, quant=False)
-        self.decoder = _ladder.decoder(config, guided, upsampler, attention=None, quant=False)
+        self.encoder = ladder.encoder(config, plain, downsampler, attention=None, quant=False)
+        self.decoder = ladder.decoder(config, guided, upsampler, attention=None, quant=False)
 
     def _statistics(self) -> tuple[Any, Any]:
         return 0, self.config.scaling_factor
@@ -103,3 +78,48 @@ class CogVideoX(ConfiguredVAE):
 
     def _chunk(self, *_: Any) -> int:
         return _CHUNK_FRAMES["decode"]
+
+
+def _infer(evidence: Evidence) -> Fields:
+    config = ladder_files.infer_group_normed_stages(evidence, ".conv", _DOWN, _UP)
+    return config | ladder_files.infer_quant_convs(evidence) | ladder_files.infer_strided_time(config)
+
+
+COGVIDEOX = Family(
+    name="cogvideox",
+    network=CogVideoX,
+    class_name="AutoencoderKLCogVideoX",
+    defaults={
+        "in_channels": 3,
+        "out_channels": 3,
+        "down_block_types": (_DOWN,) * 4,
+        "up_block_types": (_UP,) * 4,
+        "block_out_channels": (128, 256, 256, 512),
+        "latent_channels": 16,
+        "layers_per_block": 3,
+        "norm_num_groups": ladder_files.GROUPS,
+        **_RELEASES["cogvideox-2b"].fields,
+        # The rest play no part in diffusers' untiled model, nor in its pipelines' scaling of a video's latents.
+        "sample_height": 480,
+        "sample_width": 720,
+        "shift_factor": None,
+        "latents_mean": None,
+        "latents_std": None,
+        "force_upcast": True,
+        "invert_scale_latents": False,
+    },
+    fixed={
+        "act_fn": "silu",
+        "norm_eps": 1e-6,
+        "temporal_compression_ratio": 4,
+        "use_quant_conv": False,
+        "use_post_quant_conv": False,
+    },
+    match=lambda evidence: Match.CERTAIN if evidence.mentions(r"\.conv_y\.") else Match.NO,
+    rename=ladder_files.authors_names,
+    infer=_infer,
+    paths=(*BLOCK_PATHS, wrapped_convs("conv_y", "conv_b")),
+    ranks=((r"\.conv_[yb]\.conv\.weight$", 5),),
+    releases=_RELEASES,
+)
+FAMILIES = (COGVIDEOX,)

@@ -1,41 +1,30 @@
 """HunyuanVideo 1.5: a causal network that resamples by folding, and whose attention remembers every earlier frame."""
 
 import math
-from types import MappingProxyType
 from typing import Any
 
 import jax
 from flax import nnx
 
-from jaxvae.families._base import ConfiguredVAE
-from jaxvae.families._blocks import Blocks
+from jaxvae.families.common import ladder_files
+from jaxvae.families.common.base import ConfiguredVAE
+from jaxvae.families.common.blocks import BLOCK_PATHS, GAMMA, Blocks, wrapped_convs
+from jaxvae.families.common.evidence import Evidence, Fields
+from jaxvae.families.common.record import Family, Match, Scaling
 from jaxvae.models.config import Config
 from jaxvae.nn import Attention, CausalConv, Chain, Layer, Residual, RMSNorm, Step
 from jaxvae.nn.channels import AverageChannels, RepeatChannels, TileChannels
 from jaxvae.nn.layer import State
 from jaxvae.nn.resample import first_frame_only, fold, unfold
 
+_SCALING = Scaling(32, {"scaling_factor": 1.03682})
+_AUTHORS_FIELDS = {"ffactor_temporal": "temporal_compression_ratio", "ffactor_spatial": "spatial_compression_ratio"}
+
 
 class HunyuanVideo15(ConfiguredVAE):
-    _class_name = "AutoencoderKLHunyuanVideo15"
-    _defaults = MappingProxyType(
-        {
-            "in_channels": 3,
-            "out_channels": 3,
-            "latent_channels": 32,
-            "block_out_channels": (128, 256, 512, 1024, 1024),
-            "layers_per_block": 2,
-            "spatial_compression_ratio": 16,
-            "temporal_compression_ratio": 4,
-            "downsample_match_channel": True,
-            "upsample_match_channel": True,
-            "scaling_factor": 1.03682,
-        }
-    )
     _state_grows = True
 
     def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        self.family = "hunyuan-video-1.5"
         self.time_ratio, self.space_ratio = config.temporal_compression_ratio, config.spatial_compression_ratio
         self.latent_channels, self.pixel_channels = config.latent_channels, config.in_channels
         ratios = [2**halvings for halvings in range(len(config.block_out_channels))]
@@ -128,3 +117,57 @@ class _Fold(Layer):
         if step.first:
             x, factors = first_frame_only(x), (1, *factors[1:])
         return (unfold if self.inverse else fold)(x, factors, "thwc"), None
+
+
+def _match(evidence: Evidence) -> Match:
+    fits = evidence.mentions(r"\.norm1\.gamma") and evidence.mentions(ladder_files.WRAPPED_CONV)
+    return Match.LIKELY if fits else Match.NO
+
+
+def _infer(evidence: Evidence) -> Fields:
+    config = ladder_files.infer_stages(evidence, ".conv")
+    stages = range(len(config["block_out_channels"]))
+    firsts = [f"encoder.down_blocks.{i}.resnets.0.conv1.conv" for i in stages]
+    downsamplers = evidence.indices("encoder.down_blocks.{i}.downsamplers")
+    folds = [
+        evidence.inputs(f"encoder.down_blocks.{i + 1}.resnets.0.conv1.conv")
+        // evidence.outputs(f"encoder.down_blocks.{i}.downsamplers.0.conv.conv")
+        for i in downsamplers
+    ]
+
+    def keep_width(convs: list[str]) -> bool:
+        return all(evidence.inputs(conv) == evidence.outputs(conv) for conv in convs)
+
+    return config | {
+        "spatial_compression_ratio": 2 ** len(folds),
+        "temporal_compression_ratio": 2 ** folds.count(8),
+        "downsample_match_channel": keep_width(firsts),
+        "upsample_match_channel": keep_width([f"decoder.up_blocks.{i}.resnets.0.conv1.conv" for i in stages]),
+    }
+
+
+HUNYUAN_VIDEO_15 = Family(
+    name="hunyuan-video-1.5",
+    network=HunyuanVideo15,
+    class_name="AutoencoderKLHunyuanVideo15",
+    defaults={
+        "in_channels": 3,
+        "out_channels": 3,
+        "latent_channels": 32,
+        "block_out_channels": (128, 256, 512, 1024, 1024),
+        "layers_per_block": 2,
+        "spatial_compression_ratio": 16,
+        "temporal_compression_ratio": 4,
+        "downsample_match_channel": True,
+        "upsample_match_channel": True,
+        **_SCALING.fields,
+    },
+    authors_configs={"AutoencoderKLConv3D": lambda stated: ladder_files.translate_config(stated, _AUTHORS_FIELDS)},
+    match=_match,
+    rename=lambda evidence: ladder_files.authors_names(evidence, reverse_decoder=False),
+    infer=_infer,
+    paths=(*BLOCK_PATHS, GAMMA, wrapped_convs("conv"), (r"\.(stem|head)\.", "."), (r"\.proj\.", ".proj_out.")),
+    ranks=((ladder_files.PROJECTIONS, 5), (r"\.gamma$", 4)),
+    scaling=_SCALING,
+)
+FAMILIES = (HUNYUAN_VIDEO_15,)

@@ -3,7 +3,24 @@
 import dataclasses
 from collections.abc import Callable
 
+from jaxvae.families.common.names import Substitutions
 from jaxvae.nn import Chain, Layer, Residual
+
+BLOCK_PATHS: Substitutions = (
+    (r"^(?:encoder|decoder)\.((?:post_)?quant_conv)\.", r"\1."),
+    (r"\.(resnets|attentions)_(\d+)\.", r".\1.\2."),
+    (r"\.shortcut\.", ".conv_shortcut."),
+)
+"""Where diffusers' names for these blocks differ from their attributes."""
+
+GAMMA = (r"(\.norm\w*)\.weight$", r"\1.gamma")
+"""The rule for norms that call their gain so."""
+
+
+def wrapped_convs(*others: str) -> tuple[str, str]:
+    """The rule for convolutions that diffusers keeps inside a module that pads for them: the usual, and `others`."""
+    names = "|".join(("conv_in", "conv_out", "conv1", "conv2", *others))
+    return rf"\.({names})\.(weight|bias)$", r".\1.conv.\2"
 
 
 @dataclasses.dataclass(frozen=True)

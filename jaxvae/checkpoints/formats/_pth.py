@@ -12,11 +12,11 @@ from typing import Any, BinaryIO
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvae.checkpoints import _pickle
-from jaxvae.checkpoints._errors import MAX_HEADER_BYTES, CheckpointError, check_header_size, truncated
-from jaxvae.checkpoints._pickle import Malformed
-from jaxvae.checkpoints._tensor import FLOAT_DTYPES, Contents, LazyTensor, PinnedFile
-from jaxvae.checkpoints._torch_objects import Forbidden, Storage, View, build, named_views, storage_of
+from jaxvae.checkpoints.errors import MAX_HEADER_BYTES, CheckpointError, check_header_size, truncated
+from jaxvae.checkpoints.formats import _pickle
+from jaxvae.checkpoints.formats._pickle import Malformed
+from jaxvae.checkpoints.formats._tensor import FLOAT_DTYPES, INTEGER_DTYPES, Contents, LazyTensor, PinnedFile
+from jaxvae.checkpoints.formats._torch_objects import Forbidden, Storage, View, build, named_views, storage_of
 
 ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -144,8 +144,8 @@ def _locate(file: PinnedFile, name: str, view: View, extents: Mapping[str, _Exte
 
 def _read(file: PinnedFile, name: str, view: View, start: int) -> np.ndarray:
     """Reads only the stretch of the storage that the tensor covers."""
-    if view.dtype not in FLOAT_DTYPES:
-        raise CheckpointError(f"{name!r} in {file.path} has dtype {view.dtype}; weights must be floating point.")
+    if view.dtype not in (*FLOAT_DTYPES, *INTEGER_DTYPES):
+        raise CheckpointError(f"{name!r} in {file.path} has dtype {view.dtype}, which cannot be read.")
     if not 0 < math.prod(view.shape) <= view.span:  # zero strides would let a tiny file claim any amount of memory
         raise CheckpointError(
             f"{name!r} in {file.path} has shape {view.shape}, but {view.span} stored values. "

@@ -7,10 +7,11 @@ import jax.numpy  # noqa: F401  (teaches NumPy the name "bfloat16", which safete
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from jaxvae.checkpoints._errors import check_header_size, truncated
-from jaxvae.checkpoints._tensor import Contents, LazyTensor, PinnedFile
+from jaxvae.checkpoints.errors import check_header_size, truncated
+from jaxvae.checkpoints.formats._tensor import Contents, LazyTensor, PinnedFile
 
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
+_DTYPES |= {"I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8", "BOOL": "bool"}
 
 
 def read_safetensors(path: Path) -> Contents:

@@ -1,6 +1,7 @@
 """The error that a bad checkpoint raises, and the limits on what is parsed."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 # Safetensors headers, pickles, zip directories and JSON files describe tensors; they hold none. The largest all-in-one
 # checkpoints need a megabyte or two.
@@ -8,7 +9,7 @@ MAX_HEADER_BYTES = 16 * 2**20
 
 
 class CheckpointError(ValueError):
-    """A checkpoint is damaged, unsafe, or not a supported VAE."""
+    """A checkpoint is damaged, unsafe, not a supported VAE, or does not fit the model."""
 
 
 def check_header_size(size: int, what: str) -> None:
@@ -30,3 +31,14 @@ def listing(items: Iterable[str], most: int = 12) -> str:
     items = list(items)
     shown = ", ".join(items[:most])
     return shown if len(items) <= most else f"{shown} and {len(items) - most} more"
+
+
+@contextlib.contextmanager
+def blaming(where: str) -> Iterator[None]:
+    """Reports a family's objection to tensors or to a config as a fault of the checkpoint `where`."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except ValueError as error:
+        raise CheckpointError(f"Cannot load {where}. {error}") from error

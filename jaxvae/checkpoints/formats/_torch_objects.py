@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jaxvae.checkpoints._pickle import Malformed, Name, Skipped
+from jaxvae.checkpoints.formats._pickle import Malformed, Name, Skipped
 
 _MAX_AXES = 32
 _MAX_DEPTH = 8

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from jaxvae.models.config import Config
 from jaxvae.parallel.windows import PADDING_MODES
 
-_FACTORS = {"spatial": (1, 2, 2), "temporal": (2, 1, 1), "spatiotemporal": (2, 2, 2)}
-_STRIDED, _FOLDING, _LTX_2 = "LTXVideoDownBlock3D", "LTXVideo095DownBlock3D", "LTX2VideoDownBlock3D"
+FACTORS = {"spatial": (1, 2, 2), "temporal": (2, 1, 1), "spatiotemporal": (2, 2, 2)}
+STRIDED, FOLDING, LTX_2_BLOCK = "LTXVideoDownBlock3D", "LTXVideo095DownBlock3D", "LTX2VideoDownBlock3D"
+PADDING_FIELDS = ("encoder_spatial_padding_mode", "decoder_spatial_padding_mode")
 
 FIXED: Mapping[str, Any] = MappingProxyType({"patch_size_t": 1, "encoder_causal": True})
 _SHARED: Mapping[str, Any] = {
@@ -27,7 +28,7 @@ LTX_VIDEO: Mapping[str, Any] = MappingProxyType(
     {
         **_SHARED,
         "block_out_channels": (128, 256, 512, 512),
-        "down_block_types": (_STRIDED,) * 4,
+        "down_block_types": (STRIDED,) * 4,
         "layers_per_block": (4, 3, 3, 3, 4),
         "spatio_temporal_scaling": (True, True, True, False),
         "downsample_type": ("conv",) * 4,
@@ -44,7 +45,7 @@ LTX_2: Mapping[str, Any] = MappingProxyType(
     {
         **_SHARED,
         "block_out_channels": (256, 512, 1024, 2048),
-        "down_block_types": (_LTX_2,) * 4,
+        "down_block_types": (LTX_2_BLOCK,) * 4,
         "layers_per_block": (4, 6, 6, 2, 2),
         "spatio_temporal_scaling": (True,) * 4,
         "downsample_type": ("spatial", "temporal", "spatiotemporal", "spatiotemporal"),
@@ -85,7 +86,7 @@ def stages(config: Config) -> tuple[list[Stage], list[Stage]]:
     noise = config.decoder_inject_noise
     config.require("decoder_inject_noise", not (any(noise) if isinstance(noise, tuple) else noise), "no noise")
     config.require("out_channels", config.out_channels == config.in_channels, "as many as in_channels")
-    for name in ("encoder_spatial_padding_mode", "decoder_spatial_padding_mode"):
+    for name in PADDING_FIELDS:
         config.require(name, config.get(name, "zeros") in PADDING_MODES, f"one of {PADDING_MODES}")
     down, up = _down(config), _up(config)
     ratios = [[math.prod(stage.factors[d] for stage in half) for d in (0, 1)] for half in (down, up)]
@@ -95,19 +96,19 @@ def stages(config: Config) -> tuple[list[Stage], list[Stage]]:
 
 def _down(config: Config) -> list[Stage]:
     widths, is_ltx_2 = config.block_out_channels, "upsample_type" in config
-    kinds = [_LTX_2] if is_ltx_2 else [_STRIDED, _FOLDING]
+    kinds = [LTX_2_BLOCK] if is_ltx_2 else [STRIDED, FOLDING]
     block, *others = set(config.down_block_types) or [""]
     config.require("down_block_types", block in kinds and not others, f"blocks of one kind among {kinds}")
-    widths = {_STRIDED: (*widths, widths[-1]), _FOLDING: widths, _LTX_2: (config.latent_channels, *widths)}[block]
+    widths = {STRIDED: (*widths, widths[-1]), FOLDING: widths, LTX_2_BLOCK: (config.latent_channels, *widths)}[block]
     count = len(widths) - 1
     depths, scales = (_entries(config, name, count) for name in ("layers_per_block", "spatio_temporal_scaling"))
-    types = ("conv",) * count if block == _STRIDED else _entries(config, "downsample_type", count)
-    config.require("downsample_type", set(types) <= {"conv", *_FACTORS}, f"{['conv', *_FACTORS]}")
+    types = ("conv",) * count if block == STRIDED else _entries(config, "downsample_type", count)
+    config.require("downsample_type", set(types) <= {"conv", *FACTORS}, f"{['conv', *FACTORS]}")
     result = [
-        Stage(before, after, depth, _FACTORS.get(kind, (2, 2, 2)) if scale else (1, 1, 1), scale and kind != "conv")
+        Stage(before, after, depth, FACTORS.get(kind, (2, 2, 2)) if scale else (1, 1, 1), scale and kind != "conv")
         for before, after, depth, scale, kind in zip(widths, widths[1:], depths, scales, types, strict=False)
     ]
-    widens = block == _STRIDED or all(stage.shortcut or stage.before == stage.after for stage in result)
+    widens = block == STRIDED or all(stage.shortcut or stage.before == stage.after for stage in result)
     config.require("block_out_channels", widens, "a change of width where a stage folds")
     return result
 
@@ -121,10 +122,10 @@ def _up(config: Config) -> list[Stage]:
         for name in ("decoder_spatio_temporal_scaling", "upsample_residual", "upsample_factor")
     )
     types = _entries(config, "upsample_type", count) if "upsample_type" in config else ("spatiotemporal",) * count
-    config.require("upsample_type", set(types) <= set(_FACTORS), f"{list(_FACTORS)}")
+    config.require("upsample_type", set(types) <= set(FACTORS), f"{list(FACTORS)}")
     result, before = [], widths[0]
     for i, width in enumerate(widths):
-        factors = _FACTORS[types[i]] if scales[i] else (1, 1, 1)
+        factors = FACTORS[types[i]] if scales[i] else (1, 1, 1)
         result.append(Stage(before, width // narrowings[i], depths[i], factors, shortcuts[i], narrowings[i]))
         config.require(
             "decoder_block_out_channels",

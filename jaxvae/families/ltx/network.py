@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxvae.families import _ltx_config
-from jaxvae.families._base import ConfiguredVAE
-from jaxvae.families._ltx_config import Stage
-from jaxvae.families._timestep import TimedBlock, TimedResidual, TimedStage, per_sample
+from jaxvae.families.common.base import Buffer, ConfiguredVAE
+from jaxvae.families.ltx import _config
+from jaxvae.families.ltx._config import Stage
+from jaxvae.families.ltx._timestep import TimedBlock, TimedResidual, TimedStage, per_sample
 from jaxvae.models.config import Config
 from jaxvae.nn import Chain, Conv, Layer, Pad, Residual, RMSNorm, Step
 from jaxvae.nn.channels import AverageChannels, TileChannels
@@ -24,24 +24,15 @@ _DECODE_CHUNK = 8
 """Ending a clip decodes some 22 latent frames at once anyway, so smaller chunks would save no memory."""
 
 
-class LatentStatistic(nnx.Variable[jax.Array]):
-    """Stored with the weights, but not trained, and always in float32."""
-
-
 class LTXVideo(ConfiguredVAE):
-    _class_name = "AutoencoderKLLTXVideo"
-    _defaults = _ltx_config.LTX_VIDEO
-    _fixed = _ltx_config.FIXED
-
     def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        down, up = _ltx_config.stages(config)
-        self.family = "ltx-video"
+        down, up = _config.stages(config)
         self.time_ratio, space = (math.prod(stage.factors[d] for stage in down) for d in (0, 1))
         self.space_ratio = space * config.patch_size
         self.latent_channels, self.pixel_channels = config.latent_channels, config.in_channels
         self.encoder, self.decoder = _encoder(config, down, rngs), _decoder(config, up, rngs)
-        self.latents_mean = LatentStatistic(jnp.zeros(config.latent_channels, jnp.float32))
-        self.latents_std = LatentStatistic(jnp.ones(config.latent_channels, jnp.float32))
+        self.latents_mean = Buffer(jnp.zeros(config.latent_channels, jnp.float32))
+        self.latents_std = Buffer(jnp.ones(config.latent_channels, jnp.float32))
         if config.timestep_conditioning:
             self.timestep_scale_multiplier = nnx.Param(jnp.float32(1000))
         self._first_frame_needs = 1 if config.decoder_causal else _first_frame_needs(self.decoder, up)
@@ -74,15 +65,6 @@ class LTXVideo(ConfiguredVAE):
     def _chunk(self, direction: str, shape: tuple[int, ...], place: Any, chunk: int | None) -> int:
         default = _DECODE_CHUNK if self._looks_ahead(direction) else None
         return super()._chunk(direction, shape, place, chunk or default)
-
-
-class LTX2(LTXVideo):
-    _class_name = "AutoencoderKLLTX2Video"
-    _defaults = _ltx_config.LTX_2
-
-    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        super()._build(config, rngs)
-        self.family = "ltx-2"
 
 
 def _encoder(config: Config, stages: Sequence[Stage], rngs: nnx.Rngs) -> Chain:

@@ -1,0 +1,133 @@
+"""AutoencoderKL: the image VAE of Stable Diffusion 1.5, SDXL, Stable Diffusion 3 and FLUX.1."""
+
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from jaxvae.families.common import ladder, ladder_files
+from jaxvae.families.common.base import ConfiguredVAE
+from jaxvae.families.common.blocks import Blocks
+from jaxvae.families.common.evidence import Evidence, Fields
+from jaxvae.families.common.record import Family, Match, Scaling
+from jaxvae.models.config import Config
+from jaxvae.nn import Attention, Chain, Conv, GroupNorm
+
+_DOWN, _UP = "DownEncoderBlock2D", "UpDecoderBlock2D"
+_RELEASES = {
+    "sd1.5": Scaling(4, {"scaling_factor": 0.18215}),
+    "sdxl": Scaling(4, {"scaling_factor": 0.13025}),
+    "sd3": Scaling(16, {"scaling_factor": 1.5305, "shift_factor": 0.0609}),
+    "flux.1": Scaling(16, {"scaling_factor": 0.3611, "shift_factor": 0.1159}),
+}
+
+# Which release a file belongs to: by how the metadata's `modelspec.architecture` begins, and by a name that only
+# that model's all-in-one file has. Playground 2.5 is laid out as SDXL but scales its latents otherwise.
+_RELEASE_BY_METADATA = {
+    "flux.1": "flux.1",
+    "stable-diffusion-xl": "sdxl",
+    "stable-diffusion-v1": "sd1.5",
+    "stable-diffusion-v3": "sd3",
+}
+_RELEASE_BY_NEIGHBOUR = {
+    "edm_mean": None,
+    "double_blocks.": "flux.1",
+    "joint_blocks.": "sd3",
+    "conditioner.embedders.": "sdxl",
+    "cond_stage_model.": "sd1.5",
+}
+
+
+class AutoencoderKL(ConfiguredVAE):
+    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
+        ladder.check(config, _DOWN, _UP)
+        self.is_video = False
+        self.space_ratio = 2 ** (len(config.block_out_channels) - 1)
+        self.latent_channels, self.pixel_channels = config.latent_channels, config.in_channels
+        groups, deepest = config.norm_num_groups, config.block_out_channels[-1]
+        blocks = Blocks(
+            conv=lambda before, width, size: Conv(before, width, (size, size), rngs=rngs),
+            norm=lambda width: GroupNorm(width, groups, silu=True),
+        )
+
+        def attention() -> Attention | None:
+            if not config.mid_block_add_attention:
+                return None
+            return Attention(deepest, GroupNorm(deepest, groups), fused_qkv=False, rngs=rngs)
+
+        def downsampler(stage: int, width: int) -> Chain:
+            return Chain(conv=Conv(width, width, (3, 3), 2, padding=((0, 1), (0, 1)), rngs=rngs))
+
+        def upsampler(stage: int, width: int) -> Chain:
+            return Chain(conv=Conv(width, width, (3, 3), upsample=True, rngs=rngs))
+
+        self.encoder = ladder.encoder(config, blocks, downsampler, attention(), quant=config.use_quant_conv)
+        self.decoder = ladder.decoder(config, blocks, upsampler, attention(), quant=config.use_post_quant_conv)
+
+    def _statistics(self) -> tuple[Any, Any]:
+        config = self.config
+        if None in (config.latents_mean, config.latents_std, config.scaling_factor):
+            return config.shift_factor or 0, config.scaling_factor
+        return config.latents_mean, config.scaling_factor / np.array(config.latents_std)
+
+
+def _match(evidence: Evidence) -> Match:
+    fits = evidence.mentions(ladder_files.GROUP_NORM) and not evidence.mentions(ladder_files.WRAPPED_CONV)
+    return Match.LIKELY if fits else Match.NO
+
+
+def _infer(evidence: Evidence) -> Fields:
+    config = ladder_files.infer_group_normed_stages(evidence, "", _DOWN, _UP) | ladder_files.infer_quant_convs(evidence)
+    return config | {"mid_block_add_attention": evidence.has("decoder.mid_block.attentions")}
+
+
+def _release(evidence: Evidence, config: Fields) -> str | None:
+    """Shapes do not tell SD 1.5 from SDXL, nor FLUX.1 from SD3."""
+    if len(config["block_out_channels"]) != 4:
+        return None
+    for part, release in _RELEASE_BY_NEIGHBOUR.items():
+        if any(part in name for name in evidence.neighbours):
+            return release
+    stated = evidence.metadata.get("modelspec.architecture", "").lower()
+    return next((release for start, release in _RELEASE_BY_METADATA.items() if stated.startswith(start)), None)
+
+
+AUTOENCODER_KL = Family(
+    name="autoencoder-kl",
+    network=AutoencoderKL,
+    class_name="AutoencoderKL",
+    defaults={
+        "in_channels": 3,
+        "out_channels": 3,
+        "down_block_types": (_DOWN,),
+        "up_block_types": (_UP,),
+        "block_out_channels": (64,),
+        "layers_per_block": 1,
+        "latent_channels": 4,
+        "norm_num_groups": ladder_files.GROUPS,
+        "sample_size": 32,
+        **_RELEASES["sd1.5"].fields,
+        "shift_factor": None,
+        "latents_mean": None,
+        "latents_std": None,
+        "force_upcast": True,
+        "use_quant_conv": True,
+        "use_post_quant_conv": True,
+        "mid_block_add_attention": True,
+    },
+    fixed={"act_fn": "silu"},
+    match=_match,
+    refusals={
+        r"time_stack|temporal_res_block": "Stable Video Diffusion's temporal VAE",
+        r"^bn\.running_mean": "FLUX.2's VAE",
+        r"^quantize\.": "a vector-quantised autoencoder",
+    },
+    rename=ladder_files.authors_and_legacy_names,
+    infer=_infer,
+    paths=ladder_files.PATHS,
+    ranks=((ladder_files.PROJECTIONS, 2),),
+    releases=_RELEASES,
+    release=_release,
+    overflows_float16=lambda config: config.force_upcast,
+)
+FAMILIES = (AUTOENCODER_KL,)

@@ -1,0 +1,106 @@
+"""All that is known about a family, apart from its network."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jaxvae.families.common.evidence import Evidence, Fields
+from jaxvae.families.common.names import Substitutions, Table
+from jaxvae.models.config import Config
+
+if TYPE_CHECKING:
+    from jaxvae.families.common.base import ConfiguredVAE
+
+
+class Match(enum.IntEnum):
+    """How well a file's tensors fit a family. The best match is taken."""
+
+    NO = 0
+    POSSIBLE = 1
+    """Another family is likelier, but `family=` may choose this one."""
+    LIKELY = 2
+    EVIDENT = 3
+    """The rest of the file speaks for it, though `family=` may still choose a look-alike."""
+    CERTAIN = 4
+    """It has tensors that rule out the families that it otherwise resembles."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaling:
+    """The published config `fields` that lead to a diffusion model's latents, which weights do not reveal.
+
+    They hold only for a model whose config has `latent_channels` in the field `width_field`.
+    """
+
+    latent_channels: int
+    fields: Mapping[str, Any]
+    width_field: str = "latent_channels"
+
+    def applies_to(self, config: Mapping[str, Any]) -> bool:
+        return config.get(self.width_field, self.latent_channels) == self.latent_channels
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Family:
+    """One value of `vae.family`. A tensor's "saved name" is the one that `save` writes: diffusers', if it has one."""
+
+    name: str
+    network: type["ConfiguredVAE"]
+
+    # Its config.
+
+    class_name: str
+    """The config's `_class_name`."""
+    in_diffusers: bool = True
+    """Whether diffusers has that class. If not, the name is jaxvae's own, for the folders that `save` writes."""
+    describes: Callable[[Mapping[str, Any]], bool] = lambda config: True
+    """Tells the families of one class apart."""
+    defaults: Mapping[str, Any]
+    fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Fields that are implemented at one value only."""
+    ignored: frozenset[str] = frozenset()
+    """Fields that have no effect, and are dropped."""
+    authors_configs: Mapping[str, Callable[[Mapping[str, Any]], Fields]] = dataclasses.field(default_factory=dict)
+    """Other values of `_class_name`, each with a function from such a config to fields of ours."""
+
+    # Its files.
+
+    landmark: str = r"(en|de)coder\.conv_(in|out)(\.conv)?\.weight"
+    """A regular expression for a whole tensor name, in any layout. What comes before it in a file is a prefix."""
+    match: Callable[[Evidence], Match]
+    """Looks at tensors as the file names them, less the prefix."""
+    refusals: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Regular expressions for the names that betray an unsupported relative, and what to call it."""
+    unused: frozenset[str] = frozenset()
+    """Names of tensors that files hold and nothing reads."""
+    rename: Callable[[Evidence], Table] = lambda evidence: Table()
+    """From the names of other layouts to the saved ones."""
+    infer: Callable[[Evidence], Fields]
+    """The config's fields, from tensors with their saved names. It leaves the scaling of latents as None."""
+    halves_load_alone: bool = False
+    """Whether a file may lack the encoder or the decoder. The config must then tell the network to leave it None."""
+    paths: Substitutions = ()
+    """From the name that `state_dict` would give a tensor of any model to its saved name, where they differ."""
+    ranks: Sequence[tuple[str, int]] = ()
+    """Tensors that are saved with another number of trailing unit axes. The first pattern found gives the rank."""
+
+    # Its published weights.
+
+    scaling: Scaling | None = None
+    """None if the releases disagree, or the weights hold it."""
+    releases: Mapping[str, Scaling] = dataclasses.field(default_factory=dict)
+    """More names for `family=`: models of the same shapes that scale their latents differently."""
+    release: Callable[[Evidence, Fields], str | None] = lambda evidence, config: None
+    """Which of them a file holds, if it says."""
+
+    # Running it.
+
+    for_pictures: bool = False
+    """Whether a video model was trained on single frames."""
+    overflows_float16: Callable[[Config], bool] = lambda config: False
+    """Whether its activations can pass float16's range. A float16 model then computes in float32."""
+    trial_options: Callable[[Config], Mapping[str, Any]] = lambda config: {}
+    """Options for `decode` under which a comparison reaches every weight."""
+    tiles: Callable[[Config], Any] = lambda config: None
+    """diffusers' default tiles."""

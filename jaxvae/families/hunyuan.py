@@ -1,0 +1,109 @@
+"""HunyuanVideo: causal convolutions and attention, between norms that span the whole clip."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flax import nnx
+
+from jaxvae.families.common import ladder, ladder_files
+from jaxvae.families.common.base import ConfiguredVAE
+from jaxvae.families.common.blocks import Blocks, wrapped_convs
+from jaxvae.families.common.evidence import Evidence, Fields
+from jaxvae.families.common.record import Family, Match, Scaling
+from jaxvae.models.config import Config
+from jaxvae.nn import Attention, CausalConv, Chain, GroupNorm
+from jaxvae.nn.resample import RepeatFrames
+
+_DOWN, _UP = "HunyuanVideoDownBlock3D", "HunyuanVideoUpBlock3D"
+_AUTHORS_BLOCKS = {"DownEncoderBlockCausal3D": _DOWN, "UpDecoderBlockCausal3D": _UP}
+_SCALING = Scaling(16, {"scaling_factor": 0.476986})
+
+
+class HunyuanVideo(ConfiguredVAE):
+    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
+        ladder.check(config, _DOWN, _UP, fewest_stages=3)
+        halvings = len(config.block_out_channels) - 1
+        self.time_ratio, self.space_ratio = 4, 2**halvings
+        config.require(
+            "spatial_compression_ratio",
+            config.spatial_compression_ratio == self.space_ratio,
+            f"{self.space_ratio}, for these block_out_channels",
+        )
+        self.latent_channels, self.pixel_channels = config.latent_channels, config.in_channels
+        groups, deepest = config.norm_num_groups, config.block_out_channels[-1]
+        in_time = [stage >= halvings - 2 for stage in range(halvings)]
+
+        def conv(*shape: Any, **options: Any) -> CausalConv:
+            return CausalConv(*shape, padding_mode="replicate", time_padding_mode="replicate", rngs=rngs, **options)
+
+        def attention() -> Attention | None:
+            if not config.mid_block_add_attention:
+                return None
+            return Attention(deepest, GroupNorm(deepest, groups), causal=True, fused_qkv=False, rngs=rngs)
+
+        def downsampler(stage: int, width: int) -> Chain:
+            return Chain(conv=conv(width, width, 3, (1 + in_time[stage], 2, 2), padding=1))
+
+        def upsampler(stage: int, width: int) -> Chain:
+            return Chain(time=RepeatFrames() if in_time[stage] else None, conv=conv(width, width, upsample=True))
+
+        blocks = Blocks(conv, norm=lambda width: GroupNorm(width, groups, silu=True))
+        self.encoder = ladder.encoder(config, blocks, downsampler, attention(), quant=True)
+        self.decoder = ladder.decoder(config, blocks, upsampler, attention(), quant=True)
+
+    def streaming_refusal(self, direction: str) -> str | None:
+        return "its group norms take their statistics over all frames, so early frames depend on late ones"
+
+    def _statistics(self) -> tuple[Any, Any]:
+        return 0, self.config.scaling_factor
+
+
+def _match(evidence: Evidence) -> Match:
+    fits = evidence.mentions(ladder_files.GROUP_NORM) and evidence.mentions(ladder_files.WRAPPED_CONV)
+    return Match.LIKELY if fits else Match.NO
+
+
+def _infer(evidence: Evidence) -> Fields:
+    config = ladder_files.infer_group_normed_stages(evidence, ".conv", _DOWN, _UP)
+    return config | {
+        "mid_block_add_attention": evidence.has("decoder.mid_block.attentions"),
+        "spatial_compression_ratio": 2 ** (len(config["block_out_channels"]) - 1),
+        **ladder_files.infer_strided_time(config),
+    }
+
+
+def _from_authors_config(stated: Mapping[str, Any]) -> Fields:
+    fields = ladder_files.translate_config(stated, {"time_compression_ratio": "temporal_compression_ratio"})
+    for name in ("down_block_types", "up_block_types"):
+        if isinstance(fields.get(name), list):
+            fields[name] = [_AUTHORS_BLOCKS.get(str(block), block) for block in fields[name]]
+    return fields
+
+
+HUNYUAN_VIDEO = Family(
+    name="hunyuan-video",
+    network=HunyuanVideo,
+    class_name="AutoencoderKLHunyuanVideo",
+    defaults={
+        "in_channels": 3,
+        "out_channels": 3,
+        "latent_channels": 16,
+        "down_block_types": (_DOWN,) * 4,
+        "up_block_types": (_UP,) * 4,
+        "block_out_channels": (128, 256, 512, 512),
+        "layers_per_block": 2,
+        "norm_num_groups": ladder_files.GROUPS,
+        **_SCALING.fields,
+        "spatial_compression_ratio": 8,
+        "mid_block_add_attention": True,
+    },
+    fixed={"act_fn": "silu", "temporal_compression_ratio": 4},
+    authors_configs={"AutoencoderKLCausal3D": _from_authors_config},
+    match=_match,
+    rename=ladder_files.authors_and_legacy_names,
+    infer=_infer,
+    paths=(*ladder_files.PATHS, wrapped_convs("conv", "conv_shortcut")),
+    ranks=((ladder_files.PROJECTIONS, 2),),
+    scaling=_SCALING,
+)
+FAMILIES = (HUNYUAN_VIDEO,)

@@ -1,0 +1,44 @@
+"""Wan 2.1, Wan 2.2 and Qwen-Image."""
+
+import dataclasses
+
+from jaxvae.families.common.blocks import BLOCK_PATHS, GAMMA
+from jaxvae.families.common.record import Family
+from jaxvae.families.wan import files
+from jaxvae.families.wan._statistics import WAN_21, WAN_22
+from jaxvae.families.wan.network import QWEN_IMAGE_DEFAULTS, WAN_DEFAULTS, QwenImage, Wan
+
+WAN_2_1 = Family(
+    name="wan2.1",
+    network=Wan,
+    class_name="AutoencoderKLWan",
+    describes=lambda config: not config.get("is_residual"),
+    defaults=WAN_DEFAULTS,
+    ignored=frozenset({"clip_output"}),
+    landmark=r"(en|de)coder\.(conv_in|conv_out|head\.2)\.weight",
+    match=files.match_wan21,
+    rename=files.authors_names,
+    infer=files.infer_wan21,
+    paths=(*BLOCK_PATHS, GAMMA, (r"\.resample\.", ".resample.1."), (r"\.time\.conv\.", ".time_conv.")),
+    ranks=((r"\.norm\.gamma$", 3), (r"\.gamma$", 4)),
+    scaling=WAN_21,
+)
+WAN_2_2 = dataclasses.replace(
+    WAN_2_1,
+    name="wan2.2",
+    describes=lambda config: bool(config.get("is_residual")),
+    match=files.match_wan22,
+    infer=files.infer_wan22,
+    scaling=WAN_22,
+)
+QWEN_IMAGE = dataclasses.replace(
+    WAN_2_1,
+    name="qwen-image",
+    network=QwenImage,
+    class_name="AutoencoderKLQwenImage",
+    defaults=QWEN_IMAGE_DEFAULTS,
+    match=files.match_qwen_image,
+    infer=files.infer_qwen_image,
+    for_pictures=True,
+)
+FAMILIES = (WAN_2_1, WAN_2_2, QWEN_IMAGE)
