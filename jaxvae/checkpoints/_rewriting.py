@@ -39,7 +39,7 @@ def renamed(tensors: Tensors, rename: Rename) -> Rewritten:
         if new in result:
             raise CheckpointError(
                 f"The checkpoint holds {new} twice, as {result[new].name!r} and {tensors[old].name!r}. "
- "Leave one of them out."
+                "Leave one of them out."
             )
         if new is not None:
             result[new] = tensors[old]

@@ -109,7 +109,7 @@ def _search(store: Store, folders: tuple[str, ...], variant: str | None) -> Loca
     if len(described) > 1 and not store.find("model_index.json"):
         raise CheckpointError(
             f"{store.label} holds two VAEs, one at its top and one in vae/. "
- "Choose with subfolder='.' or subfolder='vae'."
+            "Choose with subfolder='.' or subfolder='vae'."
         )
     if "vae" in configs:
         check_class(configs["vae"], _where(store, f"vae/{CONFIG_NAME}"))

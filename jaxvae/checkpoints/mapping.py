@@ -47,7 +47,7 @@ def open_source(source: Any, **location: str | None) -> Source:
     if not (is_torch_module(source) or isinstance(source, Mapping)):
         raise CheckpointError(
             f"The source must be a torch module, a mapping of tensors, a path or a Hub id, "
- f"but is a {type(source).__name__}."
+            f"but is a {type(source).__name__}."
         )
     return Source(tensors_of(source), where)
 
@@ -119,7 +119,7 @@ def _inner_names(
         if not any(name.startswith(start) for name in names.values()):
             raise CheckpointError(
                 f"{source.where} has no tensor under prefix={prefix!r}. "
- f"Its names begin with {listing(_first_parts(names.values()))}."
+                f"Its names begin with {listing(_first_parts(names.values()))}."
             )
     return {old: name.removeprefix(start) for old, name in names.items() if name.startswith(start)}.get
 

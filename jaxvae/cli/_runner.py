@@ -19,8 +19,8 @@ Frames = Iterator[np.ndarray]
 
 
 def is_framewise(vae: VAE) -> bool:
-    """Whether a model was made for single pictures. Qwen-Image takes them as videos of one frame."""
-    return not vae.is_video or vae.family == "qwen-image"
+    """Whether a model was made for single pictures."""
+    return vae.is_framewise
 
 
 @dataclasses.dataclass(frozen=True)

@@ -47,6 +47,7 @@ class VAE(Sizes):
     _state_grows: ClassVar[bool] = False
     """Whether a stream remembers every frame, and so needs `max_frames`."""
 
+    _scaling_hint: str
     config: Config
     dtype: np.dtype
     precision: str | None
@@ -225,10 +226,7 @@ class VAE(Sizes):
         self._checked(np.shape(z), self.latent_channels, "latents", fewest_frames=0)
         statistics = self._statistics()
         if any(s is None for s in statistics):
-            raise ValueError(
-                "The checkpoint does not say how its latents are scaled. Load it with family= (such as 'sdxl' or "
-                "'cogvideox-5b'), or give the values with config=."
-            )
+            raise ValueError(f"The checkpoint does not say how its latents are scaled. {self._scaling_hint}")
         shift, scale = (jnp.asarray(s, jnp.float32).reshape((1,) * (z.ndim - 1) + (-1,)) for s in statistics)
         return jnp.asarray(float_array(z)), shift, scale
 

@@ -16,6 +16,7 @@ class Sizes(nnx.Module):
 
     family: str
     is_video: bool = True
+    is_framewise: bool = False
     time_ratio: int = 1
     space_ratio: int
     latent_channels: int

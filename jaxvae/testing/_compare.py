@@ -6,13 +6,13 @@ import numpy as np
 
 from jaxvae.checkpoints.live import unwrap
 from jaxvae.checkpoints.mapping import export, matched
+from jaxvae.families import record_of
 from jaxvae.models import VAE
 from jaxvae.testing import _jax_side, _torch_side
 from jaxvae.testing._report import Report, error_of
 
 # For float32, what "exact" means. The others are coarse: they catch a wrong model, not a slightly less accurate one.
 _TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
-_TIMESTEP = 0.05  # what the authors of LTX-Video decode with
 
 
 def compare(
@@ -47,7 +47,8 @@ def compare(
         tolerance = max(_TOLERANCES.get(str(m.dtype).removeprefix("torch."), 0.0) for m in (vae, model))
     if vae.dtype == np.float32:
         options.setdefault("precision", "highest")
-    timestep = options.pop("timestep", _TIMESTEP if vae.config.get("timestep_conditioning") else None)
+    family = record_of(vae)
+    timestep = options.pop("timestep", family and family.trial_options(vae.config).get("timestep"))
 
     outputs: dict[str, float] = {}
     blocks: dict[str, float] = {}
