@@ -27,10 +27,10 @@ def breaks(then, now):
     for name, default in defaults[0].items():
         if name not in defaults[1] or default not in ("required", defaults[1][name]):
             yield f"{name} was {default}"
-    yield from (
-        f"{name} is new and required" for name in defaults[1].keys() - defaults[0] if defaults[1][name] == "required"
-    )
     kinds = [{kind for _, kind, _ in each} for each in (then, now)]
+    passed_on = {"rngs"} if "VAR_KEYWORD" in kinds[0] else set()  # It was required then too, among `**options`.
+    new = defaults[1].keys() - defaults[0].keys() - passed_on
+    yield from (f"{name} is new and required" for name in new if defaults[1][name] == "required")
     if "VAR_POSITIONAL" in kinds[0] - kinds[1]:
         yield "it took any number of arguments"
 

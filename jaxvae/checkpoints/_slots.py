@@ -14,7 +14,7 @@ from jaxvae.families import record_of
 from jaxvae.families.common.names import substitute
 from jaxvae.families.common.record import Family
 from jaxvae.nn.adapter import Adapter
-from jaxvae.parallel.mesh import Partial, Unsplit
+from jaxvae.parallel.mesh import Partial
 
 Path = tuple[str | int, ...]
 
@@ -134,4 +134,4 @@ def _adds_no_part(node: Any, key: str | int, child: Any) -> bool:
 
 
 def _is_wrapper(node: Any) -> bool:
-    return isinstance(node, Adapter | Unsplit | Partial)
+    return isinstance(node, Adapter | Partial)
