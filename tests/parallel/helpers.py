@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import AxisType, Mesh
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -15,6 +16,18 @@ def make_mesh(kind=AUTO, first=0, **axes):
     """A mesh of the given axis sizes over the devices from `first` on. `kind` is one axis type, or one for each."""
     devices = np.array(jax.devices()[first : first + math.prod(axes.values())]).reshape(tuple(axes.values()))
     return Mesh(devices, tuple(axes), axis_types=kind if isinstance(kind, tuple) else (kind,) * len(axes))
+
+
+def random_mesh(rng):
+    while True:
+        axes = {name: rng.choice([1, 1, 2, 2, 3, 4, 5, 8]) for name in ("batch", "time", "height", "width")}
+        if 1 < (devices := math.prod(axes.values())) <= 8:
+            order = rng.sample([name for name in axes if axes[name] > 1], sum(n > 1 for n in axes.values()))
+            return make_mesh(rng.choice([AUTO, EXPLICIT]), rng.randint(0, 8 - devices), **{n: axes[n] for n in order})
+
+
+def seeds(quick, total):
+    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, total))]
 
 
 def per_device(function, mesh, in_specs, out_specs, **options):

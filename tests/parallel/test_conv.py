@@ -1,7 +1,6 @@
 """Sharded convolution and padding against PyTorch, over random geometries and those that other code gets wrong."""
 
 import copy
-import math
 import random
 
 import jax
@@ -11,7 +10,7 @@ from flax import nnx
 
 import jaxvae
 from jaxvae import nn
-from tests.parallel.helpers import AUTO, EXPLICIT, assert_exact, collectives, make_mesh, noise
+from tests.parallel.helpers import assert_exact, collectives, make_mesh, noise, random_mesh, seeds
 
 torch = pytest.importorskip("torch")
 
@@ -63,14 +62,6 @@ def check(mesh, shape, kernel, strides, dilation, padding, modes, groups=1, caus
     assert_exact(conv_gradient.bias[...], cotangent.sum((0, 1, 2, 3)))
 
 
-def random_mesh(rng):
-    while True:
-        axes = {name: rng.choice([1, 1, 2, 2, 3, 4, 5, 8]) for name in ("batch", "time", "height", "width")}
-        if 1 < (devices := math.prod(axes.values())) <= 8:
-            order = rng.sample([name for name in axes if axes[name] > 1], sum(n > 1 for n in axes.values()))
-            return make_mesh(rng.choice([AUTO, EXPLICIT]), rng.randint(0, 8 - devices), **{n: axes[n] for n in order})
-
-
 def random_dimension(rng, causal=False):
     """Size, kernel, stride, dilation, padding and mode, with at least one result."""
     while True:
@@ -81,7 +72,7 @@ def random_dimension(rng, causal=False):
             return size, kernel, rng.choice([1, 1, 2, 3]), dilation, padding, mode
 
 
-@pytest.mark.parametrize("seed", [*range(24), *(pytest.param(n, marks=pytest.mark.slow) for n in range(24, 72))])
+@pytest.mark.parametrize("seed", seeds(24, 72))
 def test_random_geometry_on_a_random_mesh(seed):
     rng, form = random.Random(seed), ("2-D", "3-D", "causal")[seed % 3]
     time = (

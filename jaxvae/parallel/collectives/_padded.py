@@ -22,6 +22,7 @@ from jaxvae.parallel.mesh import (
     dimension,
     entered,
     lay,
+    own,
     pad_to,
     round_up,
     run_on_mesh,
@@ -44,7 +45,7 @@ def padded_split(x: ArrayLike, axis_name: AxisName, *, axis: int, mesh: Mesh | N
     axis, names = dimension(axis, np.shape(x)), axis_names(axis_name)
     if isinstance(x, np.ndarray) and (target := concrete_mesh(mesh)) is not None:
         # Each device is sent its own block, so that none ever holds the whole.
-        check_dtype(x)
+        x = check_dtype(own(x))
         filler = -x.shape[axis] % devices_along(names, target)
         x = np.pad(x, [(0, filler * (index == axis)) for index in range(x.ndim)])
         with entered(target):

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxvae.parallel.collectives._processes import Message, checked_processes, exchange
-from jaxvae.parallel.mesh import replicate
+from jaxvae.parallel.mesh import own, replicate
 
 
 def ragged_gather(lists: Sequence[Sequence[Any]], *, mesh: Mesh | None = None) -> list[Any]:
@@ -20,12 +20,12 @@ def ragged_gather(lists: Sequence[Sequence[Any]], *, mesh: Mesh | None = None) -
 
     Returns:
         The first participant's arrays, then the second's, and so on. A NumPy array whose dtype JAX would narrow or
-        cannot hold (int64, strings) is returned as it is.
+        cannot hold (int64, strings) stays a NumPy array.
     """
     arrays: list[Any] = []
     for index, theirs in enumerate(lists):
         _check_list(theirs, f"lists[{index}]")
-        arrays += theirs
+        arrays += map(own, theirs)
     return [replicate(x, mesh) if _fits_a_device(x) else x for x in arrays]
 
 
@@ -48,14 +48,14 @@ def process_ragged_gather(arrays: Sequence[Any], *, processes: Sequence[int] | N
 
 
 def to_host(x: Any, name: str) -> np.ndarray:
-    """`x` as a NumPy array of plain bytes."""
+    """`x` as a NumPy array of plain bytes, which the caller cannot refill."""
     try:
         array = np.asarray(x)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{name} must be an array that this process can read, outside jit. {error}") from error
     if array.dtype.hasobject:
         raise ValueError(f"{name} holds Python objects ({type(x).__name__}). Only numbers and strings can be gathered.")
-    return array
+    return array.copy()
 
 
 def _check_list(arrays: Any, name: str) -> None:
@@ -67,4 +67,4 @@ def _fits_a_device(x: Any) -> bool:
     if not isinstance(x, np.ndarray | np.generic):
         return True
     is_number = x.dtype == bool or jax.dtypes.issubdtype(x.dtype, np.number)
-    return is_number and x.dtype.kind != "m" and x.dtype.isnative and jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype
+    return is_number and x.dtype.kind != "m" and jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype

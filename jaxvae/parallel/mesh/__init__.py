@@ -26,7 +26,7 @@ from jaxvae.parallel.mesh._mesh import (
     replicate,
     run_on_mesh,
 )
-from jaxvae.parallel.mesh._shard import shard, unsplit
+from jaxvae.parallel.mesh._shard import shard
 from jaxvae.parallel.mesh._sizes import (
     AxisName,
     axis_names,
@@ -37,7 +37,8 @@ from jaxvae.parallel.mesh._sizes import (
     round_up,
     strip_to,
 )
-from jaxvae.parallel.mesh._wrappers import Partial, holdable
+from jaxvae.parallel.mesh._unsplit import Unsplit, unsplit
+from jaxvae.parallel.mesh._wrappers import Partial, holdable, name_of
 
 __all__ = [
     "BATCH",
@@ -50,6 +51,7 @@ __all__ = [
     "Partial",
     "Placement",
     "Split",
+    "Unsplit",
     "ambient_mesh",
     "axis_names",
     "check_dtype",
@@ -63,6 +65,7 @@ __all__ = [
     "holdable",
     "is_tracing",
     "lay",
+    "name_of",
     "own",
     "pad_to",
     "participants",

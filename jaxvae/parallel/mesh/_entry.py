@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
@@ -14,6 +15,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jaxvae.kernels.dispatch import Target, default_target
 from jaxvae.parallel.mesh._layout import DIMENSIONS, Layout, Settings, Split, ambient_mesh, using
 from jaxvae.parallel.mesh._mesh import concrete_mesh, is_tracing, own, put_own_blocks
+from jaxvae.parallel.mesh._partitioner import at_risk, safe_flax_convolutions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +98,8 @@ def _entered(fn: Callable[..., Any], mesh: AbstractMesh | None, chosen: Settings
     with jax.sharding.use_abstract_mesh(auto), using(chosen):
         if mesh.explicit_axes:
             args = jax.tree.map(lambda x: jax.sharding.reshard(x, PartitionSpec()), args)
-        videos, rest = outputs = fn(*args)
+        with safe_flax_convolutions(args if at_risk(mesh, chosen.layout) else ()):
+            videos, rest = outputs = jax.tree.map(jnp.asarray, fn(*args))
         specs = (
             jax.tree.map(lambda y: chosen.layout.spec(y.shape, even_only=True), videos),
             jax.tree.map(lambda _: PartitionSpec(), rest),

@@ -47,7 +47,7 @@ def entered(mesh: Mesh | AbstractMesh) -> Iterator[None]:
 
 def run_on_mesh(body: Callable[..., jax.Array], arrays: Sequence[Any], mesh: Mesh | None) -> jax.Array:
     """Calls `body(*arrays)` under `mesh`, else the ambient mesh, else the first array's, with the arrays on it."""
-    arrays = [x if isinstance(x, jax.Array) else jnp.asarray(check_dtype(np.asarray(x))) for x in arrays]
+    arrays = [x if isinstance(x, jax.Array) else jnp.asarray(check_dtype(own(np.asarray(x)))) for x in arrays]
     ambient, target = jax.sharding.get_abstract_mesh(), concrete_mesh(mesh)
     with entered(target if target is not None else _home(arrays[0]) if ambient.empty else ambient):
         if target is not None:
@@ -65,7 +65,9 @@ def _home(x: jax.Array) -> Mesh | AbstractMesh:
 
 def own(x: Any) -> Any:
     """`x`, safe from a caller who refills it: JAX may read a NumPy array after the call. Bytes get native order."""
-    return np.array(x, x.dtype.newbyteorder("="), order="C") if isinstance(x, np.ndarray) else x
+    if not isinstance(x, np.ndarray):
+        return x
+    return np.array(x, x.dtype if x.dtype.isnative else x.dtype.newbyteorder("="), order="C")
 
 
 def check_dtype(x: np.ndarray) -> np.ndarray:

@@ -1,16 +1,23 @@
-"""Runs somebody's own model on a mesh."""
+"""Runs somebody's own model on a mesh, as `nnx.jit` round `Placement.enter`."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
 from jaxvae.parallel.mesh._entry import Placement
-from jaxvae.parallel.mesh._layout import Layout, Split, constrain, using
+from jaxvae.parallel.mesh._layout import Split
+from jaxvae.parallel.mesh._mesh import is_tracing
+from jaxvae.parallel.mesh._partitioner import at_risk, guarded, safe_flax_convolutions
+from jaxvae.parallel.mesh._slots import fill, is_array, is_read_only, lent, slots_of
+from jaxvae.parallel.mesh._wrappers import expose, has_weights, is_node, name_of
+
+_TRACED_NUMBERS = ((int, float, complex), (float, complex), ())
+"""The types of Python number that are traced, in the order tried: a function may need a value, as for a shape."""
 
 
 def shard(
@@ -21,74 +28,131 @@ def shard(
     implementation: str | None = None,
     remat: bool = False,
 ) -> Callable[..., Any]:
-    """Returns a function that calls `model` compiled, with its `jaxvae.nn` layers splitting their work over `mesh`.
+    """`nnx.jit` on a mesh: returns a function that calls `model` compiled, with its layers splitting their work.
 
-    The model sees whole arrays, so the code between its layers is ordinary JAX. Among arguments and results, 5-D
-    arrays are split as videos and 4-D ones as images; other arrays are replicated, and what is not an array is
-    static. Changes to the model's variables, such as batch statistics and random streams, are kept.
+    The model sees whole arrays, so the code between its `jaxvae.nn` layers is ordinary JAX. Among arguments and
+    results, 5-D arrays are split as videos and 4-D ones as images; other arrays and all variables are replicated.
+    Whatever the call changes in a module, optimiser, metric or random stream is kept. Python numbers are traced,
+    unless the function needs their values; booleans and all other arguments are static.
 
     Args:
-        model: A Flax NNX module, one of its methods, or a function that takes any modules as arguments.
-        mesh: By default the one set by `jax.set_mesh`.
+        model: A Flax NNX module, one of its methods, or any function. Modules in a partial or a closure are followed
+            as arguments are.
+        mesh: By default the one set by `jax.set_mesh`, or else the one that the weights or the input lie on.
         split: The mesh axes for "batch", "time", "height" and "width", if they are not named so.
         implementation: The convolution's back end; by default the fastest that applies.
         remat: Recompute each `Residual` block in the backward pass.
+
+    >>> conv = nn.Conv(3, 8, (3, 3), rngs=nnx.Rngs(0))
+    >>> y = jaxvae.shard(conv, jax.make_mesh((4,), ("height",)))(jnp.ones((1, 16, 6, 3)))
+    >>> y.shape, y.addressable_shards[0].data.shape
+    ((1, 16, 6, 8), (1, 4, 6, 8))
     """
-    owner = getattr(model, "__self__", None)
-    fn, bound = (model.__func__, (owner,)) if isinstance(owner, nnx.Module) else (model, ())  # type: ignore[attr-defined]
-    if isinstance(model, nnx.Module):
-        fn, bound = type(model).__call__, (model,)
+    if not callable(model):
+        raise ValueError(f"model is a {type(model).__name__}, which cannot be called. Pass a module or a function.")
+    choices = (("implementation", implementation), ("remat", bool(remat)))
+    failed: set[Any] = set()
 
     def sharded(*args: Any, **kwargs: Any) -> Any:
-        leaves, treedef = jax.tree.flatten(((*bound, *args), kwargs), is_leaf=_is_module)
-        modules = [leaf if _is_module(leaf) else None for leaf in leaves]
-        arrays = [leaf if _is_array(leaf) else None for leaf in leaves]
-        others = tuple(None if _is_module(leaf) or _is_array(leaf) else leaf for leaf in leaves)
-        graph, state = nnx.split(modules)
-        place = Placement.find(mesh, split, (arrays, state))
-        operands = place.replicate(state), place.put(arrays)
-        static = fn, treedef, graph, others
-        result, changed = place.call(_apply, static, *operands, implementation=implementation, remat=remat)
-        if changed:
-            nnx.update(modules, changed)
-        return result
+        callee = jax.tree.leaves(fn := expose(model), is_leaf=is_node)
+        arguments = jax.tree.map(expose, (args, kwargs), is_leaf=is_node)
+        leaves, treedef = jax.tree.flatten((fn, *arguments), is_leaf=is_node)
+
+        def traced(numbers: tuple[type, ...]) -> tuple[bool, ...]:
+            return tuple(is_array(x) or (i >= len(callee) and type(x) in numbers) for i, x in enumerate(leaves))
+
+        *attempts, final = dict.fromkeys(map(traced, _TRACED_NUMBERS))
+        for mask in attempts:
+            if (treedef, mask) not in failed:
+                try:
+                    return _run(treedef, leaves, mask, mesh, split, choices)
+                except jax.errors.JaxRuntimeError:
+                    raise
+                except Exception:  # A tracer in the place of a number fails in many ways. Other errors come again.
+                    failed.add((treedef, mask))
+        try:
+            return _run(treedef, leaves, final, mesh, split, choices)
+        except Exception:
+            failed.clear()
+            raise
 
     return sharded
 
 
-def unsplit(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Inside a sharded model, wraps a layer or function that needs the whole picture.
+class _Call(NamedTuple):
+    """The static part of a call. Of its nodes, values and constants, each leaf is in one and None in the others."""
 
-    Its arguments are gathered, it runs whole on every device with the same weights, and its results are split again.
-    """
-
-    def constrain_all(tree: Any) -> Any:
-        return jax.tree.map(lambda x: constrain(x) if isinstance(x, jax.Array) else x, tree, is_leaf=_is_module)
-
-    @functools.wraps(fn, updated=())
-    def whole(*args: Any, **kwargs: Any) -> Any:
-        with using(layout=Layout()):
-            args, kwargs = constrain_all((args, kwargs))
-            result = constrain_all(fn(*args, **kwargs))
-        return constrain_all(result)
-
-    return whole
+    treedef: Any
+    constants: tuple[Any, ...]
+    types: tuple[type, ...]
+    """Of the constants, since 1, 1.0 and True are equal."""
+    place: Placement
+    choices: tuple[tuple[str, Any], ...]
 
 
-def _is_module(x: Any) -> bool:
-    return isinstance(x, nnx.Module | nnx.Rngs)
+def _run(treedef: Any, leaves: list[Any], traced: Sequence[bool], mesh: Any, split: Split | None, choices: Any) -> Any:
+    values = [x if is_traced else None for x, is_traced in zip(leaves, traced, strict=True)]
+    constants = tuple(None if is_traced or is_node(x) else x for x, is_traced in zip(leaves, traced, strict=True))
+    copies = {id(x): nnx.clone(x, graph=True) for x in leaves if is_node(x) and is_tracing() and is_read_only(x)}
+    nodes = [copies.get(id(x), x) if is_node(x) else None for x in leaves]
+    slots, read_only = slots_of(nodes), slots_of(list(copies.values()))
+    weights = [slot.get() for slot in slots]
+
+    place = Placement.find(mesh, split, (values, weights))
+    call = _Call(treedef, constants, tuple(map(type, constants)), place, choices)
+    values = [place.put(x) if is_array(x) else x for x in values]
+    with lent(slots, place.replicate(weights)), place.current():
+        guard = (
+            guarded(_compiled.trace(call, nodes, values).traced.jaxpr) if at_risk(place.mesh, place.layout) else None
+        )
+        result = _compiled(call, nodes, values)
+        if any(slot.get() is not None for slot in read_only):
+            raise ValueError(
+                "This call changes variables of a module that your own jit, grad or vmap closes over, so the change "
+                "would be lost. Pass the module as an argument of nnx.jit, nnx.grad or nnx.vmap."
+            )
+    return result if guard is None else guard(result)
 
 
-def _is_array(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray)
+@functools.partial(nnx.jit, static_argnums=0, graph=True, graph_updates=True)
+def _compiled(call: _Call, nodes: list[Any], values: list[Any]) -> Any:
+    """Slots that the call leaves unchanged come back empty, so that weights are neither copied nor moved."""
+    _warn_of_frozen_weights(nodes, call.constants)
+    slots = slots_of(nodes)
+    outcome: dict[str, Any] = {}
+
+    def body(values: list[Any], weights: list[Any]) -> tuple[Any, Any]:
+        fill(slots, weights)
+        leaves = map(_first_given, nodes, values, call.constants)
+        fn, args, kwargs = jax.tree.unflatten(call.treedef, leaves)
+        with safe_flax_convolutions(nodes if at_risk(call.place.mesh, call.place.layout) else ()):
+            results, outcome["treedef"] = jax.tree.flatten(fn(*args, **kwargs), is_leaf=is_node)
+        outcome["nodes"] = [x if is_node(x) else None for x in results]
+        outcome["slots"] = slots_of([nodes, outcome["nodes"]])
+        before = {slot.key: weight for slot, weight in zip(slots, weights, strict=True)}
+        changed = [None if slot.get() is before.get(slot.key) else slot.get() for slot in outcome["slots"]]
+        return [None if is_node(x) else x for x in results], changed
+
+    arrays, changed = call.place.enter(body, **dict(call.choices))(values, [slot.get() for slot in slots])
+    fill(outcome["slots"], changed)
+    return jax.tree.unflatten(outcome["treedef"], map(_first_given, outcome["nodes"], arrays))
 
 
-def _apply(static: tuple[Any, ...], state: Any, arrays: list[Any]) -> tuple[Any, Any]:
-    fn, treedef, graph, others = static
-    before = {path: variable.get_raw_value() for path, variable in nnx.to_flat_state(state)}
-    modules = nnx.merge(graph, state, copy=True)
-    leaves = [next((x for x in three if x is not None), None) for three in zip(modules, arrays, others, strict=True)]
-    args, kwargs = jax.tree.unflatten(treedef, leaves)
-    result = fn(*args, **kwargs)
-    after = nnx.to_flat_state(nnx.state(modules))
-    return result, nnx.from_flat_state([(p, v) for p, v in after if v.get_raw_value() is not before.get(p)])
+def _first_given(*options: Any) -> Any:
+    return next((x for x in options if x is not None), None)
+
+
+def _warn_of_frozen_weights(nodes: list[Any], constants: Sequence[Any]) -> None:
+    """Looks where `expose` cannot reach: in objects that are not Flax's, and in functions that modules hold."""
+    suspects = [(name_of(x), [x, x.__call__] if callable(x) else x) for x in constants]
+    for _, node in nnx.iter_graph(nodes, graph=True):
+        if isinstance(node, nnx.Module):
+            held = {name: x for name, x in vars(node).items() if callable(x) and not is_node(x)}
+            held["__call__"] = type(node).__call__
+            suspects += [(f"{type(node).__name__}.{name}", x) for name, x in held.items()]
+    if hiding := sorted({name for name, x in suspects if has_weights(x)}):
+        warnings.warn(
+            f"{', '.join(hiding)}: Flax cannot see the weights used here, so they are compiled in as constants and "
+            "will not be trained or updated. Hold their module as an attribute, or pass it as an argument.",
+            stacklevel=2,
+        )
