@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-MAX_SCORES = 2**25
-"""Scores held at a time: 128 MiB in float32."""
+MAX_SCORES = 40 * 2**20
+"""Scores held at a time: 160 MiB in float32. The 60x104 latents of a 480p frame just fit, and need no loop."""
 MAX_KEYS = 2**15
 """Longer key sequences are visited in blocks too, with a running softmax."""
 
