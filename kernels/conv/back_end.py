@@ -24,6 +24,10 @@ class BackEnd(abc.ABC):
     def require(self, target: Target, dtype: DTypeLike) -> None:  # noqa: B027
         """Raises `Declined`, with the reason, where the back end does not apply."""
 
+    def is_default(self, target: Target) -> bool:
+        """Whether it may be chosen, where it applies, without having been named."""
+        return True
+
     @abc.abstractmethod
     def plan(self, problem: Problem) -> Method | None:
         """Its fastest method, or None for a geometry that it leaves to XLA."""

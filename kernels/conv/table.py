@@ -9,10 +9,11 @@ from jaxvae.kernels.conv.back_end import BackEnd, Choice
 from jaxvae.kernels.conv.hopper import HOPPER
 from jaxvae.kernels.conv.problem import Problem
 from jaxvae.kernels.conv.reference import REFERENCE
+from jaxvae.kernels.conv.tpu import TPU
 from jaxvae.kernels.conv.xla import XLA
 from jaxvae.kernels.dispatch import Target, select
 
-BACK_ENDS: tuple[BackEnd, ...] = (HOPPER, XLA, REFERENCE)
+BACK_ENDS: tuple[BackEnd, ...] = (HOPPER, TPU, XLA, REFERENCE)
 """In order of preference."""
 
 
@@ -24,7 +25,8 @@ def back_end_for(target: Target, dtype: DTypeLike, implementation: str | None = 
         trust.require(back_end, target)
         return back_end
 
-    entries = {back_end.name: functools.partial(checked, back_end) for back_end in BACK_ENDS}
+    offered = [back_end for back_end in BACK_ENDS if implementation is not None or back_end.is_default(target)]
+    entries = {back_end.name: functools.partial(checked, back_end) for back_end in offered}
     return select("the convolution", entries, implementation)
 
 

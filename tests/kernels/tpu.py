@@ -43,7 +43,7 @@ def main():
         assert "tpu_custom_call" in text
 
     vae = jax.eval_shape(lambda: jaxvae.models.build(reference.config("wan2.1"), dtype="bfloat16", rngs=nnx.Rngs(0)))
-    z = jax.ShapeDtypeStruct((1, 3, 12, 8, 4), "bfloat16")
+    z = jax.ShapeDtypeStruct((1, 3, 12, 64, 4), "bfloat16")  # Wide enough to be cut into strips.
     assert "collective-permute" in compile(lambda vae, z: vae.decode(z, mesh=mesh), vae, z, spec=P())
 
 
