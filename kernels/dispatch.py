@@ -51,6 +51,13 @@ class Target:
         """Of an NVIDIA GPU, such as "Hopper"; empty on other devices."""
         return next((name for first, name in _ARCHITECTURES if self.capability >= first), "")
 
+    @property
+    def fast_dtype(self) -> str:
+        """Half precision on an accelerator: bfloat16, which cannot overflow, except on GPUs too old to have it."""
+        if self.platform == "cpu":
+            return "float32"
+        return "float16" if () < self.capability < (8, 0) else "bfloat16"
+
     def __str__(self) -> str:
         if self.capability:
             return f"a GPU of compute capability {'.'.join(map(str, self.capability))} ({self.architecture})"

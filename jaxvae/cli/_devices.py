@@ -52,11 +52,7 @@ def requested(mesh: str | None, count: int | None) -> tuple[dict[str, int] | Non
 
 
 def default_dtype(device: Any) -> str:
-    """Half precision on an accelerator: bfloat16, which cannot overflow, except on GPUs too old to have it."""
-    target = Target.of(device)
-    if target.platform == "cpu":
-        return "float32"
-    return "float16" if () < target.capability < (8, 0) else "bfloat16"
+    return Target.of(device).fast_dtype
 
 
 def capacity(devices: list[Any]) -> int | None:
