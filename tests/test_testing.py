@@ -10,8 +10,10 @@ import pytest
 
 import jaxvae
 from jaxvae.testing import assert_parity, compare
-from jaxvae.testing._compare import block_errors
-from jaxvae.testing._report import error_of
+from jaxvae.testing._arrays import error_of
+from jaxvae.testing._layers import measure
+from jaxvae.testing._pairs import of_autoencoder
+from jaxvae.testing._trials import autoencoder_trials
 from tests import reference
 
 # The real weights: over 10 GB to download, and FLUX.1's are gated.
@@ -53,6 +55,7 @@ def test_a_wrong_weight_is_traced_to_its_convolution(pair):
         assert_parity(vae, model)
     assert "The first block that differs is decoder.up_blocks.1.resnets.0.conv2," in str(error.value)
     assert "Their weights differ: decoder.up_blocks.1.resnets.0.conv2.bias." in str(error.value)
+    assert "conv2.bias differs. The Flax model's values are PyTorch's minus 0.01." in " ".join(str(error.value).split())
     assert not any(module._forward_hooks for module in model.modules())
 
 
@@ -82,11 +85,17 @@ def test_every_block_of_an_image_model_is_matched():
 @pytest.mark.parametrize("name", ["hunyuan-video", "hunyuan-video-1.5", "ltx-video", "cogvideox"])
 def test_every_block_of_the_other_video_decoders_is_matched(name):
     model, vae = reference.tiny(name)
-    z = reference.random(2, 3, 2, 3, vae.latent_channels)
-    errors = block_errors(
-        vae, model, "decode", z, **({"timestep": np.array([0.05, 0.5])} if name == "ltx-video" else {})
-    )
-    assert_all_blocks_match(errors, model, "decoder")
+    _, decoding = autoencoder_trials(vae, model, None, {"timestep": [0.05, 0.5]} if name == "ltx-video" else {})
+    layers = measure(vae, model, decoding, of_autoencoder(vae, dict(model.named_modules())), 1e-4)
+    assert_all_blocks_match({layer.name: layer.error for layer in layers}, model, "decoder")
+
+
+@pytest.mark.slow
+def test_the_gradients_of_both_halves_are_compared():
+    model, vae = reference.tiny("sdxl")
+    report = compare(vae, model, gradients=True)
+    assert report.ok and report.gradients.keys() == {*model.state_dict(), "encode.input", "decode.input"}
+    assert min(report.gradients[f"{half}.conv_in.weight"] for half in ("encoder", "decoder")) > 0
 
 
 def test_a_difference_after_the_last_block_names_the_output():

@@ -1,4 +1,4 @@
-"""Checks a jaxvae model against a PyTorch one, and finds the first block at which they part."""
+"""Checks a Flax model against a PyTorch one, and finds the first layer at which they part, and why."""
 
 from jaxvae.testing._compare import assert_parity, compare
 from jaxvae.testing._report import Report

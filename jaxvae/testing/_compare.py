@@ -1,100 +1,108 @@
-"""Compares two models: their outputs first, and block by block where those differ."""
+"""The two ways to ask for a comparison: for a report, and as an assertion."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
+from flax import nnx
+from jax.sharding import Mesh
+from jaxtyping import ArrayLike, Shaped
 
-from jaxvae.checkpoints.live import unwrap
-from jaxvae.checkpoints.mapping import export, matched
+from jaxvae.checkpoints.live import is_torch_module, unwrap
 from jaxvae.families import record_of
 from jaxvae.models import VAE
-from jaxvae.testing import _jax_side, _torch_side
-from jaxvae.testing._report import Report, error_of
+from jaxvae.parallel.mesh import Split
+from jaxvae.testing._comparison import Comparison
+from jaxvae.testing._report import Report
+from jaxvae.testing._torch_side import exact
+from jaxvae.testing._trials import autoencoder_trials, call_trial
 
-# For float32, what "exact" means. The others are coarse: they catch a wrong model, not a slightly less accurate one.
-_TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
+Inputs = Shaped[ArrayLike, "batch ... channels"] | tuple[Any, ...] | None
+
+
+class RunOptions(TypedDict, total=False):
+    """How the Flax model runs. `chunk` and `timestep` are for the autoencoders that `jaxvae.load` gives."""
+
+    mesh: Mesh | None
+    split: Split | None
+    implementation: str | None
+    precision: Any
+    remat: bool
+    chunk: int | None
+    timestep: Any
 
 
 def compare(
-    vae: VAE,
+    vae: nnx.Module,
     torch_vae: Any,
-    x: Any = None,
+    x: Inputs = None,
     *,
+    rename: Callable[[str], str | None] | None = None,
+    convert: Callable[[str, np.ndarray], Any] | None = None,
+    torch_x: Any = None,
+    gradients: bool = False,
     tolerance: float | None = None,
     every_block: bool = False,
-    **options: Any,
+    **options: Unpack[RunOptions],
 ) -> Report:
-    """Encodes `x` with both models, decodes PyTorch's latents with both, and reports the errors.
+    """Runs a Flax model and a PyTorch one on `x`. If they differ, finds the first layer that does, and why.
 
-    PyTorch runs with tiling, dropout and TensorFloat-32 off, and is then put back as it was.
+    Both run as in evaluation, with true float32, and are left as they were. An autoencoder from `jaxvae.load` and its
+    class in diffusers both encode `x` and both decode PyTorch's latents, with tiling off.
 
     Args:
-        vae: The jaxvae model.
-        torch_vae: The diffusers model, on any device.
-        x: Channels-last pixels in [-1, 1]; by default a small random clip. Comparing blocks keeps all their outputs
-            in host memory, so keep it small.
+        vae: Any Flax NNX module.
+        torch_vae: The PyTorch module, on any device.
+        x: The Flax model's input, channels-last, or a tuple of its arguments. For an autoencoder, pixels in [-1, 1],
+            by default a small random clip. Comparing layers keeps all their outputs in host memory, so keep it small.
+        rename, convert: As for `load_state_dict`. The weights that two layers share say that they are the same layer.
+        torch_x: PyTorch's input or tuple of arguments, if moving the channels of `x` to the second axis is not it.
+        gradients: Also compare the gradients of the weights and of `x`.
         tolerance: The largest difference that passes, as a share of the largest value. By default 1e-4 if both models
             are in float32, else 2e-2 for float16 and 1e-1 for bfloat16.
-        every_block: Compare the blocks even if the outputs agree.
-        **options: For `vae.encode` and `vae.decode`, such as `mesh` or `implementation`. `precision` is "highest"
-            in float32 unless given. A `timestep` goes to both decoders.
+        every_block: Compare the layers even if the outputs agree.
+        **options: `mesh`, `split`, `implementation`, `remat` and `precision`, which is "highest" in float32 unless
+            given. For an autoencoder also `chunk`, and a `timestep` for both decoders.
     """
-    if not isinstance(vae, VAE):
-        raise ValueError(f"The jaxvae model comes first and the PyTorch one second, but got a {type(vae).__name__}.")
-    model, _ = unwrap(torch_vae)
-    weights = _differing_weights(vae, model)
-    if tolerance is None:
-        tolerance = max(_TOLERANCES.get(str(m.dtype).removeprefix("torch."), 0.0) for m in (vae, model))
-    if vae.dtype == np.float32:
-        options.setdefault("precision", "highest")
-    family = record_of(vae)
-    timestep = options.pop("timestep", family and family.trial_options(vae.config).get("timestep"))
-
-    outputs: dict[str, float] = {}
-    blocks: dict[str, float] = {}
-    x = _random_pixels(vae) if x is None else x
-    for direction, condition in (("encode", {}), ("decode", {} if timestep is None else {"timestep": timestep})):
-        actual = _jax_side.run(vae, direction, x, **condition, **options)  # first, since it checks the input
-        x = np.asarray(x, np.float32)
-        expected = _torch_side.run(model, direction, x, **condition)
-        errors = {name: error_of(actual[name], expected[name]) for name in actual}
-        outputs |= errors
-        if every_block or max(errors.values()) > tolerance:
-            blocks |= block_errors(vae, model, direction, x, **condition, **options)
-        x = expected.get("encode.mean")
-    return Report(outputs, blocks, weights, tolerance)
+    _check_models(vae, torch_vae)
+    module = unwrap(torch_vae)[0] if isinstance(vae, VAE) else torch_vae
+    with exact(module):
+        comparison = Comparison(vae, module, {"rename": rename, "convert": convert}, tolerance)
+        if isinstance(vae, VAE):
+            trials = autoencoder_trials(vae, module, x, dict(options))
+        else:
+            trials = [call_trial(module, x, torch_x, dict(options))]
+        for trial in trials:
+            comparison.run(trial, gradients=gradients, every_block=every_block)
+        return comparison.report()
 
 
-def assert_parity(vae: VAE, torch_vae: Any, x: Any = None, **options: Any) -> None:
-    """As `compare`, but raises an `AssertionError` that names the first block that differs."""
+class CompareOptions(RunOptions, total=False):
+    """The keywords of `compare`."""
+
+    rename: Callable[[str], str | None] | None
+    convert: Callable[[str, np.ndarray], Any] | None
+    torch_x: Any
+    gradients: bool
+    tolerance: float | None
+    every_block: bool
+
+
+def assert_parity(vae: nnx.Module, torch_vae: Any, x: Inputs = None, **options: Unpack[CompareOptions]) -> None:
+    """As `compare`, but raises an `AssertionError` that names the first layer that differs, and why."""
     report = compare(vae, torch_vae, x, **options)
     if not report.ok:
         raise AssertionError(str(report))
 
 
-def block_errors(vae: VAE, model: Any, direction: str, x: np.ndarray, **options: Any) -> dict[str, float]:
-    """The error after each block that both models have, in the order in which the blocks finish."""
-    ours = _jax_side.record_blocks(vae, direction, x, **options)
-    theirs = _torch_side.record_blocks(model, direction, x, ours.keys(), options.get("timestep"))
-    errors = {}
-    for name in filter(theirs.__contains__, ours):
-        actual, expected = ours[name], theirs[name]
-        if expected.ndim == 3:  # attention, with its positions as one axis
-            actual = actual.reshape(len(actual), -1, actual.shape[-1])
-        # Other shapes mean another order of work, as where CogVideoX convolves frames before repeating them. The
-        # enclosing block covers it.
-        if actual.shape == expected.shape:
-            errors[name] = error_of(actual, expected)
-    return errors
-
-
-def _differing_weights(vae: VAE, model: Any) -> tuple[str, ...]:
-    """PyTorch's weights are first rounded to the dtype in which ours are stored."""
-    theirs = matched(vae, model)
-    return tuple(name for name, ours in export(vae) if not np.array_equal(ours, np.asarray(theirs[name], ours.dtype)))
-
-
-def _random_pixels(vae: VAE) -> np.ndarray:
-    """Two samples, not square, of three latent frames: a first one, and two that depend on history."""
-    latents = (2, *((3,) if vae.is_video else ()), 2, 3, vae.latent_channels)
-    return np.random.default_rng(0).uniform(-1, 1, vae.pixel_shape(latents)).astype(np.float32)
+def _check_models(model: Any, module: Any) -> None:
+    if not isinstance(model, nnx.Module) or not is_torch_module(module):
+        raise ValueError(
+            f"The Flax or jaxvae model comes first, as an nnx.Module, and the PyTorch module second, but got a "
+            f"{type(model).__name__} and a {type(module).__name__}."
+        )
+    if isinstance(model, VAE) and record_of(model) is None:
+        raise ValueError(
+            "This VAE is made of your own networks, so diffusers has no class to run beside it. Compare the encoder "
+            "and the decoder that you made it from, each with its PyTorch module."
+        )

@@ -1,78 +1,86 @@
-"""Runs a jaxvae model, recording what each block gives."""
+"""Records what the modules of a Flax model take and give."""
 
-import collections
-import re
-from collections.abc import Callable, Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
 
 from jaxvae.checkpoints.mapping import modules
-from jaxvae.models import VAE
-from jaxvae.nn import Chain, Conv, Layer, Step
-
-# Beside convolutions, the modules whose output is the same thing in both libraries. Norms are not: ours include the
-# activation.
-_BLOCK = re.compile(r".*\.(?:(?:resnets|attentions|down_blocks|up_blocks)\.\d+|mid_block)")
+from jaxvae.nn import Layer
+from jaxvae.testing._arrays import named_arrays
 
 
-def run(vae: VAE, direction: str, x: np.ndarray, **options: Any) -> dict[str, np.ndarray]:
-    """The outputs of "encode" or "decode", by their names in a report."""
-    if direction == "decode":
-        return {"decode": np.asarray(vae.decode(x, **options), np.float32)}
-    posterior = vae.encode(x, **options)
-    return {f"encode.{name}": np.asarray(getattr(posterior, name), np.float32) for name in ("mean", "logvar")}
+class Call(NamedTuple):
+    """The first array that a module took, if any, and the first that it gave."""
+
+    name: str
+    input: np.ndarray | None
+    output: np.ndarray
 
 
-def record_blocks(vae: VAE, direction: str, x: np.ndarray, **options: Any) -> dict[str, np.ndarray]:
-    """Each block's output, (batch, time, height, width, channels), in the order in which the blocks finish.
+def record(model: nnx.Module, names: Collection[str], run: Callable[[Any], Any]) -> list[Call]:
+    """The calls of the modules `names` during `run(model)`, in the order in which they finish.
 
     It runs a copy of the model on one device, since the order of records is kept only there.
     """
-    chunks: dict[str, list[np.ndarray]] = collections.defaultdict(list)
+    calls: list[Call] = []
 
-    def recorder(name: str) -> Callable[[jax.Array], None]:
-        return lambda y: chunks[name].append(np.asarray(y, np.float32))
+    def keep(name: str, x: Any, y: Any) -> None:
+        calls.append(Call(name, None if x is None else np.array(x, np.float32), np.array(y, np.float32)))
 
-    options = {name: value for name, value in options.items() if name not in ("mesh", "split")}
     with jax.set_mesh(None):
-        copy = jax.tree.map(lambda weight: weight.addressable_data(0) if _is_spread(weight) else weight, vae)
-        for name, holder, key, layer in list(_blocks(copy)):
-            tap = _Tap(layer, recorder(name))
-            if isinstance(key, int):
-                holder[key] = tap
-            else:
-                setattr(holder, key, tap)
-        run(copy, direction, x, **options)
+        graph, state = nnx.split(model)
+        copy = nnx.merge(graph, jax.tree.map(_on_one_device, state))
+        for name, (_, module) in modules(copy).items():
+            if name in names and callable(module):
+                _tap(module, functools.partial(keep, name))
+        run(copy)
     jax.effects_barrier()
-    return {name: np.concatenate(parts, axis=1) for name, parts in chunks.items()}
+    return calls
 
 
-class _Tap(Layer):
-    """Passes a layer's output on, and a copy of it to the host."""
+def _on_one_device(weight: Any) -> Any:
+    is_spread = isinstance(weight, jax.Array) and len(weight.sharding.device_set) > 1
+    if not is_spread:
+        return weight
+    return weight.addressable_data(0) if weight.is_fully_replicated else jax.device_put(np.asarray(weight))
 
-    def __init__(self, layer: Layer, record: Callable[[jax.Array], None]) -> None:
-        self.layer, self.record = layer, record
 
-    def advance(self, x: jax.Array, state: Any, step: Step) -> tuple[jax.Array, Any]:
-        y, state = self.layer.advance(x, state, step)
-        jax.debug.callback(self.record, y, ordered=True)
+def _tap(module: Any, keep: Callable[[Any, Any], None]) -> None:
+    """Changes the module's class in place, so that whoever holds it still finds its attributes."""
+    cls = type(module)
+    only_advances = isinstance(module, Layer) and cls.__call__ is Layer.__call__
+    tapped = _tapped_layer(cls, module._takes_anything) if only_advances else _tapped_module(cls)
+    object.__setattr__(module, "__class__", tapped)
+    module._send = lambda x, y: jax.debug.callback(keep, x, y, ordered=True)
+
+
+def _report(module: Any, inputs: Any, outputs: Any) -> None:
+    x, y = (next(iter(named_arrays(tree).values()), None) for tree in (inputs, outputs))
+    if y is not None:
+        module._send(x, y)
+
+
+@functools.cache
+def _tapped_module(cls: Any) -> type:
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        outputs = cls.__call__(self, *args, **kwargs)
+        _report(self, (args, kwargs), outputs)
+        return outputs
+
+    return type(cls)(cls.__name__, (cls,), {"__call__": __call__})
+
+
+@functools.cache
+def _tapped_layer(cls: Any, takes_anything: bool) -> type:
+    """A layer with an `advance` of its own is not fused with its neighbours, so its output exists to be recorded."""
+
+    def advance(self: Any, x: jax.Array, state: Any, step: Any) -> tuple[jax.Array, Any]:
+        y, state = cls.advance(self, x, state, step)
+        _report(self, x, y)
         return y, state
 
-
-def _blocks(vae: VAE) -> Iterator[tuple[str, Any, str | int, Layer]]:
-    """Each block's name in diffusers, the chain or list that holds it, its key there, and the block."""
-    nodes = {tuple(path): node for path, node in nnx.iter_graph(vae)}
-    for name, (path, layer) in modules(vae).items():
-        if not (isinstance(layer, Layer) and path):
-            continue
-        key = path[-1]
-        is_link = isinstance(nodes[path[: -2 if isinstance(key, int) else -1]], Chain)
-        if is_link and (isinstance(layer, Conv) or _BLOCK.fullmatch(name)):
-            yield name, nodes[path[:-1]], key, layer
-
-
-def _is_spread(weight: Any) -> bool:
-    return isinstance(weight, jax.Array) and len(weight.sharding.device_set) > 1
+    return type(cls)(cls.__name__, (cls,), {"advance": advance, "_takes_anything": takes_anything})

@@ -1,60 +1,105 @@
-"""The outcome of a comparison."""
+"""The outcome of a comparison, and how it reads in a terminal and in a notebook."""
 
 import dataclasses
+import html
 import math
+import textwrap
 from collections.abc import Mapping
-
-import numpy as np
 
 from jaxvae.checkpoints.errors import listing
 
+_WIDTH = 110
+_ROWS_BEFORE, _ROWS_AFTER = 3, 1
+"""How many layers a terminal shows on either side of the first that differs."""
+_NO_CAUSE = (
+    "All blocks agree when run unfused on one device, so the cause lies after the last of them, or in a mesh or a "
+    "fused kernel."
+)
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """How far a jaxvae model is from a PyTorch one. An error is the largest difference over the largest value.
+    """How far a Flax model is from a PyTorch one. An error is the largest difference over the largest value.
 
     Attributes:
-        outputs: The errors of "encode.mean", "encode.logvar" and "decode".
-        blocks: The error after each block, by diffusers' name, in the order in which they finish.
+        outputs: The error of each output: "output", or for an autoencoder "encode.mean", "encode.logvar" and "decode".
+        blocks: The error after each layer that both models have, in the order in which they finish.
         weights: The names of the tensors that the two models do not hold alike.
         tolerance: The largest error that passes.
+        gradients: If asked for, the error of each weight's gradient and of the input's, from the last layer backwards.
+        hints: Sentences on why the models differ, and on settings that differ even where the outputs agree.
     """
 
     outputs: Mapping[str, float]
     blocks: Mapping[str, float]
     weights: tuple[str, ...]
     tolerance: float
+    gradients: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    hints: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
-        """Whether every output is within the tolerance."""
-        return all(error <= self.tolerance for error in self.outputs.values())
+        """Whether every output, and every gradient that was asked for, is within the tolerance."""
+        return self.first_difference is None
 
     @property
     def first_difference(self) -> str | None:
-        """None if `ok`. Else the first block over the tolerance, or the output if all the blocks agree."""
-        if self.ok:
-            return None
-        return next(name for name, error in {**self.blocks, **self.outputs}.items() if error > self.tolerance)
+        """None if `ok`. Else the first layer over the tolerance; failing that, the output, or else the gradient."""
+        return next((name for name, error in self._suspects().items() if error > self.tolerance), None)
 
-    def __str__(self) -> str:
-        errors = ", ".join(f"{name} {error:.1e}" for name, error in self.outputs.items())
-        lines = [f"The models {'agree' if self.ok else 'differ'}: {errors} (tolerance {self.tolerance:.0e})."]
-        first = self.first_difference
-        if first is not None and first in self.blocks:
-            lines.append(f"The first block that differs is {first}, by {self.blocks[first]:.1e}.")
-        elif first is not None:
-            lines.append(
-                "All blocks agree when run unfused on one device, so the cause lies after the last of them, or in a "
-                "mesh or a fused kernel."
-            )
+    def _suspects(self) -> Mapping[str, float]:
+        """The errors among which the first difference is sought."""
+        if all(error <= self.tolerance for error in self.outputs.values()):
+            return self.gradients
+        return {**self.blocks, **self.outputs}
+
+    def _verdict(self) -> str:
+        errors = {**self.outputs, **({"gradients": max(self.gradients.values())} if self.gradients else {})}
+        listed = ", ".join(f"{name} {error:.1e}" for name, error in errors.items())
+        return f"The models {'agree' if self.ok else 'differ'}: {listed} (tolerance {self.tolerance:.0e})."
+
+    def _findings(self) -> list[str]:
+        first, findings = self.first_difference, []
+        if first is not None and self._suspects() is self.gradients:
+            findings.append(f"Going backwards, the first gradient that differs is that of {first}.")
+        elif first in self.blocks:
+            findings.append(f"The first block that differs is {first}, by {self.blocks[first]:.1e}.")
+        elif first is not None and not self.hints:
+            findings.append(_NO_CAUSE)
+        findings += self.hints
         if self.weights:
-            lines.append(f"Their weights differ: {listing(self.weights, 5)}.")
+            findings.append(f"Their weights differ: {listing(self.weights, 5)}.")
+        return findings
+
+    def __repr__(self) -> str:
+        paragraphs = [self._verdict(), *self._findings()]
+        lines = [textwrap.fill(text, _WIDTH, subsequent_indent="  ", break_long_words=False) for text in paragraphs]
+        first, errors = self.first_difference, self._suspects()
+        if first is not None and len(errors) > 1:
+            index = list(errors).index(first)
+            rows = list(errors.items())[max(index - _ROWS_BEFORE, 0) : index + _ROWS_AFTER + 1]
+            width = max(len(name) for name, _ in rows)
+            lines += ["", *(f"{'->' if name == first else '  '} {name:<{width}}  {error:.1e}" for name, error in rows)]
         return "\n".join(lines)
 
+    def _repr_html_(self) -> str:
+        paragraphs = [f"<p><b>{html.escape(self._verdict())}</b></p>"]
+        paragraphs += [f"<p>{html.escape(finding)}</p>" for finding in self._findings()]
+        tables = [
+            self._table(title, errors) for title, errors in (("blocks", self.blocks), ("gradients", self.gradients))
+        ]
+        return "".join(paragraphs + tables)
 
-def error_of(actual: np.ndarray, expected: np.ndarray) -> float:
-    """The largest difference over the largest expected value. Other shapes, NaN and infinity give infinity."""
-    if actual.shape != expected.shape or not (np.isfinite(actual).all() and np.isfinite(expected).all()):
-        return math.inf
-    return float(np.abs(actual - expected).max()) / max(float(np.abs(expected).max()), 1e-30)
+    def _table(self, title: str, errors: Mapping[str, float]) -> str:
+        """Each error as a bar on a logarithmic scale. The table with the first difference starts unfolded."""
+        first, rows = self.first_difference, []
+        for name, error in errors.items():
+            decades = math.log10(min(max(error, 1e-8), 1)) + 8
+            colour = "#d62728" if error > self.tolerance else "#1f77b4"
+            bar = f'<div style="width:{1 + 25 * decades:.0f}px;height:0.8em;background:{colour}"></div>'
+            label = f"<b>{html.escape(name)}</b>" if name == first else html.escape(name)
+            rows.append(f'<tr><td style="text-align:left">{label}</td><td>{error:.1e}</td><td>{bar}</td></tr>')
+        summary = f"<summary>{len(rows)} {title}</summary>"
+        return (
+            f"<details{' open' * (first in errors)}>{summary}<table>{''.join(rows)}</table></details>" if rows else ""
+        )

@@ -1,85 +1,105 @@
-"""Runs a diffusers model as the exact reference, recording what chosen modules give. Arrays are channels-last."""
+"""Runs a PyTorch module as the exact reference, and records what its submodules take and give."""
 
 import collections
 import contextlib
 import functools
-from collections.abc import Collection, Iterator
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-# Tiling in space or time only approximates the model, and HunyuanVideo has it on by default.
+from jaxvae.testing._arrays import named_arrays
+
+# Tiling in space or time only approximates a model, and some of diffusers' classes have it on by default.
 _APPROXIMATIONS = ("use_tiling", "use_framewise_encoding", "use_framewise_decoding")
 
 
-def run(model: Any, direction: str, x: np.ndarray, timestep: Any = None) -> dict[str, np.ndarray]:
-    """The outputs of "encode" or "decode", by their names in a report."""
-    samples = [_run_one(model, direction, sample, step) for sample, step in _samples(x, timestep)]
-    return _stacked(samples)
+class TorchCall(NamedTuple):
+    module: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: np.ndarray
+
+    @property
+    def input(self) -> np.ndarray | None:
+        return first_array((self.args, self.kwargs))
 
 
-def record_blocks(
-    model: Any, direction: str, x: np.ndarray, names: Collection[str], timestep: Any = None
-) -> dict[str, np.ndarray]:
-    """The outputs of those modules among `names` that exist and run, with the model's chunks of time joined."""
-    chunks: dict[str, list[np.ndarray]] = collections.defaultdict(list)
-
-    def record(name: str, _module: Any, _inputs: Any, output: Any) -> None:
-        y = output[0] if isinstance(output, tuple) else output  # CogVideoX's blocks also return their cache
-        y = y if y.ndim == 3 else y.movedim(1, -1)  # attention may give (batch, positions, channels)
-        chunks[name].append(_to_numpy(y[None] if y.ndim == 4 else y))  # 2-D layers take frames as a batch
-
-    samples = []
-    with contextlib.ExitStack() as hooks:
-        for name, module in model.named_modules():
-            if name in names:
-                hooks.enter_context(module.register_forward_hook(functools.partial(record, name)))
-        for sample, step in _samples(x, timestep):
-            _run_one(model, direction, sample, step)
-            samples.append({name: np.concatenate(parts, axis=1) for name, parts in chunks.items()})
-            chunks.clear()
-    return _stacked(samples)
+def to_numpy(tensor: Any) -> np.ndarray:
+    return tensor.detach().float().cpu().numpy().copy()  # A later layer may work in place.
 
 
-def _samples(x: np.ndarray, timestep: Any) -> Iterator[tuple[np.ndarray, float | None]]:
-    """One sample at a time, because diffusers' HunyuanVideo 1.5 takes no more."""
-    for i in range(len(x)):
-        yield x[i : i + 1], None if timestep is None else float(np.broadcast_to(timestep, len(x))[i])
+def first_array(tree: Any) -> np.ndarray | None:
+    return next(map(to_numpy, named_arrays(tree).values()), None)
 
 
-def _stacked(samples: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    return {name: np.concatenate([sample[name] for sample in samples]) for name in samples[0]}
-
-
-def _run_one(model: Any, direction: str, x: np.ndarray, timestep: float | None) -> dict[str, np.ndarray]:
+def first_weight(module: Any) -> Any:
+    """A tensor with the device and dtype in which the module works."""
     import torch
 
-    tensor = torch.tensor(x).movedim(-1, 1).to(model.device, model.dtype).contiguous()
-    with torch.no_grad(), _exact(model):
-        if direction == "encode":
-            posterior = model.encode(tensor).latent_dist
-            outputs = {"encode.mean": posterior.mean, "encode.logvar": posterior.logvar}
-        else:
-            condition = [] if timestep is None else [torch.tensor([timestep]).to(model.device, model.dtype)]
-            outputs = {"decode": model.decode(tensor, *condition).sample}
-    return {name: _to_numpy(output.movedim(1, -1)) for name, output in outputs.items()}
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
 
 
-def _to_numpy(tensor: Any) -> np.ndarray:
-    return tensor.float().cpu().numpy().copy()  # a later layer may work in place
+def to_tensor(x: Any, module: Any) -> Any:
+    """A copy of an array or tensor that the module can take. Anything else is left as it is."""
+    import torch
+
+    if not hasattr(x, "shape"):
+        return x
+    if not isinstance(x, torch.Tensor):
+        x = np.asarray(x)
+        x = torch.tensor(x if x.dtype.kind in "iub" else x.astype(np.float32))
+    like = first_weight(module)
+    return x.detach().to(like.device, like.dtype if x.is_floating_point() else x.dtype, copy=True).contiguous()
+
+
+def copied(arguments: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(x.detach().clone() if hasattr(x, "detach") else x for x in arguments)
+
+
+def record(modules: dict[str, Any], run: Callable[[], Any], *, keep_inputs: bool) -> dict[str, list[TorchCall]]:
+    """The calls of each of `modules` during `run()`."""
+    calls: dict[str, list[TorchCall]] = collections.defaultdict(list)
+    unfinished = []
+
+    def begin(_module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        unfinished.append(
+            (copied(args), dict(zip(kwargs, copied(kwargs.values()), strict=True))) if keep_inputs else ((), {})
+        )
+
+    def finish(name: str, module: Any, _args: Any, outputs: Any) -> None:
+        args, kwargs = unfinished.pop()
+        if (output := first_array(outputs)) is not None:
+            calls[name].append(TorchCall(module, args, kwargs, output))
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in modules.items():
+            hooks.enter_context(module.register_forward_pre_hook(begin, with_kwargs=True, prepend=True))
+            hooks.enter_context(module.register_forward_hook(functools.partial(finish, name)))
+        run()
+    return dict(calls)
 
 
 @contextlib.contextmanager
-def _exact(model: Any) -> Iterator[None]:
-    """Turns off tiling, dropout and TensorFloat-32 for a while."""
+def changed(settings: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
+    """Gives each (owner, attribute, value) that value for a while."""
+    with contextlib.ExitStack() as restore:
+        for owner, name, value in settings:
+            restore.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        yield
+
+
+@contextlib.contextmanager
+def exact(module: Any) -> Iterator[None]:
+    """Turns off gradients, tiling, training mode and TensorFloat-32 for a while."""
     import torch
 
-    switches = [(model, name) for name in _APPROXIMATIONS if hasattr(model, name)]
-    switches += [(module, "training") for module in model.modules()]
-    if model.device.type == "cuda":
+    switches = [(module, name) for name in _APPROXIMATIONS if hasattr(module, name)]
+    switches += [(member, "training") for member in module.modules()]
+    if first_weight(module).is_cuda:
         switches += [(torch.backends.cudnn, "allow_tf32"), (torch.backends.cuda.matmul, "allow_tf32")]
-    with contextlib.ExitStack() as restore:
-        for owner, name in switches:
-            restore.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, False)
+    with torch.no_grad(), changed((owner, name, False) for owner, name in switches):
         yield
