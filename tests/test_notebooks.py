@@ -1,49 +1,115 @@
-"""The notebooks run from top to bottom on the demo model. Each asserts what it sets out to show."""
+"""The notebooks set themselves up, and run from top to bottom on the demo model. Each asserts what it shows."""
 
+import os
+import re
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import nbclient
 import nbformat
+import numpy as np
 import pytest
 
-NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+ROOT = Path(__file__).parents[1]
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+COLAB = dict(re.findall(r"^([\w-]+)==(\S+)", (ROOT / ".ci" / "colab.txt").read_text(), re.M))
+WHEEL = "jaxvae-0.1.0-py3-none-any.whl"
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
-def code_cells(notebook):
-    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+def code_cells(path):
+    return [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
 
 
 @each_notebook
 def test_it_is_stored_without_outputs(path):
-    notebook = nbformat.read(path, as_version=4)
-    nbformat.validate(notebook)
-    assert not any(cell.outputs or cell.execution_count for cell in code_cells(notebook))
+    nbformat.validate(nbformat.read(path, as_version=4))
+    assert not any(cell.outputs or cell.execution_count for cell in code_cells(path))
 
 
-@each_notebook
-def test_the_first_cell_installs_only_what_is_missing(path, monkeypatch):
-    cell, commands = code_cells(nbformat.read(path, as_version=4))[0].source, []
-    monkeypatch.setattr("subprocess.run", lambda command, check: commands.append(command))
-    exec(cell, {})
-    assert commands == []
+def test_all_have_the_same_set_up():
+    set_ups = {tuple(re.sub("NEEDS = .*", "", cell.source) for cell in code_cells(path)[:2]) for path in NOTEBOOKS}
+    assert len(set_ups) == 1
 
-    with monkeypatch.context() as bare:
-        bare.setattr("importlib.util.find_spec", lambda name: None)
-        with pytest.raises(RuntimeError, match="Set SOURCE"):
-            exec(cell, {})
-        exec(cell.replace('SOURCE = ""', 'SOURCE = "my/checkout"'), {})
-    (command,) = commands
-    assert {"my/checkout", "scikit-image"} <= set(command) and "jaxvae" not in command
+
+@pytest.fixture
+def set_up(monkeypatch, tmp_path):
+    """Runs the first cell in `tmp_path` on a pretended Colab runtime, and gives what it asks pip to install."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+
+    def run_cell(packages=None, *, has_jaxvae=False, has_gpu=False, pip_error=b""):
+        requested = []
+
+        def run(command, **_):
+            if "pip" not in command:
+                return SimpleNamespace(returncode=int(not has_jaxvae))
+            requested.extend(command[command.index("-q") + 1 :])
+            return SimpleNamespace(returncode=int(bool(pip_error)), stderr=pip_error)
+
+        installed = [SimpleNamespace(name=name, version=v) for name, v in (COLAB | (packages or {})).items()]
+        monkeypatch.setattr("importlib.metadata.distributions", lambda: installed)
+        monkeypatch.setattr("shutil.which", lambda name: has_gpu)
+        monkeypatch.setattr("subprocess.run", run)
+        exec(code_cells(NOTEBOOKS[0])[0].source, {})
+        return requested
+
+    return run_cell
+
+
+@pytest.mark.parametrize(
+    ("packages", "has_gpu", "extra", "kept"),
+    [
+        ({}, False, "", []),
+        ({"jax_cuda12_plugin": "0.7.2", "triton": "3.6.0"}, True, "[cuda12]", ["triton==3.6.0"]),
+        ({"jax-cuda13-plugin": "0.9.0"}, True, "[cuda]", []),
+        ({}, True, "[cuda12]", []),
+        ({"libtpu": "0.0.21.1"}, False, "[tpu]", []),
+    ],
+    ids=["cpu", "gpu", "cuda13", "gpu without a plugin", "tpu"],
+)
+def test_the_set_up_upgrades_the_runtimes_plugin_and_keeps_numpy(set_up, tmp_path, packages, has_gpu, extra, kept):
+    (tmp_path / WHEEL).touch()
+    expected = [f"jaxvae{extra} @ {(tmp_path / WHEEL).as_uri()}", f"numpy=={np.__version__}", *kept]
+    assert set_up(packages, has_gpu=has_gpu) == expected
+
+
+@pytest.mark.parametrize("folder", ["my copy/notebooks", "my copy", "."])
+def test_the_set_up_finds_a_checkout(set_up, tmp_path, monkeypatch, folder):
+    checkout = tmp_path / "my copy"
+    for name in ("jaxvae", "notebooks"):
+        (checkout / name).mkdir(parents=True)
+    (checkout / "jaxvae" / "py.typed").touch()
+    monkeypatch.chdir(folder)
+    assert set_up()[0] == f"jaxvae @ {checkout.as_uri()}"
+
+
+def test_the_set_up_leaves_an_installed_jaxvae_alone_and_names_the_device(set_up, capsys):
+    assert set_up(has_jaxvae=True) == []
+    assert re.fullmatch(r"JAX \S+ on \d+ x .+\nBack end: \w+, in \w+\n", capsys.readouterr().out)
+
+
+def test_the_set_up_says_what_stops_it(set_up, tmp_path, monkeypatch):
+    with pytest.raises(SystemExit, match="Upload its wheel"):
+        set_up()
+    (tmp_path / WHEEL).touch()
+    with pytest.raises(SystemExit, match="No space left"):
+        set_up(pip_error=b"No space left")
+    monkeypatch.setattr(sys.modules["jax"], "__version__", COLAB["jax"])
+    with pytest.raises(SystemExit, match="Restart"):
+        set_up()
 
 
 @pytest.mark.slow
 @each_notebook
-def test_it_runs_and_draws(path, tmp_path, monkeypatch):
+def test_it_draws_and_plays_with_every_cell_run_twice(path, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(path, as_version=4)
+    notebook.cells = [nbformat.v4.new_code_cell(cell.source) for cell in code_cells(path) for _ in range(2)]
     nbclient.execute(notebook, cwd=tmp_path, timeout=900)
     nbformat.write(notebook, tmp_path / path.name)  # to look at, with --basetemp
-    outputs = [output for cell in code_cells(notebook) for output in cell.outputs]
-    assert sum("image/png" in output.get("data", {}) for output in outputs) >= 2
+    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.outputs]
+    assert any("image/png" in data for data in shown)
+    assert any("<video" in data.get("text/html", "") for data in shown)
