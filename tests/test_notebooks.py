@@ -2,10 +2,10 @@
 
 import os
 import re
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import jax
 import nbclient
 import nbformat
 import numpy as np
@@ -36,6 +36,7 @@ def test_all_have_the_same_set_up():
 @pytest.fixture
 def set_up(monkeypatch, tmp_path):
     """Runs the first cell in `tmp_path` on a pretended Colab runtime, and gives what it asks pip to install."""
+    jax.devices()  # JAX looks for its plugins among the real distributions.
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "environ", dict(os.environ))
 
@@ -96,7 +97,7 @@ def test_the_set_up_says_what_stops_it(set_up, tmp_path, monkeypatch):
     (tmp_path / WHEEL).touch()
     with pytest.raises(SystemExit, match="No space left"):
         set_up(pip_error=b"No space left")
-    monkeypatch.setattr(sys.modules["jax"], "__version__", COLAB["jax"])
+    monkeypatch.setattr(jax, "__version__", COLAB["jax"])
     with pytest.raises(SystemExit, match="Restart"):
         set_up()
 
