@@ -7,11 +7,13 @@ from jax.sharding import Mesh
 
 from jaxvae.checkpoints._fill import check_fits, check_mesh, fill
 from jaxvae.checkpoints._read import Checkpoint, ConfigOption, interpret, read_checkpoint
+from jaxvae.checkpoints._settings import apply_paddings, changed_paddings, live_config
 from jaxvae.checkpoints._sources import Located
 from jaxvae.checkpoints.errors import blaming
 from jaxvae.checkpoints.formats import Contents
 from jaxvae.checkpoints.live import tensors_of, unwrap
 from jaxvae.families import abstract_model, record_for
+from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.models import VAE
 from jaxvae.models.options import float_dtype, precision_name
 
@@ -65,13 +67,18 @@ def from_torch(
     """The jaxvae model with the config and weights of a diffusers autoencoder.
 
     The weights are copied one at a time, from any device and floating-point dtype, and the module is left as it was.
-    Its tiling settings do not carry over: the result equals the module with tiling off. The keywords are `load`'s.
+    A changed `padding_mode`, as for seamless textures, carries over. Tiling does not: the result equals the module with
+    tiling off. Any other change to the module that could alter its result is refused. The keywords are `load`'s.
     """
     _check_options(dtype, param_dtype, precision, mesh)
     module, class_name = unwrap(module)
-    config = {**module.config, "_class_name": class_name}
+    cls = next(cls for cls in reversed(type(module).__mro__) if cls.__name__ == class_name)
+    config = {**live_config(module, cls), "_class_name": class_name}
     checkpoint = interpret(Located(Contents(tensors_of(module)), config, f"the {class_name}"), prefix="")
-    return _filled(checkpoint, dtype, param_dtype, precision, mesh)
+    paddings = changed_paddings(module, cls)
+    vae = _filled(checkpoint, dtype, param_dtype, precision, mesh)
+    apply_paddings(vae, paddings)
+    return vae
 
 
 def _check_options(dtype: Any, param_dtype: Any, precision: Any, mesh: Mesh | None) -> None:
@@ -81,7 +88,7 @@ def _check_options(dtype: Any, param_dtype: Any, precision: Any, mesh: Mesh | No
     check_mesh(mesh)
 
 
-def _filled(checkpoint: Checkpoint, dtype: Any, param_dtype: Any, precision: Any, mesh: Mesh | None) -> VAE:
+def _filled(checkpoint: Checkpoint, dtype: Any, param_dtype: Any, precision: Any, mesh: Mesh | None) -> ConfiguredVAE:
     config, tensors = checkpoint.config, checkpoint.tensors
     with blaming(checkpoint.where):
         # A config that is only a little too large gets the list of what is missing.

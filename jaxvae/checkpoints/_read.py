@@ -75,7 +75,8 @@ def with_saved_names(vae: Tensors, contents: Contents, family: Family, where: st
 
 
 def _evidence(vae: Tensors, contents: Contents) -> Evidence:
-    return Evidence({name: tensor.shape for name, tensor in vae.items()}, contents.tensors.keys(), contents.metadata)
+    shapes, neighbours = ({name: tensor.shape for name, tensor in each.items()} for each in (vae, contents.tensors))
+    return Evidence(shapes, neighbours, contents.metadata)
 
 
 def _overrides(config: ConfigOption) -> Mapping[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from jaxvae.checkpoints._sources import CONFIG_NAME, WEIGHTS_STEM
 from jaxvae.checkpoints.errors import CheckpointError
 from jaxvae.checkpoints.formats import read_json
 from jaxvae.families import record_of
+from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.files import atomic_write
 from jaxvae.models import VAE
 
@@ -52,6 +54,9 @@ def save(vae: VAE, folder: str | os.PathLike[str], *, overwrite: bool = False) -
         raise ValueError(f"save takes a jaxvae model and then a folder, but got a {type(vae).__name__} first.")
     target = Path(os.path.realpath(os.path.expanduser(folder)))
     _check_target(target, overwrite)
+    if isinstance(vae, ConfiguredVAE) and vae._not_in_config:
+        message = f"diffusers' format has no place for {vae._not_in_config}, so the saved model has the usual ones."
+        warnings.warn(message, stacklevel=2)
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.nullcontext(target) if target.is_dir() else atomic_write(target, folder=True) as place:

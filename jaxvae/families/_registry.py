@@ -10,7 +10,6 @@ from flax import nnx
 
 from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.families.common.record import Family
-from jaxvae.models import VAE
 
 # Modules that list their records in `FAMILIES`. Where a file fits several equally well, the first is taken.
 HOMES = (
@@ -54,7 +53,7 @@ def build(
     param_dtype: Any = None,
     precision: Any = None,
     rngs: nnx.Rngs,
-) -> VAE:
+) -> ConfiguredVAE:
     """See `jaxvae.models.build`."""
     family = record_for(config)
     return family.network(family, config, dtype=dtype, param_dtype=param_dtype, precision=precision, rngs=rngs)
@@ -67,10 +66,10 @@ def abstract_model(
     param_dtype: Any = None,
     precision: Any = None,
     most_tensors: float = math.inf,
-) -> VAE:
+) -> ConfiguredVAE:
     """A model whose weights are shapes only. Building stops with an error once it has `most_tensors` of them."""
 
-    def model() -> VAE:
+    def model() -> ConfiguredVAE:
         rngs = cast(nnx.Rngs, _UnusedKeys(most_tensors))
         return build(config, dtype=dtype, param_dtype=param_dtype, precision=precision, rngs=rngs)
 

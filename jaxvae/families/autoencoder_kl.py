@@ -7,7 +7,6 @@ from flax import nnx
 
 from jaxvae.families.common import ladder, ladder_files
 from jaxvae.families.common.base import ConfiguredVAE
-from jaxvae.families.common.blocks import Blocks
 from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.record import Family, Match, Scaling
 from jaxvae.models.config import Config
@@ -21,39 +20,39 @@ _RELEASES = {
     "flux.1": Scaling(16, {"scaling_factor": 0.3611, "shift_factor": 0.1159}),
 }
 
-# Which release a file belongs to: by how the metadata's `modelspec.architecture` begins, and by a name that only
-# that model's all-in-one file has. Playground 2.5 is laid out as SDXL but scales its latents otherwise.
+# Which release a file belongs to: by how the metadata's `modelspec.architecture` begins; by a name that only the
+# all-in-one files of that release's models have; and by the width of the text that a U-Net in it attends to.
 _RELEASE_BY_METADATA = {
     "flux.1": "flux.1",
     "stable-diffusion-xl": "sdxl",
     "stable-diffusion-v1": "sd1.5",
+    "stable-diffusion-v2": "sd1.5",
     "stable-diffusion-v3": "sd3",
 }
 _RELEASE_BY_NEIGHBOUR = {
-    "edm_mean": None,
     "double_blocks.": "flux.1",
+    "double_stream_blocks.": "flux.1",  # HiDream
+    "cap_embedder.": "flux.1",  # Lumina 2 and Z-Image
     "joint_blocks.": "sd3",
-    "conditioner.embedders.": "sdxl",
+    "double_layers.": "sdxl",  # AuraFlow
+    "conditioner.embedders.1.model.": "sdxl",
     "cond_stage_model.": "sd1.5",
 }
+_RELEASE_BY_TEXT_WIDTH = {768: "sd1.5", 1024: "sd1.5", 1280: "sdxl", 2048: "sdxl"}
 
 
 class AutoencoderKL(ConfiguredVAE):
     def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        ladder.check(config, _DOWN, _UP)
+        ladder.check(config, _DOWN, _UP, attention=True)
         self.is_video = False
         self.space_ratio = 2 ** (len(config.block_out_channels) - 1)
         self.latent_channels, self.pixel_channels = config.latent_channels, config.in_channels
+        self._decoded_channels = config.out_channels
         groups, deepest = config.norm_num_groups, config.block_out_channels[-1]
-        blocks = Blocks(
-            conv=lambda before, width, size: Conv(before, width, (size, size), rngs=rngs),
-            norm=lambda width: GroupNorm(width, groups, silu=True),
-        )
+        blocks = ladder.group_normed(config, lambda before, width, size: Conv(before, width, (size, size), rngs=rngs))
 
-        def attention() -> Attention | None:
-            if not config.mid_block_add_attention:
-                return None
-            return Attention(deepest, GroupNorm(deepest, groups), fused_qkv=False, rngs=rngs)
+        def attention(width: int, wanted: bool) -> Attention | None:
+            return Attention(width, GroupNorm(width, groups), fused_qkv=False, rngs=rngs) if wanted else None
 
         def downsampler(stage: int, width: int) -> Chain:
             return Chain(conv=Conv(width, width, (3, 3), 2, padding=((0, 1), (0, 1)), rngs=rngs))
@@ -61,8 +60,22 @@ class AutoencoderKL(ConfiguredVAE):
         def upsampler(stage: int, width: int) -> Chain:
             return Chain(conv=Conv(width, width, (3, 3), upsample=True, rngs=rngs))
 
-        self.encoder = ladder.encoder(config, blocks, downsampler, attention(), quant=config.use_quant_conv)
-        self.decoder = ladder.decoder(config, blocks, upsampler, attention(), quant=config.use_post_quant_conv)
+        self.encoder = ladder.encoder(
+            config,
+            blocks,
+            downsampler,
+            attention(deepest, config.mid_block_add_attention),
+            quant=config.use_quant_conv,
+            stage_attention=lambda stage, width: attention(width, config.down_block_types[stage] != _DOWN),
+        )
+        self.decoder = ladder.decoder(
+            config,
+            blocks,
+            upsampler,
+            attention(deepest, config.mid_block_add_attention),
+            quant=config.use_post_quant_conv,
+            stage_attention=lambda stage, width: attention(width, config.up_block_types[stage] != _UP),
+        )
 
     def _statistics(self) -> tuple[Any, Any]:
         config = self.config
@@ -78,15 +91,22 @@ def _match(evidence: Evidence) -> Match:
 
 def _infer(evidence: Evidence) -> Fields:
     config = ladder_files.infer_group_normed_stages(evidence, "", _DOWN, _UP) | ladder_files.infer_quant_convs(evidence)
+    for name, stages in (("down_block_types", "encoder.down_blocks"), ("up_block_types", "decoder.up_blocks")):
+        attending = evidence.indices(stages + ".{i}.attentions")
+        config[name] = [f"Attn{kind}" if i in attending else kind for i, kind in enumerate(config[name])]
     return config | {"mid_block_add_attention": evidence.has("decoder.mid_block.attentions")}
 
 
 def _release(evidence: Evidence, config: Fields) -> str | None:
     """Shapes do not tell SD 1.5 from SDXL, nor FLUX.1 from SD3."""
-    if len(config["block_out_channels"]) != 4:
+    is_playground = evidence.lies_beside("edm_mean")  # It is laid out as SDXL, but scales its latents otherwise.
+    if len(config["block_out_channels"]) != 4 or is_playground:
         return None
+    for name, shape in evidence.neighbours.items():
+        if ".input_blocks." in name and name.endswith(".attn2.to_k.weight") and len(shape) == 2:
+            return _RELEASE_BY_TEXT_WIDTH.get(shape[1])
     for part, release in _RELEASE_BY_NEIGHBOUR.items():
-        if any(part in name for name in evidence.neighbours):
+        if evidence.lies_beside(part):
             return release
     stated = evidence.metadata.get("modelspec.architecture", "").lower()
     return next((release for start, release in _RELEASE_BY_METADATA.items() if stated.startswith(start)), None)
@@ -103,6 +123,7 @@ AUTOENCODER_KL = Family(
         "up_block_types": (_UP,),
         "block_out_channels": (64,),
         "layers_per_block": 1,
+        "act_fn": "silu",
         "latent_channels": 4,
         "norm_num_groups": ladder_files.GROUPS,
         "sample_size": 32,
@@ -115,13 +136,13 @@ AUTOENCODER_KL = Family(
         "use_post_quant_conv": True,
         "mid_block_add_attention": True,
     },
-    fixed={"act_fn": "silu"},
     match=_match,
     refusals={
         r"time_stack|temporal_res_block": "Stable Video Diffusion's temporal VAE",
         r"^bn\.running_mean": "FLUX.2's VAE",
         r"^quantize\.": "a vector-quantised autoencoder",
     },
+    unused=ladder_files.FUSED_COPIES,
     rename=ladder_files.authors_and_legacy_names,
     infer=_infer,
     paths=ladder_files.PATHS,

@@ -12,7 +12,7 @@ from jaxvae.families.common.blocks import BLOCK_PATHS, Blocks, wrapped_convs
 from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.record import Family, Match, Scaling
 from jaxvae.models.config import Config
-from jaxvae.nn import CausalConv, Chain, Conv, GroupNorm, Step
+from jaxvae.nn import CausalConv, Chain, Conv, Step
 from jaxvae.nn.modulation import SpatialNorm
 from jaxvae.nn.resample import AverageFrames, RepeatFrames
 
@@ -29,8 +29,10 @@ _CHUNK_FRAMES = {"encode": 8, "decode": 2}
 class CogVideoX(ConfiguredVAE):
     def _build(self, config: Config, rngs: nnx.Rngs) -> None:
         ladder.check(config, _DOWN, _UP, fewest_stages=3)
+        config.require("act_fn", config.act_fn in ("silu", "swish"), "'silu'")
         self.time_ratio, self.space_ratio = 4, 2 ** (len(config.block_out_channels) - 1)
         self.latent_channels, self.pixel_channels = config.latent_channels, config.in_channels
+        self._decoded_channels = config.out_channels
         groups = config.norm_num_groups
 
         def conv(before: int, width: int, size: int) -> CausalConv:
@@ -49,7 +51,7 @@ class CogVideoX(ConfiguredVAE):
                 time=RepeatFrames(even_doubles_all=True) if stage < 2 else None,
             )
 
-        plain = Blocks(conv, norm=lambda width: GroupNorm(width, groups, silu=True))
+        plain = ladder.group_normed(config, conv, config.norm_eps)
         guided = Blocks(conv, norm=lambda width: SpatialNorm(width, config.latent_channels, groups, rngs=rngs))
         self.encoder = ladder.encoder(config, plain, downsampler, attention=None, quant=False)
         self.decoder = ladder.decoder(config, guided, upsampler, attention=None, quant=False)
@@ -97,6 +99,8 @@ COGVIDEOX = Family(
         "block_out_channels": (128, 256, 256, 512),
         "latent_channels": 16,
         "layers_per_block": 3,
+        "act_fn": "silu",
+        "norm_eps": 1e-6,
         "norm_num_groups": ladder_files.GROUPS,
         **_RELEASES["cogvideox-2b"].fields,
         # The rest play no part in diffusers' untiled model, nor in its pipelines' scaling of a video's latents.
@@ -109,8 +113,6 @@ COGVIDEOX = Family(
         "invert_scale_latents": False,
     },
     fixed={
-        "act_fn": "silu",
-        "norm_eps": 1e-6,
         "temporal_compression_ratio": 4,
         "use_quant_conv": False,
         "use_post_quant_conv": False,

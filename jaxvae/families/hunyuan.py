@@ -7,7 +7,7 @@ from flax import nnx
 
 from jaxvae.families.common import ladder, ladder_files
 from jaxvae.families.common.base import ConfiguredVAE
-from jaxvae.families.common.blocks import Blocks, wrapped_convs
+from jaxvae.families.common.blocks import wrapped_convs
 from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.record import Family, Match, Scaling
 from jaxvae.models.config import Config
@@ -21,17 +21,16 @@ _SCALING = Scaling(16, {"scaling_factor": 0.476986})
 
 class HunyuanVideo(ConfiguredVAE):
     def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        ladder.check(config, _DOWN, _UP, fewest_stages=3)
-        halvings = len(config.block_out_channels) - 1
-        self.time_ratio, self.space_ratio = 4, 2**halvings
-        config.require(
-            "spatial_compression_ratio",
-            config.spatial_compression_ratio == self.space_ratio,
-            f"{self.space_ratio}, for these block_out_channels",
-        )
+        ladder.check(config, _DOWN, _UP)
+        config.require("spatial_compression_ratio", config.spatial_compression_ratio >= 1, "ratios of 1 or more")
+        # The first stages halve space, and the two before the last halve time, as far as there are such stages.
+        stages = len(config.block_out_channels)
+        in_space = [2 ** (stage + 1) <= config.spatial_compression_ratio for stage in range(stages)]
+        in_time = [stages - 3 <= stage < stages - 1 for stage in range(stages)]
+        self.time_ratio, self.space_ratio = 2 ** sum(in_time), 2 ** sum(in_space)
         self.latent_channels, self.pixel_channels = config.latent_channels, config.in_channels
+        self._decoded_channels = config.out_channels
         groups, deepest = config.norm_num_groups, config.block_out_channels[-1]
-        in_time = [stage >= halvings - 2 for stage in range(halvings)]
 
         def conv(*shape: Any, **options: Any) -> CausalConv:
             return CausalConv(*shape, padding_mode="replicate", time_padding_mode="replicate", rngs=rngs, **options)
@@ -41,15 +40,20 @@ class HunyuanVideo(ConfiguredVAE):
                 return None
             return Attention(deepest, GroupNorm(deepest, groups), causal=True, fused_qkv=False, rngs=rngs)
 
-        def downsampler(stage: int, width: int) -> Chain:
-            return Chain(conv=conv(width, width, 3, (1 + in_time[stage], 2, 2), padding=1))
+        def downsampler(stage: int, width: int) -> Chain | None:
+            strides = (1 + in_time[stage], 1 + in_space[stage], 1 + in_space[stage])
+            return Chain(conv=conv(width, width, 3, strides, padding=1)) if max(strides) > 1 else None
 
-        def upsampler(stage: int, width: int) -> Chain:
-            return Chain(time=RepeatFrames() if in_time[stage] else None, conv=conv(width, width, upsample=True))
+        def upsampler(stage: int, width: int) -> Chain | None:
+            if not (in_time[stage] or in_space[stage]):
+                return None
+            return Chain(
+                time=RepeatFrames() if in_time[stage] else None, conv=conv(width, width, upsample=in_space[stage])
+            )
 
-        blocks = Blocks(conv, norm=lambda width: GroupNorm(width, groups, silu=True))
-        self.encoder = ladder.encoder(config, blocks, downsampler, attention(), quant=True)
-        self.decoder = ladder.decoder(config, blocks, upsampler, attention(), quant=True)
+        blocks = ladder.group_normed(config, conv)
+        self.encoder = ladder.encoder(config, blocks, downsampler, attention(), quant=True, last_resamples=True)
+        self.decoder = ladder.decoder(config, blocks, upsampler, attention(), quant=True, last_resamples=True)
 
     def streaming_refusal(self, direction: str) -> str | None:
         return "its group norms take their statistics over all frames, so early frames depend on late ones"
@@ -67,7 +71,7 @@ def _infer(evidence: Evidence) -> Fields:
     config = ladder_files.infer_group_normed_stages(evidence, ".conv", _DOWN, _UP)
     return config | {
         "mid_block_add_attention": evidence.has("decoder.mid_block.attentions"),
-        "spatial_compression_ratio": 2 ** (len(config["block_out_channels"]) - 1),
+        "spatial_compression_ratio": 2 ** len(evidence.indices("encoder.down_blocks.{i}.downsamplers")),
         **ladder_files.infer_strided_time(config),
     }
 
@@ -92,12 +96,13 @@ HUNYUAN_VIDEO = Family(
         "up_block_types": (_UP,) * 4,
         "block_out_channels": (128, 256, 512, 512),
         "layers_per_block": 2,
+        "act_fn": "silu",
         "norm_num_groups": ladder_files.GROUPS,
         **_SCALING.fields,
         "spatial_compression_ratio": 8,
         "mid_block_add_attention": True,
     },
-    fixed={"act_fn": "silu", "temporal_compression_ratio": 4},
+    fixed={"temporal_compression_ratio": 4},
     authors_configs={"AutoencoderKLCausal3D": _from_authors_config},
     match=_match,
     rename=ladder_files.authors_and_legacy_names,

@@ -25,13 +25,15 @@ class HunyuanVideo15(ConfiguredVAE):
     _state_grows = True
 
     def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        self.time_ratio, self.space_ratio = config.temporal_compression_ratio, config.spatial_compression_ratio
+        down, up = _factors(config)
+        self.time_ratio, self.space_ratio = math.prod(down), 2 ** len(down)
+        widens = config.downsample_match_channel or config.upsample_match_channel
+        has_room = len(down) < len(config.block_out_channels) or not widens
+        config.require("spatial_compression_ratio", has_room, "a last stage that does not resample, to match channels")
+        undoes = (math.prod(up), len(up)) == (math.prod(down), len(down))
+        config.require("temporal_compression_ratio", undoes, "ratios with which the decoder undoes the encoder")
         self.latent_channels, self.pixel_channels = config.latent_channels, config.in_channels
-        ratios = [2**halvings for halvings in range(len(config.block_out_channels))]
-        config.require("spatial_compression_ratio", self.space_ratio in ratios, f"one of {ratios}")
-        ratios = [ratio for ratio in ratios if ratio <= self.space_ratio]
-        config.require("temporal_compression_ratio", self.time_ratio in ratios, f"one of {ratios}")
-        config.require("out_channels", config.out_channels == config.in_channels, "as many as in_channels")
+        self._decoded_channels = config.out_channels
 
         def conv(before: int, width: int, size: int) -> CausalConv:
             return CausalConv(before, width, size, padding_mode="replicate", time_padding_mode="replicate", rngs=rngs)
@@ -43,15 +45,23 @@ class HunyuanVideo15(ConfiguredVAE):
         return 0, self.config.scaling_factor
 
 
+def _factors(config: Config) -> tuple[list[int], list[int]]:
+    """For each stage that halves space, by how much it divides time; and likewise for the decoder's."""
+    space, time = config.spatial_compression_ratio, config.temporal_compression_ratio
+    reached = [2**stage for stage in range(len(config.block_out_channels))]
+    down = [2 if ratio >= space // time else 1 for ratio in reached if ratio < space]
+    up = [2 if ratio < time else 1 for ratio in reached if ratio < max(space, time)]
+    return down, up
+
+
 def _encoder(config: Config, blocks: Blocks, rngs: nnx.Rngs) -> Chain:
     widths, moments = config.block_out_channels, 2 * config.latent_channels
-    stages, before = [], widths[0]
+    stages, before, (in_time, _) = [], widths[0], _factors(config)
     for i, width in enumerate(widths):
         resnets, before, down = blocks.residuals(before, width, config.layers_per_block), width, None
-        if 2**i < config.spatial_compression_ratio:
-            in_time = 2**i * config.temporal_compression_ratio >= config.spatial_compression_ratio
+        if i < len(in_time):
             before = widths[i + 1] if config.downsample_match_channel else width
-            down = [_downsampler(blocks, width, before, (1 + in_time, 2, 2))]
+            down = [_downsampler(blocks, width, before, (in_time[i], 2, 2))]
         stages.append(Chain(resnets=resnets, downsamplers=down))
     return Chain(
         conv_in=blocks.conv(config.in_channels, widths[0], 3),
@@ -67,13 +77,12 @@ def _encoder(config: Config, blocks: Blocks, rngs: nnx.Rngs) -> Chain:
 
 def _decoder(config: Config, blocks: Blocks, rngs: nnx.Rngs) -> Chain:
     widths = config.block_out_channels[::-1]
-    stages, before = [], widths[0]
+    stages, before, (_, in_time) = [], widths[0], _factors(config)
     for i, width in enumerate(widths):
         resnets, before, up = blocks.residuals(before, width, config.layers_per_block + 1), width, None
-        if 2**i < config.spatial_compression_ratio:
-            in_time = 2**i < config.temporal_compression_ratio
+        if i < len(in_time):
             before = widths[i + 1] if config.upsample_match_channel else width
-            up = [_upsampler(blocks, width, before, (1 + in_time, 2, 2))]
+            up = [_upsampler(blocks, width, before, (in_time[i], 2, 2))]
         stages.append(Chain(resnets=resnets, upsamplers=up))
     return Chain(
         stem=Residual(conv_in=blocks.conv(config.latent_channels, widths[0], 3), shortcut=RepeatChannels(widths[0])),
@@ -128,12 +137,14 @@ def _infer(evidence: Evidence) -> Fields:
     config = ladder_files.infer_stages(evidence, ".conv")
     stages = range(len(config["block_out_channels"]))
     firsts = [f"encoder.down_blocks.{i}.resnets.0.conv1.conv" for i in stages]
+    following = [*firsts[1:], "encoder.mid_block.resnets.0.conv1.conv"]
     downsamplers = evidence.indices("encoder.down_blocks.{i}.downsamplers")
     folds = [
-        evidence.inputs(f"encoder.down_blocks.{i + 1}.resnets.0.conv1.conv")
-        // evidence.outputs(f"encoder.down_blocks.{i}.downsamplers.0.conv.conv")
+        evidence.inputs(following[i]) // evidence.outputs(f"encoder.down_blocks.{i}.downsamplers.0.conv.conv")
         for i in downsamplers
     ]
+
+    has_room = len(folds) < len(stages)
 
     def keep_width(convs: list[str]) -> bool:
         return all(evidence.inputs(conv) == evidence.outputs(conv) for conv in convs)
@@ -141,8 +152,9 @@ def _infer(evidence: Evidence) -> Fields:
     return config | {
         "spatial_compression_ratio": 2 ** len(folds),
         "temporal_compression_ratio": 2 ** folds.count(8),
-        "downsample_match_channel": keep_width(firsts),
-        "upsample_match_channel": keep_width([f"decoder.up_blocks.{i}.resnets.0.conv1.conv" for i in stages]),
+        "downsample_match_channel": has_room and keep_width(firsts),
+        "upsample_match_channel": has_room
+        and keep_width([f"decoder.up_blocks.{i}.resnets.0.conv1.conv" for i in stages]),
     }
 
 

@@ -21,6 +21,8 @@ class Sizes(nnx.Module):
     space_ratio: int
     latent_channels: int
     pixel_channels: int = 3
+    _decoded_channels: int | None = None
+    """Of the decoder's result, which a fine-tune may have made other than the encoder's input."""
 
     def latent_shape(self, pixel_shape: Sequence[int]) -> Shape:
         """The shape that `encode` gives. A size that cannot round-trip is refused, naming the nearest that can."""
@@ -46,7 +48,8 @@ class Sizes(nnx.Module):
         """The shape that `decode` gives."""
         shape = self._checked(latent_shape, self.latent_channels, "latents")
         frames = [self._decoded_frames(shape[1])] if self.is_video else []
-        return (shape[0], *frames, shape[-3] * self.space_ratio, shape[-2] * self.space_ratio, self.pixel_channels)
+        channels = self._decoded_channels or self.pixel_channels
+        return (shape[0], *frames, shape[-3] * self.space_ratio, shape[-2] * self.space_ratio, channels)
 
     def padded_shape(self, pixel_shape: Sequence[int]) -> Shape:
         """The smallest shape of the form that the model is made for, such as 4k+1 frames, that holds `pixel_shape`."""

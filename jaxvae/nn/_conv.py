@@ -146,6 +146,13 @@ class Conv(FusedLayer):
         time, rows, columns = (resolve(window, size) if same else window for window, size, same in windows)
         return time, rows, columns
 
+    def _pad_with(self, modes: Sequence[str | None]) -> None:
+        """Changes the padding mode of the last dimensions. None leaves one as it is."""
+        windows = zip(self._windows, (None, None, None, *modes)[-3:], strict=True)
+        self._windows = tuple(dataclasses.replace(window, mode=mode or window.mode) for window, mode in windows)
+        if self.upsample:
+            self._check_foldable()
+
     def _check_foldable(self) -> None:
         foldable = [Window(3, padding=(1, 1), mode=mode) for mode in ("zeros", "replicate", "circular")]
         if self.feature_group_count > 1 or any(window not in foldable for window in self._windows_for((1, 1, 1))[1:]):

@@ -126,12 +126,43 @@ def test_family_settles_the_scaling(model, family, scaling):
         ("sdxl", ["cond_stage_model.transformer.weight"], 0.18215),
         ("flux.1", ["model.diffusion_model.double_blocks.0.weight"], 0.3611),
         ("flux.1", ["model.diffusion_model.joint_blocks.0.weight"], 1.5305),
+        ("flux.1", ["model.diffusion_model.cap_embedder.0.weight"], 0.3611),
+        ("sdxl", ["conditioner.embedders.0.model.ln_final.weight"], None),
         ("flux.1", ["cond_stage_model.transformer.weight"], None),
     ],
 )
 def test_an_all_in_one_file_tells_its_release(model, neighbours, scaling):
     shapes = {f"first_stage_model.{name}": shape for name, shape in published_shapes(model, "original").items()}
     assert interpret_shapes(shapes | dict.fromkeys(neighbours, (4,))).config["scaling_factor"] == scaling
+
+
+@pytest.mark.parametrize(("width", "scaling"), [(1024, 0.18215), (1280, 0.13025), (7, None)])
+def test_the_unet_tells_sd_turbo_from_sdxls_refiner(width, scaling):
+    shapes = {f"first_stage_model.{name}": shape for name, shape in published_shapes("sdxl", "original").items()}
+    shapes["conditioner.embedders.0.model.ln_final.weight"] = (width,)
+    shapes["model.diffusion_model.input_blocks.4.1.transformer_blocks.0.attn2.to_k.weight"] = (640, width)
+    assert interpret_shapes(shapes).config["scaling_factor"] == scaling
+
+
+@pytest.mark.parametrize(
+    ("model", "neighbour", "class_name"),
+    [
+        ("ltx-video", "audio_vae.per_channel_statistics.mean-of-means", "AutoencoderKLLTX2Video"),
+        ("ltx-video", "model.diffusion_model.audio_patchify_proj.weight", "AutoencoderKLLTX2Video"),
+        ("ltx-2", "model.diffusion_model.patchify_proj.weight", "AutoencoderKLLTXVideo"),
+        ("wan2.1", "model.diffusion_model.txt_norm.weight", "AutoencoderKLQwenImage"),
+    ],
+)
+def test_the_rest_of_a_file_tells_look_alikes_apart(model, neighbour, class_name):
+    shapes = {f"vae.{name}": shape for name, shape in published_shapes(model, "original").items()} | {neighbour: (4,)}
+    assert interpret_shapes(shapes).config["_class_name"] == class_name
+    assert interpret_shapes(shapes, family=model).config["_class_name"] == published_config(model)["_class_name"]
+
+
+def test_a_release_takes_the_callers_scaling_as_its_error_offers():
+    shapes, stated = published_shapes("sdxl", "original"), published_config("sdxl")
+    config = interpret_shapes(shapes, stated=stated, family="sd1.5", overrides={"scaling_factor": 0.5}).config
+    assert config["scaling_factor"] == 0.5
 
 
 def test_metadata_tells_the_release_unless_the_caller_does():

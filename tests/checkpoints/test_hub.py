@@ -173,3 +173,11 @@ def test_offline_with_nothing_cached(hub, monkeypatch):
     go_offline(monkeypatch)
     with pytest.raises(FileNotFoundError, match="not in the cache, and the Hub did not give it"):
         read_checkpoint(REPO)
+
+
+def test_offline_the_cached_variant_is_named(hub, monkeypatch):
+    write_folder(hub.root / FIRST / "vae", name="diffusion_pytorch_model.fp16.safetensors")
+    read_checkpoint(REPO, variant="fp16")
+    go_offline(monkeypatch)
+    with pytest.raises(FileNotFoundError, match=r"fp16\.safetensors: choose with variant=.*offline"):
+        read_checkpoint(REPO)

@@ -134,6 +134,7 @@ def test_missing_extra_and_misshapen_tensors_are_listed_together():
     [
         ({"new_trick": True}, "new_trick"),
         ({"base_dim": 6}, r"(?s)diffusion_pytorch_model.safetensors do not fit.*misshapen"),
+        ({"num_res_blocks": 10**9}, "far more than the weights hold"),
         ({"dim_mult": 4}, "can be built from this config"),
     ],
 )
@@ -142,6 +143,14 @@ def test_a_config_that_does_not_describe_the_weights(folder, tmp_path, weights, 
     save_file(weights, tmp_path / "diffusion_pytorch_model.safetensors")
     with pytest.raises(ValueError, match=message):
         jaxvae.load(tmp_path)
+
+
+def test_an_unknown_field_is_taken_out_as_its_error_offers(folder, tmp_path, weights):
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | {"new": 1}))
+    save_file(weights, tmp_path / "diffusion_pytorch_model.safetensors")
+    with pytest.raises(ValueError, match=r"config=\{'new': None\}"):
+        jaxvae.load(tmp_path)
+    assert jaxvae.load(tmp_path, config={"new": None}).config == jaxvae.load(folder).config
 
 
 @pytest.mark.parametrize("option", [{"dtype": "int8"}, {"param_dtype": "x"}, {"precision": "best"}, {"mesh": 4}])

@@ -119,3 +119,20 @@ def test_quantised_weights_are_refused_in_the_vae_only():
     tensors["vae.conv1.bias"] = tensors["model.weight"]
     with pytest.raises(ValueError, match=r"quantised or integer weights: conv1.bias \(F8_E4M3\)"):
         select_vae(tensors, "file")
+
+
+def test_a_vae_at_the_top_of_a_file_is_chosen_by_the_empty_prefix():
+    shapes = WAN | prefixed("ema.", WAN) | prefixed("module.", WAN)
+    with pytest.raises(ValueError, match=r"under '', 'ema.', 'module.'"):
+        interpret_shapes(shapes)
+    for prefix in ("", "ema.", "module."):
+        assert interpret_shapes(shapes, prefix=prefix).tensors["quant_conv.bias"].name == f"{prefix}conv1.bias"
+
+
+@pytest.mark.parametrize("wrapper", ["_orig_mod", "module", "_checkpoint_wrapped_module._fsdp_wrapped_module"])
+def test_wrappers_are_ignored_at_any_depth(wrapper):
+    def wrapped(name):
+        return f"vae.{wrapper}." + name.replace(".", f".{wrapper}.")
+
+    checkpoint = interpret_shapes({wrapped(name): shape for name, shape in WAN.items()})
+    assert sources(checkpoint) == {row.name: wrapped(row.original_name) for row in rows("wan2.1")}

@@ -81,6 +81,28 @@ def test_shards(tmp_path, weights, index, variant):
     assert_same_tensors(read_checkpoint(tmp_path / f"{WEIGHTS_FILE}.{index}").tensors, weights)
 
 
+@pytest.mark.parametrize("leftover", [WEIGHTS_FILE, "diffusion_pytorch_model.bin"])
+def test_of_shards_and_a_whole_file_the_one_that_diffusers_takes_is_taken(tmp_path, weights, leftover):
+    import diffusers
+
+    stale = {name: -weight for name, weight in weights.items()}
+    write_shards(write_folder(tmp_path, name=None), weights)
+    index = tmp_path / f"{WEIGHTS_FILE}.index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"metadata": {}}))
+    save_file(stale, tmp_path / leftover)
+    expected = diffusers.AutoencoderKLWan.from_pretrained(tmp_path).state_dict()
+    assert_same_tensors(read_checkpoint(tmp_path).tensors, expected)
+
+
+def test_a_vae_at_the_top_and_another_in_vae_need_a_choice(tmp_path):
+    write_folder(write_folder(tmp_path) / "vae", "qwen-image")
+    with pytest.raises(ValueError, match=r"two VAEs.*subfolder='\.'"):
+        read_checkpoint(tmp_path)
+    assert read_checkpoint(tmp_path, subfolder=".").config == narrow_config("wan2.1")
+    (tmp_path / "model_index.json").write_text("{}")
+    assert read_checkpoint(tmp_path).config == narrow_config("qwen-image")
+
+
 def test_broken_sets_of_shards(tmp_path, weights):
     first, second = write_shards(write_folder(tmp_path, name=None), weights)
     with pytest.raises(ValueError, match="one shard of several"):

@@ -21,6 +21,9 @@ class Buffer(nnx.Variable[jax.Array]):
 class ConfiguredVAE(VAE):
     """A family's network. A subclass defines `_build` and `_statistics`."""
 
+    _not_in_config: str | None = None
+    """What was changed after building, and so is lost in saving."""
+
     def __init__(
         self,
         family: Family,

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Callable
 
+import jax
+
 from jaxvae.families.common.names import Substitutions
 from jaxvae.nn import Chain, Layer, Residual
 
@@ -29,12 +31,19 @@ class Blocks:
     """Makes a convolution from its input width, output width and kernel size."""
     norm: Callable[[int], Layer]
     """Makes a norm that ends in a SiLU from its width."""
+    inner_norm: Callable[[int], Layer] | None = None
+    """Makes the norms of a residual block, if they are not `norm`'s."""
+    activation: Callable[[jax.Array], jax.Array] | None = None
+    """Follows each of those, if it ends in no SiLU."""
 
     def residual(self, before: int, width: int) -> Residual:
+        norm = self.inner_norm or self.norm
         return Residual(
-            norm1=self.norm(before),
+            norm1=norm(before),
+            act1=self.activation,
             conv1=self.conv(before, width, 3),
-            norm2=self.norm(width),
+            norm2=norm(width),
+            act2=self.activation,
             conv2=self.conv(width, width, 3),
             shortcut=None if before == width else self.conv(before, width, 1),
         )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from jaxvae.families.common.names import indices
@@ -23,17 +23,21 @@ class Evidence:
 
     Attributes:
         shapes: Of its tensors, by name, without any prefix.
-        neighbours: The whole names of all the file's tensors, which may include a diffusion model's.
+        neighbours: The shapes of all the file's tensors by their whole names, which may include a diffusion model's.
         metadata: The text that a safetensors file keeps beside them.
     """
 
     shapes: Mapping[str, tuple[int, ...]]
-    neighbours: Collection[str] = ()
+    neighbours: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def mentions(self, pattern: str) -> bool:
         """Whether a regular expression is found in any name."""
         return any(map(re.compile(pattern).search, self.shapes))
+
+    def lies_beside(self, *parts: str) -> bool:
+        """Whether any of `parts` is in the name of any tensor in the file."""
+        return any(part in name for name in self.neighbours for part in parts)
 
     def has(self, module: str) -> bool:
         return any(name.startswith(f"{module}.") for name in self.shapes)

@@ -24,6 +24,11 @@ PATHS: Substitutions = (
 )
 PROJECTIONS = r"\.(to_[qkv]|to_out\.0|proj_out)\.weight$"
 
+FUSED_COPIES = frozenset(
+    f"{half}.mid_block.attentions.0.to_qkv.{last}" for half in ("encoder", "decoder") for last in ("weight", "bias")
+)
+"""What diffusers' `fuse_qkv_projections` adds beside the three projections."""
+
 _AUTHORS_TILES = ("sample_size", "sample_tsize")
 
 

@@ -85,7 +85,6 @@ def stages(config: Config) -> tuple[list[Stage], list[Stage]]:
     """The encoder's stages and the decoder's, in the order in which they run."""
     noise = config.decoder_inject_noise
     config.require("decoder_inject_noise", not (any(noise) if isinstance(noise, tuple) else noise), "no noise")
-    config.require("out_channels", config.out_channels == config.in_channels, "as many as in_channels")
     for name in PADDING_FIELDS:
         config.require(name, config.get(name, "zeros") in PADDING_MODES, f"one of {PADDING_MODES}")
     down, up = _down(config), _up(config)

@@ -12,6 +12,7 @@ _BLOCKS = r"^(en|de)coder\.((up|down)_blocks\.\d+\.res_blocks|mid_block\.resnets
 _NORM_WITH_A_GAIN = r"\.norm1\."
 _TIME_EMBEDDER = r"^decoder\.(last_)?time_embedder\."
 _AUDIO = ("audio_vae.", "vocoder.", "av_ca_a2v_gate_adaln_single.", "audio_patchify_proj.")  # which LTX-2 alone has
+_DENOISER = "patchify_proj."  # of either
 
 # The embedded config: fields that shapes already give, fields of which one value is supported, and the rest.
 _SHAPE_FIELDS = {"in_channels", "out_channels", "latent_channels", "patch_size", "timestep_conditioning"} | {
@@ -32,20 +33,26 @@ _COPIED_FIELDS = {"causal_decoder": "decoder_causal", "scaling_factor": "scaling
 
 
 def match_ltx_video(evidence: Evidence) -> Match:
-    if not evidence.mentions(_BLOCKS) or evidence.mentions(_NORM_WITH_A_GAIN):
-        return Match.NO
-    return Match.LIKELY if evidence.mentions(_TIME_EMBEDDER) else Match.POSSIBLE
+    return _match(evidence, ltx_2=False)
 
 
 def match_ltx_2(evidence: Evidence) -> Match:
-    """The two differ in how the decoder pads, which leaves no trace in its tensors."""
-    if not match_ltx_video(evidence):
+    return _match(evidence, ltx_2=True)
+
+
+def _match(evidence: Evidence, *, ltx_2: bool) -> Match:
+    if not evidence.mentions(_BLOCKS) or evidence.mentions(_NORM_WITH_A_GAIN):
         return Match.NO
-    stated = _embedded_config(evidence)
-    pads_otherwise = any(stated.get(name, "zeros") != "zeros" for name in (*PADDING_FIELDS, "spatial_padding_mode"))
-    if pads_otherwise or any(part in name for part in _AUDIO for name in evidence.neighbours):
-        return Match.EVIDENT
-    return Match.POSSIBLE if evidence.mentions(_TIME_EMBEDDER) else Match.LIKELY
+    return Match.LIKELY if _is_ltx_2(evidence) == ltx_2 else Match.POSSIBLE
+
+
+def _is_ltx_2(evidence: Evidence) -> bool:
+    """The two differ in how the decoder pads, which leaves no trace in its tensors."""
+    embedded = _embedded_configs(evidence)
+    modes = {str(embedded["vae"].get(name, "zeros")) for name in (*PADDING_FIELDS, "spatial_padding_mode")}
+    if modes != {"zeros"} or "audio_vae" in embedded or evidence.lies_beside(*_AUDIO):
+        return True
+    return not (evidence.lies_beside(_DENOISER) or evidence.mentions(_TIME_EMBEDDER))
 
 
 def authors_names(evidence: Evidence) -> Table:
@@ -75,7 +82,7 @@ def authors_names(evidence: Evidence) -> Table:
 
 def from_metadata(evidence: Evidence) -> Fields:
     """The diffusers fields that the config embedded in an LTX file gives, and shapes do not."""
-    stated = _embedded_config(evidence)
+    stated = _embedded_configs(evidence)["vae"]
     fields: Fields = {}
     unsupported = []
     for name, value in stated.items():
@@ -105,8 +112,10 @@ def _upsampler_shortcuts(blocks: Any) -> list[bool]:
         raise ValueError("The config in its metadata is damaged: 'decoder_blocks' is not a list of blocks.") from error
 
 
-def _embedded_config(evidence: Evidence) -> Fields:
+def _embedded_configs(evidence: Evidence) -> Fields:
+    """Those of all the models that the file was made with. There is always one for "vae"."""
     try:
-        return dict(json.loads(evidence.metadata.get("config", "{}")).get("vae", {}))
+        configs = json.loads(evidence.metadata.get("config", "{}"))
+        return configs | {"vae": dict(configs.get("vae", {}))}
     except (AttributeError, TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"The config in its metadata is damaged ({error}). Download it again.") from error

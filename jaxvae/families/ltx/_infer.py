@@ -3,23 +3,22 @@
 import math
 
 from jaxvae.families.common.evidence import Evidence, Fields, Unknown, exact_ratio
-from jaxvae.families.ltx._config import FACTORS, FOLDING, LTX_2_BLOCK, PADDING_FIELDS
+from jaxvae.families.ltx._config import FACTORS, FOLDING, LTX_2, LTX_2_BLOCK, PADDING_FIELDS
 from jaxvae.families.ltx._files import from_metadata
 
 _STRIDES = {math.prod(factors): kind for kind, factors in FACTORS.items()}  # by the positions that they fold
 
 
 def _ltx(evidence: Evidence, down_block: str) -> Fields:
-    patch = math.isqrt(
-        exact_ratio(evidence.inputs("encoder.conv_in.conv"), 3, "encoder.conv_in's input width", "RGB's")
-    )
+    inputs, usual = evidence.inputs("encoder.conv_in.conv"), LTX_2["patch_size"]
+    patch = usual if inputs % usual**2 == 0 else math.isqrt(exact_ratio(inputs, 3, "encoder.conv_in's inputs", "RGB's"))
     encoder = _encoder(evidence)
     strides = encoder["downsample_type"]
     return {
         **encoder,
         **_decoder(evidence),
-        "in_channels": 3,
-        "out_channels": 3,
+        "in_channels": inputs // patch**2,
+        "out_channels": evidence.outputs("decoder.conv_out.conv") // patch**2,
         "latent_channels": evidence.inputs("decoder.conv_in.conv"),
         "down_block_types": [down_block] * len(strides),
         "patch_size": patch,

@@ -30,6 +30,7 @@ class LTXVideo(ConfiguredVAE):
         self.time_ratio, space = (math.prod(stage.factors[d] for stage in down) for d in (0, 1))
         self.space_ratio = space * config.patch_size
         self.latent_channels, self.pixel_channels = config.latent_channels, config.in_channels
+        self._decoded_channels = config.out_channels
         self.encoder, self.decoder = _encoder(config, down, rngs), _decoder(config, up, rngs)
         self.latents_mean = Buffer(jnp.zeros(config.latent_channels, jnp.float32))
         self.latents_std = Buffer(jnp.ones(config.latent_channels, jnp.float32))

@@ -21,8 +21,7 @@ def match_qwen_image(evidence: Evidence) -> Match:
     """Only the diffusion model beside it tells it from Wan 2.1, which computes exactly the same."""
     if not match_wan21(evidence):
         return Match.NO
-    has_its_denoiser = any(name.endswith("txt_norm.weight") for name in evidence.neighbours)
-    return Match.EVIDENT if has_its_denoiser else Match.POSSIBLE
+    return Match.EVIDENT if evidence.lies_beside("txt_norm.weight", "txtfusion.") else Match.POSSIBLE
 
 
 def authors_names(evidence: Evidence) -> Table:
@@ -116,7 +115,7 @@ def infer_wan22(evidence: Evidence) -> Fields:
 
 def _wan(evidence: Evidence, common: Fields, *, is_residual: bool) -> Fields:
     channels, halvings = evidence.inputs("encoder.conv_in"), common["temperal_downsample"]
-    patch = 2 if channels == 3 * 2**2 else None
+    patch = 2 if channels in (3 * 2**2, 4 * 2**2) else None  # RGB or RGBA
     top = common["dim_mult"][-1]
     return common | {
         "decoder_base_dim": exact_ratio(

@@ -46,14 +46,14 @@ QWEN_IMAGE_DEFAULTS: Mapping[str, Any] = {**_SHARED_DEFAULTS, "input_channels": 
 class Wan(ConfiguredVAE):
     def _build(self, config: Config, rngs: nnx.Rngs) -> None:
         stages, patch = len(config.dim_mult) - 1, config.patch_size or 1
-        if len(config.temperal_downsample) != stages or config.in_channels != config.out_channels:
-            raise ValueError(
-                f"This Wan config is an unsupported variant: temperal_downsample={config.temperal_downsample} must "
-                f"have one entry fewer than dim_mult={config.dim_mult}, and in_channels={config.in_channels} must "
-                f"equal out_channels={config.out_channels}."
-            )
-        self.time_ratio, self.space_ratio = 2 ** sum(config.temperal_downsample), 2**stages * patch
-        self.latent_channels, self.pixel_channels = config.z_dim, config.in_channels // patch**2
+        # diffusers takes the encoder's entries from the list's start and the decoder's from its end.
+        down, up = config.temperal_downsample[:stages], config.temperal_downsample[::-1][:stages]
+        holds = len(down) == stages and sum(down) == sum(up)
+        config.require("temperal_downsample", holds, f"{stages} entries, one fewer than dim_mult has")
+        config.require("out_channels", config.out_channels % patch**2 == 0, "whole patches")
+        self.time_ratio, self.space_ratio = 2 ** sum(down), 2**stages * patch
+        self.latent_channels, self._decoded_channels = config.z_dim, config.out_channels // patch**2
+        self.pixel_channels = config.in_channels // patch**2 or self._decoded_channels
         self.encoder, self.decoder = _encoder(config, rngs), _decoder(config, rngs)
 
     def _statistics(self) -> tuple[Any, Any]:
@@ -73,7 +73,7 @@ def _encoder(config: Config, rngs: nnx.Rngs) -> Chain:
     widths = [config.base_dim * factor for factor in (1, *config.dim_mult)]
     stages: list[Layer] = []
     for i, (before, width) in enumerate(itertools.pairwise(widths)):
-        shrinks = i < len(config.temperal_downsample)
+        shrinks = i < len(config.dim_mult) - 1
         in_time = shrinks and config.temperal_downsample[i]
         blocks = _blocks(rngs).residuals(before, width, config.num_res_blocks)
         down = _downsampler(width, in_time, rngs) if shrinks else None
@@ -99,7 +99,7 @@ def _decoder(config: Config, rngs: nnx.Rngs) -> Chain:
     widths = [(config.decoder_base_dim or config.base_dim) * factor for factor in reversed(config.dim_mult)]
     stages: list[Layer] = []
     before = widths[0]
-    for width, in_time in itertools.zip_longest(widths, reversed(config.temperal_downsample)):
+    for width, in_time in itertools.zip_longest(widths, config.temperal_downsample[::-1][: len(widths) - 1]):
         blocks = _blocks(rngs).residuals(before, width, config.num_res_blocks + 1)
         before = width if config.is_residual else width // 2
         if in_time is None:

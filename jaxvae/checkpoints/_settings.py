@@ -1,0 +1,132 @@
+"""What was changed on a live diffusers module after it was built, beyond its weights.
+
+The module is held against a new one of the same config. A convolution's padding mode carries over; whatever else could
+change the result is refused by name.
+"""
+
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from jaxvae.checkpoints._rewriting import without_wrappers
+from jaxvae.checkpoints._slots import modules
+from jaxvae.checkpoints.errors import CheckpointError, listing
+from jaxvae.families.common.base import ConfiguredVAE
+from jaxvae.nn import Conv
+
+# Settings that leave the untiled result of evaluation as it is, by how their names begin.
+_HARMLESS = (
+    *("training", "gradient_checkpointing", "inplace", "dropout", "upcast_", "fused_projections"),
+    *("use_slicing", "use_tiling", "use_framewise_", "tile_"),
+)
+_METHODS = ("forward", "_conv_forward", "encode", "decode", "_encode", "_decode")
+_PLAIN_ATTENTION = tuple(
+    f"{kind}AttnProcessor{version}" for kind in ("", "Fused", "Sliced", "XFormers") for version in ("", "2_0")
+)
+_OFFLOADED = ("_hf_hook", "_diffusers_hook")  # by accelerate and by diffusers
+_PLAIN = (bool, int, float, str, tuple, list, type(None))
+
+Paddings = dict[str, list[str | None]]
+"""For each convolution whose padding mode was changed, the mode of each dimension that it pads itself."""
+
+
+def live_config(module: Any, cls: type) -> dict[str, Any]:
+    """The fields that its class `cls` reads. Pipelines read them as attributes, which people assign to."""
+    fields = inspect.signature(cls).parameters
+    return {name: getattr(module.config, name) for name in module.config if name in fields}
+
+
+def changed_paddings(module: Any, cls: type) -> Paddings:
+    """Gives the changes that can be carried over, and refuses any other."""
+    with sys.modules["torch"].device("meta"):
+        fresh = cls(**live_config(module, cls))
+    # A wrapper comes before the module that it wraps, which takes its place here.
+    live = {without_wrappers(name): part for name, part in module.named_modules(remove_duplicate=False)}
+    built = dict(fresh.named_modules(remove_duplicate=False))
+    changes = [f"{name} was added" for name, part in live.items() if name not in built and _only_computes(name, part)]
+    paddings = {}
+    for name, original in built.items():
+        part = live.get(name)
+        if not isinstance(part, type(original)):
+            changes.append(f"{name} is {type(part).__name__}, not {type(original).__name__}")
+            continue
+        skipped: tuple[str, ...] = ()
+        if _has_new_padding_mode(part, original):
+            paddings[name], skipped = [part.padding_mode if size else None for size in part.padding], ("padding_mode",)
+        changes += [f"{name}.{change}".lstrip(".") for change in _changes(part, original, skipped)]
+    if changes:
+        raise CheckpointError(
+            f"This {cls.__name__} was changed after it was built, in ways that jaxvae cannot copy: "
+            f"{listing(changes, 6)}. Undo that. Or, to go without the changes, call its "
+            "save_pretrained(folder) and then jaxvae.load(folder)."
+        )
+    if getattr(module, "use_tiling", False) and not fresh.use_tiling:
+        message = "The module has tiling on, which does not carry over. For diffusers' tiled result, call with tiles=."
+        warnings.warn(message, stacklevel=3)
+    return {name: modes for name, modes in paddings.items() if any(modes)}
+
+
+def apply_paddings(vae: ConfiguredVAE, paddings: Paddings) -> None:
+    found = modules(vae) if paddings else {}
+    for name, modes in paddings.items():
+        _, layer = found.get(name, ((), None))
+        try:
+            if not isinstance(layer, Conv):
+                raise ValueError("It is no convolution here.")
+            layer._pad_with(modes)
+        except ValueError as error:
+            raise CheckpointError(
+                f"{name} has padding_mode={modes[-1]!r}, which jaxvae cannot copy. {error}"
+            ) from error
+    if paddings:
+        vae._not_in_config = f"the padding_mode of {len(paddings)} convolutions"
+
+
+def _has_new_padding_mode(part: Any, original: Any) -> bool:
+    """Modes other than zeros pad by the amounts given at construction, which a causal convolution may have replaced."""
+    amounts = getattr(part, "_reversed_padding_repeated_twice", None)
+    return amounts is not None and part.padding_mode != original.padding_mode and tuple(amounts[::-2]) == part.padding
+
+
+def _changes(part: Any, original: Any, skipped: tuple[str, ...]) -> Iterator[str]:
+    for name, value in vars(original).items():
+        is_setting = isinstance(value, _PLAIN) and (
+            name == "_padding" or not name.startswith(("_", *_HARMLESS, *skipped))
+        )
+        is_dropout_rate = name == "p" and "Dropout" in type(part).__name__
+        if is_setting and not is_dropout_rate and (now := getattr(part, name, None)) != value:
+            yield f"{name} is {now!r:.60}, not {value!r}"
+    for name in _METHODS:
+        if hasattr(original, name) and _function(part, name) is not getattr(type(original), name):
+            yield f"{name} was replaced"
+    for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values()):
+        if not type(hook).__module__.startswith("torch.nn.utils."):  # Those are weight norms, which are folded.
+            yield f"forward has the hook {getattr(hook, '__name__', type(hook).__name__)}"
+    processor = type(getattr(part, "processor", None)).__name__
+    if processor not in (type(getattr(original, "processor", None)).__name__, *_PLAIN_ATTENTION):
+        yield f"processor is {processor}"
+    if processor.startswith("Fused") and not _fused_is_current(part):
+        yield "to_qkv was fused from other weights than those of to_q, to_k and to_v"
+
+
+def _function(part: Any, name: str) -> Any:
+    """What a method runs, seen through compiling and offloading."""
+    method = getattr(part, name)
+    while hasattr(method, "_torchdynamo_orig_callable"):
+        method = method._torchdynamo_orig_callable
+    if isinstance(method, functools.partial) and any(hasattr(part, mark) for mark in _OFFLOADED):
+        return getattr(type(part), name)
+    return getattr(method, "__func__", method)
+
+
+def _fused_is_current(attention: Any) -> bool:
+    apart = [attention.to_q.weight, attention.to_k.weight, attention.to_v.weight]
+    return all(fused.equal(weight) for fused, weight in zip(attention.to_qkv.weight.chunk(3), apart, strict=True))
+
+
+def _only_computes(name: str, part: Any) -> bool:
+    """A new module that has weights is reported with those."""
+    return "parametrizations" not in name and not part.state_dict()
