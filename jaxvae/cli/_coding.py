@@ -15,7 +15,7 @@ from typer import Argument, Option
 from jaxvae.cli._options import MODEL_HELP, Json, Loading, Model, Rate, Reading, Running, parse_rate
 from jaxvae.cli._report import Fidelity, Timing, describe_mesh, frame_progress, note, report, timed
 from jaxvae.cli._runner import Runner
-from jaxvae.cli._setup import DIRECTIONS, explaining_memory_errors, fit_in_memory, make_runner
+from jaxvae.cli._setup import DIRECTIONS, explaining_memory_errors, fit_in_memory, load_model, make_runner
 from jaxvae.video import Clip, LatentReader, VideoReader, video_writer
 from jaxvae.video.latents import latent_writer
 from jaxvae.video.overlap import ahead, behind
@@ -45,7 +45,7 @@ def roundtrip(
     reader, fidelity, originals, frames = reading.open(source), Fidelity(), deque[np.ndarray](), 0
     _protect_inputs(target, reader.files, model, loading)
     check_target(target, reader.expected_frames, reader.clip.rate)
-    runner = make_runner(model, loading, running, _size(reader.expected_frames, reader.clip))
+    runner = make_runner(load_model(model, loading, running), running, _size(reader.expected_frames, reader.clip))
     reader.alpha = _has_alpha(runner)
 
     def remembered(source_frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
@@ -88,7 +88,7 @@ def encode(
     if is_media(target):
         raise ValueError(f"{target} is named like a video or an image, but encode writes latents; use .safetensors")
     check_output(target)
-    runner = make_runner(model, loading, running, _size(reader.expected_frames, reader.clip))
+    runner = make_runner(load_model(model, loading, running), running, _size(reader.expected_frames, reader.clip))
     reader.alpha = _has_alpha(runner)
 
     def counted(source_frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
@@ -133,7 +133,7 @@ def decode(
     check_target(target, header.frames, clip.rate)
     try:
         _protect_inputs(target, [source], model, loading)
-        runner = make_runner(model, loading, running, _size(header.frames, clip))
+        runner = make_runner(load_model(model, loading, running), running, _size(header.frames, clip))
     except FileNotFoundError as error:
         if is_named:
             raise

@@ -18,7 +18,7 @@ from jaxvae.cli._devices import find_devices, parse_mesh
 from jaxvae.cli._options import Json, Loading
 from jaxvae.cli._report import Fidelity, progress, report, timed
 from jaxvae.models import VAE
-from jaxvae.planning._meshes import make_mesh
+from jaxvae.planning.meshes import make_mesh
 from jaxvae.video import Clip, VideoReader, video_writer
 from jaxvae.video.paths import check_spares
 from jaxvae.video.sinks import check_target, to_uint8

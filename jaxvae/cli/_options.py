@@ -87,6 +87,12 @@ class Running:
         int | None, Option(min=1, help="Latent frames per step; more takes more memory.", rich_help_panel="Running")
     ] = None
     memory: Annotated[str | None, _text("Running", "A budget per device, like 12GiB, to choose the chunk from.")] = None
+    tiles: Annotated[
+        bool,
+        Option(
+            "--tiles", help="Blend tiles as diffusers does: less memory, another result.", rich_help_panel="Running"
+        ),
+    ] = False
     implementation: Annotated[str | None, _text("Running", "A back end, like xla. Default: the fastest.")] = None
     precision: Annotated[str | None, _text("Running", "'highest' makes float32 exact on an accelerator.")] = None
     timestep: Annotated[float | None, _text("Running", "For LTX-Video's decoder. Default: 0.")] = None

@@ -11,8 +11,8 @@ from jaxvae import planning
 from jaxvae.cli._options import Json, Loading, Model, Reading, Running
 from jaxvae.cli._report import describe_mesh, progress, report
 from jaxvae.cli._runner import Runner
-from jaxvae.cli._setup import DIRECTIONS, explaining_memory_errors, make_runner, plan_run, plan_within
-from jaxvae.planning._bytes import parse_bytes
+from jaxvae.cli._setup import DIRECTIONS, explaining_memory_errors, load_model, make_runner, plan_run, plan_within
+from jaxvae.planning.amounts import parse_bytes
 from jaxvae.video import Clip
 
 
@@ -32,7 +32,7 @@ def plan(
     json: Json = False,
 ) -> None:
     """Print the shapes, memory per device and bytes exchanged for a size, without running it."""
-    runner = make_runner(model, loading, running, _parse_size(subject, reading))
+    runner = make_runner(load_model(model, loading, running), running, _parse_size(subject, reading))
     budget = None if running.memory is None else parse_bytes(running.memory)
     directions, plans = [only] if only else list(DIRECTIONS), []
     with progress("compiling", len(directions), "direction") as bar, explaining_memory_errors(runner, directions):
@@ -50,14 +50,19 @@ def plan(
 
 def _plan(runner: Runner, direction: Any, budget: int | None, whole: bool) -> planning.Plan:
     if whole:
-        options = {"mesh": runner.mesh, "chunk": runner.chunks[direction], **runner.options[direction]}
+        options = {
+            "mesh": runner.mesh,
+            "chunk": runner.chunks[direction],
+            "tiles": runner.tiles,
+            **runner.options[direction],
+        }
         return planning.plan(runner.vae, runner.pixel_shape(), direction=direction, memory=budget, **options)
     return plan_run(runner, direction) if budget is None else plan_within(runner, [direction], budget)[0]
 
 
 def _facts(plan: planning.Plan) -> dict[str, Any]:
     facts = {name: value for name, value in vars(plan).items() if name not in ("direction", "mesh")}
-    return facts | {"memory_bytes": plan.memory_bytes}
+    return facts | {"tiles": plan.tiles and vars(plan.tiles), "memory_bytes": plan.memory_bytes}
 
 
 def _parse_size(text: str, reading: Reading) -> tuple[int, int, int]:

@@ -11,16 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxvae.models import VAE
+from jaxvae.models import VAE, Posterior, calls
+from jaxvae.models.options import Direction
+from jaxvae.models.pixels import from_uint8, to_uint8
 from jaxvae.parallel.mesh import BATCH, Placement
-from jaxvae.planning._cuts import Cuts
 
 Frames = Iterator[np.ndarray]
-
-
-def is_framewise(vae: VAE) -> bool:
-    """Whether a model was made for single pictures."""
-    return vae.is_framewise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +27,7 @@ class Runner:
         size: The clip's frames, height and width, before padding. When encoding, the frames are an estimate.
         chunks: The chunk for "encode" and for "decode". To an image model it is frames per step and device.
         options: The model's other keywords, for each direction.
+        tiles: Whether to take the model's blended tiles.
     """
 
     vae: VAE
@@ -38,35 +35,36 @@ class Runner:
     mesh: Mesh | None
     chunks: dict[str, int | None]
     options: dict[str, dict[str, Any]]
+    tiles: bool | None = None
 
     def encode(self, frames: Iterable[np.ndarray]) -> Frames:
-        """`(height, width, 3)` uint8 frames to float32 latent frames, which are the posterior's mean."""
+        """uint8 frames to float32 latent frames, which are the posterior's mean."""
         *_, height, width, _ = self.pixel_shape()
         border = ((0, height - self.size[1]), (0, width - self.size[2]), (0, 0))
         padded = (np.pad(frame, border, mode="edge") for frame in frames)
-        return self._fetch("encode", self._dispatch("encode", padded))
+        return self._fetch("encode", self._dispatch("encode", padded), _checked_mean)
 
     def decode(self, latents: Iterable[np.ndarray]) -> Frames:
         """Latent frames to uint8 frames of the clip's height and width. The last few may be padding."""
-        frames = self._fetch("decode", self._dispatch("decode", iter(latents)))
+        frames = self._fetch("decode", self._dispatch("decode", iter(latents)), _checked_uint8)
         return (frame[: self.size[1], : self.size[2]] for frame in frames)
 
     def mode(self, direction: str) -> str:
-        if is_framewise(self.vae):
+        if self.vae.is_framewise:
             return "frame by frame"
-        return "whole" if self.vae.streaming_refusal(direction) else "streamed"
+        return "whole" if self.tiles or self.vae.streaming_refusal(direction) else "streamed"
 
     @property
     def frame_axes(self) -> tuple[int, ...]:
         """The axes in front of height in the model's arrays, with -1 for the one along which frames lie."""
-        if not is_framewise(self.vae):
+        if not self.vae.is_framewise:
             return (1, -1)
         return (-1, 1) if self.vae.is_video else (-1,)
 
     def pixel_shape(self, frames: int | None = None) -> tuple[int, ...]:
         """The padded shape of the clip, or of so many of its frames."""
         front = [frames or self.size[0] if axis == -1 else axis for axis in self.frame_axes]
-        return self.vae.padded_shape((*front, *self.size[1:], 3))
+        return self.vae.padded_shape((*front, *self.size[1:], self.vae.pixel_channels))
 
     def frames_per_call(self, direction: str) -> int:
         """How many frames an image model takes at once."""
@@ -76,10 +74,10 @@ class Runner:
     def _place(self) -> Placement:
         return Placement.find(self.mesh, None, self.vae)
 
-    def _dispatch(self, direction: str, frames: Frames) -> Iterator[tuple[Any, int | None]]:
+    def _dispatch(self, direction: Direction, frames: Frames) -> Iterator[tuple[Any, int | None]]:
         """Starts each call, and yields its result with how many of the result's frames count (None for all)."""
         options = {"mesh": self.mesh, **self.options[direction]}
-        run = functools.partial(getattr(self.vae, direction), **options)
+        run = functools.partial(getattr(self.vae, direction), tiles=self.tiles, **options)
         if self.mode(direction) == "streamed":
             yield from self._stream(direction, frames, {**options, "chunk": self.chunks[direction]})
         elif self.mode(direction) == "whole":
@@ -90,22 +88,26 @@ class Runner:
             for block, _ in _blocks(frames, count, count):
                 yield run(self._put(block, count)), len(block)
 
-    def _stream(self, direction: str, frames: Frames, options: dict[str, Any]) -> Iterator[tuple[Any, int | None]]:
+    def _stream(self, direction: Direction, frames: Frames, options: Any) -> Iterator[tuple[Any, int | None]]:
         shape = self.pixel_shape() if direction == "encode" else self.vae.latent_shape(self.pixel_shape())
-        cuts = Cuts.of(self.vae, direction, shape, self._place, options["chunk"])
-        step: Callable[..., Any] = functools.partial(getattr(self.vae, f"{direction}_step"), **options)
+        scheduler = calls.scheduler_for(self.vae, direction, shape, options)
+        calls.rehearse(self.vae, direction, shape, stream=True, options=options)  # They compile side by side.
+        step = functools.partial(getattr(self.vae, f"{direction}_step"), **options)
+        size, flushes, ratio = scheduler.size, scheduler.pace.looks_ahead, self.vae.time_ratio
         state = None
-        for block, is_last in _blocks(frames, cuts.first, cuts.size):
+        for block, is_last in _blocks(frames, scheduler.calls(shape[1])[0].frames, size):
             if state is None:
                 x = self._put(block, self._valid(direction, len(block)))
-                result, state = step(x, None, last=is_last, max_frames=cuts.total(shape[1]))
+                result, state = step(x, None, last=is_last, max_frames=scheduler.room(shape[1]))
                 yield result, None
                 continue
-            # One more than a later block's length is the length of a valid clip.
-            length, ratio = self._valid(direction, len(block) + 1) - 1, self.vae.time_ratio
-            last = is_last and cuts.flushes
-            result, state = step(self._put(block, length if last else cuts.size), state, last=last)
-            yield result, None if cuts.flushes else length // ratio if direction == "encode" else length * ratio
+            length = self._valid(direction, len(block) + 1) - 1  # A valid clip is one frame longer than a later block.
+            if flushes:
+                result, state = step(self._put(block, length), state, last=is_last)
+                yield result, None
+            else:
+                result, state = step(self._put(block, size), state)
+                yield result, length // ratio if direction == "encode" else length * ratio
 
     def _valid(self, direction: str, frames: int) -> int:
         """The next length of clip that the model takes."""
@@ -117,9 +119,8 @@ class Runner:
         x = self._place.put(stacked.reshape(*self.frame_axes, *stacked.shape[1:]))
         return _from_uint8(x) if x.dtype == np.uint8 else x
 
-    def _fetch(self, direction: str, results: Iterator[tuple[Any, int | None]]) -> Frames:
+    def _fetch(self, direction: str, results: Iterator[tuple[Any, int | None]], finish: Callable[..., Any]) -> Frames:
         """Brings results to the host one call late, so that the devices work while files are read and written."""
-        finish = _checked_mean if direction == "encode" else _checked_uint8
         for (values, is_finite), count in _one_late((finish(result), count) for result, count in results):
             if not is_finite:
                 cure = "its weights or input may be damaged"
@@ -143,17 +144,14 @@ def _one_late(items: Iterator[Any]) -> Iterator[Any]:
     return (item for item, _ in itertools.pairwise(itertools.chain(items, [None])))
 
 
-@jax.jit
-def _from_uint8(x: jax.Array) -> jax.Array:
-    return x.astype(jnp.float32) / 127.5 - 1
+_from_uint8 = jax.jit(from_uint8)
 
 
 @jax.jit
 def _checked_uint8(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    levels = jnp.round((jnp.clip(x.astype(jnp.float32), -1, 1) + 1) * 127.5)
-    return levels.astype(jnp.uint8), jnp.isfinite(x).all()
+    return to_uint8(x), jnp.isfinite(x).all()
 
 
 @jax.jit
-def _checked_mean(posterior: Any) -> tuple[jax.Array, jax.Array]:
+def _checked_mean(posterior: Posterior) -> tuple[jax.Array, jax.Array]:
     return posterior.mean.astype(jnp.float32), jnp.isfinite(posterior.mean).all()

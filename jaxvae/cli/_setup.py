@@ -4,18 +4,19 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxvae.cli._devices import capacity, default_dtype, requested
 from jaxvae.cli._options import Loading, Running
-from jaxvae.cli._runner import Runner, is_framewise
+from jaxvae.cli._runner import Runner
+from jaxvae.models import VAE
 from jaxvae.parallel.mesh import Placement
 from jaxvae.planning import Plan, plan
-from jaxvae.planning._bytes import format_bytes, parse_bytes
-from jaxvae.planning._meshes import choose_axes, make_mesh
-from jaxvae.planning._plan import DoesNotFit
+from jaxvae.planning.amounts import format_bytes, parse_bytes
+from jaxvae.planning.meshes import choose_axes, make_mesh
+from jaxvae.planning.result import DoesNotFit
 
 DIRECTIONS = ("encode", "decode")
 
@@ -23,16 +24,29 @@ DIRECTIONS = ("encode", "decode")
 _BYTES_PER_PIXEL_AT_MOST = 8192
 
 
-def make_runner(model: str, loading: Loading, running: Running, size: tuple[int, int, int]) -> Runner:
-    """Loads the model and places it, for a clip of `size`: frames, height and width."""
+class Loaded(NamedTuple):
+    """A model, and the devices for it. `axes` is None if the mesh is to be chosen for the clip."""
+
+    vae: VAE
+    axes: dict[str, int] | None
+    devices: list[Any]
+
+
+def load_model(model: str, loading: Loading, running: Running) -> Loaded:
     if running.memory is not None:
         parse_bytes(running.memory)  # Every option is checked before a download starts.
     axes, devices = requested(running.mesh, running.devices)
     vae = loading.load(model, dtype=running.dtype or default_dtype(devices[0]), precision=running.precision)
+    return Loaded(vae, axes, devices)
+
+
+def make_runner(loaded: Loaded, running: Running, size: tuple[int, int, int]) -> Runner:
+    """Places the model, for a clip of `size`: frames, height and width."""
+    vae, axes, devices = loaded
     if axes is None:
         height, width = (math.ceil(side / vae.space_ratio) for side in size[1:])
-        axes = choose_axes(size[0] if is_framewise(vae) else 1, height, width, len(devices))
-    absent = "time" if is_framewise(vae) else "batch"
+        axes = choose_axes(size[0] if vae.is_framewise else 1, height, width, len(devices))
+    absent = "time" if vae.is_framewise else "batch"
     if axes.get(absent, 1) > 1:
         reason = "takes frames singly, so use batch" if absent == "time" else "takes one clip, so use time"
         raise ValueError(f"--mesh cannot split {absent} here: {vae.family} {reason}, height or width")
@@ -40,7 +54,7 @@ def make_runner(model: str, loading: Loading, running: Running, size: tuple[int,
     vae = Placement.find(mesh, None, vae).replicate(vae)
     shared: dict[str, Any] = {"implementation": running.implementation}
     options = {"encode": shared, "decode": {**shared, "timestep": running.timestep}}
-    return Runner(vae, size, mesh, dict.fromkeys(DIRECTIONS, running.chunk), options)
+    return Runner(vae, size, mesh, dict.fromkeys(DIRECTIONS, running.chunk), options, running.tiles or None)
 
 
 def plan_run(runner: Runner, direction: str, budget: int | None = None) -> Plan:
@@ -49,6 +63,7 @@ def plan_run(runner: Runner, direction: str, budget: int | None = None) -> Plan:
         "direction": direction,
         "mesh": runner.mesh,
         "memory": budget,
+        "tiles": runner.tiles,
         **runner.options[direction],
     }
     mode, chunk = runner.mode(direction), runner.chunks[direction]
@@ -119,7 +134,10 @@ def _ways_to_fit(runner: Runner, directions: Sequence[str]) -> str:
     if jax.default_backend() != "cpu":  # CPU devices share one memory, and compute in float32 whatever is asked.
         ways.append("split it over more devices with --mesh")
         ways += ["use --dtype bfloat16"] if runner.vae.dtype == "float32" else []
-    if any(runner.mode(direction) == "whole" for direction in directions):
-        ways.append(f"shorten the clip, which {runner.vae.family} must take whole")
+    modes = {runner.mode(direction) for direction in directions}
+    if modes != {"streamed"} and runner.vae.tiles and not runner.tiles:
+        ways.append("blend tiles with --tiles")
+    if "whole" in modes:
+        ways.append("shorten the clip, which is taken whole")
     ways.append("scale the picture down")
     return f"{', or '.join(ways)} (`jaxvae plan` gives the memory for any size and mesh)"

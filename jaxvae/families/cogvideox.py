@@ -12,6 +12,7 @@ from jaxvae.families.common.blocks import BLOCK_PATHS, Blocks, wrapped_convs
 from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.record import Family, Match, Scaling
 from jaxvae.models.config import Config
+from jaxvae.models.schedule import Pace
 from jaxvae.nn import CausalConv, Chain, Conv, Step
 from jaxvae.nn.modulation import SpatialNorm
 from jaxvae.nn.resample import AverageFrames, RepeatFrames
@@ -72,14 +73,8 @@ class CogVideoX(ConfiguredVAE):
     def _decoded_frames(self, latent_frames: int) -> int:
         return 4 * latent_frames - 3 * (latent_frames % 2)
 
-    def _fewest_frames(self, direction: str) -> int:
-        return _CHUNK_FRAMES[direction]
-
-    def _head(self, direction: str, frames: int) -> int:
-        return min(frames, _CHUNK_FRAMES[direction] + frames % 2)
-
-    def _chunk(self, *_: Any) -> int:
-        return _CHUNK_FRAMES["decode"]
+    def _pace(self, direction: str) -> Pace:
+        return Pace(first=_CHUNK_FRAMES[direction], chunk=_CHUNK_FRAMES["decode"], fixed=True)
 
 
 def _infer(evidence: Evidence) -> Fields:

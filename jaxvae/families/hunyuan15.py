@@ -12,6 +12,7 @@ from jaxvae.families.common.blocks import BLOCK_PATHS, GAMMA, Blocks, wrapped_co
 from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.record import Family, Match, Scaling
 from jaxvae.models.config import Config
+from jaxvae.models.schedule import Pace
 from jaxvae.nn import Attention, CausalConv, Chain, Layer, Residual, RMSNorm, Step
 from jaxvae.nn.channels import AverageChannels, RepeatChannels, TileChannels
 from jaxvae.nn.layer import State
@@ -22,8 +23,6 @@ _AUTHORS_FIELDS = {"ffactor_temporal": "temporal_compression_ratio", "ffactor_sp
 
 
 class HunyuanVideo15(ConfiguredVAE):
-    _state_grows = True
-
     def _build(self, config: Config, rngs: nnx.Rngs) -> None:
         down, up = _factors(config)
         self.time_ratio, self.space_ratio = math.prod(down), 2 ** len(down)
@@ -43,6 +42,9 @@ class HunyuanVideo15(ConfiguredVAE):
 
     def _statistics(self) -> tuple[Any, Any]:
         return 0, self.config.scaling_factor
+
+    def _pace(self, direction: str) -> Pace:
+        return Pace(remembers_all=True)
 
 
 def _factors(config: Config) -> tuple[list[int], list[int]]:

@@ -1,90 +1,146 @@
-"""What every VAE does with its two networks: validate, place, chunk and stream."""
+"""What every autoencoder offers, and the hooks through which a family says how it differs."""
 
-import contextlib
-import dataclasses
-import math
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jaxtyping import Array, Float, Shaped
 
-from jaxvae.kernels.conv import BackEnd, back_end_for
-from jaxvae.models._chunks import Schedule, run_chunks
+from jaxvae.models import calls
 from jaxvae.models._posterior import Posterior
+from jaxvae.models._programs import KEPT_NETWORKS
 from jaxvae.models._sizes import Sizes
-from jaxvae.models._stream import StreamKind, StreamState, check_continues, count_frames
+from jaxvae.models._stream import StreamState
+from jaxvae.models._tiles import Tiles
 from jaxvae.models.config import Config
-from jaxvae.models.options import check_chunk, float_array, precision_name
+from jaxvae.models.options import Direction, Options, check_direction, float_array, spelled_out
+from jaxvae.models.schedule import Pace
 from jaxvae.nn import Layer, Step
-from jaxvae.parallel.mesh import TIME, Placement, Split
-
-Array = jax.Array | np.ndarray
+from jaxvae.parallel.mesh import TIME, own
 
 
 class VAE(Sizes):
     """An autoencoder. Get one from `jaxvae.load`, `jaxvae.from_torch` or `jaxvae.models.build`.
 
     Videos are (batch, time, height, width, channels) and images (batch, height, width, channels), with pixels in
-    [-1, 1]. `encode`, `decode` and the steps compile themselves once per shape, and take these keywords, none of
-    which changes the result beyond rounding:
+    [-1, 1]. `encode`, `decode` and the steps compile themselves once for a picture size; a model that streams then
+    takes any length. They share these keywords, of which the first six change the result by no more than rounding:
 
     - `mesh`: axes named batch, time, height and width split that dimension. By default the mesh set by
       `jax.set_mesh`, or else the one that the weights or the input lie on.
     - `split`: for a mesh with other axis names, like `{"height": "tp"}`.
-    - `chunk`: latent frames per step and device along time. More is faster and takes more memory. The Hopper kernels
-      take up to 4 by default; `chunk=1` needs the least.
-    - `implementation`: "mosaic_gpu", "xla" or "reference"; by default the fastest that applies.
+    - `chunk`: latent frames per step and device along time. More is faster and takes more memory. By default the back
+      end takes up to 4; `chunk=1` needs the least.
+    - `implementation`: the convolution's back end, such as "xla"; by default the fastest that applies.
     - `precision`: "highest" makes float32 true float32 on accelerators.
     - `remat`: recompute activations in the backward pass, which bounds its memory.
-
-    A stream's first call also takes `max_frames`, the most frames that it will be fed in all: pixel frames to encode,
-    latent frames to decode. HunyuanVideo 1.5 needs it, to size its memory of past frames; other models ignore it.
+    - `timestep`: for a decoder that is conditioned on one; a number, or one for each sample.
+    - `max_frames`: on a stream's first call, the most frames that it will be fed in all. A model that attends to all
+      earlier frames needs it, to size its memory of them; other models ignore it.
     """
 
-    _state_grows: ClassVar[bool] = False
-    """Whether a stream remembers every frame, and so needs `max_frames`."""
-
-    _scaling_hint: str
     config: Config
     dtype: np.dtype
     precision: str | None
-    encoder: Layer
-    decoder: Layer
+    encoder: Layer | None
+    decoder: Layer | None
+    tiles: Tiles | None = None
+    """What `tiles=True` means: diffusers' sizes."""
 
-    def encode(self, x: Array, **options: Any) -> Posterior:
-        """Pixels to a distribution over raw latents, as diffusers' `encode(x).latent_dist`."""
+    @spelled_out
+    def encode(
+        self,
+        x: Float[Array | np.ndarray, "batch *time height width colours"],
+        *,
+        tiles: Tiles | bool | None = None,
+        **options: Unpack[Options],
+    ) -> Posterior:
+        """Pixels to a distribution over raw latents, as diffusers' `encode(x).latent_dist`.
+
+        `tiles=True`, or `Tiles` of your own, gives diffusers' tiled and blended result in far less memory.
+        """
+        self._check_has("encode")
         self.latent_shape(np.shape(x))
-        return self._run("encode", x, None, last=True, **options)[0]
+        return calls.run(self, "encode", x, None, last=True, options=options, tiles=tiles)[0]
 
-    def decode(self, z: Array, **options: Any) -> jax.Array:
-        """Raw latents to pixels. A model with timestep conditioning also takes `timestep`."""
+    @spelled_out
+    def decode(
+        self,
+        z: Float[Array | np.ndarray, "batch *latent_time rows columns channels"],
+        *,
+        tiles: Tiles | bool | None = None,
+        as_uint8: bool = False,
+        **options: Unpack[Options],
+    ) -> Shaped[Array, "batch *time height width colours"]:
+        """Raw latents to pixels. `tiles` is as for `encode`; `as_uint8` gives levels from 0 to 255."""
+        self._check_has("decode")
         self.pixel_shape(np.shape(z))
-        return self._run("decode", z, None, last=True, **options)[0]
+        return calls.run(self, "decode", z, None, last=True, options=options, tiles=tiles, as_uint8=as_uint8)[0]
 
+    @spelled_out
     def encode_step(
-        self, x: Array, state: StreamState | None = None, *, last: bool = False, **options: Any
+        self,
+        x: Float[Array | np.ndarray, "batch time height width colours"],
+        state: StreamState | None = None,
+        *,
+        last: bool = False,
+        **options: Unpack[Options],
     ) -> tuple[Posterior, StreamState]:
         """Encodes a clip's next frames: 1 + k * `time_ratio` at the start, where `state` is None, then multiples."""
         shape = self._checked_step("encode", np.shape(x), state, last)
-        self.latent_shape(shape if state is None else (shape[0], 1, *shape[2:]))
-        return self._run("encode", x, state, last=last, **options)
+        self.latent_shape(shape if state is None else (shape[0], self._padded_frames(1), *shape[2:]))
+        return calls.run(self, "encode", x, state, last=last, options=options)
 
+    @spelled_out
     def decode_step(
-        self, z: Array, state: StreamState | None = None, *, last: bool = False, **options: Any
-    ) -> tuple[jax.Array, StreamState]:
+        self,
+        z: Float[Array | np.ndarray, "batch latent_time rows columns channels"],
+        state: StreamState | None = None,
+        *,
+        last: bool = False,
+        as_uint8: bool = False,
+        **options: Unpack[Options],
+    ) -> tuple[Shaped[Array, "batch time height width colours"], StreamState]:
         """Decodes a clip's next latent frames; `state=None` starts a clip. `last` flushes a model that looks ahead."""
         self._checked_step("decode", np.shape(z), state, last)
-        return self._run("decode", z, state, last=last, **options)
+        return calls.run(self, "decode", z, state, last=last, options=options, as_uint8=as_uint8)
 
-    def normalize(self, z: Array) -> jax.Array:
+    @spelled_out
+    def compile(
+        self,
+        shapes: Sequence[Sequence[int]],
+        *,
+        direction: Direction = "decode",
+        stream: bool = False,
+        tiles: Tiles | bool | None = None,
+        as_uint8: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        """Compiles ahead of time, side by side, what calls with these options will need. Nothing runs.
+
+        Args:
+            shapes: Of the pixels, in either direction. One length stands for all, in a model that streams.
+            stream: For `encode_step` or `decode_step`, called with a clip's start and then with one chunk at a time.
+        """
+        if not isinstance(shapes, Sequence) or not all(isinstance(shape, Sequence) for shape in shapes):
+            raise ValueError(f"shapes={shapes!r} must be a list of shapes of pixels, like [(1, 81, 480, 832, 3)].")
+        inputs = [self._input_shape(direction, shape, stream=stream, tiles=tiles) for shape in shapes]
+        if len({(shape[0], *shape[-3:]) for shape in inputs}) > KEPT_NETWORKS // 2:
+            raise ValueError(
+                f"{len(inputs)} shapes were given, but only the programs of {KEPT_NETWORKS // 2} picture sizes are "
+                "kept. Pad to fewer sizes, or wrap the call in a jax.jit of your own, which keeps its programs."
+            )
+        more = {"stream": stream, "options": options, "tiles": tiles, "as_uint8": as_uint8}
+        calls.wait_for([rehearsal for shape in inputs for rehearsal in calls.rehearse(self, direction, shape, **more)])
+
+    def normalize(self, z: Float[Array | np.ndarray, "*positions channels"]) -> Float[Array, "*positions channels"]:
         """Raw latents to the diffusion model's latent space."""
         z, shift, scale = self._with_statistics(z)
         return ((z - shift) * scale).astype(z.dtype)
 
-    def denormalize(self, z: Array) -> jax.Array:
+    def denormalize(self, z: Float[Array | np.ndarray, "*positions channels"]) -> Float[Array, "*positions channels"]:
         """The diffusion model's latents to raw ones, for `decode`."""
         z, shift, scale = self._with_statistics(z)
         return (z / scale + shift).astype(z.dtype)
@@ -93,7 +149,15 @@ class VAE(Sizes):
         """Why this model cannot "encode" or "decode" chunk by chunk exactly, or None if it can."""
         return None if self.is_video else "it is an image model, which has no time to stream along"
 
-    # What a family defines, beside the attributes of `Sizes` and its two networks.
+    # What a family may define, beside the attributes of `Sizes`, its two networks and its `tiles`.
+
+    _clamps = False
+    """Whether decoded pixels are clamped to [-1, 1]."""
+    _clamps_tiles = True
+    """Whether that holds for blended tiles too."""
+    _always_tiled = False
+    """Whether `tiles` are part of the model, and apply unless a call says `tiles=False`."""
+    _scaling_hint = "family="
 
     def _statistics(self) -> tuple[Any, Any]:
         """(shift, scale), each a number or one per channel, such that normalised = (z - shift) * scale.
@@ -102,107 +166,53 @@ class VAE(Sizes):
         """
         raise NotImplementedError
 
-    def _head(self, direction: str, frames: int) -> int:
-        """How many of a clip's frames the first step takes. After it, the state must keep its shapes."""
-        return frames if self.streaming_refusal(direction) else 1
-
-    def _fewest_frames(self, direction: str) -> int:
-        """A stream that has not ended holds its input back until it has this many frames."""
-        return 1
-
-    def _looks_ahead(self, direction: str) -> bool:
-        return False
+    def _pace(self, direction: str) -> Pace:
+        return Pace()
 
     def _condition(self, direction: str, batch: int, timestep: Any) -> Any:
-        """The arrays that layers find in `Step.condition`."""
+        """The arrays that layers find in `Step.condition`, each with one row for a sample."""
         if timestep is not None:
             raise ValueError(f"timestep={timestep!r} was given, but {self.family} takes none to {direction}; drop it.")
 
     def _advance(self, direction: str, x: jax.Array, state: Any, step: Step) -> tuple[jax.Array, Any]:
-        return (self.encoder if direction == "encode" else self.decoder).advance(x, state, step)
+        """An encoder gives the means, then their log-variances: one for each, one for all, or none."""
+        network = self.encoder if direction == "encode" else self.decoder
+        assert network is not None
+        return network.advance(x, state, step)
 
-    def _chunk(self, direction: str, shape: tuple[int, ...], place: Placement, chunk: int | None) -> int:
-        """Latent frames per step, over all the devices along time."""
-        return (chunk or 1) * place.layout.counts[TIME]
+    def _tiles_for(self, direction: str, tiles: Tiles) -> Tiles:
+        """The tiles that diffusers really cuts when it is set to `tiles`."""
+        return tiles
 
-    # The machinery.
+    # Checks.
 
-    def _run(
-        self,
-        direction: str,
-        x: Array,
-        state: StreamState | None,
-        *,
-        last: bool,
-        mesh: Mesh | None = None,
-        split: Split | None = None,
-        chunk: int | None = None,
-        implementation: str | None = None,
-        precision: Any = None,
-        remat: bool = False,
-        timestep: Any = None,
-        max_frames: int | None = None,
-    ) -> tuple[Any, StreamState]:
-        x = float_array(x)
-        check_chunk(chunk)
-        place = Placement.find(mesh, split, (self, x, state))
-        back_end = back_end_for(place.target, self.dtype, implementation)
-        kind = StreamKind(direction, (len(x), *x.shape[-3:-1]), self.dtype.name, place.layout, self.config)
-        if state is not None:
-            check_continues(state, kind)
-        stream = state or StreamState(None, kind)
-        if state is None or timestep is not None:
-            stream = dataclasses.replace(stream, condition=self._condition(direction, len(x), timestep))
-        if self._state_grows:
-            stream = count_frames(stream, x.shape[TIME], max_frames, last=last)
+    @property
+    def _tiles_offer(self) -> str:
+        return "tiles=True" if self.tiles else "tiles=jaxvae.models.Tiles(256)"
 
-        pieces, starts = (*stream.waiting, x), stream.layers is None
-        frames = sum(piece.shape[TIME] for piece in pieces) if self.is_video else 1
-        if starts and not last and frames < self._fewest_frames(direction):
-            kept = x.copy() if isinstance(x, np.ndarray) else x  # The caller may refill its buffer.
-            return self._no_frames(direction, x.shape), dataclasses.replace(stream, waiting=(*stream.waiting, kept))
-        stream = dataclasses.replace(stream, waiting=(), finished=last)
-        if not frames and not self._looks_ahead(direction):
-            return self._no_frames(direction, x.shape), dataclasses.replace(stream, layers=None)
-
-        ratio = self.time_ratio if direction == "encode" else 1
-        head = self._head(direction, frames) if starts else 0
-        if chunk is None and not remat:
-            chunk = self._fastest_chunk(back_end, direction, x.shape, place, (frames - head) // ratio)
-        size = self._chunk(direction, x.shape, place, chunk) * ratio
-        schedule = Schedule.of(frames, head, size, closes=last, flushes=self._looks_ahead(direction))
-        slots = stream.max_frames and math.ceil(stream.max_frames / ratio)
-        call = _Call(direction, schedule, precision_name(precision) or self.precision, slots)
-        (result, layers), _ = place.call(
-            _traced,
-            call,
-            place.replicate(self),
-            place.put(pieces, place.layout.without(TIME) if schedule.steps > 1 or len(pieces) > 1 else None),
-            place.put(stream.layers),
-            place.replicate(stream.condition),
-            implementation=implementation,
-            remat=bool(remat),
-        )
-        return result, dataclasses.replace(stream, layers=layers)
-
-    def _fastest_chunk(
-        self, back_end: BackEnd, direction: str, shape: tuple[int, ...], place: Placement, latents: int
-    ) -> int | None:
-        """For the back end to take `latents` frames; None if the family has a chunk of its own."""
-        step = self._chunk(direction, shape, place, 1)
-        if step != self._chunk(direction, shape, place, None):
+    def _chosen_tiles(self, tiles: Any) -> Tiles | None:
+        if tiles is False or (tiles is None and not self._always_tiled):
             return None
-        batch, _, height, width = place.layout.block((shape[0], 1, *shape[-3:]))
-        area = height * width * (self.space_ratio**2 if direction == "decode" else 1)
-        return math.gcd(latents // step, back_end.chunk(batch * self.time_ratio * area))
+        chosen = self.tiles if tiles is None or tiles is True else tiles
+        if not isinstance(chosen, Tiles):
+            problem = f"{self.family} has no tiles of its own" if chosen is None else f"tiles={tiles!r} is not valid"
+            raise ValueError(f"{problem}. Give their size in pixels, like tiles=jaxvae.models.Tiles(256).")
+        if chosen.frames is not None and not (self.is_video and self._frame_multiple == self.time_ratio):
+            raise ValueError(f"{self.family} cannot be cut into tiles along time. Leave frames out of {chosen}.")
+        return chosen
 
-    def _no_frames(self, direction: str, shape: tuple[int, ...]) -> Any:
-        one_frame = (self.latent_shape if direction == "encode" else self.pixel_shape)((shape[0], 1, *shape[2:]))
-        empty = jnp.zeros((shape[0], 0, *one_frame[2:]), self.dtype)
-        return Posterior(empty, empty) if direction == "encode" else empty
+    def _input_shape(self, direction: Any, pixels: Sequence[int], *, stream: bool, tiles: Any) -> tuple[int, ...]:
+        """Of the clip that a rehearsal is for."""
+        check_direction(direction)
+        self._check_has(direction)
+        if stream:
+            self._check_streams(direction, tiles)
+        latents = self.latent_shape(pixels)
+        return tuple(pixels) if direction == "encode" else latents
 
     def _checked_step(self, direction: str, shape: Sequence[int], state: Any, last: bool) -> tuple[int, ...]:
         """Only the chunk that ends a stream may be empty."""
+        self._check_has(direction)
         self._check_streams(direction)
         channels, what, multiple = self.pixel_channels, "pixels", self._frame_multiple
         if direction == "decode":
@@ -215,39 +225,27 @@ class VAE(Sizes):
             )
         return shape
 
-    def _check_streams(self, direction: str) -> None:
-        if reason := self.streaming_refusal(direction):
+    def _check_has(self, direction: str) -> None:
+        if (self.encoder if direction == "encode" else self.decoder) is None:
+            raise ValueError(f"This {self.family} has no {direction}r, so it cannot {direction}. Load one that has.")
+
+    def _check_streams(self, direction: str, tiles: Any = None) -> None:
+        reason = self.streaming_refusal(direction)
+        if reason is None and self._chosen_tiles(tiles):
+            reason = "tiles are cut from a whole clip"
+        if reason:
             raise ValueError(
-                f"{self.family} cannot {direction} a stream: {reason}. Call {direction} on the whole input, and "
-                "split it over a mesh if it does not fit on one device."
+                f"{self.family} cannot {direction} a stream: {reason}. Call {direction} on the whole input; if that "
+                f"does not fit on one device, split it over a mesh or pass {self._tiles_offer}."
             )
 
-    def _with_statistics(self, z: Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def _with_statistics(self, z: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
         self._checked(np.shape(z), self.latent_channels, "latents", fewest_frames=0)
         statistics = self._statistics()
         if any(s is None for s in statistics):
-            raise ValueError(f"The checkpoint does not say how its latents are scaled. {self._scaling_hint}")
+            raise ValueError(
+                f"The checkpoint does not say how its latents are scaled. Load it with {self._scaling_hint}, or give "
+                "the values with config=."
+            )
         shift, scale = (jnp.asarray(s, jnp.float32).reshape((1,) * (z.ndim - 1) + (-1,)) for s in statistics)
-        return jnp.asarray(float_array(z)), shift, scale
-
-
-class _Call(NamedTuple):
-    direction: str
-    schedule: Schedule
-    precision: str | None
-    max_latent_frames: int | None
-
-
-def _traced(call: _Call, vae: VAE, pieces: Sequence[jax.Array], state: Any, condition: Any) -> tuple[Any, None]:
-    def advance(chunk: jax.Array, state: Any, first: bool, last: bool) -> tuple[jax.Array, Any]:
-        step = Step(first, last, condition, call.max_latent_frames)
-        return vae._advance(call.direction, chunk.astype(vae.dtype), state, step)
-
-    x = pieces[0] if len(pieces) == 1 else jnp.concatenate(pieces, TIME, dtype=vae.dtype)
-    with jax.default_matmul_precision(call.precision) if call.precision else contextlib.nullcontext():
-        y, state = run_chunks(advance, x if vae.is_video else x[:, None], state, call.schedule)
-    y, state = y if vae.is_video else y.squeeze(TIME), None if call.schedule.closes else state
-    if call.direction == "decode":
-        return (y, state), None
-    mean, logvar = jnp.split(y, [vae.latent_channels], -1)
-    return (Posterior(mean, jnp.broadcast_to(jnp.clip(logvar, -30, 20), mean.shape)), state), None
+        return jnp.asarray(own(float_array(z))), shift, scale

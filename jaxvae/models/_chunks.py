@@ -1,72 +1,56 @@
-"""Runs a network over a clip in chunks, so that neither the program nor its working memory grows with the length."""
+"""The steps of a call as one loop, for use under a caller's `jit`, `grad` or `vmap`.
 
+Neither the program nor its working memory grows with the clip's length.
+"""
+
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxvae.models._hoist import hoist
+from jaxvae.models._network import Fixed, Network
+from jaxvae.models.schedule import Schedule
 from jaxvae.parallel.mesh import TIME, constrain, settings, using
-
-Advance = Callable[[jax.Array, Any, bool, bool], tuple[jax.Array, Any]]
-"""(chunk, state, first, last) to (result, state)."""
 
 _CHECKPOINTS_PER_LEVEL = 8
 
 
-class Schedule(NamedTuple):
-    """A call's frames: a head that starts the clip, some `chunks` of equal `size`, and a tail. Any may be absent."""
-
-    head: int
-    chunks: int
-    size: int
-    tail: int | None
-    closes: bool
-    """The clip ends with this call: the final step is told so, and leaves no state."""
-
-    @classmethod
-    def of(cls, frames: int, head: int, size: int, *, closes: bool, flushes: bool) -> "Schedule":
-        """`flushes` says that the network looks ahead, so that its last step is unlike the others."""
-        count, rest = divmod(frames - head, size)
-        if closes and flushes and not rest and (count or not head):
-            return cls(head, max(count - 1, 0), size, size if count else 0, closes)
-        return cls(head, count, size, rest or None, closes)
-
-    @property
-    def steps(self) -> int:
-        return bool(self.head) + self.chunks + (self.tail is not None)
-
-
-def run_chunks(advance: Advance, x: jax.Array, state: Any, schedule: Schedule) -> tuple[jax.Array, Any]:
-    head, count, size, tail, closes = schedule
+def run_chunks(network: Network, schedule: Schedule, fixed: Fixed, x: jax.Array, state: Any) -> tuple[jax.Array, Any]:
+    head, count, size, tail, closes, _ = schedule
     if schedule.steps == 1:
-        return advance(constrain(x), state, head > 0, closes)
-    layout, remat = settings().layout, settings().remat
+        return network.step(fixed, x, state, first=head > 0, last=closes)
+    layout = settings().layout
 
     def whole_in_time(y: jax.Array) -> jax.Array:
         with using(layout=layout.without(TIME)):
             return constrain(y)
 
-    def step(first: bool, last: bool) -> Callable[[jax.Array, Any], tuple[jax.Array, Any]]:
-        def one(chunk: jax.Array, state: Any) -> tuple[jax.Array, Any]:
-            y, state = advance(constrain(whole_in_time(chunk)), state, first, last)
-            return whole_in_time(y), jax.tree.map(constrain, state)
+    def step(first: bool, last: bool) -> Callable[[Fixed, jax.Array, Any], tuple[jax.Array, Any]]:
+        def one(fixed: Fixed, chunk: jax.Array, state: Any) -> tuple[jax.Array, Any]:
+            y, state = network.step(fixed, whole_in_time(chunk), state, first=first, last=last)
+            return whole_in_time(y), state
 
-        return jax.checkpoint(one) if remat else one
+        return jax.checkpoint(one) if network.remat else one
+
+    def prepared(last: bool, chunk: jax.Array) -> tuple[Callable[..., Any], jax.ShapeDtypeStruct]:
+        hoisted = hoist(step(False, last), fixed, chunk, state)
+        return functools.partial(hoisted.step, fixed, hoisted.prepare(fixed)), hoisted.results[0]
 
     x, end = whole_in_time(x), head + count * size
     start, results = 0, []
     if head:
-        y, state = step(True, False)(x[:, :head], state)
-        start, results = y.shape[TIME], [y]
+        y, state = step(True, False)(fixed, x[:, :head], state)
+        start, results = y.shape[TIME], [jax.ShapeDtypeStruct(y.shape, y.dtype)]
     if count:
-        middle, (result, _) = hoist(step(False, False), x[:, :size], state)
+        middle, result = prepared(False, x[:, :size])
         results += [result] * count
     if tail is not None:
-        ending, (result, _) = hoist(step(False, closes), x[:, end:], state)
+        ending, result = prepared(closes, x[:, end:])
         results += [result]
 
     # Results go into one array in place: stacking and concatenating them would copy the whole video.
@@ -83,9 +67,8 @@ def run_chunks(advance: Advance, x: jax.Array, state: Any, schedule: Schedule) -
     if head:
         out = write(out, y, 0)
     if count:
-        out, state = (
-            _checkpointed_loop(count, body, (out, state)) if remat else lax.fori_loop(0, count, body, (out, state))
-        )
+        loop = _checkpointed_loop if network.remat else functools.partial(lax.fori_loop, 0)
+        out, state = loop(count, body, (out, state))
     if tail is not None:
         y, state = ending(x[:, end:], state)
         out = write(out, y, out.shape[TIME] - y.shape[TIME])

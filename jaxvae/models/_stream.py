@@ -1,14 +1,19 @@
 """What a stream carries from one call to the next."""
 
 import dataclasses
+import json
 import numbers
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import export
 
-from jaxvae.models.config import Config
 from jaxvae.parallel.mesh import Layout
+
+if TYPE_CHECKING:
+    from jaxvae.models._base import VAE
 
 
 class StreamKind(NamedTuple):
@@ -18,7 +23,12 @@ class StreamKind(NamedTuple):
     batch_height_width: tuple[int, ...]
     dtype: str
     split: Layout
-    model: Config
+    model: str
+
+    @classmethod
+    def of(cls, vae: "VAE", direction: str, shape: tuple[int, ...], split: Layout) -> "StreamKind":
+        model = json.dumps([vae.family, vae.config], default=_plain, sort_keys=True)
+        return cls(direction, (shape[0], *shape[-3:-1]), vae.dtype.name, split, model)
 
 
 @jax.tree_util.register_dataclass
@@ -28,6 +38,7 @@ class StreamState:
 
     layers: Any
     kind: StreamKind = dataclasses.field(metadata={"static": True})
+    started: bool = dataclasses.field(default=False, metadata={"static": True})
     finished: bool = dataclasses.field(default=False, metadata={"static": True})
     waiting: tuple[Any, ...] = ()
     """The chunks that came before there were enough frames to start on."""
@@ -35,6 +46,24 @@ class StreamState:
     max_frames: int | None = dataclasses.field(default=None, metadata={"static": True})
     frames: Any = None
     """How many have been fed; counted only against `max_frames`."""
+
+
+def _plain(value: Any) -> Any:
+    return dict(value) if isinstance(value, Mapping) else str(value)
+
+
+def _serialize(static: tuple[Any, ...]) -> bytes:
+    return json.dumps(static, default=dataclasses.astuple).encode()
+
+
+def _deserialize(data: bytes) -> tuple[Any, ...]:
+    (direction, size, dtype, (axes, counts), model), *rest = json.loads(data)
+    return StreamKind(direction, tuple(size), dtype, Layout(tuple(map(tuple, axes)), tuple(counts)), model), *rest
+
+
+export.register_pytree_node_serialization(
+    StreamState, serialized_name="jaxvae.StreamState", serialize_auxdata=_serialize, deserialize_auxdata=_deserialize
+)
 
 
 def check_continues(state: Any, kind: StreamKind) -> None:

@@ -15,6 +15,8 @@ _RECEIVED = {
     "reduce-scatter": lambda n: (n - 1) / n,
     "collective-broadcast": lambda n: min(n - 1, 1),
 }
+_EXCHANGE = re.compile(r" (?:[a-z-]*(?:all-|collective-|reduce-scatter)[a-z-]*|send|recv)\(")
+"""Loosely, whatever may move data between devices. Each must be accounted for, so that new forms are not missed."""
 _COMPUTATION = re.compile(r"(ENTRY )?%?([\w.-]+) .*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = (.+?) ([a-z][a-z-]*)\((.*?)\)(?:, (.*))?$")
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+?(\d+)\w*)\[([\d,]*)\]")
@@ -47,7 +49,8 @@ def exchanged_bytes(compiled: jax.stages.Compiled) -> int:
     reductions are charged what a ring algorithm moves.
 
     Raises:
-        ValueError: If a loop that holds a collective has no fixed number of trips.
+        ValueError: If a loop that holds a collective has no fixed number of trips, or if the program's text has an
+            exchange in a form that is not known here.
     """
     return count_text(compiled.as_text() or "")
 
@@ -57,10 +60,11 @@ def count_text(text: str) -> int:
     computations, entry = _parse(text)
     partitions = re.search(r"num_partitions=(\d+)", text)
     devices = int(partitions[1]) if partitions else 1
+    counted: set[tuple[str, str]] = set()
 
     def received(name: str) -> Counter[int]:
         total: Counter[int] = Counter()
-        for instruction in computations[name].values():
+        for result, instruction in computations[name].items():
             if instruction.opcode == "while":
                 if body := received(*instruction.called("body")):
                     trips = _trips(instruction, computations[name], computations[instruction.called("condition")[0]])
@@ -72,11 +76,20 @@ def count_text(text: str) -> int:
                 total += dearest
             elif instruction.opcode in ("call", "fusion", "async-start"):
                 total += received(*instruction.called("to_apply", "calls"))
-            else:
+            elif _EXCHANGE.match(f" {instruction.opcode}("):
                 total += _collective(instruction, computations[name], devices)
+                counted.add((name, result))
         return total
 
-    return max(received(entry).values(), default=0)
+    busiest = max(received(entry).values(), default=0)
+    written = sum(bool(_EXCHANGE.search(line.partition("metadata=")[0])) for line in text.splitlines())
+    if len(counted) != written:
+        raise _unreadable(f"it has {written} exchanges, of which {len(counted)} could be read and reached")
+    return busiest
+
+
+def _unreadable(reason: str) -> ValueError:
+    return ValueError(f"the exchanges of this program, from JAX {jax.__version__}, cannot be counted: {reason}")
 
 
 def _parse(text: str) -> tuple[dict[str, _Computation], str]:
@@ -95,19 +108,27 @@ def _parse(text: str) -> tuple[dict[str, _Computation], str]:
 
 
 def _collective(instruction: _Instruction, computation: _Computation, devices: int) -> Counter[int]:
-    """The bytes that each device receives through one instruction: nothing, unless it is a collective."""
+    """The bytes that each device receives through one exchange. One in two parts counts at its start."""
+    if instruction.opcode.endswith("-done"):
+        return Counter()
     kind = instruction.opcode.removesuffix("-start")
     if kind != "collective-permute" and kind not in _RECEIVED:
-        return Counter()
+        raise _unreadable(f"it is not known what {kind} moves")
+    if not instruction.operands or not set(instruction.operands) <= set(computation):
+        raise _unreadable(f"the operands of {kind}({instruction.arguments}) were not found")
     size = sum(_bytes(computation[name].shape) for name in instruction.operands)
     if kind in _RECEIVED:
-        return Counter(dict.fromkeys(range(devices), round(size * _RECEIVED[kind](_group(instruction, devices)))))
-    pairs = re.findall(r"\{(\d+),(\d+)\}", instruction.attributes.partition("source_target_pairs=")[2].split(" ")[0])
-    return Counter({int(target): size for source, target in pairs if source != target})
+        group = _group(instruction, devices)
+        return Counter(dict.fromkeys(range(max(devices, group)), round(size * _RECEIVED[kind](group))))
+    pairs = re.search(r"source_target_pairs=\{((?:\{\d+,\d+\},?)*)\}", instruction.attributes)
+    if pairs is None:
+        raise _unreadable(f"no pairs of devices were found in {instruction.attributes[:200]!r}")
+    sent = re.findall(r"(\d+),(\d+)", pairs[1])
+    return Counter({int(target): size for source, target in sent if source != target})
 
 
 def _group(instruction: _Instruction, devices: int) -> int:
-    """How many devices take part together. XLA writes the groups in one of three ways, or not at all."""
+    """How many devices take part together. XLA writes the groups in one of three ways, or as `{}` for all."""
     groups = instruction.attributes.partition("replica_groups=")[2]
     if match := re.match(r"\{\{([\d,]+)\}", groups):  # {{0,1},{2,3}}
         return match[1].count(",") + 1
@@ -116,7 +137,9 @@ def _group(instruction: _Instruction, devices: int) -> int:
     if match := re.match(r"mesh\[(.*?)\].*? \{(.*?)\}", groups):  # mesh['a'=2,'b'=4] {'b'}, or a part: {'b':(1)2}
         sizes = dict(re.findall(r"'(.*?)'=(\d+)", match[1]))
         return math.prod(int(part or sizes[axis]) for axis, part in re.findall(r"'(.*?)'(?::\(\d+\)(\d+))?", match[2]))
-    return devices
+    if devices > 1 and groups.startswith("{}"):
+        return devices
+    raise _unreadable(f"no groups of devices were found in {instruction.attributes[:200]!r}")
 
 
 def _trips(loop: _Instruction, caller: _Computation, condition: _Computation) -> int:
@@ -142,6 +165,8 @@ def _source(computation: _Computation, name: str) -> _Instruction:
 
 def _bytes(shape: str) -> int:
     arrays = _ARRAY.findall(shape)
+    if not arrays:
+        raise _unreadable(f"{shape!r} is not the shape of an array")
     return sum(int(bits or 8) * math.prod(int(n) for n in sizes.split(",") if n) // 8 for bits, sizes in arrays)
 
 

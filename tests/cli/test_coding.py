@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jaxvae.cli._options import Loading, Running
-from jaxvae.cli._setup import make_runner
+from jaxvae.cli._setup import load_model, make_runner
 from jaxvae.video import Clip, VideoReader, write_video
 from tests.planning.models import random_model
 from tests.reference import assert_exact
@@ -80,7 +80,7 @@ def test_every_length_comes_back_with_nothing_new_to_compile(facts, clip, model,
 
 
 def test_a_stream_reads_only_a_little_ahead_of_what_it_writes(model):
-    runner, taken = make_runner(str(model), Loading(), Running(), (201, 13, 22)), []
+    runner, taken = make_runner(load_model(str(model), Loading(), Running()), Running(), (201, 13, 22)), []
     source = (taken.append(None) or frame for frame in moving_pattern(201, 13, 22))
     leads = [len(taken) - index for index, _ in enumerate(runner.decode(runner.encode(source)))]
     assert len(leads) == 201
@@ -114,7 +114,7 @@ def test_a_budget_chooses_the_chunk_and_a_time_mesh_changes_nothing(facts, clip,
 
 @pytest.mark.slow
 def test_a_decoder_that_looks_ahead_is_flushed(facts, saved, tmp_path):
-    needs = random_model("ltx-video")._head("decode", 1000)
+    needs = random_model("ltx-video")._pace("decode").first
     # A first step, a whole one of 8 latent frames, and a last of 3.
     write_video("in.mkv", moving_pattern(4 * (needs + 8 + 3 - 1), 7, 13))
     facts("roundtrip", "in.mkv", "out.mkv", "--model", saved("ltx-video"))

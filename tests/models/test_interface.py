@@ -1,12 +1,13 @@
 """Streams, options and bad input, on the tiny Wan."""
 
+import inspect
+
 import jax
 import numpy as np
 import pytest
 from flax import nnx
 
 import jaxvae
-from jaxvae.models._hoist import hoist
 from tests import reference
 from tests.models.checks import stream
 from tests.reference import assert_exact, random, tiny, torch_decode, torch_encode
@@ -108,6 +109,13 @@ def test_bad_options(vae, options, message):
         vae.decode(Z, **options)
 
 
+@pytest.mark.parametrize("name", ["encode", "decode", "encode_step", "decode_step", "compile"])
+def test_options_are_shown_and_a_misspelt_one_is_named(vae, name):
+    assert {"mesh", "chunk", "precision", "max_frames"} <= set(inspect.signature(getattr(vae, name)).parameters)
+    with pytest.raises(TypeError, match=rf"{name} has no option 'chunks'. Did you mean 'chunk'\?.* mesh, split"):
+        getattr(vae, name)(Z, chunks=2)
+
+
 def test_integer_pixels_are_refused(vae):
     with pytest.raises(ValueError, match=r"x / 127\.5 - 1"):
         vae.encode(np.zeros((1, 1, 8, 8, 3), np.uint8))
@@ -133,15 +141,3 @@ def test_posterior():
     assert abs(noise.mean()) < 0.02
     assert abs(noise.std() - 1) < 0.02
     assert_exact(posterior.kl(), 0.5 * (mean**2 + np.exp(logvar) - 1 - logvar).reshape(2, -1).sum(1))
-
-
-def test_work_on_the_weights_leaves_the_loop():
-    def repeat(weight, x):
-        step, _ = hoist(lambda x: x * jax.numpy.exp(weight) + jax.numpy.ones(3), x)
-        return jax.lax.fori_loop(0, 2, lambda _, x: step(x), x)
-
-    x = np.arange(3, dtype=np.float32)
-    *outside, loop = jax.make_jaxpr(repeat)(0.5, x).eqns
-    assert "exp" in str(outside)
-    assert "exp" not in str(loop)
-    assert_exact(jax.grad(lambda weight: repeat(weight, x).sum())(0.5), 6 * np.e + 3 * np.e**0.5)

@@ -4,9 +4,8 @@ import pytest
 
 import jaxvae
 from jaxvae.planning import _plan
-from jaxvae.planning._bytes import format_bytes, parse_bytes
-from jaxvae.planning._cuts import Cuts
-from jaxvae.planning._meshes import choose_axes, make_mesh
+from jaxvae.planning.amounts import format_bytes, parse_bytes
+from jaxvae.planning.meshes import choose_axes, make_mesh
 from tests.planning.models import abstract_model, random_model
 from tests.reference import mesh
 
@@ -72,7 +71,9 @@ def test_the_search_for_a_chunk(vae, monkeypatch, frames, memory, chunk):
     monkeypatch.setattr(_plan, "_measure", measure)
     assert jaxvae.plan(vae, (1, frames, 8, 8, 3), memory=memory).chunk == chunk
     assert len(tried) <= 3
-    with pytest.raises(ValueError, match=r"takes 100 B on each device, over the budget of 99 B.*more devices"):
+    with pytest.raises(
+        ValueError, match=r"takes 100 Bytes on each device, over the budget of 99 Bytes.*more devices.*tiles="
+    ):
         jaxvae.plan(vae, (1, frames, 8, 8, 3), memory=99)
 
 
@@ -115,20 +116,16 @@ def test_one_device_needs_a_mesh_only_if_it_is_not_the_default():
     assert list(make_mesh({}, jax.devices()[3:]).devices) == [jax.devices()[3]]
 
 
-@pytest.mark.parametrize(
-    ("cuts", "frames", "calls"),
-    [
-        (Cuts(1, 8, False), 1, [(1, True, 1)]),
-        (Cuts(1, 8, False), 21, [(1, False, 1), (8, False, 3)]),
-        (Cuts(3, 2, True), 3, [(3, True, 1)]),
-        (Cuts(3, 2, True), 5, [(3, False, 1), (2, True, 1)]),
-        (Cuts(3, 2, True), 8, [(3, False, 1), (2, False, 2), (1, True, 1)]),
-    ],
-)
-def test_the_calls_of_a_stream(cuts, frames, calls):
-    assert cuts.calls(frames) == calls
-
-
 def test_amounts_of_memory():
     assert [parse_bytes(text) for text in ("7", "1.5 GiB", "800mb", "2K")] == [7, 3 * 2**29, 8 * 10**8, 2048]
-    assert [format_bytes(size) for size in (0, 1023, 1024, 3 * 2**29)] == ["0 B", "1023 B", "1.0 KiB", "1.5 GiB"]
+    assert [format_bytes(size) for size in (0, 1023, 1024, 3 * 2**29)] == [
+        "0 Bytes",
+        "1023 Bytes",
+        "1.0 KiB",
+        "1.5 GiB",
+    ]
+
+
+def test_another_model_is_pointed_to_what_takes_it():
+    with pytest.raises(ValueError, match=r"not a Chain.*jaxvae.VAE\(encoder, decoder.*jaxvae.shard"):
+        jaxvae.plan(jaxvae.nn.Chain(), (1, 1, 8, 8, 3))

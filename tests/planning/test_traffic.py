@@ -80,3 +80,21 @@ ENTRY %main (y: bf16[8,16]) -> bf16[8,16] {
 
 def test_a_tpu_program():
     assert count_text(TPU_PROGRAM) == (7 - 2) * (1 + 2 * 3 / 4) * 8 * 16 * 2
+
+
+@pytest.mark.parametrize(
+    ("now", "then"),
+    [
+        ("%start = ", "%start := "),
+        ("collective-permute-start(%x)", "collective-permute-start(x)"),
+        ("source_target_pairs={{0,1}}", "pairs=[0->1]"),
+        ("all-reduce(", "ragged-all-to-all("),
+        ("replica_groups=mesh", "replica_groups=grid"),
+        ("%x = bf16[8,16]", "%x = tensor<8x16xbf16>"),
+        (" while(", " repeat("),
+    ],
+)
+def test_a_change_in_the_text_is_an_error_and_never_a_smaller_count(now, then):
+    assert now in TPU_PROGRAM
+    with pytest.raises(ValueError, match="cannot be counted"):
+        count_text(TPU_PROGRAM.replace(now, then))

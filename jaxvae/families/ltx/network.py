@@ -14,6 +14,7 @@ from jaxvae.families.ltx import _config
 from jaxvae.families.ltx._config import Stage
 from jaxvae.families.ltx._timestep import TimedBlock, TimedResidual, TimedStage, per_sample
 from jaxvae.models.config import Config
+from jaxvae.models.schedule import Pace
 from jaxvae.nn import Chain, Conv, Layer, Pad, Residual, RMSNorm, Step
 from jaxvae.nn.channels import AverageChannels, TileChannels
 from jaxvae.nn.modulation import ModulatedRMSNorm
@@ -53,19 +54,10 @@ class LTXVideo(ConfiguredVAE):
             step = dataclasses.replace(step, condition=step.condition * multiplier)
         return super()._advance(direction, x, state, step)
 
-    def _looks_ahead(self, direction: str) -> bool:
-        return direction == "decode" and not self.config.decoder_causal
-
-    def _fewest_frames(self, direction: str) -> int:
-        return self._first_frame_needs if direction == "decode" else 1
-
-    def _head(self, direction: str, frames: int) -> int:
-        fewest = self._fewest_frames(direction)
-        return frames if self._looks_ahead(direction) and frames <= fewest + _DECODE_CHUNK else fewest
-
-    def _chunk(self, direction: str, shape: tuple[int, ...], place: Any, chunk: int | None) -> int:
-        default = _DECODE_CHUNK if self._looks_ahead(direction) else None
-        return super()._chunk(direction, shape, place, chunk or default)
+    def _pace(self, direction: str) -> Pace:
+        if direction == "encode" or self.config.decoder_causal:
+            return Pace()
+        return Pace(first=self._first_frame_needs, chunk=_DECODE_CHUNK, looks_ahead=True)
 
 
 def _encoder(config: Config, stages: Sequence[Stage], rngs: nnx.Rngs) -> Chain:

@@ -44,6 +44,8 @@ QWEN_IMAGE_DEFAULTS: Mapping[str, Any] = {**_SHARED_DEFAULTS, "input_channels": 
 
 
 class Wan(ConfiguredVAE):
+    _clamps = True
+
     def _build(self, config: Config, rngs: nnx.Rngs) -> None:
         stages, patch = len(config.dim_mult) - 1, config.patch_size or 1
         # diffusers takes the encoder's entries from the list's start and the decoder's from its end.
@@ -63,6 +65,8 @@ class Wan(ConfiguredVAE):
 
 class QwenImage(Wan):
     """The Wan 2.1 network with other weights. Like diffusers, it takes images as videos of one frame."""
+
+    _clamps_tiles = False  # As in diffusers.
 
     def _build(self, config: Config, rngs: nnx.Rngs) -> None:
         colours = config.input_channels
@@ -119,7 +123,6 @@ def _decoder(config: Config, rngs: nnx.Rngs) -> Chain:
         norm_out=RMSNorm(widths[-1], silu=True),
         conv_out=CausalConv(widths[-1], config.out_channels, rngs=rngs),
         unpatchify=Patchify(config.patch_size, inverse=True) if config.patch_size else None,
-        clamp=_clamp,
     )
 
 
@@ -147,10 +150,6 @@ def _upsampler(width: int, out_features: int, in_time: bool, rngs: nnx.Rngs) -> 
         time=_DoubleTime(width, rngs) if in_time else None,
         resample=Conv(width, out_features, (3, 3), upsample=True, rngs=rngs),
     )
-
-
-def _clamp(x: jax.Array) -> jax.Array:
-    return jnp.clip(x, -1, 1)
 
 
 class _HalveTime(Layer):

@@ -2,6 +2,8 @@
 
 import re
 
+import humanize
+
 _PREFIXES = "KMGT"
 
 
@@ -15,5 +17,4 @@ def parse_bytes(text: str) -> int:
 
 
 def format_bytes(size: int) -> str:
-    power = min(max(size.bit_length() - 1, 0) // 10, len(_PREFIXES))
-    return f"{size / 1024**power:.1f} {_PREFIXES[power - 1]}iB" if power else f"{size} B"
+    return humanize.naturalsize(size, binary=True)

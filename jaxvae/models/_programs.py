@@ -1,0 +1,142 @@
+"""Programs that are compiled side by side, and kept only while they are among the most recently used."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
+
+from jaxvae.parallel.mesh import Layout, Placement, entered
+
+KEPT_NETWORKS = 64
+"""A picture size takes two in each direction. On a CPU each holds hundreds of memory maps, of Linux's 65,530."""
+_KEPT_HELPERS = 256
+
+
+class Shapes(NamedTuple):
+    """A pytree of arrays without their values, which can be a key."""
+
+    structure: Any
+    leaves: tuple[tuple[tuple[int, ...], Any, Sharding | None], ...]
+    """The shape, dtype and sharding of each."""
+
+    @property
+    def tree(self) -> Any:
+        leaves = [jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape, dtype, sharding in self.leaves]
+        return jax.tree.unflatten(self.structure, leaves)
+
+    @property
+    def bytes(self) -> int:
+        """One device's share."""
+        return sum(
+            math.prod(shape if sharding is None else sharding.shard_shape(shape)) * dtype.itemsize
+            for shape, dtype, sharding in self.leaves
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """Where programs run and how their videos are split, and under which of JAX's settings they were traced."""
+
+    place: Placement
+    device: Any
+    """Without a mesh, the one that the arrays are committed to, if any."""
+    settings: Hashable
+
+    @classmethod
+    @contextlib.contextmanager
+    def of(cls, place: Placement, arrays: list[Any]) -> Iterator["Site"]:
+        """Programs must be made and called within this block."""
+        committed = (x for x in arrays if place.mesh is None and isinstance(x, jax.Array) and x.committed)
+        device = next((next(iter(x.devices())) for x in committed), None)
+        with jax.default_device(device) if device else _entered(place.mesh):
+            yield cls(place, device, _settings.eval_shape())
+
+    def split_by(self, layout: Layout) -> "Site":
+        return dataclasses.replace(self, place=dataclasses.replace(self.place, layout=layout))
+
+    @property
+    def replicated(self) -> "Site":
+        return self.split_by(Layout())
+
+    def shapes(self, tree: Any) -> Shapes:
+        """Of arrays, or of descriptions of arrays, once they are `put` here."""
+        leaves, structure = jax.tree.flatten(tree)
+        types = [x if isinstance(x, jax.Array | jax.ShapeDtypeStruct) else jax.typeof(x) for x in leaves]
+        return Shapes(structure, tuple((x.shape, x.dtype, self._sharding(x.shape)) for x in types))
+
+    def put(self, tree: Any) -> Any:
+        def settled(x: Any) -> jax.Array:
+            stays = isinstance(x, jax.Array) and (self.device is None or x.committed)
+            return x if stays else jax.device_put(x, self.device)
+
+        tree = self.place.put(tree)
+        return jax.tree.map(settled, tree) if self.place.mesh is None else tree
+
+    def _sharding(self, shape: tuple[int, ...]) -> Sharding | None:
+        if isinstance(self.place.mesh, Mesh):
+            return NamedSharding(self.place.mesh, self.place.layout.spec(shape, even_only=True))
+        return self.device and SingleDeviceSharding(self.device)
+
+
+class Program:
+    """`fn`, which returns arrays to split as the site says. It is traced at once, and compiled on another thread.
+
+    Tracing holds Python's lock and reads the calling thread's settings, so more threads would not help it.
+    """
+
+    def __init__(
+        self, site: Site, fn: Callable[..., Any], *arguments: Shapes, donated: int | None = None, **choices: Any
+    ) -> None:
+        def program(*arrays: Any) -> Any:
+            return site.place.enter(lambda *arrays: (fn(*arrays), None), **choices)(*arrays)[0]
+
+        program.__name__ = getattr(fn, "func", fn).__name__  # As profiles and logs show it.
+        jitted = jax.jit(program, donate_argnums=() if donated is None else donated)
+        self._lowered = jitted.lower(*(shapes.tree for shapes in arguments))
+        self.results = jax.tree.map(lambda y: jax.ShapeDtypeStruct(y.shape, y.dtype), self._lowered.out_info)
+        self._attempt: concurrent.futures.Future[jax.stages.Compiled] | None = self._start()
+
+    def wait(self) -> jax.stages.Compiled:
+        """A failure, such as a passing lack of memory, is not kept: the next call tries again."""
+        attempt = self._attempt or self._start()
+        self._attempt = attempt if attempt.exception() is None else None
+        return attempt.result()
+
+    def __call__(self, *arrays: Any) -> Any:
+        return self.wait()(*arrays)
+
+    def _start(self) -> concurrent.futures.Future[jax.stages.Compiled]:
+        compiler = concurrent.futures.ThreadPoolExecutor(1, "jaxvae-compile")
+        attempt = compiler.submit(self._lowered.compile)
+        compiler.shutdown(wait=False)
+        return attempt
+
+
+@functools.lru_cache(_KEPT_HELPERS)
+def helper(
+    site: Site, fn: Callable[..., Any], static: Hashable, *arguments: Shapes, donated: int | None = None
+) -> Program:
+    """A program of a few operations, `fn(static, *arrays)`. These are all that a new length has to compile."""
+    return Program(site, functools.partial(fn, static), *arguments, donated=donated)
+
+
+def _entered(mesh: Any) -> contextlib.AbstractContextManager[None]:
+    """A program that uses none of its arguments has only this to say which devices it is for."""
+    return contextlib.nullcontext() if mesh is None else entered(mesh)
+
+
+@jax.tree_util.register_static
+class _Token:
+    pass
+
+
+@jax.jit
+def _settings() -> _Token:
+    """The same token for as long as JAX would reuse a trace: until a setting changes, or its caches are cleared."""
+    return _Token()

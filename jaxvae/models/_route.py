@@ -1,0 +1,240 @@
+"""The steps of a call, driven from the host, so that the same few programs serve clips of every length.
+
+A step takes milliseconds or more, so dispatching it costs nothing. Around each network's program, helpers of a few
+operations cut the chunk out of the input and write its result into the output, in place::
+
+    input --take--> chunk --network--> y --write--> output
+                    state <--'
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxvae.models._hoist import Hoisted, hoist
+from jaxvae.models._network import Finish, Network
+from jaxvae.models._programs import KEPT_NETWORKS, Program, Shapes, Site, helper
+from jaxvae.models.schedule import Leg, Schedule
+from jaxvae.parallel.mesh import TIME, using
+
+_INDEX = jax.ShapeDtypeStruct((), np.int32)
+
+
+class Source(NamedTuple):
+    """A call's input, without its values."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    on_host: bool
+
+
+class Use(NamedTuple):
+    """A program's part in a call."""
+
+    program: Program
+    times: int
+    held: int
+    """The bytes that a device holds meanwhile, apart from the program's own and the call's arguments and results."""
+
+
+class Weights(NamedTuple):
+    """`Fixed` as a list, which is much quicker to pass to a program than a model is."""
+
+    structure: Any
+    shapes: Shapes
+
+
+class _Stepper(NamedTuple):
+    step: Program
+    prepare: Program | None = None
+    """For a steady step, the work on the weights. Such a step also overwrites the state that it is given."""
+
+
+class _Move(NamedTuple):
+    leg: Leg
+    take: Program | None
+    stepper: _Stepper
+    write: Program | None
+
+
+class Route:
+    """The programs of one call. Making it starts to compile those that are new."""
+
+    def __init__(
+        self,
+        site: Site,
+        network: Network,
+        schedule: Schedule,
+        finish: Finish,
+        weights: Weights,
+        source: Source,
+        dtype: Any,
+        state: Any = None,
+    ) -> None:
+        self._site, self._source, self._is_whole = site, source, schedule.steps == 1
+        # A chunk may span several devices along time, so the clip that it is cut from is not split that way.
+        self._clip_site = site if self._is_whole else site.split_by(site.place.layout.without(TIME))
+        legs = schedule.legs
+        keeps_state = state is not None and not legs[0].last  # The caller may use it again.
+        self._copy = helper(site, _copy, None, site.shapes(state)) if keeps_state else None
+        steppers = []
+        for leg in legs:
+            chunk = site.shapes(jax.ShapeDtypeStruct(self._chunk_shape(leg), dtype))
+            steppers.append(_stepper(site, network, weights, chunk, site.shapes(state), leg.first, leg.last))
+            state = steppers[-1].step.results[1]
+        outputs = [stepper.step.results[0] for stepper in steppers]
+        writers, self.result = self._writers(legs, outputs, finish)
+        self.state = state
+        takers = [self._taker(leg, dtype) for leg in legs]
+        self._moves = [_Move(*move) for move in zip(legs, takers, steppers, writers, strict=True)]
+
+    def prepare(self, weights: list[jax.Array]) -> dict[Program | None, Any]:
+        """Does the work on the weights, once for any number of runs."""
+        return {program: program(weights) for program in self._preparations()}
+
+    def run(self, weights: list[jax.Array], x: Any, state: Any, prepared: Any = None) -> tuple[Any, Any]:
+        prepared = self.prepare(weights) if prepared is None else prepared
+        x = x if self._source.on_host else self._clip_site.put(x)
+        state = self._site.put(state)
+        state = state if self._copy is None else self._copy(state)
+        out, start, position = None, 0, 0
+        for leg, take, (step, prepare), write in self._moves:
+            for _ in range(leg.times):
+                y, state = step(weights, prepared.get(prepare), self._chunk(x, start, leg, take), state)
+                operands = (y,) if out is None else (out, y, np.int32(position))
+                out = write(*operands) if write else y
+                start, position = start + leg.frames, position + y.shape[TIME]
+                del y, operands  # or they would be held through the next step
+        return out if self._is_whole else self._site.put(out), state
+
+    def uses(self, *, with_state: bool) -> Iterator[Use]:
+        """Every program. The state counts as held only `with_state`, since a stream's is an argument and a result."""
+        site = self._site
+        prepared = sum(site.replicated.shapes(program.results).bytes for program in self._preparations())
+        yield from (Use(program, 1, prepared) for program in (*self._preparations(), self._copy) if program)
+        state = 0
+        for leg, take, (step, _), write in self._moves:
+            y, after = step.results
+            state = max(state, site.shapes(after).bytes) if with_state else 0
+            chunk = site.shapes(take.results).bytes if take else 0
+            held = prepared + state + chunk + (site.shapes(y).bytes if write else 0)
+            yield from (Use(program, leg.times, held) for program in (take, step, write) if program)
+
+    def _preparations(self) -> list[Program]:
+        return list(dict.fromkeys(move.stepper.prepare for move in self._moves if move.stepper.prepare))
+
+    def _chunk_shape(self, leg: Leg) -> tuple[int, ...]:
+        shape = self._source.shape
+        return shape if self._is_whole else (shape[0], leg.frames, *shape[2:])
+
+    def _taker(self, leg: Leg, dtype: Any) -> Program | None:
+        """The host cuts its own arrays, so that they reach the devices a chunk at a time."""
+        site, (shape, given, on_host) = self._site, self._source
+        if on_host or self._is_whole:
+            chunk = jax.ShapeDtypeStruct(self._chunk_shape(leg), given)
+            return None if given == dtype else helper(site, _cast, dtype, site.shapes(chunk))
+        clip = self._clip_site.shapes(jax.ShapeDtypeStruct(shape, given))
+        return helper(site, _take, (leg.frames, dtype), clip, site.shapes(_INDEX))
+
+    def _chunk(self, x: Any, start: int, leg: Leg, take: Program | None) -> jax.Array:
+        if self._source.on_host:
+            if not self._is_whole:
+                frames = np.arange(start, start + leg.frames)
+                x = x.take(frames, TIME, mode="clip") if leg.filler else x[:, start : start + leg.frames]
+            x = self._site.put(x.astype(self._source.dtype, copy=False))
+        elif take and not self._is_whole:
+            return take(x, np.int32(start))
+        return take(x) if take else x
+
+    def _writers(self, legs: list[Leg], outputs: list[Any], finish: Finish) -> tuple[list[Program | None], Any]:
+        """For each leg, the program that finishes its output and writes it; and the shapes of the call's result."""
+        site, clip_site = self._site, self._clip_site
+        if self._is_whole:
+            if finish == Finish():
+                return [None], outputs[0]
+            program = helper(site, _begin, _Write(finish), site.shapes(outputs[0]))
+            return [program], program.results
+        dropped = [
+            leg.filler and y.shape[TIME] * leg.filler // leg.frames for leg, y in zip(legs, outputs, strict=True)
+        ]
+        total = sum(leg.times * y.shape[TIME] for leg, y in zip(legs, outputs, strict=True)) - sum(dropped)
+        begin = helper(clip_site, _begin, _Write(finish, total - outputs[0].shape[TIME]), site.shapes(outputs[0]))
+        out, index = clip_site.shapes(begin.results), site.shapes(_INDEX)
+        later = [
+            helper(clip_site, _write, _Write(finish, -frames), out, site.shapes(y), index, donated=0)
+            for y, frames in zip(outputs[1:], dropped[1:], strict=True)
+        ]
+        return [begin, *later], begin.results
+
+
+@functools.lru_cache(KEPT_NETWORKS)
+def _stepper(
+    site: Site, network: Network, weights: Weights, x: Shapes, state: Shapes, first: bool, last: bool
+) -> _Stepper:
+    def advance(arrays: list[jax.Array], x: jax.Array, state: Any) -> tuple[jax.Array, Any]:
+        return network.step(jax.tree.unflatten(weights.structure, arrays), x, state, first=first, last=last)
+
+    def lone_step(arrays: list[jax.Array], _: None, x: jax.Array, state: Any) -> tuple[jax.Array, Any]:
+        return advance(arrays, x, state)
+
+    if first or last:
+        return _Stepper(Program(site, lone_step, weights.shapes, site.shapes(None), x, state, **network.choices))
+
+    halves: list[Hoisted] = []
+
+    def prepare_weights(arrays: list[jax.Array]) -> list[jax.Array]:
+        examples = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), (x.tree, state.tree))
+        with using(layout=site.place.layout):
+            halves.append(hoist(advance, arrays, *examples))
+        return halves[0].prepare(arrays)
+
+    def steady_step(*arrays: Any) -> tuple[jax.Array, Any]:
+        return halves[0].step(*arrays)
+
+    prepare = Program(site.replicated, prepare_weights, weights.shapes, **network.choices)
+    prepared = site.replicated.shapes(prepare.results)
+    return _Stepper(
+        Program(site, steady_step, weights.shapes, prepared, x, state, donated=3, **network.choices), prepare
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Write:
+    finish: Finish
+    frames: int = 0
+    """How many to add at the end, as zeros; or to drop, if negative."""
+
+    def __call__(self, y: jax.Array) -> Any:
+        def resized(part: jax.Array) -> jax.Array:
+            widths = [(0, self.frames * (axis == TIME), 0) for axis in range(part.ndim)]
+            return lax.pad(part, np.zeros((), part.dtype), widths) if self.frames else part
+
+        return jax.tree.map(resized, self.finish(y))
+
+
+def _begin(write: _Write, y: jax.Array) -> Any:
+    return write(y)
+
+
+def _write(write: _Write, out: Any, y: jax.Array, position: jax.Array) -> Any:
+    return jax.tree.map(lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, position, TIME), out, write(y))
+
+
+def _take(chunk: tuple[int, Any], x: jax.Array, start: jax.Array) -> jax.Array:
+    """Past the clip's end, its last frame repeats."""
+    frames, dtype = chunk
+    return jnp.take(x, start + jnp.arange(frames), TIME, mode="clip", indices_are_sorted=True).astype(dtype)
+
+
+def _cast(dtype: Any, x: jax.Array) -> jax.Array:
+    return x.astype(dtype)
+
+
+def _copy(_: None, state: Any) -> Any:
+    return jax.tree.map(jnp.copy, state)

@@ -1,0 +1,204 @@
+"""Where tiles lie, and how much each counts at every position. Plain NumPy on sizes; `_tiled.py` runs them."""
+
+import dataclasses
+import itertools
+import numbers
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from jaxvae.models.options import Direction
+
+if TYPE_CHECKING:
+    from jaxvae.models._base import VAE
+
+Span = tuple[int, int]
+"""Start and stop along one axis."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """Overlapping tiles that go through a model one by one and are blended, as diffusers' `enable_tiling` does it.
+
+    The result is not the untiled one. All sizes are in pixels and frames, in both directions, and must be multiples of
+    the model's ratios. A stride is by default three quarters of its size.
+
+    Attributes:
+        size: A tile's height and width, or one number for both. None leaves the picture whole.
+        stride: From one tile to the next. What is left of `size` is blended.
+        frames: A tile's length, not counting the one frame more that it starts with. None leaves time whole.
+        frame_stride: From one tile to the next in time.
+    """
+
+    size: int | tuple[int, int] | None = None
+    stride: int | tuple[int, int] | None = None
+    frames: int | None = None
+    frame_stride: int | None = None
+
+    _blends_blended: ClassVar[bool] = True
+    """Whether a tile is blended with its neighbours as they are after their own blending, or as they were before."""
+
+    def __post_init__(self) -> None:
+        for name in ("size", "stride"):
+            value = getattr(self, name)
+            pair = tuple(value) if isinstance(value, list | tuple) else (value, value)
+            if value is not None and (len(pair) != 2 or not all(map(_is_count, pair))):
+                raise ValueError(f"Tiles got {name}={value!r}, but takes a number of pixels or a pair (height, width).")
+            object.__setattr__(self, name, None if value is None else tuple(map(int, pair)))
+        for name in ("frames", "frame_stride"):
+            if (value := getattr(self, name)) is not None and not _is_count(value):
+                raise ValueError(f"Tiles got {name}={value!r}, but takes a whole number of frames, at least 1.")
+        if self.size is None and self.frames is None:
+            raise ValueError("Tiles needs a size, or frames, or both. For a model's own sizes, pass tiles=True.")
+        for size, stride in self._axes:
+            if stride is not None and (size is None or stride > size):
+                raise ValueError(f"{self} has a stride of {stride} for tiles of {size}. It may be at most their size.")
+
+    @property
+    def _axes(self) -> list[tuple[Any, Any]]:
+        """The size and stride along time, height and width."""
+        sizes, strides = (pair if isinstance(pair, tuple) else (None, None) for pair in (self.size, self.stride))
+        return [(self.frames, self.frame_stride), *zip(sizes, strides, strict=True)]
+
+    def _spans(self, length: int, size: int, stride: int) -> list[Span]:
+        """Along height or width, in latents. What passes the picture's edge is cut off later."""
+        return [(start, start + size) for start in range(0, length, stride)]
+
+
+class Group(NamedTuple):
+    """The tiles of one shape. A tile's result counts as its row of `ramps` times its row of `maps`."""
+
+    size: tuple[int, ...]
+    """Frames, height and width in the input."""
+    tiles: np.ndarray
+    """(tiles, 8): where each starts in the input, where in the output, and its rows of `ramps` and `maps`."""
+    ramps: np.ndarray
+    """(rows, frames), of which the last is zeros."""
+    maps: np.ndarray
+    """(rows, height, width)"""
+
+    def rounds(self, count: int) -> np.ndarray:
+        """(rounds, count, 8). The last round is filled with tiles that count for nothing."""
+        tiles = np.pad(self.tiles, ((0, -len(self.tiles) % count), (0, 0)), mode="edge")
+        tiles[len(self.tiles) :, 6] = len(self.ramps) - 1
+        return tiles.reshape(-1, count, 8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """The tiles of one input: along time, height and width, their spans in the input and in the output."""
+
+    inputs: tuple[tuple[Span, ...], ...]
+    outputs: tuple[tuple[Span, ...], ...]
+    blends_blended: bool
+
+    @classmethod
+    def of(cls, tiles: Tiles, vae: "VAE", direction: Direction, shape: tuple[int, ...]) -> "Grid | None":
+        """None if the input is no larger than one tile."""
+        ratios = (vae.time_ratio, vae.space_ratio, vae.space_ratio)
+        (frames, frame_stride), *space = (
+            _in_latents(tiles, *axis, r) for axis, r in zip(tiles._axes, ratios, strict=True)
+        )
+        given = (shape[1] if vae.is_video else 1, *shape[-3:-1])
+        if direction == "encode":
+            pixels, latents = given, (-(-given[0] // ratios[0]), given[1] // ratios[1], given[2] // ratios[2])
+        else:
+            pixels, latents = (vae._decoded_frames(given[0]), given[1] * ratios[1], given[2] * ratios[2]), given
+        in_time = frames is not None and latents[0] > frames
+        in_space = any(size is not None and length > size for length, (size, _) in zip(latents[1:], space, strict=True))
+        if not (in_time or in_space):
+            return None
+
+        small, large = [[(0, length)] for length in latents], [[(0, length)] for length in pixels]
+        if in_time:
+            small[0] = [(start, start + frames + 1) for start in range(0, latents[0] - 1, frame_stride)]
+            large[0] = [(start * ratios[0], (stop - 1) * ratios[0] + 1) for start, stop in small[0]]
+        for axis in (1, 2) if in_space else ():
+            small[axis] = tiles._spans(latents[axis], *space[axis - 1])
+            large[axis] = [(start * ratios[axis], stop * ratios[axis]) for start, stop in small[axis]]
+        sides = _clipped(large, pixels), _clipped(small, latents)
+        return cls(*(sides if direction == "encode" else sides[::-1]), tiles._blends_blended)
+
+    @property
+    def out_size(self) -> tuple[int, ...]:
+        return tuple(spans[-1][1] for spans in self.outputs)
+
+    def groups(self) -> list[Group]:
+        times, rows, columns = self.outputs
+        # A later tile's first frame only gives the others a past.
+        counted = [(start + (start > 0), stop) for start, stop in times]
+        ramps = [weight[:, 0] for weight in _weights(counted, [(0, 1)], self.blends_blended).values()]
+        ramps = [np.pad(ramp, (int(i > 0), 0)) for i, ramp in enumerate(ramps)]
+        is_cut = len(rows) * len(columns) > 1
+        maps = _weights(rows, columns, self.blends_blended) if is_cut else {(0, 0): np.ones((1, 1), np.float32)}
+
+        members = defaultdict(list)
+        for index in itertools.product(*(range(len(spans)) for spans in self.inputs)):
+            spans = [along[i] for along, i in zip(self.inputs, index, strict=True)]
+            members[tuple(stop - start for start, stop in spans)].append(index)
+        return [self._group(size, indices, ramps, maps) for size, indices in members.items()]
+
+    def _group(self, size: tuple[int, ...], indices: list[Any], ramps: list[np.ndarray], maps: dict[Any, Any]) -> Group:
+        times, places = sorted({index[0] for index in indices}), sorted({index[1:] for index in indices})
+        tiles = [
+            [along[i][0] for side in (self.inputs, self.outputs) for along, i in zip(side, index, strict=True)]
+            + [times.index(index[0]), places.index(index[1:])]
+            for index in indices
+        ]
+        rows = [ramps[time] for time in times]
+        return Group(size, np.int32(tiles), np.stack([*rows, 0 * rows[0]]), np.stack([maps[at] for at in places]))
+
+
+def _weights(rows: Any, columns: Any, blends_blended: bool) -> dict[tuple[int, int], np.ndarray]:
+    """How much each position of each tile adds to the result.
+
+    diffusers takes the tiles row by row. It fades each in over the one above, then over the one to its left, and keeps
+    what comes before the next tile. That is linear, so running it backwards from what is kept gives the weights. They
+    are no product of two ramps: in a corner, the neighbours have been blended already.
+    """
+    indices = list(itertools.product(range(len(rows)), range(len(columns))))
+    kept = {(i, j): np.outer(_kept(rows, i), _kept(columns, j)) for i, j in indices}
+    weights = {index: np.zeros_like(kept[index]) for index in indices}
+    neighbours = kept if blends_blended else weights
+    for i, j in reversed(indices):
+        if j:
+            _unblend(kept[i, j].T, neighbours[i, j - 1].T, columns[j - 1][1] - columns[j][0])
+        if i:
+            _unblend(kept[i, j], neighbours[i - 1, j], rows[i - 1][1] - rows[i][0])
+        weights[i, j] += kept[i, j]
+    return weights
+
+
+def _kept(spans: Any, i: int) -> np.ndarray:
+    start, stop = spans[i]
+    return (np.arange(start, stop) < (spans[i + 1][0] if i + 1 < len(spans) else stop)).astype(np.float32)
+
+
+def _unblend(tile: np.ndarray, before: np.ndarray, overlap: int) -> None:
+    """Hands the tile `before` its share of the first rows of `tile`."""
+    if overlap:
+        fade_in = (np.arange(overlap, dtype=np.float32) / overlap)[:, None]
+        before[-overlap:] += tile[:overlap] * (1 - fade_in)
+        tile[:overlap] *= fade_in
+
+
+def _in_latents(tiles: Tiles, size: int | None, stride: int | None, ratio: int) -> tuple[Any, Any]:
+    if size is None:
+        return None, None
+    if size % ratio or (stride or 0) % ratio:
+        raise ValueError(
+            f"{tiles} does not fit this model: {size if size % ratio else stride} is not a multiple of {ratio}, its "
+            "ratio along that axis. Pass Tiles with sizes and strides that are."
+        )
+    return size // ratio, stride // ratio if stride else max(3 * size // ratio // 4, 1)
+
+
+def _clipped(spans: list[list[Span]], lengths: tuple[int, ...]) -> tuple[tuple[Span, ...], ...]:
+    return tuple(
+        tuple((start, min(stop, length)) for start, stop in along) for along, length in zip(spans, lengths, strict=True)
+    )
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 1

@@ -1,0 +1,94 @@
+"""How the scheduler cuts a clip. Nothing here is traced."""
+
+import dataclasses
+import functools
+
+import jax
+import pytest
+
+from jaxvae.kernels.dispatch import Target
+from jaxvae.models.schedule import Leg, Scheduler
+from jaxvae.parallel.mesh import Placement
+from tests import reference
+from tests.kernels.cases import H100
+from tests.models import checks
+
+
+@functools.cache
+def abstract(name, dtype):
+    vae = checks.abstract(name, published=True)
+    vae.dtype = jax.numpy.dtype(dtype)
+    return vae
+
+
+@pytest.fixture
+def scheduler(monkeypatch):
+    def scheduler(picture, name="wan2.1", direction="decode", dtype="bfloat16", target=H100, mesh=None, **options):
+        vae, pixels = abstract(name, dtype), (1, 1, *picture, 3)
+        shape = pixels if direction == "encode" else vae.latent_shape(pixels)
+        place = dataclasses.replace(Placement.find(mesh, None, ()), target=target)
+        return Scheduler(vae, direction, shape, place, **options)
+
+    monkeypatch.setattr(jax, "__version_info__", max(jax.__version_info__, (0, 11, 2)))
+    monkeypatch.setattr("jaxvae.kernels.conv.trust.require", lambda *_: None)
+    return scheduler
+
+
+def whole(scheduler, frames, on_host=True):
+    return scheduler.schedule(frames, starts=True, ends=True, on_host=on_host)
+
+
+@pytest.mark.parametrize(("picture", "chunk"), [((256, 256), 4), ((480, 832), 2), ((1088, 1920), 1)])
+def test_the_back_end_chooses_the_chunk_by_the_picture_alone(scheduler, picture, chunk):
+    assert {whole(scheduler(picture), frames).size for frames in range(2, 23)} == {chunk}
+    assert scheduler(picture, direction="encode").size == 4 * chunk
+    assert scheduler(picture).calls(21)[1].frames == chunk  # Which is what the commands run.
+
+
+@pytest.mark.parametrize(("frames", "chunk"), [(21, 4), (19, 2), (20, 1)])
+def test_what_cannot_be_filled_takes_a_chunk_that_divides_it(scheduler, frames, chunk):
+    small = scheduler((256, 256))
+    assert whole(small, frames, on_host=False).legs == [Leg(1, first=True), Leg(chunk, (frames - 1) // chunk)]
+    continued = small.schedule(frames - 1, starts=False, ends=False, on_host=True)
+    assert {leg.frames for leg in continued.legs} == {chunk}
+
+
+def test_a_mesh_counts_one_devices_pixels(scheduler):
+    assert scheduler((720, 1280), mesh=reference.mesh(height=4)).size == 4
+    assert scheduler((256, 256), mesh=reference.mesh(time=2)).size == 2 * 4
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"chunk": 1}, {"remat": True}, {"implementation": "xla"}, {"dtype": "float32"}, {"target": Target("cpu")}],
+)
+def test_everything_else_takes_one(scheduler, options):
+    assert scheduler((256, 256), **options).size == 1
+
+
+@pytest.mark.parametrize("name", ["cogvideox", "ltx-2"])
+def test_a_familys_own_chunk_stands(scheduler, name):
+    assert scheduler((256, 256), name).size == scheduler((256, 256), name, target=Target("cpu")).size > 1
+
+
+def test_a_chunk_longer_than_the_clip_is_not_filled(scheduler):
+    assert whole(scheduler((256, 256), chunk=1000), 6).legs == [Leg(1, first=True), Leg(5)]
+
+
+def test_a_lone_frame_shares_a_clips_program_unless_it_is_a_picture(scheduler):
+    assert not whole(scheduler((480, 832)), 1).closes
+    assert whole(scheduler((1328, 1328)), 1).closes
+    assert whole(scheduler((256, 256), "qwen-image"), 1).closes
+
+
+@pytest.mark.parametrize("name", ["wan2.1", "cogvideox", "ltx-2", "hunyuan-video-1.5"])
+@pytest.mark.parametrize("chunk", [None, 3])
+def test_every_way_of_cutting_covers_the_clip_once(scheduler, name, chunk):
+    cutter = scheduler((256, 256), name, chunk=chunk)
+    for frames in range(1, 70):
+        for legs in (whole(cutter, frames).legs, whole(cutter, frames, on_host=False).legs, cutter.calls(frames)):
+            assert sum(leg.frames * leg.times - leg.filler for leg in legs) == frames
+            assert [leg.first for leg in legs] == [True] + [False] * (len(legs) - 1)
+            assert not any(leg.filler or leg.last for leg in legs[:-1])
+            assert not cutter.pace.looks_ahead or (legs[-1].last and not legs[-1].filler)
+            assert sum(leg.frames * leg.times for leg in legs) <= cutter.room(frames)

@@ -1,0 +1,225 @@
+"""Steps that the host drives: what they compile, what they keep, and what they leave alone."""
+
+import contextlib
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxvae
+from jaxvae.models import _route, calls
+from jaxvae.models._hoist import hoist
+from tests.models.checks import decoded, encoded, stream
+from tests.reference import assert_exact, mesh, random, tiny
+
+Z = 2 * random(1, 8, 2, 5, 4)  # No other file uses this size, so its programs are new.
+NETWORK_PROGRAMS = ("lone_step", "prepare_weights", "steady_step")
+
+
+@pytest.fixture(scope="module")
+def vae():
+    return tiny("wan2.1")[1]
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return decoded(tiny("wan2.1")[0], Z)
+
+
+@contextlib.contextmanager
+def compilations():
+    """The names of the programs that are compiled meanwhile."""
+    names = []
+
+    def listen(event, duration_secs, fun_name="", **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def is_network(program):
+    return bool(networks([program._lowered.as_text().partition("\n")[0]]))
+
+
+def networks(names):
+    return [name for name in names if any(program in name for program in NETWORK_PROGRAMS)]
+
+
+def test_one_size_compiles_once_and_then_takes_any_length(vae, expected):
+    with compilations() as names:
+        vae.decode(Z, chunk=2)
+    assert len(networks(names)) == 3
+    for frames in range(1, 9):
+        z = jnp.asarray(Z[:, :frames]) if frames % 3 else Z[:, :frames]
+        with compilations() as names:
+            y = vae.decode(z, chunk=2)
+        assert not networks(names) and len(names) <= 5
+        assert_exact(y, expected[:, : 4 * frames - 3])
+        with compilations() as names:
+            np.testing.assert_array_equal(vae.decode(z, chunk=2), y)
+        assert not names
+    with compilations() as names:
+        assert_exact(np.concatenate(stream(vae.decode_step, Z[:, :7], [1, 2, 4], chunk=2), 1), expected[:, :25])
+    assert not networks(names)
+
+
+def test_a_filled_chunk_is_cropped_when_encoding():
+    model, vae = tiny("wan2.1")
+    x = random(1, 13, 8, 12, 3)
+    posterior, (mean, logvar) = vae.encode(jnp.asarray(x), chunk=2), encoded(model, x)
+    assert_exact(posterior.mean, mean)
+    assert_exact(posterior.logvar, logvar)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["hunyuan-video-1.5", "cogvideox"])
+def test_other_families_take_any_length_too(name):
+    model, vae = tiny(name)
+    vae.decode(Z[:, :5])
+    with compilations() as names:
+        for frames in (3, 7):
+            assert_exact(vae.decode(Z[:, :frames]), decoded(model, Z[:, :frames]))
+    assert not networks(names)
+
+
+def test_compiling_ahead_leaves_nothing_to_compile(vae, expected):
+    vae.compile([(1, 17, 8, 20, 3)], as_uint8=True)
+    z = jnp.asarray(Z[:, :5])
+    with compilations() as names:
+        frames = vae.decode(z, as_uint8=True)
+    assert not names and frames.dtype == np.uint8
+    assert np.abs(np.asarray(frames) - (expected[:, :17] + 1) * 127.5).max() < 0.52
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [((1, 5, 8, 8, 3), "list of shapes"), ([(1, 1, 4 * n, 8, 3) for n in range(1, 34)], "32 picture sizes")],
+)
+def test_mistakes_in_compiling_ahead_are_named(vae, shapes, message):
+    with pytest.raises(ValueError, match=message):
+        vae.compile(shapes)
+
+
+def test_eval_shape_compiles_nothing(vae):
+    with compilations() as names:
+        assert jax.eval_shape(lambda: vae.decode(Z[:, :1, :1])).shape == (1, 1, 4, 20, 3)
+    assert not names
+
+
+def test_a_state_can_be_used_twice(vae, expected):
+    _, state = vae.decode_step(Z[:, :1])
+    for _ in range(2):
+        assert_exact(vae.decode_step(Z[:, 1:3], state)[0], expected[:, 1:9])
+
+
+def test_a_buffer_may_be_refilled_as_soon_as_a_call_returns(vae, expected):
+    raw = np.empty(Z[:, :1].nbytes + 64, np.uint8)  # JAX reads an array in place only if it is aligned.
+    buffer = raw[-raw.ctypes.data % 64 :][: Z[:, :1].nbytes].view(np.float32).reshape(Z[:, :1].shape)
+    state, frames, scaled = None, [], []
+    for i in range(8):
+        buffer[...] = Z[:, i : i + 1]
+        y, state = vae.decode_step(buffer, state)
+        frames.append(y)
+        scaled.append(vae.normalize(buffer))
+    assert_exact(np.concatenate(frames, 1), expected)
+    assert_exact(np.concatenate(scaled, 1), vae.normalize(Z))
+
+
+@pytest.mark.parametrize("dtype", [">f4", ">f8", "float64", "longdouble"])
+def test_other_byte_orders_and_widths_give_the_same_bits(vae, dtype):
+    np.testing.assert_array_equal(vae.decode(Z.astype(dtype)), vae.decode(Z))
+    np.testing.assert_array_equal(vae.normalize(Z.astype(dtype)), vae.normalize(Z))
+
+
+def test_new_weights_and_new_settings_are_never_served_by_stale_work(vae):
+    before = vae.decode(Z[:, :3])
+    halved = jax.tree.map(lambda weight: np.asarray(weight) / 2, vae)
+    with compilations() as names:
+        after = halved.decode(Z[:, :3])
+    assert not names
+    assert_exact(after, decoded(_halved(tiny("wan2.1")[0]), Z[:, :3]))
+    np.testing.assert_array_equal(vae.decode(Z[:, :3]), before)
+    with jax.default_matmul_precision("highest"):
+        (rehearsal,) = calls.rehearse(vae, "decode", Z[:, :1].shape, stream=False, options={})
+    assert "HIGHEST" in rehearsal.uses[0].program._lowered.as_text()
+
+
+def _halved(model):
+    other = type(model).from_config(model.config).requires_grad_(False)
+    other.load_state_dict({name: tensor / 2 for name, tensor in model.state_dict().items()})
+    return other
+
+
+@pytest.mark.slow
+def test_a_call_runs_where_its_arrays_are_committed(vae, expected):
+    device = jax.devices()[3]
+    y = vae.decode(jax.device_put(Z, device))
+    assert y.devices() == {device} and not vae.decode(Z).committed
+    assert_exact(y, expected)
+
+
+@pytest.mark.slow
+def test_filler_on_a_mesh_under_another_ambient_one(vae, expected):
+    with jax.set_mesh(mesh(batch=8)):
+        y = vae.decode(jnp.asarray(Z[:, :6]), mesh=mesh(time=2, width=2))
+    assert_exact(y, expected[:, :21])
+    assert y.addressable_shards[0].data.shape == (1, 21, 8, 10, 3)
+
+
+@pytest.mark.slow
+def test_a_program_that_is_dropped_is_freed(vae):
+    (rehearsal,) = calls.rehearse(vae, "decode", Z.shape, stream=False, options={})
+    compiled = [weakref.ref(use.program.wait()._executable) for use in rehearsal.uses if is_network(use.program)]
+    del rehearsal
+    _route._stepper.cache_clear()
+    gc.collect()
+    assert [reference() for reference in compiled] == [None] * 3
+
+
+def test_work_on_the_weights_leaves_the_steps():
+    def repeat(weight, x):
+        prepare, step, _ = hoist(lambda weight, x: x * jnp.exp(weight) + jnp.ones(3), weight, x)
+        prepared = prepare(weight)
+        return jax.lax.fori_loop(0, 2, lambda _, x: step(weight, prepared, x), x)
+
+    x = np.arange(3, dtype=np.float32)
+    *outside, loop = jax.make_jaxpr(repeat)(0.5, x).eqns
+    assert "exp" in str(outside)
+    assert "exp" not in str(loop)
+    assert_exact(jax.grad(lambda weight: repeat(weight, x).sum())(0.5), 6 * np.e + 3 * np.e**0.5)
+    with pytest.raises(RuntimeError, match="a step traced for"):
+        hoist(jnp.multiply, x, x).step(x, [], x[:2])
+
+
+def test_a_models_kernels_are_packed_once_for_a_call(vae):
+    (rehearsal,) = calls.rehearse(vae, "decode", Z.shape, stream=False, options={})
+    prepare, _, steady = (use.program._lowered.as_text() for use in rehearsal.uses if is_network(use.program))
+    assert "pack" in prepare and "pack" not in steady and "convolution" in steady
+
+
+def test_running_out_of_memory_offers_tiles(vae):
+    error = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(jax.errors.JaxRuntimeError) as raised:
+        patch.setattr(_route.Route, "run", lambda *_: (_ for _ in ()).throw(error))
+        vae.decode(Z)
+    assert "tiles=" in raised.value.__notes__[0]
+
+
+def test_results_and_states_pass_through_an_exported_program(vae, expected):
+    def reloaded(function, *example):
+        return jax.export.deserialize(jax.export.export(jax.jit(function))(*example).serialize()).call
+
+    _, state = vae.decode_step(Z[:, :1])
+    y, state = reloaded(vae.decode_step, Z[:, 1:2], state)(Z[:, 1:2], state)
+    assert_exact(y, expected[:, 1:5])
+    assert_exact(vae.decode_step(Z[:, 2:3], state)[0], expected[:, 5:9])
+    posterior = reloaded(lambda p: p, jaxvae.models.Posterior(Z, -Z))(jaxvae.models.Posterior(Z, -Z))
+    np.testing.assert_array_equal(posterior.logvar, -Z)
