@@ -157,7 +157,7 @@ class VAE(Sizes):
     """Whether that holds for blended tiles too."""
     _always_tiled = False
     """Whether `tiles` are part of the model, and apply unless a call says `tiles=False`."""
-    _scaling_hint = "family="
+    _scaling_hint = "Load it with family=, or with the values in config=."
 
     def _statistics(self) -> tuple[Any, Any]:
         """(shift, scale), each a number or one per channel, such that normalised = (z - shift) * scale.
@@ -243,9 +243,6 @@ class VAE(Sizes):
         self._checked(np.shape(z), self.latent_channels, "latents", fewest_frames=0)
         statistics = self._statistics()
         if any(s is None for s in statistics):
-            raise ValueError(
-                f"The checkpoint does not say how its latents are scaled. Load it with {self._scaling_hint}, or give "
-                "the values with config=."
-            )
+            raise ValueError(f"The checkpoint does not say how its latents are scaled. {self._scaling_hint}")
         shift, scale = (jnp.asarray(s, jnp.float32).reshape((1,) * (z.ndim - 1) + (-1,)) for s in statistics)
         return jnp.asarray(own(float_array(z))), shift, scale
