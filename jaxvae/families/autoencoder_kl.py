@@ -9,6 +9,7 @@ from jaxvae.families.common import ladder, ladder_files
 from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.record import Family, Match, Scaling
+from jaxvae.models import Tiles
 from jaxvae.models.config import Config
 from jaxvae.nn import Attention, Chain, Conv, GroupNorm
 
@@ -112,6 +113,11 @@ def _release(evidence: Evidence, config: Fields) -> str | None:
     return next((release for start, release in _RELEASE_BY_METADATA.items() if stated.startswith(start)), None)
 
 
+def _tiles(config: Config) -> Tiles | None:
+    size = config.sample_size[0] if isinstance(config.sample_size, tuple) else config.sample_size
+    return Tiles(size) if size else None
+
+
 AUTOENCODER_KL = Family(
     name="autoencoder-kl",
     network=AutoencoderKL,
@@ -150,5 +156,6 @@ AUTOENCODER_KL = Family(
     releases=_RELEASES,
     release=_release,
     overflows_float16=lambda config: config.force_upcast,
+    tiles=_tiles,
 )
 FAMILIES = (AUTOENCODER_KL,)

@@ -11,6 +11,7 @@ from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.families.common.blocks import BLOCK_PATHS, Blocks, wrapped_convs
 from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.record import Family, Match, Scaling
+from jaxvae.models import Tiles
 from jaxvae.models.config import Config
 from jaxvae.models.schedule import Pace
 from jaxvae.nn import CausalConv, Chain, Conv, Step
@@ -82,6 +83,12 @@ def _infer(evidence: Evidence) -> Fields:
     return config | ladder_files.infer_quant_convs(evidence) | ladder_files.infer_strided_time(config)
 
 
+def _tiles(config: Config) -> Tiles | None:
+    """Half of the picture that it was trained on, overlapping by a sixth of the height and a fifth of the width."""
+    height, width = ((side or 0) // 2 for side in (config.sample_height, config.sample_width))
+    return Tiles((height, width), (height * 5 // 6, width * 4 // 5)) if min(height, width) > 1 else None
+
+
 COGVIDEOX = Family(
     name="cogvideox",
     network=CogVideoX,
@@ -118,5 +125,6 @@ COGVIDEOX = Family(
     paths=(*BLOCK_PATHS, wrapped_convs("conv_y", "conv_b")),
     ranks=((r"\.conv_[yb]\.conv\.weight$", 5),),
     releases=_RELEASES,
+    tiles=_tiles,
 )
 FAMILIES = (COGVIDEOX,)

@@ -10,6 +10,7 @@ from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.families.common.blocks import wrapped_convs
 from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.record import Family, Match, Scaling
+from jaxvae.models import Tiles
 from jaxvae.models.config import Config
 from jaxvae.nn import Attention, CausalConv, Chain, GroupNorm
 from jaxvae.nn.resample import RepeatFrames
@@ -110,5 +111,6 @@ HUNYUAN_VIDEO = Family(
     paths=(*ladder_files.PATHS, wrapped_convs("conv", "conv_shortcut")),
     ranks=((ladder_files.PROJECTIONS, 2),),
     scaling=_SCALING,
+    tiles=lambda config: Tiles(256, 192, frames=16, frame_stride=12),
 )
 FAMILIES = (HUNYUAN_VIDEO,)

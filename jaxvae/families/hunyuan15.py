@@ -11,6 +11,7 @@ from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.families.common.blocks import BLOCK_PATHS, GAMMA, Blocks, wrapped_convs
 from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.record import Family, Match, Scaling
+from jaxvae.models import Tiles
 from jaxvae.models.config import Config
 from jaxvae.models.schedule import Pace
 from jaxvae.nn import Attention, CausalConv, Chain, Layer, Residual, RMSNorm, Step
@@ -183,5 +184,6 @@ HUNYUAN_VIDEO_15 = Family(
     paths=(*BLOCK_PATHS, GAMMA, wrapped_convs("conv"), (r"\.(stem|head)\.", "."), (r"\.proj\.", ".proj_out.")),
     ranks=((ladder_files.PROJECTIONS, 5), (r"\.gamma$", 4)),
     scaling=_SCALING,
+    tiles=lambda config: Tiles(256, 192),
 )
 FAMILIES = (HUNYUAN_VIDEO_15,)

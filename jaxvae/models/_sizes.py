@@ -24,17 +24,6 @@ class Sizes(nnx.Module):
     _decoded_channels: int | None = None
     """Of the decoder's result, which a fine-tune may have made other than the encoder's input."""
 
-    _is_framewise = False
-
-    @property
-    def is_framewise(self) -> bool:
-        """Whether the model was made for single pictures, though it may take them as videos of one frame."""
-        return self._is_framewise or not self.is_video
-
-    @is_framewise.setter
-    def is_framewise(self, value: bool) -> None:
-        self._is_framewise = value
-
     def latent_shape(self, pixel_shape: Sequence[int]) -> Shape:
         """The shape that `encode` gives. A size that cannot round-trip is refused, naming the nearest that can."""
         shape = self._checked(pixel_shape, self.pixel_channels, "pixels")

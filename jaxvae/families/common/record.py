@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.names import Substitutions, Table
+from jaxvae.models import Tiles
 from jaxvae.models.config import Config
 
 if TYPE_CHECKING:
@@ -102,5 +103,5 @@ class Family:
     """Whether its activations can pass float16's range. A float16 model then computes in float32."""
     trial_options: Callable[[Config], Mapping[str, Any]] = lambda config: {}
     """Options for `decode` under which a comparison reaches every weight."""
-    tiles: Callable[[Config], Any] = lambda config: None
+    tiles: Callable[[Config], Tiles | None] = lambda config: None
     """diffusers' default tiles."""

@@ -6,6 +6,7 @@ from jaxvae.families.common.blocks import BLOCK_PATHS, wrapped_convs
 from jaxvae.families.common.record import Family
 from jaxvae.families.ltx import _config, _files, _infer
 from jaxvae.families.ltx.network import LTXVideo
+from jaxvae.models import Tiles
 
 _AUTHORS_TIMESTEP = 0.05
 
@@ -37,6 +38,7 @@ LTX_VIDEO = Family(
         (r"\.(linear_\d)\.", r".time_embedder.timestep_embedder.\1."),
     ),
     trial_options=lambda config: {"timestep": _AUTHORS_TIMESTEP} if config.timestep_conditioning else {},
+    tiles=lambda config: Tiles(512, 448),
 )
 LTX_2 = dataclasses.replace(
     LTX_VIDEO,

@@ -7,6 +7,7 @@ from jaxvae.families.common.record import Family
 from jaxvae.families.wan import files
 from jaxvae.families.wan._statistics import WAN_21, WAN_22
 from jaxvae.families.wan.network import QWEN_IMAGE_DEFAULTS, WAN_DEFAULTS, QwenImage, Wan
+from jaxvae.models import Tiles
 
 WAN_2_1 = Family(
     name="wan2.1",
@@ -22,6 +23,7 @@ WAN_2_1 = Family(
     paths=(*BLOCK_PATHS, GAMMA, (r"\.resample\.", ".resample.1."), (r"\.time\.conv\.", ".time_conv.")),
     ranks=((r"\.norm\.gamma$", 3), (r"\.gamma$", 4)),
     scaling=WAN_21,
+    tiles=lambda config: Tiles(256, 192),
 )
 WAN_2_2 = dataclasses.replace(
     WAN_2_1,

@@ -1,5 +1,6 @@
 """Wan 2.1, Wan 2.2 and Qwen-Image: one causal network, in which the first frame bypasses the resampling of time."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -14,6 +15,7 @@ from flax import nnx
 from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.families.common.blocks import Blocks
 from jaxvae.families.wan._statistics import WAN_21
+from jaxvae.models import Tiles
 from jaxvae.models.config import Config
 from jaxvae.nn import Attention, CausalConv, Chain, Conv, Layer, Pad, Residual, RMSNorm, Step
 from jaxvae.nn.channels import AverageChannels, RepeatChannels
@@ -61,6 +63,12 @@ class Wan(ConfiguredVAE):
     def _statistics(self) -> tuple[Any, Any]:
         std = self.config.latents_std
         return self.config.latents_mean, std and 1 / np.array(std)
+
+    def _tiles_for(self, direction: str, tiles: Tiles) -> Tiles:
+        """To encode, diffusers measures its tiles in patches."""
+        patch = (self.config.get("patch_size") or 1) if direction == "encode" else 1
+        size, stride = (pair and tuple(patch * np.array(pair)) for pair in (tiles.size, tiles.stride))
+        return dataclasses.replace(tiles, size=size, stride=stride)
 
 
 class QwenImage(Wan):
