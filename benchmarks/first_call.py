@@ -120,11 +120,8 @@ def main() -> None:
     if unknown := set(arguments.works) - set(works):
         parser.error(f"unknown works {sorted(unknown)}; choose from {list(works)}")
 
-    measure, context, results = (
-        training if arguments.training else first_calls,
-        multiprocessing.get_context("spawn"),
-        {},
-    )
+    measure = training if arguments.training else first_calls
+    context, results = multiprocessing.get_context("spawn"), {}
     for name in arguments.works:
         runs = results[name] = []
         for _ in range(arguments.runs):

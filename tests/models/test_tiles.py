@@ -75,7 +75,7 @@ def test_tiles_are_dealt_over_a_mesh(name, latents, tiles, axes):
 @slow
 def test_clamping_comes_after_blending_and_not_at_all_for_qwen_image():
     for name in ("wan2.1", "qwen-image"):
-        model, vae, tiles = tiled(name, 4, 3)
+        model, _, tiles = tiled(name, 4, 3)
         model.decoder.conv_out.weight *= 8
         z = random(1, 1, 5, 3, 4)
         expected = reference.from_torch(checks.torch_decode(model, reference.to_torch(z)))
