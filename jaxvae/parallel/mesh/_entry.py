@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -76,16 +76,6 @@ class Placement:
         """The context in which to compile and run what `enter` gave: our mesh in place of another that is set."""
         replaces = isinstance(self.mesh, Mesh) and ambient_mesh() is not None and not is_tracing()
         return jax.set_mesh(self.mesh) if replaces else contextlib.nullcontext()
-
-    def call(self, fn: Callable[..., Any], static: Hashable, *args: Any, **choices: Any) -> Any:
-        """Compiles and runs `enter(fn)(static, *args)`."""
-        with self.current():
-            return _compiled(fn, static, self, tuple(choices.items()), *args)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _compiled(fn: Callable[..., Any], static: Hashable, place: Placement, choices: Any, *args: Any) -> Any:
-    return place.enter(functools.partial(fn, static), **dict(choices))(*args)
 
 
 def _entered(fn: Callable[..., Any], mesh: AbstractMesh | None, chosen: Settings, *args: Any) -> Any:
