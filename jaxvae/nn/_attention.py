@@ -8,28 +8,35 @@ from flax import nnx
 from jax import lax
 
 from jaxvae.nn._conv import Conv
-from jaxvae.nn.layer import Layer, State, Step
+from jaxvae.nn.adapter import LayerLike, as_layer
+from jaxvae.nn.layer import Layer, NotStreamable, State, Step, Video, check_channels, feed, is_whole
 from jaxvae.parallel.collectives import frame_attention
-from jaxvae.parallel.mesh import constrain
+from jaxvae.parallel.mesh import TIME, constrain, holdable
 
 
 class Attention(Layer):
-    """`x + proj(attend(norm(x)))` with one head, each position seeing the whole of its own frame.
+    """`x + proj(attend(norm(x)))`, each position seeing the whole of its own frame.
 
     Scores are computed in blocks, so memory stays small for large frames.
 
     Args:
         features: Channels.
-        norm: The layer to apply first.
+        norm: The layer, module or function to apply first, or None.
+        num_heads: Each head takes a run of `features / num_heads` channels, as in `torch.nn.MultiheadAttention`.
         causal: Let a position see all earlier frames too. Taking a clip in chunks then needs `Step.max_frames`.
         fused_qkv: One projection, `to_qkv`, in place of `to_q`, `to_k` and `to_v`.
+
+    >>> block = nn.Attention(8, nn.GroupNorm(8, 2, per_frame=True), num_heads=4, rngs=nnx.Rngs(0))
+    >>> block(jnp.ones((1, 3, 5, 4, 8))).shape
+    (1, 3, 5, 4, 8)
     """
 
     def __init__(
         self,
         features: int,
-        norm: Layer,
+        norm: LayerLike | None,
         *,
+        num_heads: int = 1,
         causal: bool = False,
         fused_qkv: bool = True,
         param_dtype: Any = jnp.float32,
@@ -38,23 +45,32 @@ class Attention(Layer):
         def projection(width: int) -> Conv:
             return Conv(features, width, (1, 1), param_dtype=param_dtype, rngs=rngs)
 
-        self.norm, self.causal, self.fused_qkv = norm, causal, fused_qkv
+        if num_heads < 1 or features % num_heads:
+            raise ValueError(f"num_heads={num_heads} must divide features={features}.")
+        self.features, self.num_heads, self.causal, self.fused_qkv = features, num_heads, causal, fused_qkv
+        self.norm = None if norm is None else holdable(norm)
         if fused_qkv:
             self.to_qkv = projection(3 * features)
         else:
             self.to_q, self.to_k, self.to_v = projection(features), projection(features), projection(features)
         self.proj = projection(features)
 
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
-        y, _ = self.norm.advance(x, None, step)
+    def advance(self, x: Video, state: State, step: Step) -> tuple[Video, State]:
+        check_channels(self, x, self.features)
+        norm_state, past = state or (None, None)
+        if not x.shape[TIME]:
+            return x, state
+        y, norm_state = (x, None) if self.norm is None else feed(as_layer(self.norm), x, norm_state, step)
+        if y.shape != x.shape:
+            raise ValueError(f"Attention's norm must keep the shape {x.shape}, but gave {y.shape}.")
         q, k, v = jnp.split(self.to_qkv(y), 3, -1) if self.fused_qkv else (self.to_q(y), self.to_k(y), self.to_v(y))
-        if not self.causal or (step.first and step.last):
-            return x + self.proj(frame_attention(q, k, v, causal=self.causal)), None
-        past = state or _Past.empty(k, step.max_frames)
+        if not self.causal or is_whole(step):
+            return x + self.proj(frame_attention(q, k, v, self.num_heads, causal=self.causal)), (norm_state, None)
+        past = past or _Past.empty(k, step.max_frames)
         now = past.extended(k, v)
-        y = frame_attention(q, now.keys, now.values, causal=True, start=past.frames)
+        y = frame_attention(q, now.keys, now.values, self.num_heads, causal=True, start=past.frames)
         # Under a caller's `jit` nothing can raise on too many frames, so the result is spoilt instead of wrong.
-        return x + self.proj(jnp.where(now.frames <= now.keys.shape[1], y, jnp.nan)), now
+        return x + self.proj(jnp.where(now.frames <= now.keys.shape[1], y, jnp.nan)), (norm_state, now)
 
 
 class _Past(NamedTuple):
@@ -67,7 +83,7 @@ class _Past(NamedTuple):
     @classmethod
     def empty(cls, k: jax.Array, max_frames: int | None) -> "_Past":
         if max_frames is None:
-            raise ValueError("Frame-causal attention needs the whole clip in one call, or a Step with max_frames.")
+            raise NotStreamable("Frame-causal Attention needs the whole clip in one call, or a Step with max_frames.")
         zeros = jnp.zeros((len(k), max_frames, *k.shape[2:]), k.dtype)
         return cls(zeros, zeros, jnp.int32(0))
 

@@ -7,7 +7,8 @@ from jaxvae.nn.layer import Layer, NotStreamable, Step, is_whole
 from jaxvae.parallel.windows import Window
 
 Ints = int | Sequence[int]
-PaddingLike = str | int | Sequence[int | Sequence[int]]
+Padding = int | Sequence[int | Sequence[int]]
+PaddingLike = str | Padding
 
 
 def each(name: str, value: Any, rank: int) -> tuple[Any, ...]:
@@ -28,11 +29,28 @@ def padding_pair(padding: Any) -> tuple[int, int]:
     return before, after
 
 
+def padding_pairs(padding: Padding, rank: int) -> tuple[tuple[int, int], ...]:
+    """(before, after) for each dimension, for a layer that takes its padding as numbers only."""
+    pairs = each("padding", padding, rank)
+    if any(isinstance(pair, str) for pair in pairs):
+        raise ValueError(f"padding={padding!r} must be numbers: one, or for each dimension one or a pair.")
+    return tuple(map(padding_pair, pairs))
+
+
+def check_kernel_size(kernel_size: Sequence[int]) -> int:
+    """The number of dimensions."""
+    if not isinstance(kernel_size, Sequence) or len(kernel_size) not in (2, 3):
+        raise ValueError(f"kernel_size={kernel_size!r} must be (height, width) or (time, height, width).")
+    return len(kernel_size)
+
+
 def window_refusal(time: Window) -> str | None:
     if time.stride > time.reach:
         return f"its stride of {time.stride} in time exceeds its kernel, and skips frames. Use a kernel as long"
     if time.mode in ("reflect", "circular") and any(time.padding):
         return f"its {time.mode!r} padding in time needs frames that have not come yet. Use 'zeros' or 'replicate'"
+    if time.mode == "replicate" and time.padding[1] >= time.reach:
+        return "its replicated padding at the end of time is longer than its kernel. Put a Pad before it instead"
     return None
 
 

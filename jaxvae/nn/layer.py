@@ -134,7 +134,7 @@ class Layer(nnx.Module):
             return run(signal, state, step, following, residual, **options)
         if step.first:
             raise TooFewFrames(f"No frame of the clip's first chunk reaches {name}. Start with a longer chunk.")
-        if step.last and jax.tree.leaves(state):
+        if step.last and (jax.tree.leaves(state) or self._lag):
             return run(signal, state, step, following, residual, **options)
 
         def on_one_frame() -> jax.Array:

@@ -5,41 +5,28 @@ from collections.abc import Sequence
 
 import jax
 
-from jaxvae.nn.layer import Layer, State, Step
+from jaxvae.nn.layer import Layer, NewVideo, State, Step, Video
 from jaxvae.parallel.mesh import TIME
 from jaxvae.parallel.windows import Window, map_windows, take
 
 
-class Pad(Layer):
-    """Pads (height, width) or (time, height, width) by pairs (before, after), at the true edges of a split array.
-
-    `mode` is "zeros", "replicate" or "reflect".
-    """
-
-    def __init__(self, padding: Sequence[Sequence[int]], mode: str = "zeros") -> None:
-        if len(padding) not in (2, 3) or any(not isinstance(p, Sequence) or len(p) != 2 for p in padding):
-            raise ValueError(f"padding={padding!r} must be two or three pairs, like ((0, 1), (0, 1)).")
-        self._windows = (Window(),) * (3 - len(padding)) + tuple(Window(padding=(a, b), mode=mode) for a, b in padding)
-
-    @property
-    def _lag(self) -> int:
-        return self._windows[0].padding[1]
-
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
-        time = self._windows[0]
-        padding = (time.padding[0] if step.first else 0, time.padding[1] if step.last else 0)
-        return map_windows(lambda block: block, x, (Window(padding=padding, mode=time.mode), *self._windows[1:])), None
-
-
 class Upsample(Layer):
-    """Nearest-neighbour upsampling by whole factors for (height, width) or (time, height, width)."""
+    """Nearest-neighbour upsampling by whole factors for (height, width) or (time, height, width).
+
+    >>> nn.Upsample((1, 2))(jnp.arange(2).reshape(1, 1, 2, 1)).ravel().tolist()
+    [0, 0, 1, 1]
+    """
 
     def __init__(self, factors: Sequence[int] = (2, 2)) -> None:
         if not isinstance(factors, Sequence) or len(factors) not in (2, 3) or min(factors) < 1:
             raise ValueError(f"factors={factors!r} must be two or three whole numbers, like (2, 2).")
         self.factors = (1,) * (3 - len(factors)) + tuple(factors)
 
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+    @property
+    def _lag(self) -> int | None:
+        return 0 if self.factors[0] == 1 else None
+
+    def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
         def repeat(block: jax.Array) -> jax.Array:
             for axis, factor in enumerate(self.factors, 1):
                 block = block.repeat(factor, axis)
@@ -94,14 +81,14 @@ class Fold(Layer):
     def __init__(self, factors: Sequence[int], order: str) -> None:
         self.factors, self.order = tuple(factors), order
 
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+    def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
         return fold(x, self.factors, self.order), None
 
 
 class Unfold(Fold):
     """`unfold` as a layer. Of the frames made from a clip's first, only the last is kept."""
 
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+    def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
         return drop_frames(unfold(x, self.factors, self.order), self.factors[0] - 1 if step.first else 0), None
 
 
@@ -111,7 +98,7 @@ class RepeatFrames(Layer):
     def __init__(self, *, even_doubles_all: bool = False) -> None:
         self.even_doubles_all = even_doubles_all
 
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+    def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
         frames = x.shape[TIME]
         lone = frames % 2 if self.even_doubles_all else step.first
         return take(x, TIME, [i // 2 for i in range(lone, 2 * frames)]), None
@@ -120,7 +107,7 @@ class RepeatFrames(Layer):
 class AverageFrames(Layer):
     """Halves time by averaging pairs of frames. Of an odd count, the first stays alone."""
 
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+    def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
         def average(block: jax.Array) -> jax.Array:
             return block.reshape(len(block), -1, 2, *block.shape[2:]).mean(2)
 
@@ -134,5 +121,5 @@ class Patchify(Layer):
     def __init__(self, size: int, *, inverse: bool = False) -> None:
         self.size, self.inverse = size, inverse
 
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+    def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
         return (unfold if self.inverse else fold)(x, (1, self.size, self.size), "ctwh"), None

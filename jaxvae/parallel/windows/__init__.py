@@ -4,6 +4,7 @@ from jaxvae.parallel.windows._blocks import centre, fill_blocks, map_windows, pe
 from jaxvae.parallel.windows._conv import convolve
 from jaxvae.parallel.windows._delay import delay, held_frames
 from jaxvae.parallel.windows._neighbours import halo_exchange, pass_history
+from jaxvae.parallel.windows._slide import slide
 from jaxvae.parallel.windows._window import PADDING_MODES, Window
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "map_windows",
     "pass_history",
     "per_device",
+    "slide",
     "strip_filler",
     "take",
 ]

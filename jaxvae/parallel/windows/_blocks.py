@@ -67,13 +67,17 @@ def map_windows(
         return fn(block)
 
     sizes = [plan.out_size * factor for plan, factor in zip(plans.values(), scale, strict=True)]
+    if not sizes[0]:
+        cell = jax.ShapeDtypeStruct((1, *(window.reach for window in windows), x.shape[4]), x.dtype)
+        y = jax.eval_shape(fn, cell)
+        return jnp.zeros((len(x), *sizes, y.shape[4]), y.dtype)
     return strip_filler(per_device(local, fill_blocks(x)), (x.shape[0], *sizes))
 
 
 def take(x: jax.Array, dimension: int, rows: Sequence[int | None]) -> jax.Array:
     """The given rows of a global video along one dimension, None for zeros: crops, repeats and shifts, ungathered."""
     shape = (*x.shape[:dimension], len(rows), *x.shape[dimension + 1 :])
-    if not rows:
+    if 0 in shape:
         return jnp.zeros(shape, x.dtype)
     count = settings().layout.counts[dimension]
     block = math.ceil(len(rows) / count)
