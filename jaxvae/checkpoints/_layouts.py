@@ -56,6 +56,8 @@ def layout_of(layer: object, attribute: str, shape: Shape) -> Layout:
     """For the variable of `shape` that is `layer`'s `attribute`. One of an unknown kind keeps its name and layout."""
     if attribute == "kernel" and isinstance(layer, nn.Conv | nnx.Conv | nnx.Linear):
         return _kernel(shape)
+    if attribute == "kernel" and isinstance(layer, nn.ConvTranspose):
+        return _transposed(shape, layer.feature_group_count)
     if attribute == "kernel" and isinstance(layer, nnx.ConvTranspose):
         # With `transpose_kernel`, Flax keeps the kernel of the convolution that is transposed, as PyTorch does.
         return dataclasses.replace(_kernel(shape), output_axis=1) if layer.transpose_kernel else _flipped(shape)
@@ -80,6 +82,20 @@ def _kernel(shape: Shape) -> Layout:
         lambda x: np.moveaxis(x, (0, 1), (-1, -2)),
         lambda x: np.moveaxis(x, (-1, -2), (0, 1)),
         output_axis=0,
+    )
+
+
+def _transposed(shape: Shape, groups: int) -> Layout:
+    """(in, out / groups, *space) there, and (*space, in / groups, out) here, with the taps in the same order."""
+    *space, inputs, outputs = shape
+    there, here = (groups, inputs, outputs // groups, *space), (*space, inputs, groups, outputs // groups)
+    torch_shape = (groups * inputs, outputs // groups, *space)
+    return Layout(
+        "weight",
+        torch_shape,
+        lambda x: np.moveaxis(x.reshape(there), (1, 0, 2), (-3, -2, -1)).reshape(shape),
+        lambda x: np.moveaxis(x.reshape(here), (-3, -2, -1), (1, 0, 2)).reshape(torch_shape),
+        output_axis=1,
     )
 
 

@@ -24,19 +24,12 @@ _OUTPUTS = tuple((f"{name}.{{}}",) for name in ("out_proj", "out", "proj", "proj
 def regrouped(tensors: Tensors, model: nnx.Module, wanted: Mapping[str, Slot]) -> Rewritten:
     """Splits, joins or renames the projections of each attention layer to those that it has."""
     result, groups = dict(tensors), []
-    for spellings in _spellings(model, nn.Attention, nnx.MultiHeadAttention):
-        ours = next((names for names in spellings if all(name in wanted for name in names)), None)
-        theirs = next((names for names in spellings if all(name in tensors for name in names)), None)
-        if not ours or not theirs or any(name in tensors for name in ours):
-            continue
+    for ours, theirs in _respelt(tensors, model, wanted):
         rows = [wanted[name].torch_shape[0] for name in ours]
         parts = [tensors[name] for name in theirs]
-        if (
-            not all(part.shape for part in parts)
-            or len({part.shape[1:] for part in parts}) > 1
-            or sum(part.shape[0] for part in parts) != sum(rows)
-        ):
-            continue  # and be reported as they are
+        can_be_joined = all(part.shape for part in parts) and len({part.shape[1:] for part in parts}) == 1
+        if not can_be_joined or sum(part.shape[0] for part in parts) != sum(rows):
+            continue  # They are reported as they are.
         for name, end, count in zip(ours, np.cumsum(rows), rows, strict=True):
             read = functools.partial(_rows, parts, end - count, end)
             result[name] = LazyTensor((count, *parts[0].shape[1:]), parts[0].dtype, read, parts[0].name)
@@ -65,6 +58,19 @@ def as_multihead_attention(values: Arrays, model: nnx.Module) -> dict[str, np.nd
             else:
                 values |= zip(ours, parts, strict=True)
     return values
+
+
+def _respelt(tensors: Tensors, model: nnx.Module, wanted: Mapping[str, Slot]) -> Iterator[tuple[list[str], list[str]]]:
+    """The model's names for projections, with the source's names for the same rows, where those are others."""
+    for spellings in _spellings(model, nn.Attention, nnx.MultiHeadAttention):
+        ours = next((names for names in spellings if all(name in wanted for name in names)), [])
+        theirs = next((names for names in spellings if all(name in tensors for name in names)), [])
+        if not ours or not theirs or any(name in tensors for name in ours):
+            continue
+        if len(ours) == len(theirs):  # Apart on both sides, they may take inputs of different widths.
+            yield from (([our], [their]) for our, their in zip(ours, theirs, strict=True))
+        else:
+            yield ours, theirs
 
 
 def _spellings(model: nnx.Module, *kinds: type) -> Iterator[list[list[str]]]:

@@ -14,7 +14,7 @@ from jaxvae.families import record_of
 from jaxvae.families.common.names import substitute
 from jaxvae.families.common.record import Family
 from jaxvae.nn.adapter import Adapter
-from jaxvae.parallel.mesh import Partial
+from jaxvae.parallel.mesh import Partial, Unsplit
 
 Path = tuple[str | int, ...]
 
@@ -111,7 +111,7 @@ def _walk(node: Any, place: _Place, ancestors: tuple[int, ...] = ()) -> Iterator
     ancestors = (*ancestors, id(node))
     for key, child in _children(node):
         if not isinstance(child, nnx.Variable) and id(child) not in ancestors:
-            parts = place.parts if _adds_no_part(node, key, child) else (*place.parts, str(key))
+            parts = place.parts if _adds_no_part(node, key) else (*place.parts, str(key))
             yield from _walk(child, place._replace(path=(*place.path, key), parts=parts), ancestors)
 
 
@@ -127,11 +127,11 @@ def _children(node: Any) -> list[tuple[str | int, Any]]:
     return [(key, child) for key, child in items if isinstance(child, holders) and not isinstance(child, _NOT_WEIGHTS)]
 
 
-def _adds_no_part(node: Any, key: str | int, child: Any) -> bool:
+def _adds_no_part(node: Any, key: str | int) -> bool:
     """The unnamed layers of a sequence count from 0, directly under it."""
-    is_sequence = isinstance(node, nn.Chain | nnx.Sequential) and key == "layers" and isinstance(child, nnx.List)
-    return is_sequence or (_is_wrapper(node) and key in ("fn", "func"))
+    is_sequence = isinstance(node, nnx.Sequential) or (isinstance(node, nn.Chain) and node._has_unnamed)
+    return (is_sequence and key == "layers") or (_is_wrapper(node) and key in ("fn", "func"))
 
 
 def _is_wrapper(node: Any) -> bool:
-    return isinstance(node, Adapter | Partial)
+    return isinstance(node, Adapter | Partial | Unsplit)

@@ -30,6 +30,7 @@ class Chain(FusedLayer):
 
     def __init__(self, *layers: LayerLike, **named: LayerLike | Sequence[LayerLike] | None) -> None:
         members = {"layers": layers or None, **named} if layers else named
+        self._has_unnamed = bool(layers)
         self._order = tuple(name for name, member in members.items() if member is not None)
         for name in self._order:
             member: Any = members[name]

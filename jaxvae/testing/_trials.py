@@ -123,4 +123,5 @@ def _torch_decode(module: Any, timestep: Any, z: Any) -> dict[str, Any]:
 def _random_pixels(vae: VAE) -> np.ndarray:
     """Two samples, not square, of three latent frames: a first one, and two that depend on history."""
     latents = (2, *((3,) if vae.is_video else ()), 2, 3, vae.latent_channels)
-    return np.random.default_rng(0).uniform(-1, 1, vae.pixel_shape(latents)).astype(np.float32)
+    shape = (*vae.pixel_shape(latents)[:-1], vae.pixel_channels)
+    return np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)

@@ -1,4 +1,4 @@
-"""A whole family, written as docs/extending.md says. It has no class in diffusers, and its halves load alone."""
+"""A whole family, written as docs/extending.md says. It has no distribution and no class in diffusers."""
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ class Toy(ConfiguredVAE):
     def _build(self, config, rngs):
         self.is_video, self.space_ratio, self.latent_channels = False, 2, config.latent_channels
         latents = config.latent_channels
-        squeeze = nn.Conv(3, 2 * latents, (2, 2), 2, padding=0, rngs=rngs)
+        squeeze = nn.Conv(3, latents, (2, 2), 2, padding=0, rngs=rngs)
         self.encoder = nn.Chain(squeeze=squeeze) if config.has_encoder else None
         stretch = nn.Conv(latents, 3, (3, 3), upsample=True, rngs=rngs)
         self.decoder = nn.Chain(stretch=stretch, clamp=jax.nn.tanh)
