@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import typer
 
+from jaxvae.cli import _compile_cache
 from jaxvae.cli._coding import decode, encode, roundtrip
 from jaxvae.cli._convert import convert
 from jaxvae.cli._demo import demo
@@ -27,6 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
+    app.callback()(_compile_cache.options)
     for command in (demo, roundtrip, encode, decode, convert, plan):
         app.command()(expand_groups(command))
     try:

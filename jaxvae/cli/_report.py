@@ -29,18 +29,22 @@ class Timing:
 
 @contextmanager
 def timed() -> Iterator[Timing]:
-    timing, start = Timing(), time.perf_counter()
+    timing, start, spans = Timing(), time.perf_counter(), []
 
-    def listen(event: str, duration_secs: float, **kwargs: Any) -> None:
-        timing.compilations += event == _COMPILED
-        timing.compile_seconds += duration_secs if event in (_COMPILED, _LOWERED) else 0
+    def listen(event: str, start_time: float, end_time: float, **kwargs: Any) -> None:
+        if event in (_COMPILED, _LOWERED):
+            spans.append((start_time, end_time, event))
 
-    jax.monitoring.register_event_duration_secs_listener(listen)
+    jax.monitoring.register_event_time_span_listener(listen)
     try:
         yield timing
     finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-        timing.seconds = time.perf_counter() - start
+        jax.monitoring.unregister_event_time_span_listener(listen)
+        timing.seconds, reached = time.perf_counter() - start, 0.0
+        for begin, end, event in sorted(spans):  # Programs compile side by side, and that time counts once.
+            timing.compilations += event == _COMPILED
+            timing.compile_seconds += max(end - max(begin, reached), 0)
+            reached = max(reached, end)
 
 
 @dataclasses.dataclass

@@ -156,6 +156,6 @@ def _no_frames(call: Call, shape: tuple[int, ...]) -> Any:
     if call.scheduler.direction == "encode":
         picture = height // vae.space_ratio, width // vae.space_ratio, 2 * vae.latent_channels
     else:
-        picture = height * vae.space_ratio, width * vae.space_ratio, vae.pixel_channels
+        picture = vae.pixel_shape((batch, 1, *shape[2:]))[2:]
     results = jax.eval_shape(call.finish, jax.ShapeDtypeStruct((batch, 0, *picture), vae.dtype))
     return jax.tree.map(lambda y: jax.device_put(np.zeros(y.shape, y.dtype)), results)

@@ -1,0 +1,64 @@
+"""The commands' compilation cache, in a cache folder of the test's own."""
+
+import os
+import sys
+
+import jax
+import pytest
+
+from jaxvae.cli import _compile_cache, _main
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="XDG_CACHE_HOME moves the cache folder on Linux")
+
+
+@pytest.fixture
+def cache(monkeypatch, tmp_path):
+    """Its folder. In place of `convert` stands a command that compiles one program."""
+
+    def convert():
+        jax.jit(lambda x: x * 3 + 11)(1.0)
+
+    monkeypatch.setattr(_main, "convert", convert)
+    monkeypatch.setattr(_compile_cache, "_WORTH_KEEPING_SECONDS", 0.0)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("JAXVAE_COMPILE_CACHE")
+    return tmp_path / "jaxvae" / "programs"
+
+
+def test_a_second_run_finds_the_program_and_the_settings_come_back(run, cache):
+    events, before = [], dict(jax.config.values)
+
+    def listen(event, **_):
+        events.append(event.rpartition("/")[2])
+
+    assert run("convert") == (0, "", "")
+    assert len(list(cache.glob("*-cache"))) == 1
+    jax.monitoring.register_event_listener(listen)
+    outcome = run("convert")
+    jax.monitoring.unregister_event_listener(listen)
+    assert outcome == (0, "", "") and "cache_hits" in events
+    assert dict(jax.config.values) == before
+
+
+def test_it_can_be_turned_off(run, cache, monkeypatch):
+    assert run("--no-compile-cache", "convert").status == 0
+    monkeypatch.setenv("JAXVAE_COMPILE_CACHE", "0")
+    assert run("convert").status == 0
+    assert not cache.exists()
+
+
+def test_its_size_is_bounded(run, cache, monkeypatch):
+    (cache / "jaxvae").mkdir(parents=True)
+    for age, name in enumerate(["new", "old", "older"]):
+        (cache / "jaxvae" / name).write_bytes(bytes(100))
+        os.utime(cache / "jaxvae" / name, (0, 1000 - age))
+    monkeypatch.setattr(_compile_cache, "KERNEL_BYTES", 150)
+    monkeypatch.setattr(_compile_cache, "PROGRAM_BYTES", 10)
+    assert run("convert").status == 0
+    assert os.listdir(cache / "jaxvae") == ["new"] and not list(cache.glob("*-cache"))
+
+
+def test_a_folder_that_cannot_be_made_does_not_stop_a_command(run, cache):
+    cache.parent.write_text("a file")
+    outcome = run("convert")
+    assert outcome.status == 0 and outcome.err.count("\n") == 1 and "will not be kept" in outcome.err
