@@ -10,7 +10,7 @@ from jax import lax
 def with_gradient_of(reference: Callable[..., Any], kernel: Callable[..., Any], *args: Any) -> Any:
     """`kernel(*args)`, with the gradient of `reference(*args)`, which must compute the same thing.
 
-    The kernel may give None for results that it does not compute.
+    Either may give None for results that it does not compute, and those carry no gradient.
     """
     # Under `shard_map` a custom gradient must vary over the same mesh axes as its input, and a kernel's
     # output comes back with no such type. Making everything vary alike settles both.
@@ -28,11 +28,13 @@ def with_gradient_of(reference: Callable[..., Any], kernel: Callable[..., Any], 
         return vary(kernel(*args))
 
     def backward(args: tuple[Any, ...], cotangent: Any) -> Any:
-        def like_kernel(*args: Any) -> Any:
-            kept = jax.tree.map(lambda c, y: None if c is None else y, cotangent, reference(*args), is_leaf=_is_none)
-            return vary(kept)
+        def in_common(*args: Any) -> Any:
+            return vary(
+                jax.tree.map(lambda y, c: None if c is None else y, reference(*args), cotangent, is_leaf=_is_none)
+            )
 
-        return jax.vjp(like_kernel, *args)[1](cotangent)
+        results, pull_back = jax.vjp(in_common, *args)
+        return pull_back(jax.tree.map(lambda y, c: None if y is None else c, results, cotangent, is_leaf=_is_none))
 
     op.defvjp(lambda *args: (op(*args), args), backward)
     return op(*vary(args))

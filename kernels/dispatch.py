@@ -1,10 +1,13 @@
 """What a kernel may know of the device, and how an op picks its back end."""
 
 import dataclasses
+import importlib.util
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 T = TypeVar("T")
 
@@ -78,6 +81,17 @@ def require_mosaic_gpu(target: Target) -> None:
         raise Declined(f"needs a Hopper GPU (H100, H200), not {target}")
     if jax.__version_info__ < (0, 11, 2):
         raise Declined(f"needs JAX 0.11.2 or later, not {jax.__version__}")
+
+
+def require_triton(target: Target, dtype: DTypeLike) -> None:
+    """Declines unless the Triton kernels can run."""
+    if target.capability < (7, 5):
+        raise Declined(f"needs an NVIDIA GPU of compute capability 7.5 or later, not {target}")
+    if not all(map(importlib.util.find_spec, ("triton", "jax_triton"))):
+        raise Declined("needs Triton and jax-triton, which jaxvae's `cuda` and `cuda12` extras bring")
+    dtypes = sorted({"float32", "float16", target.fast_dtype})
+    if jnp.dtype(dtype).name not in dtypes:
+        raise Declined(f"takes {' or '.join(dtypes)} on {target}, not {jnp.dtype(dtype)}")
 
 
 def select(op: str, back_ends: Mapping[str, Callable[[], T]], implementation: str | None) -> T:

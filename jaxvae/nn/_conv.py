@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from jaxvae.kernels.conv.notes import Notes
 from jaxvae.kernels.conv.problem import Weights
 from jaxvae.nn._geometry import Ints, PaddingLike, check_streams, each, padding_pair, window_refusal
 from jaxvae.nn._norm import RMSNorm
@@ -106,7 +107,8 @@ class Conv(FusedLayer):
         x = signal.activated if normed else signal.raw
         assert x is not None
         check_channels(self, x, self.in_features)
-        x = x.astype(self.dtype or (x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else self.kernel.dtype))
+        dtype = self.dtype or (x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else self.kernel.dtype)
+        notes = signal.notes if x.dtype == dtype and not normed else Notes()
         check_streams(self, step)
         weights = Weights(
             self.kernel[...] if len(self.kernel_size) == 3 else self.kernel[...][None],
@@ -114,10 +116,11 @@ class Conv(FusedLayer):
             None if norm is None else norm._gain,
             following.gain,
         )
-        raw, activated, state = convolve(
-            x,
+        raw, activated, state, notes = convolve(
+            x.astype(dtype),
             weights,
             self._windows_for(x.shape[1:4]),
+            notes=notes if norm is None else notes._replace(bound=None),
             history=state,
             last=step.last,
             residual=None if residual is None else as_float(residual),
@@ -128,9 +131,10 @@ class Conv(FusedLayer):
             next_norm=following.norm,
             next_kernel_shape=following.kernel_shape,
             keep_raw=following.needs_raw,
+            measures=following.measures and jnp.dtype(dtype).itemsize == 2,
             precision=self.precision or jax.default_matmul_precision.value,
         )
-        return Signal(raw, activated), state
+        return Signal(raw, activated, notes), state
 
     @property
     def _lag(self) -> int | None:

@@ -1,15 +1,28 @@
 """Norms. Each can end in a SiLU, so that norm and activation are one pass over memory."""
 
+import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from jaxvae.kernels.conv.notes import Affine, Moments, Notes, PerChannel, known_moments, lengths
 from jaxvae.kernels.norm import Norm
-from jaxvae.nn.layer import Layer, State, Step, Video, as_float, check_channels
+from jaxvae.nn.layer import (
+    FusedLayer,
+    Layer,
+    Opening,
+    Signal,
+    State,
+    Step,
+    Video,
+    add_shortcut,
+    as_float,
+    check_channels,
+)
 from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, constrain
 from jaxvae.parallel.windows import centre
 
@@ -47,7 +60,24 @@ class RMSNorm(Layer):
         return self._norm(as_float(x), self._gain), None
 
 
-class GroupNorm(Layer):
+class Normalized(NamedTuple):
+    """A group norm's result before its activation, and what the next layer's kernel can use of it, if anything."""
+
+    y: Video
+    """In float32 or wider."""
+    source: Affine | None = None
+    peaks: PerChannel | None = None
+    """Bounds on each channel's magnitude."""
+
+    def signal(self, dtype: Any, *, silu: bool, residual: jax.Array | None, step: Step) -> Signal:
+        y = (jax.nn.silu(self.y) if silu else self.y).astype(dtype)
+        if self.source is None or self.peaks is None or residual is not None:
+            return Signal(add_shortcut(y, residual, step))
+        notes = Notes(dataclasses.replace(self.source, silu=silu), bound=lengths(self.peaks))
+        return Signal(y, notes=lax.stop_gradient(notes))
+
+
+class GroupNorm(FusedLayer):
     """Normalises each sample's groups of channels over all its positions, and all the frames that it is given.
 
     The statistics span every device, leave filler out, and stay accurate when the mean dwarfs the spread. With
@@ -76,38 +106,55 @@ class GroupNorm(Layer):
         self.scale = nnx.Param(jnp.ones(num_features, param_dtype))
         self.bias = nnx.Param(jnp.zeros(num_features, param_dtype))
 
-    def advance(self, x: Video, state: State, step: Step) -> tuple[Video, State]:
-        x = as_float(x)
-        y = self._normalize(x)
-        return (jax.nn.silu(y) if self.silu else y).astype(x.dtype), None
+    def _opening(self) -> Opening:
+        return Opening(measures=not self.per_frame)
+
+    def _fused(
+        self, signal: Signal, state: State, step: Step, following: Opening, residual: jax.Array | None
+    ) -> tuple[Signal, State]:
+        x = as_float(signal.raw)
+        normalized = self._normalize(x, signal.notes.moments)
+        return normalized.signal(x.dtype, silu=self.silu, residual=residual, step=step), None
 
     def _stream_refusal(self) -> str | None:
         if self.per_frame:
             return None
         return "its statistics span all the frames of a clip. If each frame is to have its own, pass per_frame=True"
 
-    def _normalize(self, x: jax.Array) -> jax.Array:
-        """The scaled and shifted result, still in float32 or wider."""
+    def _normalize(self, x: Video, moments: Moments | None) -> Normalized:
+        """`moments` are those of `x`, if the layer before has taken them."""
         check_channels(self, x, self.num_features)
         wide = jnp.promote_types(x.dtype, jnp.float32)
         x = constrain(x)
         pooled = (HEIGHT, WIDTH) if self.per_frame else (TIME, HEIGHT, WIDTH)
+        count = math.prod(x.shape[d] for d in pooled)
+        scale, bias = (lax.broadcast_to_rank(p[...].astype(wide), 5) for p in (self.scale, self.bias))
+
+        def over_groups(y: jax.Array) -> jax.Array:
+            groups = y.reshape(*y.shape[:-1], self.num_groups, self.num_features // self.num_groups)
+            return jnp.broadcast_to(groups.mean(-1, keepdims=True), groups.shape).reshape(y.shape)
 
         def group_mean(y: jax.Array) -> jax.Array:
-            sums = y.sum(pooled)
-            groups = sums.reshape(*sums.shape[:-1], self.num_groups, self.num_features // self.num_groups)
-            means = groups.mean(-1, keepdims=True) / math.prod(y.shape[d] for d in pooled)
-            return jnp.expand_dims(jnp.broadcast_to(means, groups.shape).reshape(sums.shape), pooled)
+            return over_groups(y.sum(pooled, keepdims=True)) / count
 
         # Subtracting a first estimate of the mean is exact, and leaves numbers whose moments can be summed safely.
         if wide == x.dtype:
             y = x - lax.stop_gradient(group_mean(x))
             y = y - group_mean(y)
-            variance = group_mean(y * y)
+            return Normalized(y * (lax.rsqrt(group_mean(y * y) + self.epsilon) * scale) + bias)
+
+        # Half-precision data has few digits to lose, so one position is estimate enough and one pass does. What a
+        # convolution has just rounded has lost more to that rounding than plain sums in float32 can.
+        if moments is None:
+            estimate = over_groups(centre(lax.stop_gradient(x), pooled).astype(wide))
+            moments = Moments.of(x.astype(wide) - estimate, pooled)
         else:
-            # Half-precision data has few digits to lose, so one position is estimate enough and one pass does.
-            y = x.astype(wide) - group_mean(centre(lax.stop_gradient(x), pooled).astype(wide))
-            mean = group_mean(y)
-            y, variance = y - mean, jnp.maximum(group_mean(y * y) - mean * mean, 0)
-        scale, bias = (lax.broadcast_to_rank(p[...].astype(wide), 5) for p in (self.scale, self.bias))
-        return y * (lax.rsqrt(variance + self.epsilon) * scale) + bias
+            estimate, moments = jnp.zeros((), wide), known_moments(x, moments)
+        offset = over_groups(moments.sums) / count
+        variance = jnp.maximum(over_groups(moments.squares) / count - offset * offset, 0)
+        mean, factor = estimate + offset, lax.rsqrt(variance + self.epsilon) * scale
+        y = (x.astype(wide) - mean) * factor + bias
+        if factor.shape[TIME] > 1:
+            return Normalized(y)
+        peaks = (moments.peaks + jnp.abs(offset)) * jnp.abs(factor) + jnp.abs(bias)
+        return Normalized(y, Affine(x, factor, bias - mean * factor), peaks)

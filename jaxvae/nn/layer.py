@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Shaped
 
+from jaxvae.kernels.conv.notes import Notes
 from jaxvae.kernels.norm import Norm
 from jaxvae.parallel.mesh import TIME, Placement, has_settings, own, shard
 
@@ -52,6 +54,12 @@ class Signal(NamedTuple):
 
     raw: Any
     activated: jax.Array | None = None
+    notes: Notes = Notes()
+    """On `raw` as a video, for the next layer's kernel."""
+
+    def map(self, fn: Callable[[jax.Array], jax.Array]) -> "Signal":
+        raw, activated = jax.tree.map(fn, (self.raw, self.activated))
+        return Signal(raw, activated, self.notes)
 
 
 class Opening(NamedTuple):
@@ -62,6 +70,8 @@ class Opening(NamedTuple):
     needs_raw: bool = True
     kernel_shape: tuple[int, ...] | None = None
     """Of the convolution after that norm."""
+    measures: bool = False
+    """It needs its input's moments."""
 
 
 class Layer(nnx.Module):
@@ -125,11 +135,11 @@ class Layer(nnx.Module):
         if x.ndim == 4:
             if not is_whole(step):
                 raise NotStreamable(f"{name} got images {x.shape} in a stream. Between layers, keep a video 5-D.")
-            signal, residual = jax.tree.map(lambda x: x[:, None], (signal, residual))
+            signal, residual = signal.map(lambda x: x[:, None]), None if residual is None else residual[:, None]
             signal, state = run(signal, state, step, following, residual, **options)
             if (frames := jax.tree.leaves(signal)[0].shape[TIME]) != 1:
                 raise ValueError(f"{name} makes {frames} frames of an image; give it a 5-D video.")
-            return jax.tree.map(lambda y: y.squeeze(TIME), signal), state
+            return signal.map(lambda y: y.squeeze(TIME)), state
         if x.shape[TIME] or is_whole(step):
             return run(signal, state, step, following, residual, **options)
         if step.first:

@@ -1,20 +1,22 @@
 """Norms whose scale and shift come from `Step.condition`. Each ends in a SiLU and rounds once."""
 
+import dataclasses
 import math
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxvae.kernels.conv.notes import Guide, Notes, lengths
 from jaxvae.kernels.norm import Norm
-from jaxvae.nn._norm import GroupNorm
-from jaxvae.nn.layer import Layer, State, Step
+from jaxvae.nn._norm import GroupNorm, Normalized
+from jaxvae.nn.layer import FusedLayer, Opening, Signal, State, Step, add_shortcut
 from jaxvae.nn.resample import Upsample
 from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, constrain, settings
 from jaxvae.parallel.windows import take
 
 
-class ModulatedRMSNorm(Layer):
+class ModulatedRMSNorm(FusedLayer):
     """`silu(rms_norm(x) * (1 + scale) + shift)`.
 
     The condition is (batch, rows, channels): the shift is row `2 * index`, and the scale the row after it.
@@ -23,13 +25,20 @@ class ModulatedRMSNorm(Layer):
     def __init__(self, index: int, *, epsilon: float) -> None:
         self.index, self._norm = index, Norm(epsilon=epsilon)
 
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+    def _fused(
+        self, signal: Signal, state: State, step: Step, following: Opening, residual: jax.Array | None
+    ) -> tuple[Signal, State]:
+        x = signal.raw
         y = x.astype(jnp.promote_types(x.dtype, jnp.float32))
         shift, scale = (step.condition[:, None, None, None, 2 * self.index + row].astype(y.dtype) for row in (0, 1))
-        return jax.nn.silu(y * self._norm.inverse_rms(y)[..., None] * (1 + scale) + shift).astype(x.dtype), None
+        y = jax.nn.silu(y * self._norm.inverse_rms(y)[..., None] * (1 + scale) + shift).astype(x.dtype)
+        if residual is not None or x.dtype == shift.dtype:
+            return Signal(add_shortcut(y, residual, step)), None
+        bound = math.sqrt(x.shape[-1]) * jnp.abs(1 + scale).max(-1, keepdims=True) + lengths(shift)
+        return Signal(y, notes=Notes(bound=jax.lax.stop_gradient(bound))), None
 
 
-class SpatialNorm(Layer):
+class SpatialNorm(FusedLayer):
     """`silu(group_norm(x) * conv_y(z) + conv_b(z))`, with the condition `z` a video resized to `x` by repeats.
 
     The projections commute with the repeats, so they run on the small video, and what is left of the resizing is
@@ -41,14 +50,23 @@ class SpatialNorm(Layer):
         self.conv_y = nnx.Linear(condition_features, num_features, rngs=rngs)
         self.conv_b = nnx.Linear(condition_features, num_features, rngs=rngs)
 
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
-        y = self.norm_layer._normalize(x)
+    def _opening(self) -> Opening:
+        return self.norm_layer._opening()
+
+    def _fused(
+        self, signal: Signal, state: State, step: Step, following: Opening, residual: jax.Array | None
+    ) -> tuple[Signal, State]:
+        x = signal.raw
+        y, source, peaks = self.norm_layer._normalize(x, signal.notes.moments)
         z, enlarge = _aligned(step.condition, x.shape)
-        scale, shift = (
-            enlarge.advance(constrain(projection(z).astype(x.dtype)), None, step)[0].astype(y.dtype)
-            for projection in (self.conv_y, self.conv_b)
-        )
-        return jax.nn.silu(y * scale + shift).astype(x.dtype), None
+        guide = Guide(*(constrain(projection(z).astype(x.dtype)) for projection in (self.conv_y, self.conv_b)))
+        scale, shift = (enlarge.advance(part, None, step)[0].astype(y.dtype) for part in guide)
+        if source is not None and peaks is not None:
+            largest = [jnp.abs(part).max((TIME, HEIGHT, WIDTH), keepdims=True) for part in guide]
+            source, peaks = dataclasses.replace(source, guide=guide), peaks * largest[0] + largest[1]
+        return Normalized(y * scale + shift, source, peaks).signal(
+            x.dtype, silu=True, residual=residual, step=step
+        ), None
 
 
 def _aligned(z: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, Upsample]:

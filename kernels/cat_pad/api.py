@@ -2,14 +2,14 @@
 
 import functools
 import importlib
-import importlib.util
 from collections.abc import Callable, Sequence
 
 import jax
 
 from jaxvae.kernels.autodiff import with_gradient_of
 from jaxvae.kernels.cat_pad import reference
-from jaxvae.kernels.dispatch import Declined, Target, default_target, require_mosaic_gpu, select
+from jaxvae.kernels.conv.triton import MAX_CHANNELS
+from jaxvae.kernels.dispatch import Declined, Target, default_target, require_mosaic_gpu, require_triton, select
 
 
 def causal_cat_pad(
@@ -86,11 +86,10 @@ def _mosaic_gpu(x: jax.Array, target: Target) -> str:
 
 
 def _triton(x: jax.Array, target: Target) -> str:
-    if target.capability < (8, 0):
-        raise Declined("needs an NVIDIA GPU of compute capability 8.0 or later")
-    if importlib.util.find_spec("jax_triton") is None:
-        raise Declined("needs the jax-triton package")
+    require_triton(target, x.dtype)
     _require_floats(x)
+    if x.shape[4] > MAX_CHANNELS:
+        raise Declined(f"takes at most {MAX_CHANNELS} channels, not {x.shape[4]}")
     return "triton"
 
 

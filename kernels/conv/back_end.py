@@ -71,7 +71,7 @@ class Choice:
 
         def by_twin(operands: Operands, weights: Weights, _: PyTree) -> Result:
             result = twin.run(operands, twin.pack(weights))
-            if problem.next_norm is None or result.raw is None:
+            if problem.next_norm is None or weights.next_gain is None or result.raw is None:
                 return result
             return result._replace(activated=problem.next_norm(result.raw, weights.next_gain))
 

@@ -9,11 +9,14 @@ One call computes, on one device::
 """
 
 import dataclasses
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, PyTree
 
+from jaxvae.kernels.conv.notes import Notes, Video
 from jaxvae.kernels.dispatch import Target
 from jaxvae.kernels.norm import Norm
 
@@ -28,7 +31,7 @@ class Problem:
     positions: tuple[int, int, int, int]
     """Batch, time, height and width of the result, before any upsampling."""
     kernel_shape: tuple[int, ...]
-    dtype: Any
+    dtype: DTypeLike
     target: Target
     padding: Padding = ((0, 0), (1, 1), (1, 1))
     """Zeros around the picture; history and halos take the place of the padding that they cover."""
@@ -47,7 +50,11 @@ class Problem:
     """Of the convolution after `next_norm`: a hint as to which of the two can apply that norm more cheaply."""
     keep_raw: bool = True
     """Whether `raw` is needed even if `activated` is returned."""
-    precision: Any = None
+    bounded: bool = False
+    """The notes on `x` have a bound."""
+    measures: bool = False
+    """A group norm follows, which can use the result's moments."""
+    precision: jax.lax.PrecisionLike = None
     minor: bool = False
     """A small part of the program's work, such as a clip's first frame: worth few and plain kernels."""
 
@@ -64,6 +71,12 @@ class Problem:
         return self.kernel_shape[4]
 
     @property
+    def out_positions(self) -> tuple[int, int, int, int]:
+        """After any upsampling."""
+        (batch, frames, height, width), scale = self.positions, 2 if self.upsample else 1
+        return batch, frames, scale * height, scale * width
+
+    @property
     def is_half(self) -> bool:
         return jnp.dtype(self.dtype).itemsize == 2
 
@@ -78,31 +91,33 @@ class Problem:
 
 
 class Weights(NamedTuple):
-    kernel: jax.Array
-    """(time, height, width, in_channels / groups, out_channels)"""
-    bias: jax.Array | None = None
-    gain: Any = None
+    kernel: Float[Array, "time_taps row_taps column_taps in_channels_per_group out_channels"]
+    bias: Float[Array, " out_channels"] | None = None
+    gain: Float[Array, " in_channels"] | None = None
     """Of `norm`, if there is one."""
-    next_gain: Any = None
+    next_gain: Float[Array, " out_channels"] | None = None
 
 
 class Operands(NamedTuple):
-    x: jax.Array
-    """(batch, time, height, width, channels)"""
-    history: jax.Array | None = None
+    x: Float[Array, "batch time height width in_channels"]
+    history: Float[Array, "batch past height width in_channels"] | None = None
     """The frames before `x`, already normed."""
-    above: jax.Array | None = None
+    above: Float[Array, "batch past+time rows_above width in_channels"] | None = None
     """Halo rows of the history's frames and then of those of `x`, already normed."""
-    below: jax.Array | None = None
-    residual: jax.Array | None = None
+    below: Float[Array, "batch past+time rows_below width in_channels"] | None = None
+    residual: Float[Array, "batch out_time out_height out_width out_channels"] | None = None
+    notes: Notes = Notes()
+    """On `x`."""
 
 
 class Result(NamedTuple):
-    raw: jax.Array | None
-    activated: jax.Array | None
+    raw: Float[Array, "batch out_time out_height out_width out_channels"] | None
+    activated: Float[Array, "batch out_time out_height out_width out_channels"] | None
     """None unless the method fuses `next_norm`."""
-    history: jax.Array | None
+    history: Float[Array, "batch past height width in_channels"] | None
     """The last frames of `[history, norm(x)]`, as many as came in."""
+    notes: Notes = Notes()
+    """On `raw`."""
 
 
 class Method(Protocol):
@@ -111,16 +126,17 @@ class Method(Protocol):
     @property
     def problem(self) -> Problem: ...
 
-    def pack(self, weights: Weights) -> Any:
+    def pack(self, weights: Weights) -> PyTree:
         """Re-lays the weights. Kept apart from `run` so that it can leave a loop over chunks."""
 
-    def run(self, operands: Operands, packed: Any) -> Result: ...
+    def run(self, operands: Operands, packed: PyTree) -> Result: ...
 
 
-def activate(problem: Problem, x: jax.Array, gain: jax.Array, *, apart: bool = False) -> jax.Array:
+def activate(problem: Problem, x: Video, gain: Float[Array, " channels"] | None, *, apart: bool = False) -> Video:
     """`x` as the kernel should see it. `apart` keeps XLA from fusing the norm with its neighbours."""
     if problem.norm is None or problem.normed:
         return x
+    assert gain is not None
     if not (apart or problem.minor):
         return problem.norm(x, gain)
     # For a GPU, XLA compiles a lone norm of a flat list of pixels ten times faster than one in five dimensions.
@@ -128,19 +144,19 @@ def activate(problem: Problem, x: jax.Array, gain: jax.Array, *, apart: bool = F
     return jax.lax.optimization_barrier(problem.norm(pixels, gain)).reshape(x.shape)
 
 
-def join(axis: int, *parts: jax.Array | None) -> jax.Array:
+def join(axis: int, *parts: Video | None) -> Video:
     """Concatenates the parts that are there."""
     return jnp.concatenate([part for part in parts if part is not None], axis)
 
 
-def next_history(history: jax.Array | None, x: jax.Array) -> jax.Array | None:
+def next_history(history: Video | None, x: Video) -> Video | None:
     if history is None:
         return None
     count, frames = history.shape[1], x.shape[1]
     return x[:, frames - count :] if frames >= count else join(1, history[:, frames:], x)
 
 
-def finish(y: jax.Array, bias: jax.Array | None, residual: jax.Array | None, dtype: Any) -> jax.Array:
+def finish(y: Video, bias: Float[Array, " channels"] | None, residual: Video | None, dtype: DTypeLike) -> Video:
     """Adds bias and residual with a single rounding."""
     y = y.astype(jnp.promote_types(dtype, jnp.float32))
     if bias is not None:

@@ -18,7 +18,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvae.kernels.conv.problem import Problem, Weights, finish
+from jaxvae.kernels.conv.notes import lengths
+from jaxvae.kernels.conv.problem import Operands, Problem, Weights, finish
 
 # Interpolation points, beside infinity. These for F(4, 3) amplify rounding less than the customary ±1, ±2.
 _POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 2 / 3, -2 / 3, 1.5, -1.5)}
@@ -67,11 +68,17 @@ def frames_per_tile(problem: Problem) -> int | None:
         return None
     if problem.is_half:
         # Only a norm's output has a known range, and only a GPU multiplies float16 at full speed.
-        accurate = problem.norm is not None and problem.target.platform == "gpu" and problem.precision is None
+        has_range = problem.norm is not None or (problem.bounded and _is_modest(problem))
+        accurate = has_range and problem.target.platform == "gpu" and problem.precision is None
     else:
         # Accelerators round float32 operands to fewer bits by default, and the transforms would amplify that.
         accurate = problem.target.platform == "cpu"
     return min((2, 4), key=lambda m: math.ceil(frames / m) * (m + 2)) if accurate else None
+
+
+def _is_modest(problem: Problem) -> bool:
+    """A group norm may span a whole clip, whose size then sets the peak of memory. Transforms would raise it."""
+    return math.prod(problem.positions) * max(problem.in_channels, problem.out_channels) <= 2**30
 
 
 def operand_dtype(problem: Problem) -> Any:
@@ -92,13 +99,30 @@ def pack(problem: Problem, m: int, weights: Weights) -> Packed:
     filters = functools.reduce(operator.add, (mixing[:, i] * weights.kernel[i : i + 1].astype(wide) for i in range(3)))
     input_scale, filter_scale = jnp.ones((), wide), jnp.ones(problem.out_channels, wide)
     if problem.is_half:
-        growth = float(np.abs(transforms(m).inputs).sum(1).max()) * math.sqrt(problem.in_channels)
-        input_scale = _power_of_two(_INPUT_BOUND, growth * jnp.abs(weights.gain.astype(wide)).max())
+        if weights.gain is not None:
+            input_scale = _input_scale(m, math.sqrt(problem.in_channels) * jnp.abs(weights.gain.astype(wide)).max())
         filter_scale = _power_of_two(_FILTER_BOUND, jnp.linalg.norm(filters, axis=3).sum((1, 2)).max(0))
         filters = filters * filter_scale.reshape(1, 1, 1, 1, -1)
     bias = jnp.zeros(problem.out_channels, wide) if weights.bias is None else weights.bias.astype(wide)
     gain = None if weights.gain is None else weights.gain.astype(wide)
     return Packed(filters.astype(operand_dtype(problem)), input_scale, 1 / (input_scale * filter_scale), bias, gain)
+
+
+def for_operands(m: int, packed: Packed, operands: Operands) -> Packed:
+    """Scales the input by the bound in its notes, where no gain gives one. History and halos are measured."""
+    if operands.notes.bound is None:
+        return packed
+    others = [lengths(video) for video in (operands.history, operands.above, operands.below) if video is not None]
+    # One sample's infinities must not take the others' digits.
+    largest = [jnp.where(jnp.isfinite(bound), bound, 0).max() for bound in (operands.notes.bound, *others)]
+    scale = _input_scale(m, jnp.stack(largest).max())
+    return packed._replace(input_scale=scale, output_scale=packed.output_scale / scale)
+
+
+def _input_scale(m: int, length: jax.Array) -> jax.Array:
+    """For inputs whose positions have at most this L2 norm."""
+    growth = float(np.abs(transforms(m).inputs).sum(1).max())
+    return _power_of_two(_INPUT_BOUND, growth * length)
 
 
 def _power_of_two(bound: float, size: jax.Array) -> jax.Array:

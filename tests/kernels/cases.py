@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxvae.kernels.conv import choose
+from jaxvae.kernels.conv import choose, winograd
+from jaxvae.kernels.conv.notes import Affine, Guide, Moments, Notes, Products
 from jaxvae.kernels.conv.problem import Operands, Problem, Weights
 from jaxvae.kernels.dispatch import Target, default_target
 from jaxvae.kernels.norm import Norm
@@ -33,6 +34,8 @@ class Case:
     options: tuple = ()
     lead: int = 0
     """Frames that come in `x` and not as history, as when a clip's start lies in this call."""
+    source: object = None
+    """What `x` is made from: "affine", a guide's factor, or "products" with the m of their tiles."""
 
     def problem(self, dtype, target):
         options = dict(self.options)
@@ -62,14 +65,36 @@ class Case:
             problem.norm and draw(inputs, scale=0.2 * gain, mean=gain),
             problem.next_norm and draw(outputs, scale=0.2, mean=1),
         )
-        return operands, weights
+        return self._with_source(operands, draw, gain), weights
+
+    def _with_source(self, operands, draw, gain):
+        if self.source is None:
+            return operands
+        (batch, frames, height, width, channels), dtype = operands.x.shape, operands.x.dtype
+        kind, size = self.source if isinstance(self.source, tuple) else (self.source, 0)
+        if kind == "products":
+            tiles, mixing = -(-frames // (size or 1)), winograd.transforms(size).outputs if size else np.ones((1, 1))
+            parts = tuple(draw(batch, tiles, height, width, channels) for _ in mixing.T)
+            source = Products(parts, *(np.float32(draw(1, 1, 1, 1, channels)) for _ in range(2)))
+            x = np.einsum("fp,pbthwc->btfhwc", mixing, np.float32(parts)).reshape(batch, -1, height, width, channels)
+            return operands._replace(x=(x[:, :frames] * source.scale + source.bias).astype(dtype), notes=Notes(source))
+        source = Affine(operands.x, *(np.float32(draw(batch, 1, 1, 1, channels, scale=gain)) for _ in range(2)))
+        x = np.float32(source.raw) * source.scale + source.shift
+        if kind == "guided":
+            guide = Guide(*(draw(batch, frames, height // size, width // size, channels) for _ in range(2)))
+            scale, shift = (np.float32(part).repeat(size, 2).repeat(size, 3) for part in guide)
+            x, source = x * scale + shift, dataclasses.replace(source, guide=guide)
+        x = x * (0.5 + 0.5 * np.tanh(x / 2))
+        bound = np.linalg.norm(x, axis=4, keepdims=True).max((1, 2, 3), keepdims=True)
+        return operands._replace(x=x.astype(dtype), notes=Notes(source, bound))
 
 
-def case(*shape, time_taps=3, residual=False, lead=0, **options):
-    return Case(shape, time_taps, residual, tuple(options.items()), lead)
+def case(*shape, time_taps=3, residual=False, lead=0, source=None, **options):
+    return Case(shape, time_taps, residual, tuple(options.items()), lead, source)
 
 
 NORM, VALID = Norm(), ((0, 0), (0, 0), (0, 0))
+AFTER_GROUP_NORM = {"bounded": True, "measures": True}
 
 CASES = {
     "ragged": case(2, 3, 45, 77, 96, 96),
@@ -96,6 +121,11 @@ CASES = {
     "winograd combined in tall tiles": case(1, 4, 120, 208, 192, 384, residual=True, norm=NORM),
     "winograd combined with halos": case(1, 4, 90, 168, 192, 192, residual=True, norm=NORM, halos=(1, 1)),
     "winograd combined of two": case(1, 2, 60, 104, 384, 384, residual=True, norm=NORM, lead=1),
+    "winograd combined after a group norm": case(2, 8, 96, 120, 128, 128, source="affine", **AFTER_GROUP_NORM),
+    "winograd combined when guided": case(2, 4, 96, 120, 256, 128, source=("guided", 4), **AFTER_GROUP_NORM),
+    "winograd guided pixel by pixel": case(1, 3, 60, 90, 512, 512, source=("guided", 1), **AFTER_GROUP_NORM),
+    "winograd combined from products": case(1, 8, 150, 200, 96, 96, norm=NORM, source=("products", 4)),
+    "picture after a group norm": case(2, 1, 45, 77, 128, 256, time_taps=1, source="affine", **AFTER_GROUP_NORM),
 }
 
 
@@ -131,14 +161,19 @@ def check(case, choice, dtype, **draw):
     result, expected = solve(choice)(operands, weights), truth(case, operands, weights)
     assert result.raw is not None or (result.activated is not None and not choice.method.problem.keep_raw)
     assert (result.history is None) == (expected.history is None)
-    for actual, wanted in zip(result, expected, strict=True):
+    for actual, wanted in zip(result[:3], expected[:3], strict=True):
         if actual is not None:
             assert actual.dtype == dtype
             assert_close(actual, wanted, TOLERANCE[dtype])
+    if result.notes.moments is not None:
+        jax.tree.map(lambda a, b: assert_close(a, b, 1e-4), result.notes.moments, Moments.of(result.raw))
+    return result
 
 
 def loss(result, like):
-    return sum((y.astype("float32") ** 2).sum() for y, kept in zip(result, like, strict=True) if kept is not None)
+    return sum(
+        (y.astype("float32") ** 2).sum() for y, kept in zip(result[:3], like[:3], strict=True) if kept is not None
+    )
 
 
 def in_shard_map(choice, devices):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxvae.kernels.conv import choose
+from jaxvae.kernels.conv.notes import Affine, Notes
 from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, activate, join
 from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, settings
 from jaxvae.parallel.windows._blocks import fill_blocks, line, per_device, strip_filler
@@ -19,6 +20,7 @@ def convolve(
     weights: Weights,
     windows: tuple[Window, Window, Window],
     *,
+    notes: Notes,
     history: jax.Array | None = None,
     last: bool = True,
     residual: jax.Array | None = None,
@@ -57,6 +59,7 @@ def convolve(
         halos=(len(rows.before[0]), len(rows.after[0])) if fetched[1] else (0, 0),
         strides=(windows[0].stride, windows[1].stride, windows[2].stride),
         dilation=(windows[0].dilation, windows[1].dilation, windows[2].dilation),
+        bounded=notes.bound is not None,
         **options,
     )
     exchange = _Exchange(
@@ -78,15 +81,35 @@ def convolve(
             raise ValueError(f"A Residual's block gives shape {shape}, but its shortcut gives {residual.shape[:4]}.")
         residual = fill_blocks(residual, (*problem.positions[:2], *(size * scale for size in problem.positions[2:])))
 
-    def local(blocks: tuple[Any, ...], shared: tuple[Weights, Any]) -> Result:
-        (x, history, residual), (weights, packed) = blocks, shared
+    blocks = fill_blocks(x)
+    # A source describes the video alone, without the filler or the copies that the kernel may get instead.
+    notes = Notes(notes.source if exchange.in_place and blocks.shape == x.shape else None, notes.bound)
+
+    def local(videos: tuple[Any, ...], shared: tuple[Weights, Any]) -> Result:
+        (x, history, residual, notes), (weights, packed) = videos, shared
         operands, next_history = exchange.operands(x, history, weights.gain)
-        result = choice.run(operands._replace(residual=residual), weights, packed)
+        result = choice.run(operands._replace(residual=residual, notes=notes), weights, packed)
         return result if exchange.kernel_remembers(operands) else result._replace(history=next_history)
 
-    result = per_device(local, (fill_blocks(x), history, residual), (weights, choice.pack(weights)))
+    result = per_device(local, (blocks, history, residual, _for_each_device(notes)), (weights, choice.pack(weights)))
     raw, activated = (None if y is None else strip_filler(y, shape) for y in result[:2])
-    return Result(raw, activated, result.history)
+    source, _, moments = jax.lax.stop_gradient(result.notes)
+    has_filler = result.raw is not None and result.raw.shape[:4] != shape
+    return Result(
+        raw, activated, result.history, Notes() if has_filler else Notes(source, None, moments and moments.merged())
+    )
+
+
+def _for_each_device(notes: Notes) -> Notes:
+    """Repeats what holds for a whole sample, so that it can be split as a video is."""
+
+    def repeat(y: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(y, (len(y), *settings().layout.counts[TIME:], y.shape[-1]))
+
+    source = notes.source
+    if isinstance(source, Affine):
+        source = dataclasses.replace(source, scale=repeat(source.scale), shift=repeat(source.shift))
+    return Notes(source, None if notes.bound is None else fill_blocks(repeat(notes.bound)))
 
 
 def _single_frame(weights: Weights, window: Window) -> tuple[Weights, Window]:

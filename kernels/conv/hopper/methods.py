@@ -37,9 +37,9 @@ def _follower_norms_for_free(problem: Problem) -> bool:
     """Whether the next convolution starts with a pass over its input anyway, in which it can apply `next_norm`."""
     if problem.next_kernel_shape is None:
         return False
-    (batch, frames, height, width), scale = problem.positions, 2 if problem.upsample else 1
-    positions = batch, frames, scale * height, scale * width
-    follower = Problem(positions, problem.next_kernel_shape, problem.dtype, problem.target, norm=problem.next_norm)
+    follower = Problem(
+        problem.out_positions, problem.next_kernel_shape, problem.dtype, problem.target, norm=problem.next_norm
+    )
     follower = dataclasses.replace(follower, precision=problem.precision)
     return follower.taps == (3, 3, 3) and isinstance(plan(follower), Winograd | Projected)
 
@@ -64,7 +64,8 @@ class Direct:
             job, tiles, origin_of(problem), problem.next_norm if fused else None, problem.keep_raw or not fused
         )
         # The history is copied out of the input, and a norm that nobody has applied takes a pass.
-        passes = 4 + (0 if problem.norm is None or problem.normed else 2 * problem.positions[1])
+        has_to_norm = (problem.norm is not None or problem.bounded) and not problem.normed
+        passes = 4 + (2 * problem.positions[1] if has_to_norm else 0)
         return cls(problem, kernel, cycles + _pass_cycles(problem, passes, problem.in_channels))
 
     def pack(self, weights: Weights) -> tuple[Filters, Any]:
@@ -118,6 +119,10 @@ class Winograd:
     def run(self, operands: Operands, packed: tuple[Filters, winograd.Packed]) -> Result:
         problem, m, (filters, weights) = self.problem, self.m, packed
         frames = problem.positions[1]
+        if operands.notes.bound is not None:
+            weights = winograd.for_operands(m, weights, operands)
+            if not isinstance(self.kernel, Kernel):
+                filters = self.kernel.rescaled(filters, weights.output_scale)
 
         def in_xla(video: jax.Array | None) -> Any:
             if video is None:
@@ -127,8 +132,10 @@ class Winograd:
 
         x, history = operands.x, operands.history
         if history is not None and history.shape[1] <= 2 and transforms.fits(x.shape) and can_update_in_place(x):
-            norm = None if problem.normed else problem.norm
-            mixed, history = transforms.transform_inputs((m, norm), x, history, weights.gain, weights.input_scale)
+            norm, source = None if problem.normed else problem.norm, operands.notes.source
+            video = source if norm is None and transforms.can_read(source) else x
+            gain = None if norm is None else weights.gain
+            mixed, history = transforms.transform_inputs((m, norm), video, history, gain, weights.input_scale)
         else:
             x = activate(problem, x, weights.gain)
             mixed, history = in_xla(join(1, history, x)), next_history(history, x)

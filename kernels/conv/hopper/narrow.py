@@ -63,7 +63,7 @@ class Projected:
         return widen(kernel.astype(self.problem.dtype), projection.OUTPUTS), self.otherwise.pack(weights)
 
     def run(self, operands: Operands, packed: tuple[jax.Array, Any]) -> Result:
-        problem, (kernel, (_, bias, gain)), (x, history, above, below, residual) = self.problem, packed, operands
+        problem, (kernel, (_, bias, gain)), (x, history, above, below, residual, *_) = self.problem, packed, operands
         if history is None or history.shape[1] != 2 or not (projection.fits(x.shape) and can_update_in_place(x)):
             return self.otherwise.run(operands, packed[1])
 

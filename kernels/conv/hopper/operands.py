@@ -26,7 +26,7 @@ def origin_of(problem: Problem) -> tuple[int, int]:
 
 def for_kernel(job: Job, operands: Operands) -> Operands:
     """The kernel's inputs. They are copied only in the odd cases that it cannot read as they lie."""
-    x, history, above, below, _ = operands
+    x, history, above, below, *_ = operands
     if not job.halos and (above is not None or below is not None):
         x, history, above, below = join(2, above, join(1, history, x), below), None, None, None
     return Operands(*(widen(video, job.in_channels) for video in (x, history, above, below)))

@@ -16,10 +16,14 @@ PASS_PARAMS = plgpu.CompilerParams(
 
 
 def normalize(norm: Norm, y: jax.Array, gain: jax.Array, layout: Any) -> jax.Array:
-    """With h = y / 2, SiLU is h + h tanh(h): one special-function step."""
     factor = norm.inverse_rms(y) * (0.5 if norm.silu else 1.0)
     y = y * plgpu.layout_cast(lax.broadcast_in_dim(factor, y.shape, [0]), layout) * gain
-    return y + y * jnp.tanh(y) if norm.silu else y
+    return silu_of_twice(y) if norm.silu else y
+
+
+def silu_of_twice(half: jax.Array) -> jax.Array:
+    """In one special-function step."""
+    return half + half * jnp.tanh(half)
 
 
 def load_as(layout: Any, ref: Any) -> jax.Array:

@@ -15,7 +15,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxvae.kernels.conv import winograd
-from jaxvae.kernels.conv.hopper.registers import PASS_PARAMS, load_as, normalize, per_channel
+from jaxvae.kernels.conv.hopper.pipeline import split
+from jaxvae.kernels.conv.hopper.registers import PASS_PARAMS, load_as, normalize, per_channel, silu_of_twice
+from jaxvae.kernels.conv.notes import Affine, Source, Video
 from jaxvae.kernels.in_place import fenced
 from jaxvae.kernels.norm import Norm
 from jaxvae.kernels.store import stored
@@ -71,20 +73,58 @@ def fits(shape: tuple[int, ...]) -> bool:
     return whole and shape[4] // pixels.lanes <= _MAX_CHANNELS_PER_LANE
 
 
+def can_read(source: Source | None) -> bool:
+    """A block of pixels must lie in one row of a guide, and share one of its columns or have one each."""
+    if not isinstance(source, Affine):
+        return False
+    if source.guide is None:
+        return True
+    count, width = _Pixels(source.raw.shape[4]).count, source.raw.shape[3]
+    factor = width // source.guide.scale.shape[3]
+    return factor % count == 0 or source.guide.scale.shape == source.raw.shape
+
+
+def _apply(source: Affine, refs: Any, shape: tuple[int, ...], y: jax.Array, frame: Any) -> jax.Array:
+    """The last step of a group norm, on a block of one frame of its input."""
+    pixels, sample = _Pixels(shape[4]), lax.axis_index("sample")
+    y = y * pixels.per_channel(refs.scale.at[sample, 0, 0]) + pixels.per_channel(refs.shift.at[sample, 0, 0])
+    if source.guide is not None:
+        height, width = source.guide.scale.shape[2:4]
+        row, column = split(lax.axis_index("pixels") * pixels.count, shape[3])
+        place = lax.div(row, shape[2] // height) * width + lax.div(column, shape[3] // width)
+
+        def guide(ref: Any) -> jax.Array:
+            if width == shape[3]:
+                return pixels.load(ref, frame).astype(jnp.float32)
+            return pixels.per_channel(ref.at[sample, frame, place]).astype(jnp.float32)
+
+        y = y * guide(refs.guide.scale) + guide(refs.guide.shift)
+    return silu_of_twice(0.5 * y) if source.silu else y
+
+
 @stored
 @fenced
 def transform_inputs(
-    settings: tuple[int, Norm | None], x: jax.Array, history: jax.Array, gain: jax.Array, scale: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+    settings: tuple[int, Norm | None], video: Video | Affine, history: Video, gain: jax.Array | None, scale: jax.Array
+) -> tuple[Video, Video]:
     """For (m, norm): (batch, tiles * (m + 2), height, width, channels) in float16, and the next history."""
+    x = video.raw if isinstance(video, Affine) else video
     (m, norm), pixels, remembered = settings, _Pixels(x.shape[4]), history.shape[1]
     lead, end = 2 - remembered, x.shape[1]  # With less than two frames of history, the first window starts in `x`.
     tiles = math.ceil((end - lead) / m)
     history_ref = jax.new_ref(_flat(history))
+    operands, structure = jax.tree.flatten((jax.tree.map(_flat, video), gain, scale.reshape(1)))
 
-    def winograd_inputs(x_ref: Any, gain_ref: Any, scale_ref: Any, out_ref: Any) -> None:
+    def winograd_inputs(*refs: Any) -> None:
+        (video_refs, gain_ref, scale_ref), out_ref = jax.tree.unflatten(structure, refs[:-1]), refs[-1]
+
         def read(numbers: list[Any]) -> list[jax.Array]:
-            raw = [pixels.load(x_ref, number) for number in numbers]
+            if isinstance(video, Affine):
+                raw = [pixels.load(video_refs.raw, number).astype(jnp.float32) for number in numbers]
+                return [
+                    _apply(video, video_refs, x.shape, *pair).astype(x.dtype) for pair in zip(raw, numbers, strict=True)
+                ]
+            raw = [pixels.load(video_refs, number) for number in numbers]
             if norm is None:
                 return raw
             gain = pixels.per_channel(gain_ref)
@@ -103,7 +143,7 @@ def transform_inputs(
             history_ref[pixels.index(i)] = frame
 
     shape = (len(x), tiles * (m + 2), *x.shape[2:])
-    y = pixels.launch(winograd_inputs, shape, jnp.float16, _flat(x), gain, scale.reshape(1))
+    y = pixels.launch(winograd_inputs, shape, jnp.float16, *operands)
     return y, jax.freeze(history_ref).reshape(history.shape)
 
 

@@ -42,6 +42,9 @@ class Kernel(Pipeline):
     def pack(self, packed: winograd.Packed) -> Filters:
         return self.lay_out(packed.filters[:, None], packed.output_scale, packed.bias)
 
+    def rescaled(self, filters: Filters, output_scale: jax.Array) -> Filters:
+        return filters._replace(vectors=filters.vectors.at[:, 0].set(output_scale.reshape(-1, self.tiles.channels)))
+
     def __call__(self, operands: Operands, filters: Filters, dtype: Any) -> jax.Array:
         """`operands` are transformed, apart from the residual."""
         batch, products, height, width = self.job.positions

@@ -58,7 +58,7 @@ class Direct:
     def run(self, operands: Operands, packed: Weights) -> Result:
         problem = self.problem
         x = activate(problem, operands.x, packed.gain)
-        y = _in_slices(problem, _picture(problem, operands, x), packed.kernel, stack=self._stacks_taps)
+        y = in_slices(problem, _picture(problem, operands, x), packed.kernel, stack=self._stacks_taps)
         history = next_history(operands.history, x)
         if problem.target.platform == "gpu" and history is not None:
             y, history = lax.optimization_barrier((y, history))  # or XLA keeps all of `x` until the chunk's end
@@ -80,13 +80,16 @@ class Narrow:
         return weights._replace(kernel=jnp.concatenate(jnp.unstack(weights.kernel), 3)[None].astype(self.problem.dtype))
 
     def run(self, operands: Operands, packed: Weights) -> Result:
+        x = activate(self.problem, operands.x, packed.gain)
+        y = self.convolve(_picture(self.problem, operands, x), packed, operands.residual)
+        return Result(y, None, next_history(operands.history, x))
+
+    def convolve(self, picture: jax.Array, packed: Weights, residual: jax.Array | None) -> jax.Array:
         problem, taps = self.problem, self.problem.taps[0]
-        x = activate(problem, operands.x, packed.gain)
-        parts = _in_slices(problem, _picture(problem, operands, x), packed.kernel, stack=False)
-        parts = parts.astype(jnp.promote_types(x.dtype, jnp.float32))
+        parts = in_slices(problem, picture, packed.kernel, stack=False)
+        parts = parts.astype(jnp.promote_types(picture.dtype, jnp.float32))
         first, *rest = (part[:, i : i + problem.positions[1]] for i, part in enumerate(jnp.split(parts, taps, 4)))
-        y = sum(rest, first)
-        return Result(finish(y, packed.bias, operands.residual, x.dtype), None, next_history(operands.history, x))
+        return finish(sum(rest, first), packed.bias, residual, picture.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,11 +103,12 @@ class Winograd:
 
     def run(self, operands: Operands, packed: tuple[winograd.Packed, list[jax.Array]]) -> Result:
         problem, (weights, filters) = self.problem, packed
+        weights = winograd.for_operands(self.m, weights, operands)
         x = activate(problem, operands.x, weights.gain, apart=True)  # or XLA repeats the norm for every product
         inputs = winograd.transform_inputs(
             _picture(problem, operands, x), self.m, weights.input_scale, filters[0].dtype
         )
-        products = [_in_slices(problem, v, u, stack=False) for v, u in zip(inputs, filters, strict=True)]
+        products = [in_slices(problem, v, u, stack=False) for v, u in zip(inputs, filters, strict=True)]
         y = winograd.transform_outputs(products, problem.positions[1], weights, operands.residual, x.dtype)
         return Result(y, None, next_history(operands.history, x))
 
@@ -115,7 +119,7 @@ def _picture(problem: Problem, operands: Operands, x: jax.Array) -> jax.Array:
     return jnp.pad(picture, ((0, 0), problem.padding[0], (0, 0), (0, 0), (0, 0)))
 
 
-def _in_slices(problem: Problem, x: jax.Array, kernel: jax.Array, *, stack: bool) -> jax.Array:
+def in_slices(problem: Problem, x: jax.Array, kernel: jax.Array, *, stack: bool) -> jax.Array:
     """Convolves `x`, which is padded in time only, halving batch, then time, until every tensor is small enough."""
     taps = problem.taps[0] if stack else kernel.shape[0]
     stride, reach = problem.strides[0], (taps - 1) * problem.dilation[0] + 1
@@ -136,7 +140,7 @@ def _in_slices(problem: Problem, x: jax.Array, kernel: jax.Array, *, stack: bool
             f"One frame of {x.shape[2]}x{x.shape[3]} with {x.shape[4]} channels passes the limit of {MAX_ELEMENTS} "
             "elements in a convolution. Split the height or width over a mesh."
         )
-    return jnp.concatenate([_in_slices(problem, half, kernel, stack=stack) for half in halves], axis)
+    return jnp.concatenate([in_slices(problem, half, kernel, stack=stack) for half in halves], axis)
 
 
 def _convolve(problem: Problem, x: jax.Array, kernel: jax.Array, time_stride: int) -> jax.Array:

@@ -1,0 +1,49 @@
+"""The back end for any NVIDIA GPU: Triton moves the data, in one pass on either side, and cuDNN multiplies."""
+
+import importlib.metadata
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxvae.kernels.conv.back_end import BackEnd, chunk_for_winograd
+from jaxvae.kernels.conv.problem import Method, Problem
+from jaxvae.kernels.conv.xla.methods import Direct
+from jaxvae.kernels.dispatch import Target, require_triton
+from jaxvae.kernels.norm import Norm
+
+_PROVEN = (("Hopper", "0.11.2", "3.6.0", "0.3.1"),)
+"""The architecture and the versions of JAX, Triton and jax-triton under which the GPU tests have passed."""
+
+MAX_CHANNELS = 4096
+"""A program holds all of a pixel's channels."""
+
+
+class _Triton(BackEnd):
+    name = "triton"
+
+    def require(self, target: Target, dtype: DTypeLike) -> None:
+        require_triton(target, dtype)
+
+    def plan(self, problem: Problem) -> Method | None:
+        if not problem.is_dense_3x3 or problem.minor or max(problem.in_channels, problem.out_channels) > MAX_CHANNELS:
+            return None
+        from jaxvae.kernels.conv.triton import methods  # Triton takes a while to import.
+
+        return methods.plan(problem)
+
+    def twin(self, problem: Problem) -> Method:
+        return Direct(problem)
+
+    def chunk(self, pixels: int) -> int:
+        return chunk_for_winograd(pixels)
+
+    def trials(self, target: Target) -> Sequence[Problem]:
+        versions = map(importlib.metadata.version, ("triton", "jax-triton"))
+        if (target.architecture, jax.__version__, *versions) in _PROVEN:
+            return ()
+        return (Problem((1, 4, 12, 20), (3, 3, 3, 96, 96), jnp.dtype(jnp.float16), target, norm=Norm()),)
+
+
+TRITON = _Triton()

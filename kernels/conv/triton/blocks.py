@@ -1,0 +1,34 @@
+"""What both Triton passes do with a block of (pixels, channels). The grid's second axis is the sample."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def frame_at(ref: tl.tensor, frame: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """A video may pass 2**31 elements, although a frame may not."""
+    return ref + tl.cast(frame, tl.int64) * size
+
+
+@triton.jit
+def read(
+    ref: tl.tensor, frame: tl.tensor, frames: tl.tensor, size: tl.tensor, offsets: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    """In float32, from this sample's video of so many frames. Whatever lies outside it is zero."""
+    start = frame_at(ref, tl.program_id(1) * frames + frame, size)
+    return tl.load(start + offsets, inside & (frame >= 0) & (frame < frames), other=0).to(tl.float32)
+
+
+@triton.jit
+def per_channel(ref: tl.tensor, channel: tl.tensor, is_channel: tl.tensor) -> tl.tensor:
+    return tl.load(ref + channel, is_channel, other=0).to(tl.float32)
+
+
+@triton.jit
+def combine(transform: tl.constexpr, row: tl.constexpr, blocks: tl.tuple) -> tl.tensor:
+    """That row of `transform @ blocks`."""
+    total = tl.zeros(blocks[0].shape, tl.float32)
+    for i in tl.static_range(len(blocks)):
+        if transform[row][i] != 0:
+            total += transform[row][i] * blocks[i]
+    return total

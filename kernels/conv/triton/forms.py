@@ -1,0 +1,88 @@
+"""What is compiled into the Triton passes. Everything else, sizes included, they are told as they run."""
+
+import dataclasses
+import functools
+
+from jaxvae.kernels.conv import winograd
+from jaxvae.kernels.norm import Norm
+
+Matrix = tuple[tuple[float, ...], ...]
+
+_THREADS_PER_WARP = 32
+_ELEMENTS_PER_LOAD = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """A program holds a block of (pixels, channels) of one frame at a time."""
+
+    channels: int
+    m: int
+    """Frames in a tile of Winograd's; 0 without it."""
+
+    @property
+    def block_channels(self) -> int:
+        """Triton's blocks are powers of two."""
+        return 1 << (self.channels - 1).bit_length()
+
+    @property
+    def warps(self) -> int:
+        return min(16, max(4, self.block_channels // (_THREADS_PER_WARP * _ELEMENTS_PER_LOAD)))
+
+    @property
+    def block_pixels(self) -> int:
+        """A thread makes one wide load for each of a tile's frames, or else two, to keep the memory busy."""
+        loads = 1 if self.m else 2
+        return max(1, loads * self.warps * _THREADS_PER_WARP * _ELEMENTS_PER_LOAD // self.block_channels)
+
+    @property
+    def parts(self) -> int:
+        """Products of a tile."""
+        return self.m + 2 if self.m else 1
+
+    @property
+    def input_transform(self) -> Matrix:
+        return _matrices(self.m)[0]
+
+    @property
+    def output_transform(self) -> Matrix:
+        return _matrices(self.m)[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class InputForm(Form):
+    remembered: int = 0
+    """Frames of history."""
+    updates_history: bool = False
+    stacked: int = 1
+    """Without Winograd: how many consecutive frames go side by side into the channels of each output frame."""
+    halos: tuple[int, int] = (0, 0)
+    combines: bool = False
+    """The input is the previous convolution's products."""
+    rms: Norm | None = None
+    scales: bool = False
+    shifts: bool = False
+    """By a scale and a shift for each sample; without a shift, the scale is the same for all."""
+    guided: bool = False
+    silu: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class OutputForm(Form):
+    upsample: bool = False
+    adds_residual: bool = False
+    measures: bool = False
+    """Also write each program's sums, sums of squares and peaks."""
+
+    @property
+    def blocks(self) -> int:
+        """That a program works through. Its moments take as much room as six pixels, so it covers many more."""
+        return max(1, 256 // (self.block_pixels * max(1, self.m))) if self.measures else 1
+
+
+@functools.cache
+def _matrices(m: int) -> tuple[Matrix, Matrix]:
+    if not m:
+        return ((1.0,),), ((1.0,),)
+    transforms = winograd.transforms(m)
+    return tuple(map(tuple, transforms.inputs.tolist())), tuple(map(tuple, transforms.outputs.tolist()))

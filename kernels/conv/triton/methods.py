@@ -1,0 +1,62 @@
+"""The Triton back end's methods: a pass, cuDNN's two-dimensional convolutions, and a second pass."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jaxvae.kernels.conv import winograd
+from jaxvae.kernels.conv.notes import Notes, Products, Video
+from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights
+from jaxvae.kernels.conv.triton import passes
+from jaxvae.kernels.conv.xla import methods as xla
+
+
+def plan(problem: Problem) -> Method:
+    """XLA's choice of arithmetic, with the passes in place of its copies."""
+    method = xla.plan(problem)
+    if isinstance(method, xla.Winograd):
+        return Winograd(problem, method.m)
+    return Narrow(problem) if isinstance(method, xla.Narrow) else Direct(problem)
+
+
+class Direct(xla.Direct):
+    def run(self, operands: Operands, packed: Weights) -> Result:
+        problem, x, history = self.problem, operands.x, None
+        has_to_norm = problem.norm is not None and not problem.normed
+        if problem.taps[0] > 1 or any(problem.halos) or has_to_norm or operands.notes.source is not None:
+            (x,), history = passes.prepare(problem, operands, packed.gain, stacked=problem.taps[0])
+        y = xla.in_slices(problem, x, packed.kernel, stack=False)
+        bias = jnp.zeros(problem.out_channels) if packed.bias is None else packed.bias
+        return _finish(problem, [y], jnp.ones(problem.out_channels), bias, operands.residual, history)
+
+
+class Narrow(xla.Narrow):
+    def run(self, operands: Operands, packed: Weights) -> Result:
+        (picture,), history = passes.prepare(self.problem, operands, packed.gain)
+        return Result(self.convolve(picture, packed, operands.residual), None, history)
+
+
+@dataclasses.dataclass(frozen=True)
+class Winograd(xla.Winograd):
+    def run(self, operands: Operands, packed: tuple[winograd.Packed, list[jax.Array]]) -> Result:
+        problem, (weights, filters) = self.problem, packed
+        weights = winograd.for_operands(self.m, weights, operands)
+        inputs, history = passes.prepare(problem, operands, weights.gain, m=self.m, range_scale=weights.input_scale)
+        parts = [xla.in_slices(problem, v, u, stack=False) for v, u in zip(inputs, filters, strict=True)]
+        return _finish(problem, parts, weights.output_scale, weights.bias, operands.residual, history)
+
+
+def _finish(
+    problem: Problem,
+    parts: list[Video],
+    scale: jax.Array,
+    bias: jax.Array,
+    residual: Video | None,
+    history: Video | None,
+) -> Result:
+    scale, bias = (vector.astype(jnp.float32).reshape(1, 1, 1, 1, -1) for vector in (scale, bias))
+    products = Products(tuple(parts), scale, bias)
+    raw, moments = passes.finish(problem, products, residual)
+    only_the_next_pass_reads_it = not problem.keep_raw and residual is None and not problem.upsample
+    return Result(raw, None, history, Notes(products if only_the_next_pass_reads_it else None, moments=moments))

@@ -1,0 +1,56 @@
+"""Runs the Triton kernels in Triton's own interpreter, from inside JAX programs on a CPU.
+
+`TRITON_INTERPRET=1` must be set before Triton is imported. This takes the place of jax-triton's one function, so it
+checks addresses, masks and arithmetic, but not the compiler.
+"""
+
+import importlib.util
+import os
+import threading
+
+import jax
+import numpy as np
+import pytest
+
+from jaxvae.kernels.dispatch import Target
+
+A100 = Target("gpu", (8, 0), 108)
+
+has_triton = all(map(importlib.util.find_spec, ("triton", "jax_triton")))
+is_on = has_triton and os.environ.get("TRITON_INTERPRET") == "1"
+
+_TYPES = {"float32": "*fp32", "float16": "*fp16"}
+_one_at_a_time = threading.Lock()
+
+
+def _pointer(array):
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
+
+    kind = tl.str_to_ty(_TYPES[array.dtype.name], None)
+    return tl.tensor(TensorHandle(np.array([array.ctypes.data], np.uint64), kind), kind)
+
+
+def _triton_call(*arguments, kernel, out_shape, grid, input_output_aliases, form, **_):
+    import triton.language as tl
+
+    def run(*arrays):
+        arrays = [np.array(array, order="C") for array in arrays]
+        outputs = [np.full(y.shape, np.nan, y.dtype) for y in out_shape]
+        for i, j in input_output_aliases.items():
+            outputs[j] = arrays[i]
+        pointers = map(_pointer, arrays)
+        # Under NumPy 2.4 and later, the interpreter cannot count a loop up to a size that is not a constant.
+        inputs = [tl.constexpr(argument) if isinstance(argument, int) else next(pointers) for argument in arguments]
+        with _one_at_a_time, np.errstate(over="ignore"):
+            kernel[grid](*inputs, *map(_pointer, outputs), form=form)
+        return outputs
+
+    types = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in out_shape]
+    return jax.pure_callback(run, types, *(argument for argument in arguments if not isinstance(argument, int)))
+
+
+def install(monkeypatch):
+    if not is_on:
+        pytest.skip("needs Triton, jax-triton and TRITON_INTERPRET=1")
+    monkeypatch.setattr("jaxvae.kernels.triton_launch.jax_triton.triton_call", _triton_call)
