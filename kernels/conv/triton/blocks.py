@@ -20,8 +20,9 @@ def read(
 
 
 @triton.jit
-def per_channel(ref: tl.tensor, channel: tl.tensor, is_channel: tl.tensor) -> tl.tensor:
-    return tl.load(ref + channel, is_channel, other=0).to(tl.float32)
+def per_channel(ref: tl.tensor, channel: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Read as a whole block. A single row would get a layout of its own, reached through shared memory."""
+    return tl.load(ref + tl.broadcast_to(channel, inside.shape), inside, other=0)
 
 
 @triton.jit

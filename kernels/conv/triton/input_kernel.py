@@ -13,7 +13,7 @@ import triton.language as tl
 
 from jaxvae.kernels.conv.triton.blocks import combine, frame_at, per_channel, read
 
-_Block = collections.namedtuple("_Block", "offsets inside size frames channel is_channel")
+_Block = collections.namedtuple("_Block", "offsets inside size frames channel")
 """Where a program's pixels lie in a frame of `x`, which of them do, and how large `x` is."""
 _Halo = collections.namedtuple("_Halo", "ref offsets inside size")
 
@@ -35,12 +35,11 @@ def causal_cat_pad(
     sample = tl.program_id(1)
     pixel = tl.program_id(0) * form.block_pixels + tl.arange(0, form.block_pixels)[:, None]
     channel = tl.arange(0, form.block_channels)[None, :]
-    is_channel = channel < channels
-    wanted = (pixel < out_height * out_width) & is_channel
+    wanted = (pixel < out_height * out_width) & (channel < channels)
     row, column = pixel // out_width - top, pixel % out_width - left
     across = wanted & (column >= 0) & (column < width)
     offsets, size = (row * width + column) * channels + channel, height * width * channels
-    block = _Block(offsets, across & (row >= 0) & (row < height), size, frames, channel, is_channel)
+    block = _Block(offsets, across & (row >= 0) & (row < height), size, frames, channel)
 
     row_size = width * channels
     halos = (
@@ -112,8 +111,8 @@ def _new_frames(video: tl.tuple, past: tl.tuple, first: tl.tensor, count: tl.con
         for i in tl.static_range(count + 2 if count > 1 else 1):
             tiles = tl.cdiv(block.frames, count)
             products += (read(inputs[i], first // count, tiles, block.size, block.offsets, block.inside),)
-        product_scale = per_channel(product_vectors[0], block.channel, block.is_channel)
-        product_bias = per_channel(product_vectors[1], block.channel, block.is_channel)
+        product_scale = per_channel(product_vectors[0], block.channel, block.inside)
+        product_bias = per_channel(product_vectors[1], block.channel, block.inside)
         for i in tl.static_range(count):
             raw += (combine(form.output_transform, i, products) * product_scale + product_bias,)
     else:
@@ -135,9 +134,9 @@ def _activate(y: tl.tensor, video: tl.tuple, frame: tl.tensor, form: tl.constexp
         y *= tl.rsqrt(squares * (1 / form.channels) + form.rms.epsilon)
     if form.shifts:
         channel = tl.program_id(1) * form.channels + block.channel
-        y = y * per_channel(vectors[0], channel, block.is_channel) + per_channel(vectors[1], channel, block.is_channel)
+        y = y * per_channel(vectors[0], channel, block.inside) + per_channel(vectors[1], channel, block.inside)
     elif form.scales:
-        y *= per_channel(vectors[0], block.channel, block.is_channel)
+        y *= per_channel(vectors[0], block.channel, block.inside)
     if form.guided:
         scale = read(guide[0], frame, block.frames, guide[2], guide[3], block.inside)
         y = y * scale + read(guide[1], frame, block.frames, guide[2], guide[3], block.inside)

@@ -20,8 +20,6 @@ def finish_convolution(
     sample, tile, tiles = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     parts, size = (part0, part1, part2, part3, part4, part5), height * width * channels
     channel = tl.arange(0, form.block_channels)[None, :]
-    scale = per_channel(product_scale, channel, channel < channels)
-    bias = per_channel(product_bias, channel, channel < channels)
     total = tl.zeros((form.block_pixels, form.block_channels), tl.float32)
     total_square, peak = total, total
 
@@ -40,6 +38,7 @@ def finish_convolution(
         if form.adds_residual:
             for i in tl.static_range(count):
                 skips += (read(residual, tile * count + i, frames, size, offsets, inside),)
+        scale, bias = per_channel(product_scale, channel, inside), per_channel(product_bias, channel, inside)
         for i in tl.static_range(count):
             frame = tile * count + i
             y = combine(form.output_transform, i, products) * scale + bias

@@ -45,7 +45,7 @@ def prepare(
     inputs: dict[str, Any] = {"x0": x, "history": history, "above": operands.above, "below": operands.below}
     if problem.norm is not None and not problem.normed:
         form = dataclasses.replace(form, rms=problem.norm, scales=True, silu=problem.norm.silu)
-        inputs["scale"] = gain
+        inputs["scale"] = jnp.asarray(gain, jnp.float32)
     form, from_source = _read_source(form, operands)
     frames = remembered + x.shape[1]
     out_frames = math.ceil((frames - 2) / m) if m else frames - stacked + 1
