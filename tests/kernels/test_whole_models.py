@@ -1,0 +1,115 @@
+"""Whole models through the GPU back ends: on a card at the published widths, and in Triton's interpreter."""
+
+import copy
+import functools
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxvae
+from jaxvae.kernels.conv import Choice, back_end_for
+from jaxvae.kernels.conv.notes import Affine, Products
+from jaxvae.kernels.dispatch import default_target
+from jaxvae.parallel.mesh import _entry
+from tests import reference
+from tests.kernels import interpreter
+from tests.reference import relative_error
+
+KERNELS = ("mosaic_gpu", "triton")
+
+
+def applicable_back_ends():
+    names = []
+    for name in KERNELS:
+        try:
+            names.append(back_end_for(default_target(), "bfloat16", name).name)
+        except ValueError:
+            continue
+    return names or pytest.skip("needs a GPU on which the kernels run")
+
+
+def in_diffusers(model, direction, x):
+    """Its result in true float32, and in bfloat16."""
+    import torch
+
+    results, model = [], copy.deepcopy(model)
+    for dtype in torch.float32, torch.bfloat16:
+        tensor, model = reference.to_torch(x).contiguous().to("cuda", dtype), model.to("cuda", dtype)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            y = getattr(model, direction)(tensor, return_dict=False)[0]
+        results.append(reference.from_torch(getattr(y, "mode", lambda y=y: y)().cpu()))
+    return results
+
+
+def ours(vae, direction, x, implementation):
+    y = getattr(vae, direction)(x, implementation=implementation)
+    return np.asarray(y.mean if direction == "encode" else y, np.float32)
+
+
+def awkward_input(vae, direction):
+    """No tile of any kernel divides an odd number of latent rows and columns."""
+    rows, columns = (13, 21) if vae.space_ratio <= 16 else (7, 9)
+    frames = (1 + 4 * vae.time_ratio,) if vae.is_video else ()
+    pixels = (1, *frames, rows * vae.space_ratio, columns * vae.space_ratio, vae.pixel_channels)
+    if direction == "encode":
+        return reference.random(*pixels)
+    return np.random.default_rng(0).standard_normal(vae.latent_shape(pixels), np.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("direction", ["decode", "encode"])
+@pytest.mark.parametrize("name", reference.TINY)
+def test_error_is_no_larger_than_diffusers_in_bfloat16(name, direction):
+    implementations = applicable_back_ends()
+    model = reference.torch_model(reference.config(name, published=True))
+    vae = jaxvae.from_torch(model, dtype="bfloat16")
+    x = awkward_input(vae, direction)
+    truth, theirs = in_diffusers(model, direction, x)
+    errors = {name: relative_error(ours(vae, direction, x, name), truth) for name in implementations}
+    assert max(errors.values()) <= relative_error(theirs, truth), errors
+
+
+@functools.cache
+def narrow_model(name):
+    """Just wide enough for Winograd."""
+    widths = {
+        "wan2.1": {"base_dim": 64, "dim_mult": [1, 1], "temperal_downsample": [True], "num_res_blocks": 0},
+        "cogvideox": {"block_out_channels": [64, 8, 8, 8], "layers_per_block": 1},
+    }
+    vae = jaxvae.models.build(reference.config(name) | widths[name], dtype="float16", rngs=nnx.Rngs(0))
+    vae.decoder.conv_out.kernel[...] *= 0.1  # A clamp would turn a rounding into a different gradient.
+    return vae
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "latents", "axes", "source"),
+    [
+        ("wan2.1", (1, 3, 1, 2), None, Products),
+        ("wan2.1", (1, 3, 3, 1), {"height": 2}, None),
+        ("cogvideox", (1, 3, 2, 1), {"height": 2}, Affine),
+    ],
+)
+def test_a_decoder_and_its_gradient_in_tritons_interpreter(monkeypatch, name, latents, axes, source):
+    interpreter.install(monkeypatch)
+    monkeypatch.setattr(_entry, "_target", lambda *_: interpreter.A100)
+    sources, run = set(), Choice.run
+
+    def spy(choice, operands, *rest):
+        sources.add((choice.back_end.name, type(operands.notes.source)))
+        return run(choice, operands, *rest)
+
+    monkeypatch.setattr(Choice, "run", spy)
+    vae = narrow_model(name)
+    z = reference.random(*latents, vae.latent_channels)
+
+    def decode(**options):
+        y, backward = jax.vjp(lambda z: vae.decode(z, **options), z)
+        return np.float32(y), np.float32(backward(np.ones_like(y))[0])
+
+    actual = decode(mesh=axes and reference.mesh(**axes))
+    assert ("triton", source or type(None)) in sources
+    for a, b in zip(actual, decode(implementation="reference"), strict=True):
+        assert relative_error(a, b) < 1e-2
