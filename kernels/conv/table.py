@@ -9,6 +9,11 @@ from jaxvae.kernels.conv.back_end import BackEnd, Choice
 from jaxvae.kernels.conv.hopper import HOPPER
 from jaxvae.kernels.conv.problem import Problem
 from jaxvae.kernels.conv.reference import REFERENCE
+from jaxvae.kernels.conv.tpu import TPU
+from jaxvae.kernels.conv.triton import TRITON
+from jaxvae.kernels.conv.xla import XLA
+from jaxvae.kernels.dispatch import Target, select
+
 BACK_ENDS: tuple[BackEnd, ...] = (HOPPER, TRITON, TPU, XLA, REFERENCE)
 """In order of preference."""
 
