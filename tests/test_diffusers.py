@@ -16,9 +16,12 @@ import torch
 
 import jaxvae
 from jaxvae.diffusers import PipelineVAE
+from jaxvae.diffusers._tiles import tiles_of
+from jaxvae.families import abstract_model
 from tests import reference
 from tests.reference import assert_exact
 
+SIDES = ("height", "width")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
@@ -199,6 +202,96 @@ def test_a_half_precision_sdxl_pipeline_upcasts_it_like_its_own():
     z = reference.to_torch(reference.random(2, 2, 3, ours.latent_channels))
     z = z.to(next(iter(adapter.post_quant_conv.parameters())).dtype)
     assert_exact(adapter.decode(z, return_dict=False, generator=None)[0], theirs.decode(z).sample)
+
+
+def diffusers_default(name):
+    """The diffusers model with its class's own switches, which the shared one has turned off."""
+    theirs, ours = reference.tiny(name)
+    fresh = type(theirs).from_config(theirs.config).eval().requires_grad_(False)
+    fresh.load_state_dict(theirs.state_dict())
+    fresh.spatial_compression_ratio = ours.space_ratio  # Wan takes it on trust, and the tiny one has a stage fewer.
+    return fresh
+
+
+def assert_both_ways(adapter, theirs, x):
+    expected = theirs.encode(x).latent_dist
+    assert_exact(adapter.encode(x).latent_dist.parameters, expected.parameters)
+    assert_exact(adapter.decode(expected.mean).sample, theirs.decode(expected.mean).sample)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "settings"),
+    [
+        ("sdxl", (2, 12, 6), {"tile_sample_min_size": 8, "tile_latent_min_size": 4}),
+        pytest.param(
+            "wan2.1",
+            (2, 1, 16, 8),
+            {f"tile_sample_{field}_{side}": n for field, n in (("min", 12), ("stride", 8)) for side in SIDES},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "cogvideox",
+            (1, 1, 24, 12),
+            {
+                f"tile_{field}_{side}": n
+                for field, n in (("sample_min", 16), ("overlap_factor", 0.25))
+                for side in SIDES
+            },
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_enable_tiling_gives_diffusers_tiled_result(name, shape, settings):
+    theirs, adapter = diffusers_default(name), PipelineVAE(reference.tiny(name)[1])
+    x = reference.to_torch(reference.random(*shape, 3))
+    untiled = theirs.encode(x).latent_dist.mean
+    for vae in (theirs, adapter):
+        if name == "sdxl":  # Its enable_tiling takes no sizes.
+            vae.enable_tiling()
+            vars(vae).update(settings)
+        else:
+            vae.enable_tiling(**settings)
+    assert (theirs.encode(x).latent_dist.mean - untiled).abs().max() > 0.01
+    assert_both_ways(adapter, theirs, x)
+    adapter.disable_tiling()
+    assert tiles_of(adapter, adapter.vae, "encode") is False
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(reference.TINY))
+def test_a_bare_enable_tiling_is_the_models_own_tiles(name):
+    vae = abstract_model(reference.config(name, published=True))
+    shell = getattr(diffusers, vae.config["_class_name"])
+    with torch.device("meta"):
+        shell = shell.from_config(reference.config(name, published=True))
+    shell.enable_tiling()
+    assert tiles_of(shell, vae, "decode")._axes == [
+        (size, stride or (size and size * 3 // 4)) for size, stride in vae.tiles._axes
+    ]
+
+
+@pytest.mark.slow
+def test_hunyuan_video_is_tiled_in_time_by_default_as_in_diffusers():
+    theirs, adapter = diffusers_default("hunyuan-video"), PipelineVAE(reference.tiny("hunyuan-video")[1])
+    assert_both_ways(adapter, theirs, reference.to_torch(reference.random(1, 22, 4, 8, 3)))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("wan2.1", (2, 3, 8, 12)),
+        ("sdxl", (2, 7, 9)),
+        pytest.param("wan2.1", (1, 6, 10, 13), marks=pytest.mark.slow),
+        pytest.param("cogvideox", (1, 21, 4, 8), marks=pytest.mark.slow),
+        pytest.param("cogvideox", (1, 6, 6, 9), marks=pytest.mark.slow),
+        pytest.param("hunyuan-video", (1, 7, 6, 9), marks=pytest.mark.slow),
+    ],
+)
+def test_it_encodes_the_lengths_and_sizes_that_diffusers_does(name, shape, caplog):
+    theirs, ours = reference.tiny(name)
+    x = reference.to_torch(reference.random(*shape, 3))
+    assert_exact(PipelineVAE(ours).encode(x).latent_dist.parameters, theirs.encode(x).latent_dist.parameters)
+    assert ("reach no latent" in caplog.text) == (name == "wan2.1")
 
 
 def test_mistakes_are_named():

@@ -8,21 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from diffusers.models.autoencoders.vae import DecoderOutput
+from diffusers.utils import logging
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from flax import nnx
 from jax.sharding import Mesh
 
 from jaxvae.diffusers import _shell
 from jaxvae.diffusers._tensors import check_tensor, entry_device, to_jax, to_torch, torch_device
-from jaxvae.models import VAE, build
-from jaxvae.parallel.mesh import Split
+from jaxvae.diffusers._tiles import tiles_of
+from jaxvae.models import VAE, Posterior, Tiles, build, calls
+from jaxvae.parallel.mesh import TIME, Split
 
 
 class PipelineVAE(torch.nn.Module):
     """A jaxvae model behind diffusers' interface: `pipe.vae = PipelineVAE(jaxvae.from_torch(pipe.vae))`.
 
     It is also an instance of the model's class in diffusers, with that class's config, attributes and methods, so it
-    can be given to `from_pretrained` as `vae=`.
+    can be given to `from_pretrained` as `vae=`. It tiles when and as that class would.
 
     Tensors are channels-first, and results have the device and dtype of the input. Where JAX and the tensor share a
     device, data passes by DLPack and never visits the host. It is for inference: no gradient reaches PyTorch.
@@ -63,7 +65,7 @@ class PipelineVAE(torch.nn.Module):
         """Pixels (batch, channels, [time,] height, width) to means and log-variances, joined along the channels."""
         check_tensor(x, self.vae.pixel_channels, is_video=self.vae.is_video)
         vae = _made_causal(self.vae, "encoder_causal") if causal else self.vae
-        posterior = vae.encode(self._to_jax(x), **self.options)
+        posterior = _encode_any_size(vae, self._to_jax(x), tiles_of(self, vae, "encode"), self.options)
         return to_torch(jnp.concatenate([posterior.mean, posterior.logvar], -1), like=x)
 
     @apply_forward_hook
@@ -96,10 +98,10 @@ class PipelineVAE(torch.nn.Module):
         ):  # If it is off, diffusers ignores `temb`.
             timesteps = np.broadcast_to(np.float32(torch.as_tensor(temb).flatten().tolist()), len(z))
 
-        samples = []
+        samples, options = [], {**self.options, "tiles": tiles_of(self, vae, "decode")}
         for part in [slice(i, i + 1) for i in range(len(z))] if self.use_slicing else [slice(None)]:
             timestep = None if timesteps is None else timesteps[part]
-            samples.append(to_torch(vae.decode(self._to_jax(z[part]), timestep=timestep, **self.options), like=z))
+            samples.append(to_torch(vae.decode(self._to_jax(z[part]), timestep=timestep, **options), like=z))
         sample = samples[0] if len(samples) == 1 else torch.cat(samples)
         return DecoderOutput(sample=sample) if return_dict else (sample,)
 
@@ -108,6 +110,20 @@ class PipelineVAE(torch.nn.Module):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _shell.blank, (self._adapter, self._original), self.__getstate__()
+
+
+def _encode_any_size(vae: VAE, x: jax.Array, tiles: Tiles | bool, options: Any) -> Posterior:
+    """As diffusers, which also encodes lengths and sizes that do not come back from the decoder as they were."""
+    if isinstance(tiles, Tiles) and (tiles.size or x.shape[TIME] > (tiles.frames or 0)):  # They must end on latents.
+        vae.latent_shape((*vae.padded_shape(x.shape)[:-3], *x.shape[-3:]))
+    scheduler = calls.scheduler_for(vae, "encode", x.shape, options)
+    if scheduler.streams and not scheduler.pace.fixed and (extra := (x.shape[TIME] - 1) % vae.time_ratio):
+        logging.get_logger("diffusers").warning(
+            f"The last {extra} of {x.shape[TIME]} frames reach no latent, as in diffusers. {vae.family} encodes all of "
+            f"{vae.time_ratio}k+1 frames."
+        )
+        x = x[:, :-extra]
+    return calls.run(vae, "encode", x, None, last=True, options=options, tiles=tiles)[0]
 
 
 def _made_causal(vae: VAE, field: str) -> VAE:

@@ -33,6 +33,12 @@ class PlainAutoencoder(diffusers.ModelMixin, diffusers.ConfigMixin):
     def disable_slicing(self) -> None:
         self.use_slicing = False
 
+    def enable_tiling(self, tile_sample_min_size: int = 256) -> None:
+        self.use_tiling, self.tile_sample_min_size, self.tile_overlap_factor = True, tile_sample_min_size, 0.25
+
+    def disable_tiling(self) -> None:
+        self.use_tiling = False
+
     def encode(self, x: torch.Tensor, return_dict: bool = True) -> Any:
         moments = torch.cat([self._encode(part) for part in (x.split(1) if self.use_slicing else [x])])
         distribution = DiagonalGaussianDistribution(moments)

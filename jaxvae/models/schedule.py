@@ -27,7 +27,7 @@ class Pace(NamedTuple):
     chunk: int | None = None
     """Latent frames for a step, if the network knows better than the back end."""
     fixed: bool = False
-    """That chunk is part of the model's arithmetic: nothing changes it, and a frame left over joins the first step."""
+    """That chunk is part of the model's arithmetic: nothing changes it, and frames left over join the first step."""
     looks_ahead: bool = False
     """Results lag behind the input, until a last step that is unlike the others flushes them."""
     remembers_all: bool = False
@@ -175,7 +175,7 @@ class Scheduler:
         pace = self.pace
         if pace.looks_ahead and frames <= pace.first + (pace.chunk or 1):
             return frames
-        return min(frames, pace.first + (frames % 2 if pace.fixed else 0))
+        return min(frames, pace.first + (frames % pace.first if pace.fixed else 0))
 
     def _frame_pixels(self) -> int:
         """Of one frame of every sample, on one device."""
