@@ -11,8 +11,10 @@ from contextlib import contextmanager
 import typer
 
 from jaxvae.cli import _compile_cache
-from jaxvae.cli._coding import decode, encode, roundtrip
+from jaxvae.cli._cache import cache
+from jaxvae.cli._coding import encode, roundtrip
 from jaxvae.cli._convert import convert
+from jaxvae.cli._decode import decode
 from jaxvae.cli._demo import demo
 from jaxvae.cli._options import expand_groups
 from jaxvae.cli._plan import plan
@@ -29,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_compile_cache.options)
-    for command in (demo, roundtrip, encode, decode, convert, plan):
+    for command in (demo, roundtrip, encode, decode, cache, convert, plan):
         app.command()(expand_groups(command))
     try:
         with _unwinding_on_termination(), _warnings_as_notes():

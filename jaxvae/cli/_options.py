@@ -15,6 +15,7 @@ from jaxvae import checkpoints
 from jaxvae.checkpoints.inventory import model_files
 from jaxvae.models import VAE
 from jaxvae.video import VideoReader
+from jaxvae.video.exchange import Format
 
 MODEL_HELP = "A Hub id, a diffusers folder, a weights file, or 'demo'."
 
@@ -22,6 +23,9 @@ Model = Annotated[str, Option("--model", "-m", help=MODEL_HELP, show_default=Fal
 Json = Annotated[bool, Option("--json", help="Print the results as one JSON object.")]
 Rate = Annotated[
     str | None, Option(help="Plays the same frames at this rate, like 24 or 30000/1001. Default: the input's, or 25.")
+]
+FileFormat = Annotated[
+    Format | None, Option("--format", help="Whose latent files to write. Default: jaxvae's; ComfyUI's for .latent.")
 ]
 Start = Annotated[float, Option(min=0, help="Seconds to skip.", rich_help_panel="Reading")]
 Fps = Annotated[

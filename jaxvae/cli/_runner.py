@@ -15,6 +15,7 @@ from jaxvae.models import VAE, Posterior, calls
 from jaxvae.models.options import Direction
 from jaxvae.models.pixels import from_uint8, to_uint8
 from jaxvae.parallel.mesh import BATCH, Placement
+from jaxvae.video.latents import frame_axes
 
 Frames = Iterator[np.ndarray]
 
@@ -54,16 +55,9 @@ class Runner:
             return "frame by frame"
         return "whole" if self.tiles or self.vae.streaming_refusal(direction) else "streamed"
 
-    @property
-    def frame_axes(self) -> tuple[int, ...]:
-        """The axes in front of height in the model's arrays, with -1 for the one along which frames lie."""
-        if not self.vae.is_framewise:
-            return (1, -1)
-        return (-1, 1) if self.vae.is_video else (-1,)
-
     def pixel_shape(self, frames: int | None = None) -> tuple[int, ...]:
         """The padded shape of the clip, or of so many of its frames."""
-        front = [frames or self.size[0] if axis == -1 else axis for axis in self.frame_axes]
+        front = [frames or self.size[0] if axis == -1 else axis for axis in frame_axes(self.vae)]
         return self.vae.padded_shape((*front, *self.size[1:], self.vae.pixel_channels))
 
     def frames_per_call(self, direction: str) -> int:
@@ -116,7 +110,7 @@ class Runner:
     def _put(self, block: list[np.ndarray], length: int) -> jax.Array:
         """Frames on the devices, the last repeated up to `length`. Pixels travel as uint8."""
         stacked = np.stack(block + block[-1:] * (length - len(block)))
-        x = self._place.put(stacked.reshape(*self.frame_axes, *stacked.shape[1:]))
+        x = self._place.put(stacked.reshape(*frame_axes(self.vae), *stacked.shape[1:]))
         return _from_uint8(x) if x.dtype == np.uint8 else x
 
     def _fetch(self, direction: str, results: Iterator[tuple[Any, int | None]], finish: Callable[..., Any]) -> Frames:

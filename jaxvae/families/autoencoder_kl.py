@@ -8,6 +8,7 @@ from flax import nnx
 from jaxvae.families.common import ladder, ladder_files
 from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.families.common.evidence import Evidence, Fields
+from jaxvae.families.common.exchange import Exchange, Musubi
 from jaxvae.families.common.record import Family, Match, Scaling
 from jaxvae.models import Tiles
 from jaxvae.models.config import Config
@@ -155,6 +156,11 @@ AUTOENCODER_KL = Family(
     ranks=((ladder_files.PROJECTIONS, 2),),
     releases=_RELEASES,
     release=_release,
+    exchange=Exchange(
+        comfyui="raw",
+        musubi=(Musubi("z_image", "zi", "raw"), Musubi("flux_kontext", "fk", "normalized")),
+        single_file=lambda config: ladder_files.single_file(config, unit_axes=2),
+    ),
     overflows_float16=lambda config: config.force_upcast,
     tiles=_tiles,
 )

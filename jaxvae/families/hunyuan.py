@@ -9,6 +9,7 @@ from jaxvae.families.common import ladder, ladder_files
 from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.families.common.blocks import wrapped_convs
 from jaxvae.families.common.evidence import Evidence, Fields
+from jaxvae.families.common.exchange import Exchange, Musubi
 from jaxvae.families.common.record import Family, Match, Scaling
 from jaxvae.models import Tiles
 from jaxvae.models.config import Config
@@ -112,5 +113,14 @@ HUNYUAN_VIDEO = Family(
     ranks=((ladder_files.PROJECTIONS, 2),),
     scaling=_SCALING,
     tiles=lambda config: Tiles(256, 192, frames=16, frame_stride=12),
+    exchange=Exchange(
+        comfyui="raw",
+        musubi=(
+            Musubi("hunyuan_video", "hv", "raw"),
+            Musubi("framepack", "fp", "normalized"),
+            Musubi("kandinsky5", "k5", "normalized"),
+        ),
+        single_file=lambda config: ladder_files.single_file(config, unit_axes=3),
+    ),
 )
 FAMILIES = (HUNYUAN_VIDEO,)

@@ -10,6 +10,7 @@ from jaxvae.families.common import ladder_files
 from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.families.common.blocks import BLOCK_PATHS, GAMMA, Blocks, wrapped_convs
 from jaxvae.families.common.evidence import Evidence, Fields
+from jaxvae.families.common.exchange import Exchange, Musubi
 from jaxvae.families.common.record import Family, Match, Scaling
 from jaxvae.models import Tiles
 from jaxvae.models.config import Config
@@ -185,5 +186,10 @@ HUNYUAN_VIDEO_15 = Family(
     ranks=((ladder_files.PROJECTIONS, 5), (r"\.gamma$", 4)),
     scaling=_SCALING,
     tiles=lambda config: Tiles(256, 192),
+    exchange=Exchange(
+        comfyui="raw",
+        musubi=(Musubi("hunyuan_video_1_5", "hv15", "raw"),),
+        single_file=lambda config: ladder_files.single_file(config, unit_axes=0, reverse_decoder=False),
+    ),
 )
 FAMILIES = (HUNYUAN_VIDEO_15,)

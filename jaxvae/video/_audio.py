@@ -24,10 +24,11 @@ class Soundtrack:
 
     def __init__(self, container: OutputContainer, stream: av.AudioStream, frames: Iterator[av.AudioFrame]) -> None:
         self._container, self._stream, self._frames, self._samples = container, stream, frames, 0
+        self._rate = stream.codec_context.rate
 
     def advance(self, seconds: Fraction) -> None:
-        while self._samples < seconds * self._stream.rate and (frame := next(self._frames, None)) is not None:
-            frame.pts, frame.time_base = self._samples, Fraction(1, self._stream.rate)
+        while self._samples < seconds * self._rate and (frame := next(self._frames, None)) is not None:
+            frame.pts, frame.time_base = self._samples, Fraction(1, self._rate)
             self._container.mux(self._stream.encode(frame))
             self._samples += frame.samples
 
@@ -43,18 +44,23 @@ def soundtrack(container: OutputContainer, codec: str, excerpt: Excerpt) -> Iter
     """
     with open_container(excerpt.source.path) as source:
         original = source.streams.best("audio")
-        if not isinstance(original, av.AudioStream) or original.codec_context is None or not original.rate:
+        if (
+            not isinstance(original, av.AudioStream)
+            or original.codec_context is None
+            or not original.codec_context.rate
+        ):
             raise ValueError(f"{excerpt.source.path} has sound that FFmpeg cannot decode; remove that track first")
-        layout, rate = _LAYOUTS.get(original.layout.nb_channels, "stereo"), original.rate
+        layout, rate = _LAYOUTS.get(original.codec_context.layout.nb_channels, "stereo"), original.codec_context.rate
     rates = av.Codec(codec, "w").audio_rates
     stream = container.add_stream(codec, rate=rate if not rates or rate in rates else _FULL_RATE, layout=layout)
     assert isinstance(stream, av.AudioStream)
-    stream.format, stream.bit_rate = _SAMPLE_FORMATS[codec], _BITS_PER_CHANNEL * stream.layout.nb_channels
-    with closing(_samples(excerpt, stream)) as frames:
+    encoder = stream.codec_context
+    encoder.format, encoder.bit_rate = _SAMPLE_FORMATS[codec], _BITS_PER_CHANNEL * encoder.layout.nb_channels
+    with closing(_samples(excerpt, encoder)) as frames:
         yield Soundtrack(container, stream, frames)
 
 
-def _samples(excerpt: Excerpt, target: av.AudioStream) -> Iterator[av.AudioFrame]:
+def _samples(excerpt: Excerpt, target: av.AudioCodecContext) -> Iterator[av.AudioFrame]:
     """The sound from the excerpt's first frame on, with silence wherever the file has none."""
     origin, start = excerpt.source.origin, excerpt.source.timeline.seconds(excerpt.first)
     clock = "N/SR/TB" if origin is None else "PTS"

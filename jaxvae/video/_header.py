@@ -131,14 +131,20 @@ def _parse(metadata: dict[str, str], layout: _Layout) -> LatentHeader:
         raise ValueError(f"beside {MEAN!r} it may hold only {LOGVAR!r}, of the same shape and dtype")
     if math.prod(shape[-3:]) > MAX_FRAME_VALUES:
         raise ValueError(f"a latent frame of shape {shape[-3:]} is over the limit of {MAX_FRAME_VALUES} values")
+    clip, frames = parse_clip(metadata)
+    family, model, caption = metadata["family"], metadata["model"], metadata.get("caption", "")
+    return LatentHeader(clip, frames, family, model, shape, _DTYPES[code], LOGVAR in layout, caption, metadata)
+
+
+def parse_clip(metadata: Mapping[str, str]) -> tuple[Clip, int]:
+    """The source's size and rate, and its length."""
     frames, height, width, primaries, transfer = (
         int(metadata[key]) for key in ("frames", "height", "width", "primaries", "transfer")
     )
     if frames < 1:
         raise ValueError(f"it claims {frames} frames")
     clip = Clip(height, width, _ratio(metadata["rate"]), _ratio(metadata["pixel_aspect"]), primaries, transfer)
-    family, model, caption = metadata["family"], metadata["model"], metadata.get("caption", "")
-    return LatentHeader(clip, frames, family, model, shape, _DTYPES[code], LOGVAR in layout, caption, metadata)
+    return clip, frames
 
 
 def _ratio(text: str) -> Fraction:

@@ -146,9 +146,10 @@ class Movie:
                 raise ValueError(f"{self.path} is a HEIF picture, which is not supported; convert it to PNG or JPEG")
             if stream.codec_context is None:
                 raise ValueError(f"{self.path} uses a video codec that FFmpeg cannot decode")
-            if not (stream.height and stream.width):  # A decoder that refuses a size forgets it.
+            height, width = stream.codec_context.height, stream.codec_context.width
+            if not (height and width):  # A decoder that refuses a size forgets it.
                 raise ValueError(f"{self.path} states no picture size, or one over the limit of {MAX_PIXELS} pixels")
-            check_size(stream.height, stream.width, f"{self.path}: a video")
+            check_size(height, width, f"{self.path}: a video")
             yield container, stream
 
 

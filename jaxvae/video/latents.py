@@ -23,6 +23,8 @@ from jaxvae.video._clip import Clip
 from jaxvae.video._header import MEAN, LatentHeader
 from jaxvae.video.paths import PathLike, check_output
 
+Append = Callable[[ArrayLike, int], None]
+
 LEAST_LOGVAR = -30.0
 """Where posteriors are clamped. It stands for no spread at all."""
 
@@ -111,7 +113,7 @@ def store(path: Path, header: LatentHeader, mean: ArrayLike, logvar: ArrayLike |
 @contextmanager
 def latent_writer(
     path: PathLike, clip: Clip, *, family: str, model: str, frame_axes: tuple[int, ...]
-) -> Iterator[Callable[[ArrayLike, int], None]]:
+) -> Iterator[Append]:
     """Yields `write(latents, frames)`, which appends `(time, height, width, channels)` latents to a new file.
 
     `frames` is the length of the source so far; the last one given is stored. `frame_axes` are the stored tensor's

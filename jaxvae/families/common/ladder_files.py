@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxvae.families.common.blocks import BLOCK_PATHS
 from jaxvae.families.common.evidence import Evidence, Fields, Unknown
+from jaxvae.families.common.exchange import SingleFile
 from jaxvae.families.common.names import Rules, Substitutions, Table
 
 GROUPS = 32
@@ -59,6 +60,26 @@ def authors_and_legacy_names(evidence: Evidence) -> Table:
     layers = {"norm": "group_norm", "query": "to_q", "key": "to_k", "value": "to_v"}
     layers |= dict.fromkeys(("proj_out", "proj_attn"), "to_out.0")
     return Table({**table.blocks, **blocks}, {**table.layers, **layers})
+
+
+def single_file(config: Mapping[str, Any], *, unit_axes: int, reverse_decoder: bool = True) -> SingleFile:
+    """The way back to that layout, in which attention's projections are convolutions, with `unit_axes` more axes."""
+    last = len(config["block_out_channels"]) - 1
+
+    def up(i: int) -> str:
+        return f"decoder.up.{last - i if reverse_decoder else i}"
+
+    blocks: Rules = {
+        "encoder.down_blocks.{i}.resnets.{j}": "encoder.down.{i}.block.{j}",
+        "encoder.down_blocks.{i}.downsamplers.0": "encoder.down.{i}.downsample",
+        "{half}.mid_block.resnets.{i}": lambda half, i: f"{half}.mid.block_{i + 1}",
+        "{half}.mid_block.attentions.0": "{half}.mid.attn_1",
+        "decoder.up_blocks.{i}.resnets.{j}": lambda i, j: f"{up(i)}.block.{j}",
+        "decoder.up_blocks.{i}.upsamplers.0": lambda i: f"{up(i)}.upsample",
+        "{half}.conv_norm_out": "{half}.norm_out",
+    }
+    layers = {"conv_shortcut": "nin_shortcut", "group_norm": "norm", "to_out.0": "proj_out"}
+    return SingleFile(Table(blocks, layers | {f"to_{part}": part for part in "qkv"}), {PROJECTIONS: unit_axes})
 
 
 def stage_widths(evidence: Evidence, conv: str) -> list[int]:

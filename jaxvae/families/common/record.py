@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxvae.families.common.evidence import Evidence, Fields
+from jaxvae.families.common.exchange import Exchange
 from jaxvae.families.common.names import Substitutions, Table
 from jaxvae.models import Tiles
 from jaxvae.models.config import Config
@@ -94,6 +95,9 @@ class Family:
     """More names for `family=`: models of the same shapes that scale their latents differently."""
     release: Callable[[Evidence, Fields], str | None] = lambda evidence, config: None
     """Which of them a file holds, if it says."""
+
+    exchange: Exchange = dataclasses.field(default_factory=Exchange)
+    """How ComfyUI and musubi-tuner keep its latents and weights."""
 
     # Running it.
 

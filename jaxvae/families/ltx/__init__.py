@@ -4,7 +4,7 @@ import dataclasses
 
 from jaxvae.families.common.blocks import BLOCK_PATHS, wrapped_convs
 from jaxvae.families.common.record import Family
-from jaxvae.families.ltx import _config, _files, _infer
+from jaxvae.families.ltx import _config, _exchange, _files, _infer
 from jaxvae.families.ltx.network import LTXVideo
 from jaxvae.models import Tiles
 
@@ -37,6 +37,7 @@ LTX_VIDEO = Family(
         (r"\.norm_out(\.block)?(?=\.)", ""),
         (r"\.(linear_\d)\.", r".time_embedder.timestep_embedder.\1."),
     ),
+    exchange=_exchange.LTX,
     trial_options=lambda config: {"timestep": _AUTHORS_TIMESTEP} if config.timestep_conditioning else {},
     tiles=lambda config: Tiles(512, 448),
 )

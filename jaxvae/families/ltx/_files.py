@@ -21,7 +21,7 @@ _SHAPE_FIELDS = {"in_channels", "out_channels", "latent_channels", "patch_size",
     "encoder_blocks",
     "blocks",
 }
-_FIXED_FIELDS = {
+FIXED_FIELDS = {
     "_class_name": "CausalVideoAutoencoder",
     "dims": 3,
     "norm_layer": "pixel_norm",
@@ -86,8 +86,8 @@ def from_metadata(evidence: Evidence) -> Fields:
     fields: Fields = {}
     unsupported = []
     for name, value in stated.items():
-        if name in _FIXED_FIELDS:
-            unsupported += [] if value == _FIXED_FIELDS[name] else [f"{name}={value!r}"]
+        if name in FIXED_FIELDS:
+            unsupported += [] if value == FIXED_FIELDS[name] else [f"{name}={value!r}"]
         elif name in _COPIED_FIELDS or name in PADDING_FIELDS:
             fields[_COPIED_FIELDS.get(name, name)] = value
         elif name == "decoder_blocks":

@@ -4,7 +4,7 @@ import dataclasses
 
 from jaxvae.families.common.blocks import BLOCK_PATHS, GAMMA
 from jaxvae.families.common.record import Family
-from jaxvae.families.wan import files
+from jaxvae.families.wan import _exchange, files
 from jaxvae.families.wan._statistics import WAN_21, WAN_22
 from jaxvae.families.wan.network import QWEN_IMAGE_DEFAULTS, WAN_DEFAULTS, QwenImage, Wan
 from jaxvae.models import Tiles
@@ -24,6 +24,7 @@ WAN_2_1 = Family(
     ranks=((r"\.norm\.gamma$", 3), (r"\.gamma$", 4)),
     scaling=WAN_21,
     tiles=lambda config: Tiles(256, 192),
+    exchange=_exchange.WAN_2_1,
 )
 WAN_2_2 = dataclasses.replace(
     WAN_2_1,
@@ -32,6 +33,7 @@ WAN_2_2 = dataclasses.replace(
     match=files.match_wan22,
     infer=files.infer_wan22,
     scaling=WAN_22,
+    exchange=_exchange.WAN_2_2,
 )
 QWEN_IMAGE = dataclasses.replace(
     WAN_2_1,
@@ -41,6 +43,7 @@ QWEN_IMAGE = dataclasses.replace(
     defaults=QWEN_IMAGE_DEFAULTS,
     match=files.match_qwen_image,
     infer=files.infer_qwen_image,
+    exchange=_exchange.QWEN_IMAGE,
     for_pictures=True,
 )
 FAMILIES = (WAN_2_1, WAN_2_2, QWEN_IMAGE)

@@ -8,6 +8,25 @@ from jaxvae.families.common.record import Match
 _ANY = r"^(en|de)coder\.(middle\.\d|mid_block\.attentions\.0\.proj)\."
 _NESTED_STAGES = r"^encoder\.(down_blocks\.0\.resnets|downsamples\.0\.downsamples)\."
 
+# From the authors' names to the saved ones.
+OUTER_BLOCKS = {
+    "conv1": "quant_conv",
+    "conv2": "post_quant_conv",
+    "{half}.conv1": "{half}.conv_in",
+    "{half}.middle.0": "{half}.mid_block.resnets.0",
+    "{half}.middle.1": "{half}.mid_block.attentions.0",
+    "{half}.middle.2": "{half}.mid_block.resnets.1",
+    "{half}.head.0": "{half}.norm_out",
+    "{half}.head.2": "{half}.conv_out",
+}
+LAYERS = {
+    "residual.0": "norm1",
+    "residual.2": "conv1",
+    "residual.3": "norm2",
+    "residual.6": "conv2",
+    "shortcut": "conv_shortcut",
+}
+
 
 def match_wan21(evidence: Evidence) -> Match:
     return Match.LIKELY if evidence.mentions(_ANY) and not evidence.mentions(_NESTED_STAGES) else Match.NO
@@ -25,26 +44,9 @@ def match_qwen_image(evidence: Evidence) -> Match:
 
 
 def authors_names(evidence: Evidence) -> Table:
-    blocks = {
-        "conv1": "quant_conv",
-        "conv2": "post_quant_conv",
-        "{half}.conv1": "{half}.conv_in",
-        "{half}.middle.0": "{half}.mid_block.resnets.0",
-        "{half}.middle.1": "{half}.mid_block.attentions.0",
-        "{half}.middle.2": "{half}.mid_block.resnets.1",
-        "{half}.head.0": "{half}.norm_out",
-        "{half}.head.2": "{half}.conv_out",
-    }
-    layers = {
-        "residual.0": "norm1",
-        "residual.2": "conv1",
-        "residual.3": "norm2",
-        "residual.6": "conv2",
-        "shortcut": "conv_shortcut",
-    }
     is_nested = evidence.indices("decoder.upsamples.{i}.upsamples")
     stages = _wan22_stages(evidence) if is_nested else _wan21_stages(evidence)
-    return Table({**blocks, **stages}, layers)
+    return Table({**OUTER_BLOCKS, **stages}, LAYERS)
 
 
 def _wan21_stages(evidence: Evidence) -> Rules:

@@ -1,0 +1,126 @@
+"""`jaxvae decode`."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+from typer import Argument, Option
+
+from jaxvae.cli._job import Target, depth, has_alpha, job, protect_inputs, runner_for, summary
+from jaxvae.cli._options import MODEL_HELP, Json, Loading, Rate, Running, parse_rate
+from jaxvae.cli._report import note, report
+from jaxvae.cli._setup import Loaded, load_model
+from jaxvae.models import VAE
+from jaxvae.video import LatentReader, video_writer
+from jaxvae.video.exchange import Foreign, is_own
+from jaxvae.video.latents import LatentHeader, latent_shape
+from jaxvae.video.overlap import ahead, behind
+from jaxvae.video.paths import check_spares
+from jaxvae.video.sinks import check_target
+
+
+def _flag(description: str, *names: str, **settings: Any) -> Any:
+    return Option(*names, help=description, rich_help_panel="Other tools' latents", show_default=False, **settings)
+
+
+@dataclasses.dataclass(frozen=True)
+class Meaning:
+    """What a file from another tool may leave unsaid."""
+
+    layout: Annotated[str | None, _flag("The axes, like bcthw: batch, channels, time, height, width.")] = None
+    normalized: Annotated[
+        bool | None, _flag("As a diffusion model gives them, or as an encoder does.", "--normalized/--raw")
+    ] = None
+    tensor: Annotated[str | None, _flag("Which tensor, if the file has several.")] = None
+    item: Annotated[int | None, _flag("Which clip of a batch, from 0.", min=0)] = None
+
+
+class _Opened(NamedTuple):
+    model: str
+    loaded: Loaded
+    header: LatentHeader
+    latents: Iterable[np.ndarray]
+
+
+def decode(
+    source: Annotated[
+        Path, Argument(metavar="IN", help="A latent file from jaxvae, ComfyUI or musubi-tuner, or a tensor in a file.")
+    ],
+    target: Target,
+    meaning: Meaning,
+    running: Running,
+    loading: Loading,
+    model: Annotated[str | None, Option("--model", "-m", help=f"{MODEL_HELP} Default: the one that encoded.")] = None,
+    rate: Rate = None,
+    json: Json = False,
+) -> None:
+    """Decode latents to a clip, of the original size, length and rate if the file states them."""
+    new_rate, opener = parse_rate(rate), _open_own if is_own(source) else _open_foreign
+    check_spares(target, [source])
+    check_target(target, 1, new_rate or Fraction(1))
+
+    def load(name: str) -> Loaded:
+        protect_inputs(target, [], name, loading)
+        return load_model(name, loading, running)
+
+    model, loaded, header, latents = opener(source, model, meaning, load)
+    clip = dataclasses.replace(header.clip, rate=new_rate or header.clip.rate)
+    check_target(target, header.frames, clip.rate)
+    runner = runner_for(loaded, running, header.frames, clip)
+    with (
+        job("decode", runner, ["decode"], running) as (runner, timing, show),
+        video_writer(target, clip, alpha=has_alpha(runner)) as write,
+        ahead(latents, depth(clip)) as latent_frames,
+        behind(write, depth(clip)) as write_later,
+    ):
+        for done, frame in enumerate(itertools.islice(runner.decode(latent_frames), header.frames), start=1):
+            write_later(frame[None])
+            show(done)
+    report(*summary(target, model, runner, ["decode"], header.frames, clip, timing), as_json=json)
+
+
+def _open_own(source: Path, named: str | None, meaning: Meaning, load: Callable[[str], Loaded]) -> _Opened:
+    reader = LatentReader(source)
+    header, model = reader.header, named or reader.header.model
+    if meaning != Meaning():
+        raise ValueError(f"{source} is jaxvae's own, and says what it holds; drop the options for other tools' latents")
+    if not model:
+        raise ValueError(f"{source} does not name its model, which is of the family {header.family}; pass --model")
+    try:
+        loaded = load(model)
+    except FileNotFoundError as error:
+        if named:
+            raise
+        raise ValueError(f"{source} was encoded by {model}, which is not here; name it with --model") from error
+    _check_decodes(reader, loaded.vae, model)
+    return _Opened(model, loaded, header, reader)
+
+
+def _open_foreign(source: Path, model: str | None, meaning: Meaning, load: Callable[[str], Loaded]) -> _Opened:
+    file = Foreign(source, meaning.tensor)
+    if model is None:
+        raise ValueError(f"{source} is from another tool, and does not name its model; pass --model")
+    loaded = load(model)
+    latents, header = file.latents(loaded.vae, layout=meaning.layout, normalized=meaning.normalized, item=meaning.item)
+    return _Opened(model, loaded, header, latents.reshape(-1, *latents.shape[-3:]))
+
+
+def _check_decodes(reader: LatentReader, vae: VAE, model: str) -> None:
+    header, encoder = reader.header, reader.header.model or "an unnamed model"
+    if header.family != vae.family:
+        raise ValueError(
+            f"{reader.path} holds {header.family} latents from {encoder}, but {model} is {vae.family}; "
+            "name the model that encoded them with --model, or its family with --family"
+        )
+    expected = latent_shape(vae, header.frames, header.clip)
+    if header.shape != expected:
+        raise ValueError(
+            f"{reader.path} holds latents of shape {header.shape} from {encoder}, but for that clip {model} takes "
+            f"{expected}; name the model that encoded them with --model"
+        )
+    if header.model not in (model, ""):  # A fine-tuned decoder, or a copy under another name, is fine.
+        note(f"these latents came from {header.model}, and {model} will decode them")

@@ -1,0 +1,45 @@
+"""How other tools keep a family's latents and weights."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
+
+from jaxvae.families.common.names import Table
+from jaxvae.models.config import Config
+
+Scale = Literal["raw", "normalized"]
+"""Whether latents are as `encode` gives them, or as `normalize` does."""
+
+
+class Musubi(NamedTuple):
+    """One of musubi-tuner's architectures."""
+
+    name: str
+    """As in its files' metadata."""
+    suffix: str
+    """Ends its files' names."""
+    scale: Scale
+    names_frames: bool = True
+    """Whether its tensor is called `latents_FxHxW_dtype`, or leaves the frames out."""
+
+
+@dataclasses.dataclass(frozen=True)
+class SingleFile:
+    """The one safetensors file that ComfyUI loads as a VAE."""
+
+    names: Table
+    """From the saved names to its own."""
+    unit_axes: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """Regular expressions for the saved names of tensors to which it adds so many trailing axes of length 1."""
+    metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Exchange:
+    """What is left out is not known, and is then asked for or refused."""
+
+    comfyui: Scale | None = None
+    """Of ComfyUI's latents."""
+    musubi: tuple[Musubi, ...] = ()
+    """The architectures that use the family. Files are written for the first."""
+    single_file: Callable[[Config], SingleFile] | None = None

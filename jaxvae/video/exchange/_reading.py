@@ -1,0 +1,163 @@
+"""Reads latents that another tool wrote. What neither the file nor its shape settles, the caller must say."""
+
+import math
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from jaxvae.checkpoints.formats import FLOAT_DTYPES, Contents, LazyTensor, read_weights
+from jaxvae.families.common.exchange import Scale
+from jaxvae.models import VAE
+from jaxvae.video._clip import Clip
+from jaxvae.video._header import VERSION_KEY, LatentHeader, parse_clip
+from jaxvae.video.exchange._writing import COMFYUI_MARK, COMFYUI_TENSOR, exchange_of, sample_latents
+from jaxvae.video.latents import frame_axes, latent_shape, storable
+from jaxvae.video.paths import check_input
+
+_MUSUBI_TENSOR = re.compile(r"latents_(\d+x)?\d+x\d+_\w+")
+_OLD_COMFYUI_SCALE = 0.18215
+_LAYOUT = re.compile(r"b?(c?t|tc|c)?hw|b?t?hwc")
+# The orders in use, by rank: PyTorch's, the one with time first (CogVideoX's pipelines, TAEHV), and channels last.
+_LAYOUTS = {5: ("bcthw", "btchw", "bthwc"), 4: ("cthw", "tchw", "thwc"), 3: ("chw", "hwc")}
+
+
+def is_own(path: Path) -> bool:
+    """Whether a file is a latent file of jaxvae's."""
+    return VERSION_KEY in _read(path).metadata
+
+
+class Foreign:
+    """ComfyUI's `.latent`, a file from musubi-tuner's cache, or a tensor in a PyTorch, NumPy or safetensors file.
+
+    Args:
+        path: The file. No code in it is run.
+        tensor: Which tensor, if the file has several.
+    """
+
+    def __init__(self, path: Path, tensor: str | None = None) -> None:
+        self.path = path
+        contents = _read(path)
+        self._tensors, self._metadata = contents.tensors, contents.metadata
+        known = [name for name in self._tensors if self._tool_of(name)]
+        names = [tensor] if tensor is not None else known or list(self._tensors)
+        if len(names) != 1 or names[0] not in self._tensors:
+            listing = ", ".join(list(self._tensors)[:8]) + (", ..." if len(self._tensors) > 8 else "")
+            raise ValueError(f"{path} holds {len(self._tensors)} tensors ({listing}); name the latents with --tensor")
+        self._tensor, self._tool = self._tensors[names[0]], self._tool_of(names[0])
+        dtype, shape = self._tensor.dtype, self._tensor.shape
+        if dtype not in FLOAT_DTYPES or len(shape) not in _LAYOUTS or 0 in shape:
+            raise ValueError(f"{path} holds {dtype} of shape {shape}, but latents are floats with 3, 4 or 5 axes")
+
+    def latents(
+        self, vae: VAE, *, layout: str | None, normalized: bool | None, item: int | None
+    ) -> tuple[np.ndarray, LatentHeader]:
+        """Raw latents as `vae.decode` takes them, and the clip that they stand for.
+
+        Args:
+            vae: The model that they belong to.
+            layout: The tensor's axes, such as "bcthw": batch, channels, time, height, width.
+            normalized: Whether they are in the diffusion model's space.
+            item: Which clip of a batch.
+        """
+        scale = self._scale(vae) if normalized is None else "normalized" if normalized else "raw"
+        # Normalising may pack several positions into the channels of one.
+        channels = vae.latent_channels
+        if scale == "normalized":
+            channels = vae.normalize(sample_latents(vae)).shape[-1]
+        layouts, questions = self._layouts(vae, layout, channels), []
+        if len(layouts) > 1:
+            questions.append(f"the order of its axes, which may be {' or '.join(f'--layout {x}' for x in layouts)}")
+        if scale is None:
+            questions.append("whether they are --normalized, as a diffusion model gives them, or --raw from an encoder")
+        if questions:
+            shape = self._tensor.shape
+            raise ValueError(f"{self.path} holds latents of shape {shape}, and does not say {'; nor '.join(questions)}")
+        frames = storable(self._frames(vae, layouts[0], item), "float32", self.path)
+        latents = frames.reshape(*frame_axes(vae), *frames.shape[1:])
+        if self._tool == "comfyui" and COMFYUI_MARK not in self._tensors and normalized is None:
+            latents = latents / np.float32(_OLD_COMFYUI_SCALE)
+        latents = np.asarray(vae.denormalize(latents)) if scale == "normalized" else latents
+        return latents, self._header(vae, latents.shape)
+
+    def _tool_of(self, name: str) -> str | None:
+        if name == COMFYUI_TENSOR:
+            return "comfyui"
+        return "musubi" if "architecture" in self._metadata and _MUSUBI_TENSOR.fullmatch(name) else None
+
+    def _scale(self, vae: VAE) -> Scale | None:
+        exchange = exchange_of(vae)
+        if self._tool != "musubi":
+            return exchange.comfyui if self._tool else None
+        stated = self._metadata["architecture"]
+        for architecture in exchange.musubi:
+            if architecture.name == stated:
+                return architecture.scale
+        raise ValueError(
+            f"{self.path} is from musubi-tuner's {stated}, which is not known to use {vae.family}; "
+            "name the right model, or if this is the one, pass --normalized or --raw"
+        )
+
+    def _layouts(self, vae: VAE, stated: str | None, channels: int) -> list[str]:
+        """The layouts that fit the shape and read it differently."""
+        shape = self._tensor.shape
+        candidates: Sequence[str] = _LAYOUTS[len(shape)]
+        if stated is not None:
+            candidates = [stated.lower()]
+            if not (_LAYOUT.fullmatch(candidates[0]) and "c" in candidates[0] and len(stated) == len(shape)):
+                raise ValueError(
+                    f"--layout {stated} does not describe {self.path}, of shape {shape}; give a letter for each axis, "
+                    f"from batch, channels, time, height and width, like {' or '.join(_LAYOUTS[len(shape)])}"
+                )
+        elif self._tool == "musubi" or (self._tool and len(shape) == 5):
+            candidates = candidates[:1]
+        elif self._tool and len(shape) == 4:
+            candidates = ["bchw"]
+        fitting = [layout for layout in candidates if shape[layout.index("c")] == channels]
+        if not fitting:
+            raise ValueError(
+                f"{self.path} holds latents of shape {shape}, but those of {vae.family} have {channels} channels; "
+                "check --model and --layout"
+            )
+        # Where an axis of length 1 lies makes no difference.
+        distinct = {tuple(axis for axis, size in zip(x, shape, strict=True) if size > 1): x for x in reversed(fitting)}
+        return list(reversed(distinct.values()))
+
+    def _frames(self, vae: VAE, layout: str, item: int | None) -> np.ndarray:
+        """`(time, height, width, channels)`. To a model for pictures, a batch is so many frames."""
+        missing = "".join(axis for axis in "bt" if axis not in layout)
+        values = np.asarray(self._tensor).reshape((1,) * len(missing) + self._tensor.shape)
+        values = values.transpose([(missing + layout).index(axis) for axis in "bthwc"])
+        if item is None and (len(values) == 1 or vae.is_framewise):
+            return values.reshape(-1, *values.shape[2:])
+        if item is None or item >= len(values):
+            raise ValueError(
+                f"{self.path} holds a batch of {len(values)}; choose one with --item 0 to {len(values) - 1}"
+            )
+        return values[item]
+
+    def _header(self, vae: VAE, shape: tuple[int, ...]) -> LatentHeader:
+        """A file that jaxvae wrote for another tool still knows the clip's rate, and its size before padding."""
+        ours = {
+            key.removeprefix("jaxvae_"): value for key, value in self._metadata.items() if key.startswith("jaxvae_")
+        }
+        with suppress(KeyError, ValueError):
+            clip, frames = parse_clip(ours)
+            if latent_shape(vae, frames, clip) == shape:
+                return LatentHeader(clip, frames, vae.family, "", shape)
+        *front, height, width, _ = vae.pixel_shape(shape)
+        return LatentHeader(Clip(height, width), math.prod(front), vae.family, "", shape)
+
+
+def _read(path: Path) -> Contents:
+    check_input(path)
+    try:
+        if path.suffix.lower() != ".npy":
+            return read_weights(path)
+        array = np.lib.format.open_memmap(path, mode="r")
+    except ValueError as error:
+        reason = str(error).removeprefix(f"{path} ").split(". ")[0]
+        raise ValueError(f"{path} is not a file of latents, or is truncated: {reason}") from error
+    return Contents({"": LazyTensor(array.shape, array.dtype.name, lambda: array)})
