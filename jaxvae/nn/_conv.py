@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxvae.kernels.conv.notes import Notes
 from jaxvae.kernels.conv.problem import Weights
-from jaxvae.nn._geometry import Ints, PaddingLike, check_streams, each, padding_pair, window_refusal
+from jaxvae.nn._geometry import Ints, PaddingLike, check_kernel_size, check_streams, each, padding_pair, window_refusal
 from jaxvae.nn._norm import RMSNorm
 from jaxvae.nn.layer import FusedLayer, Opening, Signal, State, Step, as_float, check_channels
 from jaxvae.parallel.windows import Window, convolve
@@ -62,14 +62,12 @@ class Conv(FusedLayer):
         bias_init: nnx.Initializer = nnx.initializers.zeros,
         rngs: nnx.Rngs,
     ) -> None:
-        if not isinstance(kernel_size, Sequence) or len(kernel_size) not in (2, 3):
-            raise ValueError(f"kernel_size={kernel_size!r} must be (height, width) or (time, height, width).")
+        rank = check_kernel_size(kernel_size)
         if feature_group_count < 1 or in_features % feature_group_count or out_features % feature_group_count:
             raise ValueError(
                 f"feature_group_count={feature_group_count} must divide in_features={in_features} "
                 f"and out_features={out_features}."
             )
-        rank = len(kernel_size)
         pairs = each("padding", padding, rank)
         self._same = tuple(pair == "SAME" for pair in ("VALID",) * (3 - rank) + pairs)
         geometry = (
@@ -110,6 +108,11 @@ class Conv(FusedLayer):
         dtype = self.dtype or (x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else self.kernel.dtype)
         notes = signal.notes if x.dtype == dtype and not normed else Notes()
         check_streams(self, step)
+        (time, rows, columns), last = self._windows_for(x.shape[1:4]), step.last
+        if state is None and not step.first and time.stride == time.reach:
+            # The previous chunk ended with a window, and so left no history. That is not the start of a clip.
+            time = dataclasses.replace(time, padding=(0, time.padding[1]))
+            last = last and x.shape[1] + time.padding[1] >= time.reach
         weights = Weights(
             self.kernel[...] if len(self.kernel_size) == 3 else self.kernel[...][None],
             None if self.bias is None else self.bias[...],
@@ -119,10 +122,10 @@ class Conv(FusedLayer):
         raw, activated, state, notes = convolve(
             x.astype(dtype),
             weights,
-            self._windows_for(x.shape[1:4]),
+            (time, rows, columns),
             notes=notes if norm is None else notes._replace(bound=None),
             history=state,
-            last=step.last,
+            last=last,
             residual=None if residual is None else as_float(residual),
             groups=self.feature_group_count,
             upsample=self.upsample,

@@ -1,6 +1,5 @@
 """Padding and cropping."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -64,13 +63,7 @@ def crop(x: jax.Array, amounts: Sequence[tuple[int, int]]) -> jax.Array:
     return x
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Trimming:
-    frames_left: int
-
-
-def trim_front(x: jax.Array, count: int, state: _Trimming | None) -> tuple[jax.Array, _Trimming]:
-    """Drops a clip's first `count` frames, over however many chunks they come."""
-    left = count if state is None else state.frames_left
-    return crop(x, [(left, 0)]), _Trimming(max(left - x.shape[TIME], 0))
+def trim_front(x: jax.Array, count: int, state: State) -> tuple[jax.Array, State]:
+    """Drops a clip's first `count` frames. The state has a None for each that is yet to come, which keeps it static."""
+    left = count if state is None else len(state)
+    return crop(x, [(left, 0)]), (None,) * (left - x.shape[TIME])

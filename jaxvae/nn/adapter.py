@@ -3,23 +3,32 @@
 from collections.abc import Callable
 
 import jax
+from flax import nnx
 
-from jaxvae.nn.layer import Layer, NewVideo, NotStreamable, State, Step, Video
+from jaxvae.nn.layer import Layer, NewVideo, NotStreamable, State, Step, Video, is_plain_layer
+from jaxvae.nn.streaming import advance, streaming_refusal
 from jaxvae.parallel.mesh import holdable
 
-__all__ = ["Adapter", "LayerLike", "NotStreamable", "as_layer"]
+__all__ = ["Adapter", "LayerLike", "NotStreamable", "as_layer", "streaming_refusal"]
 
 LayerLike = Callable[[jax.Array], jax.Array]
 
 
 class Adapter(Layer):
-    """Runs `fn`, which has an ordinary `__call__`, as a layer. It sees arrays of whatever rank come."""
+    """Runs `fn`, which has an ordinary `__call__`, as a layer. It sees arrays of whatever rank come.
+
+    In chunks it is exact, or raises `NotStreamable`, as `jaxvae.stream` does.
+    """
 
     def __init__(self, fn: LayerLike) -> None:
         self.fn = holdable(fn)
 
     def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, NotStreamable, State]:
-        return self.fn(x), None
+        return advance(self.fn, x, state, step, holder=self)
+
+    @property
+    def _lag(self) -> int | None:
+        return None if any(isinstance(node, Layer) for _, node in nnx.iter_graph([self.fn], graph=True)) else 0
 
     @property
     def _takes_anything(self) -> bool:
@@ -30,4 +39,4 @@ def as_layer(layer: LayerLike) -> Layer:
     """`layer`, or an adapter round it unless its `advance` is all that calling it does."""
     if not callable(layer):
         raise ValueError(f"{layer!r} cannot be part of a chain: it is neither a layer nor a function.")
-    return layer if isinstance(layer, Layer) and type(layer).__call__ is Layer.__call__ else Adapter(layer)
+    return layer if isinstance(layer, Layer) and is_plain_layer(layer) else Adapter(layer)

@@ -21,7 +21,7 @@ State = Any
 """What a layer remembers between chunks: a pytree of videos, shaped like the layer. None at the start of a clip."""
 
 LISTENER = jax.make_user_context(default_value=None)
-"""While a stream runs somebody's `__call__`: the function that takes over each `layer(x)` in it."""
+"""While a stream runs somebody's `__call__`: the `Listener` that takes over each `layer(x)` in it."""
 
 
 @jax.tree_util.register_dataclass
@@ -83,7 +83,8 @@ class Layer(nnx.Module):
         """Applies the layer to a whole video, or to images (batch, height, width, channels)."""
         self._check_rank(x)
         if LISTENER.value is not None:
-            return LISTENER.value(self, jnp.asarray(x))
+            x = jnp.asarray(x)
+            return LISTENER.value.on_video(self, x) if x.ndim == 5 else _whole(self, x)
         if not has_settings() and Placement.find(None, None, x).mesh is not None:
             return shard(_whole)(self, x)
         return _whole(self, jnp.asarray(own(x)))
@@ -135,11 +136,16 @@ class Layer(nnx.Module):
         if x.ndim == 4:
             if not is_whole(step):
                 raise NotStreamable(f"{name} got images {x.shape} in a stream. Between layers, keep a video 5-D.")
-            signal, residual = signal.map(lambda x: x[:, None]), None if residual is None else residual[:, None]
-            signal, state = run(signal, state, step, following, residual, **options)
-            if (frames := jax.tree.leaves(signal)[0].shape[TIME]) != 1:
-                raise ValueError(f"{name} makes {frames} frames of an image; give it a 5-D video.")
-            return signal.map(lambda y: y.squeeze(TIME)), state
+
+            def on_images() -> Signal:
+                skip = None if residual is None else residual[:, None]
+                video, _ = run(signal.map(lambda x: x[:, None]), None, step, following, skip, **options)
+                if (frames := jax.tree.leaves(video)[0].shape[TIME]) != 1:
+                    raise ValueError(f"{name} makes {frames} frames of an image; give it a 5-D video.")
+                return video.map(lambda y: y.squeeze(TIME))
+
+            listener, inputs = LISTENER.value, (signal.raw, signal.activated, residual)
+            return on_images() if listener is None else listener.on_images(inputs, on_images), None
         if x.shape[TIME] or is_whole(step):
             return run(signal, state, step, following, residual, **options)
         if step.first:
@@ -160,6 +166,11 @@ class FusedLayer(Layer):
     def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
         signal, state = self._fused(Signal(x), state, step, Opening(), None)
         return signal.raw, state
+
+
+def is_plain_layer(fn: Any) -> bool:
+    """Whether calling `fn` does nothing but its `advance`."""
+    return isinstance(fn, Layer) and type(fn).__call__ is Layer.__call__
 
 
 def fuses(layer: Layer) -> bool:
