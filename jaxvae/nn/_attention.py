@@ -66,11 +66,11 @@ class Attention(Layer):
         q, k, v = jnp.split(self.to_qkv(y), 3, -1) if self.fused_qkv else (self.to_q(y), self.to_k(y), self.to_v(y))
         if not self.causal or is_whole(step):
             return x + self.proj(frame_attention(q, k, v, self.num_heads, causal=self.causal)), (norm_state, None)
-        past = past or _Past.empty(k, step.max_frames)
+        past = _Past(*past) if past else _Past.empty(k, step.max_frames)
         now = past.extended(k, v)
         y = frame_attention(q, now.keys, now.values, self.num_heads, causal=True, start=past.frames)
         # Under a caller's `jit` nothing can raise on too many frames, so the result is spoilt instead of wrong.
-        return x + self.proj(jnp.where(now.frames <= now.keys.shape[1], y, jnp.nan)), (norm_state, now)
+        return x + self.proj(jnp.where(now.frames <= now.keys.shape[1], y, jnp.nan)), (norm_state, tuple(now))
 
 
 class _Past(NamedTuple):

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -54,8 +55,7 @@ class Flow:
         self.results = [self._reading(*pair, "result") for pair in zip(results, program.out_avals, strict=True)]
 
     def _through(self, program: Any, other: Any, operands: list[Frames | None]) -> list[Frames | None]:
-        if not _same(getattr(program, "consts", []), getattr(other, "consts", [])):
-            self._refuse(_LENGTH)
+        fixed, other_fixed = _constants(program), _constants(other)
         program, other = getattr(program, "jaxpr", program), getattr(other, "jaxpr", other)
         known = dict(zip(program.invars, operands, strict=True))
 
@@ -66,9 +66,11 @@ class Flow:
             self._stack.append(eqn or twin)
             if eqn is None or twin is None or eqn.primitive != twin.primitive:
                 self._refuse(_LENGTH)
+            if not _same(fixed(eqn.invars), other_fixed(twin.invars)):
+                self._refuse(_LENGTH)
             known.update(zip(eqn.outvars, self._apply(eqn, twin, read(eqn.invars)), strict=True))
             self._stack.pop()
-        if not _same(_literals(program.outvars), _literals(other.outvars)):
+        if not _same(fixed(program.outvars), other_fixed(other.outvars)):
             self._refuse(_LENGTH)
         return read(program.outvars)
 
@@ -80,8 +82,6 @@ class Flow:
         )
         axes = [_varying(x.aval, y.aval) for x, y in zip(eqn.outvars, twin.outvars, strict=False)]
         given = [(x, v.aval.shape[x.axis]) for x, v in zip(operands, eqn.invars, strict=True) if x is not None]
-        if not _same(_literals(eqn.invars), _literals(twin.invars)):
-            self._refuse(_LENGTH)
         if eqn.primitive is stand_in and eqn.params["index"] is not None:
             return [self._call(eqn, operands[0])]
         if name in CALLS or not (given or any(axes)):
@@ -160,8 +160,10 @@ def _programs(eqn: Any) -> list[Any]:
     return [x for x in values if isinstance(x, core.Jaxpr | core.ClosedJaxpr)]
 
 
-def _literals(variables: list[Any]) -> list[Any]:
-    return [x.val if isinstance(x, core.Literal) else 0 for x in variables]
+def _constants(program: Any) -> Callable[[list[Any]], list[Any]]:
+    """A reader of the values that were fixed when `program` was traced. It gives 0 for any other."""
+    captured = dict(zip(program.jaxpr.constvars, program.consts, strict=True)) if hasattr(program, "consts") else {}
+    return lambda variables: [x.val if isinstance(x, core.Literal) else captured.get(x, 0) for x in variables]
 
 
 def _settings(eqn: Any) -> list[Any]:

@@ -95,9 +95,7 @@ def _step(model: Callable[..., Any], x: jax.Array, state: ClipState | None, last
     kind = _Kind(name_of(model), f"{x.dtype}[{len(x)}, :, {', '.join(map(str, x.shape[2:]))}]", settings().layout)
     for name, had, has in zip(_Kind._fields, state.kind if state else kind, kind, strict=True):
         if had != has:
-            raise ValueError(
-                f"This state belongs to a stream with the {name} {had}, but this call has {has}. {_NEW_CLIP}"
-            )
+            raise ValueError(f"This state belongs to a stream with the {name} {had}, not {has}. {_NEW_CLIP}")
     first = state is None or state.waiting is not None
     if state is not None and state.waiting is not None:
         x = jnp.concatenate([state.waiting, x], TIME)

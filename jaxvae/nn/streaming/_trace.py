@@ -56,10 +56,7 @@ class _Tracing(Listener):
 
     def on_video(self, layer: Layer, x: jax.Array) -> jax.Array:
         index, self.calls = self.calls, self.calls + 1
-        if self.results is None:
-            y = _shape_of(lambda: feed(layer, x, None, Step())[0])
-        else:
-            y = self.results[index]
+        y = self.results[index] if self.results else _shape_of(lambda: feed(layer, x, None, Step())[0])
         about = {"name": self.name(layer), "refusal": self.refusal(layer), "opaque": layer._takes_anything}
         return stand_in.bind(x, index=index, shape=y.shape, dtype=y.dtype, **about)
 
