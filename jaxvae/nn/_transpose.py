@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxvae.kernels.conv.notes import Notes
 from jaxvae.kernels.conv.problem import Weights
 from jaxvae.nn._geometry import Ints, Padding, check_kernel_size, each, padding_pairs
 from jaxvae.nn._pad import crop, trim_front
@@ -120,6 +121,7 @@ class ConvTranspose(Layer):
             x,
             self._cell_weights(),
             (time.window, rows.window, columns.window),
+            notes=Notes(),
             history=history,
             last=step.last,
             groups=self.feature_group_count,

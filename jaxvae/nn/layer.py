@@ -155,7 +155,7 @@ class Layer(nnx.Module):
 
         def on_one_frame() -> jax.Array:
             frame = jnp.zeros((len(x), 1, *x.shape[2:]), x.dtype)
-            return run(Signal(frame), state, step, Opening(), None, **options)[0].raw
+            return run(Signal(frame), state, dataclasses.replace(step, last=False), Opening(), None, **options)[0].raw
 
         return Signal(add_shortcut(no_frames(jax.eval_shape(on_one_frame)), residual, step)), state
 
