@@ -48,13 +48,13 @@ class PipelineVAE(torch.nn.Module):
         precision: str | jax.lax.Precision | None = None,
         **unknown: Never,
     ) -> None:
-        options = {"mesh": mesh, "split": split, "chunk": chunk, "implementation": implementation}
-        options["precision"] = precision
+        options = dict(mesh=mesh, split=split, chunk=chunk, implementation=implementation, precision=precision)
         if not isinstance(vae, VAE):
             raise ValueError(f"Got a {type(vae).__name__}, but need a jaxvae model: pass jaxvae.from_torch(pipe.vae).")
         if unknown:
             raise ValueError(f"The options {sorted(unknown)} are unknown; choose among {tuple(options)}.")
-        self.__class__ = _shell.subclass(type(self), _shell.diffusers_class(vae))
+        adapter: Any = type(self)
+        self.__class__ = _shell.subclass(adapter, _shell.diffusers_class(vae))
         _shell.build(self, vae, torch_device(entry_device(vae, mesh)))
         self.vae = vae
         self.options: dict[str, Any] = {name: value for name, value in options.items() if value is not None}

@@ -85,7 +85,7 @@ def _theirs(
 def _tensors_in_use(module: Any) -> dict[str, Any]:
     """The state dict, with the weight that a layer computes in place of the parts from which it does."""
     stored = module.state_dict(keep_vars=True)
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for name, tensor in stored.items():
         whole = re.sub(r"parametrizations\.(\w+)\..*|(\w+)_(?:v|g|u|orig|mask)$", r"\1\2", name)
         owner, _, attribute = whole.rpartition(".")

@@ -51,7 +51,7 @@ def _on_one_device(weight: Any) -> Any:
 
 def _tap(module: Any, keep: Callable[[Any, Any], None]) -> None:
     """Changes the module's class in place, so that whoever holds it still finds its attributes."""
-    cls = type(module)
+    cls: Any = type(module)
     only_advances = isinstance(module, Layer) and cls.__call__ is Layer.__call__
     tapped = _tapped_layer(cls, module._takes_anything) if only_advances else _tapped_module(cls)
     object.__setattr__(module, "__class__", tapped)

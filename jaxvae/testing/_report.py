@@ -62,7 +62,7 @@ class Report:
         first, findings = self.first_difference, []
         if first is not None and self._suspects() is self.gradients:
             findings.append(f"Going backwards, the first gradient that differs is that of {first}.")
-        elif first in self.blocks:
+        elif first is not None and first in self.blocks:
             findings.append(f"The first block that differs is {first}, by {self.blocks[first]:.1e}.")
         elif first is not None and not self.hints:
             findings.append(_NO_CAUSE)

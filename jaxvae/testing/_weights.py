@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ class Weights:
     theirs: Mapping[str, Any]
 
     @classmethod
-    def of(cls, model: nnx.Module, module: Any, **rules: Callable[..., Any] | None) -> "Weights":
+    def of(cls, model: nnx.Module, module: Any, **rules: Any) -> "Weights":
         ours, theirs = slots(model), matched(model, module, **rules)
         return cls(ours, {name: theirs[name] for name in ours})
 
