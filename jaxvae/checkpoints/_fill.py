@@ -60,10 +60,7 @@ def fill(model: nnx.Module, tensors: Tensors, mesh: Mesh | None, *, runs_in_floa
     for name, slot in slots(model).items():
         if name not in tensors:
             continue
-        arranged = slot.arrange(tensors[name])
-        if slot.variable.dtype == np.float16 or (runs_in_float16 and isinstance(slot.variable, nnx.Param)):
-            _check_float16(_spelling(name, tensors[name]), arranged)
-        value = _packed(arranged, slot.variable.dtype)
+        value = _prepared(slot, name, tensors[name], runs_in_float16)
         if earlier := placed.get(id(slot.variable)):
             if not np.array_equal(earlier[2], value, equal_nan=True):
                 raise CheckpointError(
@@ -74,6 +71,13 @@ def fill(model: nnx.Module, tensors: Tensors, mesh: Mesh | None, *, runs_in_floa
         placed[id(slot.variable)] = name, slot, _place(value, slot.variable.get_value(), mesh).block_until_ready()
     for _, slot, array in placed.values():
         slot.variable.set_value(array)
+
+
+def _prepared(slot: Slot, name: str, tensor: LazyTensor, runs_in_float16: bool) -> np.ndarray:
+    arranged = slot.arrange(tensor)
+    if slot.variable.dtype == np.float16 or (runs_in_float16 and isinstance(slot.variable, nnx.Param)):
+        _check_float16(_spelling(name, tensor), arranged)
+    return _packed(arranged, slot.variable.dtype)
 
 
 def _is_float(slot: Slot) -> bool:
@@ -95,7 +99,7 @@ def _packed(view: np.ndarray, dtype: np.dtype) -> np.ndarray:
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
     copy = memory[start : start + size].view(dtype).reshape(view.shape)
-    if view.ndim < 3:
+    if view.ndim < 2:
         copy[...] = view
         return copy
     # A kernel's axes are reversed on the way. Tiles that stay in the cache make that several times faster.

@@ -40,7 +40,7 @@ def read_checkpoint(
     if family is not None:
         named_family(family)  # A misspelt one is refused before anything is downloaded.
     overrides = _overrides(config)
-    return interpret(locate(source, **location), family=family, overrides=overrides, prefix=prefix)
+    return interpret(locate(source, any_model=False, **location), family=family, overrides=overrides, prefix=prefix)
 
 
 def interpret(

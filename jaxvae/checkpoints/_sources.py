@@ -102,9 +102,10 @@ def refuse_options(what: str, **options: str | None) -> None:
 
 def _search(store: Store, folders: tuple[str, ...], variant: str | None) -> Located:
     """Looks for diffusers' layout, and then for a lone weights file, as in the authors' own repositories."""
-    configs = {
-        folder: read_json(path) for folder in folders if (path := store.find(posixpath.join(folder, CONFIG_NAME)))
-    }
+    configs = {}
+    for folder in folders:
+        if path := store.find(posixpath.join(folder, CONFIG_NAME)):
+            configs[folder] = read_json(path)
     described = [folder for folder, config in configs.items() if is_vae_config(config)]
     if len(described) > 1 and not store.find("model_index.json"):
         raise CheckpointError(
@@ -118,8 +119,9 @@ def _search(store: Store, folders: tuple[str, ...], variant: str | None) -> Loca
 
     files = [name for folder in folders for name in _weights_files(store, folder)]
     vaes = [name for name in files if _VAE_FILE.search(name)]
-    for folder in configs if not vaes else ():
-        check_class(configs[folder], _where(store, posixpath.join(folder, CONFIG_NAME)))
+    if not vaes:
+        for folder, config in configs.items():
+            check_class(config, _where(store, posixpath.join(folder, CONFIG_NAME)))
     # On the Hub, a file of another name could be very large.
     candidates = vaes or (files if store.is_local or _are_halves(files) else [])
     wanted = f"VAE in {_places(folders)}: no {CONFIG_NAME} that describes one, and no weights file named like one"

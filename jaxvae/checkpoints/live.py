@@ -36,7 +36,7 @@ def unwrap(module: Any) -> tuple[Any, str]:
 
 def tensors_of(source: Any, prefix: str = "") -> dict[str, LazyTensor]:
     """The parameters and buffers of a module, or the tensors and arrays in nested mappings, by their dotted names."""
-    tensors = {}
+    tensors: dict[str, LazyTensor] = {}
     for key, value in (source.state_dict() if is_torch_module(source) else source).items():
         if isinstance(key, str) and isinstance(value, Mapping):
             tensors |= tensors_of(value, f"{prefix}{key}.")

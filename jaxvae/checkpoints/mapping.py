@@ -92,7 +92,9 @@ def rewritten(
 
     def undo(values: Arrays) -> Arrays:
         values = {name: values[name].reshape(tensor.shape) for name, tensor in tensors.items()}
-        return functools.reduce(lambda arrays, step: step.undo(arrays), reversed(steps), values)
+        for step in reversed(steps):
+            values = step.undo(values)
+        return values
 
     return Rewritten(tensors, undo)
 

@@ -31,9 +31,7 @@ ATTENDING = {
     [
         pytest.param("hunyuan-video-1.5", UNMATCHED, id="diffusers' test of HunyuanVideo 1.5"),
         pytest.param(*hunyuan([4, 8], mid_block_add_attention=False), id="diffusers' test of Kandinsky 5"),
-        pytest.param(
-            "sdxl", {**ATTENDING, "in_channels": 1, "out_channels": 4, "act_fn": "gelu"}, id="odd image model"
-        ),
+        slow("sdxl", {**ATTENDING, "in_channels": 1, "out_channels": 4, "act_fn": "gelu"}, id="odd image model"),
         slow(*hunyuan([4, 8, 8], act_fn="mish"), id="a last stage that resamples"),
         slow(*hunyuan([4, 4, 4, 4], spatial_compression_ratio=2), id="stages that resample time alone"),
         slow("wan2.1", {"out_channels": 12, "temperal_downsample": [True, False, True]}, id="an upscaling decoder"),
