@@ -13,8 +13,11 @@ from jaxvae.nn.streaming._listener import describe
 from jaxvae.nn.streaming._trace import Trace, fingerprint, trace
 from jaxvae.parallel.mesh import name_of
 
-_LENGTHS = (480, 481, 1440, 1441)
-"""Two long clips for a model that takes multiples of some number of frames, and two for one that takes a frame more."""
+_LENGTHS = (480, 961, 1440, 1921)
+"""Two long clips for a model that takes multiples of some number of frames, and two for one that takes a frame more.
+
+They lie far apart, so that they still differ in length after a layer that downsamples time.
+"""
 
 
 class Script(NamedTuple):
