@@ -1,16 +1,20 @@
 """Calls a Triton kernel from JAX, with its arguments given by name."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import triton
 import triton.language as tl
 
 from jaxvae.kernels.dispatch import Target
+from jaxvae.kernels.in_place import fenced
+from jaxvae.kernels.store import stored
 
 # jax-triton blanks TRITON_CACHE_DIR as it is imported, which would break the caller's use of Triton through PyTorch.
 with mock.patch.dict(os.environ):
@@ -33,35 +37,53 @@ def launch(
     target: Target,
     grid: tuple[int, ...],
     inputs: Mapping[str, jax.Array | int | None],
-    outputs: Mapping[str, jax.ShapeDtypeStruct | jax.Array | None],
+    outputs: Mapping[str, jax.ShapeDtypeStruct | str | None],
     *,
     form: Any,
-    warps: int = 4,
 ) -> dict[str, jax.Array]:
-    """Runs `kernel(*inputs, *outputs, form)`, and gives the outputs by name.
+    """Runs `kernel(*inputs, *outputs, form)` on `form.warps` warps, and gives the outputs by name.
 
     Integers are passed as the kernel runs, so one compilation serves all sizes, while `form` is compiled in. An output
-    that is given as an array, which must be among the inputs too, is written in place. What is None or left out is a
-    pointer that the kernel must not follow.
+    that names an input is written in its place. What is None or left out is a pointer that the kernel must not follow.
     """
     *names, _ = kernel.arg_names
     first_output = min(map(names.index, outputs))
-    nothing = jnp.zeros(1)
-    arguments = [nothing if inputs.get(name) is None else inputs[name] for name in names[:first_output]]
-    results = [nothing if outputs.get(name) is None else outputs[name] for name in names[first_output:]]
-    arrays = [argument for argument in arguments if not isinstance(argument, int)]
-    aliases = {i: j for i, x in enumerate(arrays) for j, y in enumerate(results) if x is y and x is not nothing}
-    values = jax_triton.triton_call(
-        *arguments,
-        kernel=kernel,
-        name=kernel.__name__,
-        out_shape=results,
-        grid=grid,
-        input_output_aliases=aliases,
-        compute_capability=10 * target.capability[0] + target.capability[1],
-        num_warps=warps,
-        num_stages=1,
-        form=_Constants(form),
+    input_names, output_names = names[:first_output], names[first_output:]
+    numbers = tuple((name, value) for name, value in inputs.items() if isinstance(value, int))
+    arrays = {name: inputs.get(name) for name in input_names if name not in dict(numbers)}
+    types = tuple(outputs.get(name) for name in output_names)
+    results = _call(
+        _Launch(kernel, 10 * target.capability[0] + target.capability[1], grid, numbers, types, form), arrays
     )
-    made = dict(zip(names[first_output:], values, strict=True))
-    return {name: made[name] for name, wanted in outputs.items() if wanted is not None}
+    return {name: y for name, y in zip(output_names, results, strict=True) if outputs.get(name) is not None}
+
+
+class _Launch(NamedTuple):
+    kernel: Any
+    capability: int
+    grid: tuple[int, ...]
+    numbers: tuple[tuple[str, int], ...]
+    outputs: tuple[jax.ShapeDtypeStruct | str | None, ...]
+    form: Any
+    versions: tuple[str, str] = (triton.__version__, jax_triton.__version__)
+
+
+@functools.partial(stored, compile_ahead=False)
+@fenced
+def _call(launch: _Launch, arrays: dict[str, jax.Array | None]) -> list[jax.Array]:
+    nothing, numbers = jnp.zeros(1), dict(launch.numbers)
+    pointers = {name: nothing if x is None else x for name, x in arrays.items()}
+    names = launch.kernel.arg_names[: -1 - len(launch.outputs)]
+    order = [name for name in names if name in pointers]
+    return jax_triton.triton_call(
+        *(pointers[name] if name in pointers else numbers[name] for name in names),
+        kernel=launch.kernel,
+        name=launch.kernel.__name__,
+        out_shape=[pointers[y] if isinstance(y, str) else nothing if y is None else y for y in launch.outputs],
+        grid=launch.grid,
+        input_output_aliases={order.index(y): i for i, y in enumerate(launch.outputs) if isinstance(y, str)},
+        compute_capability=launch.capability,
+        num_warps=launch.form.warps,
+        num_stages=1,
+        form=_Constants(launch.form),
+    )

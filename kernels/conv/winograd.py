@@ -1,8 +1,10 @@
-"""Winograd's minimal filtering along time, apart from any back end.
+"""Winograd's minimal filtering, apart from any back end.
 
 F(m, 3) gets m output frames of a 3-tap convolution from m + 2 two-dimensional convolutions in place of 3m::
 
     outputs = A · [conv2d(v, u) for v, u in zip(B · frames, G · taps)]
+
+Applied along rows and along columns, it leaves a picture's 3x3 convolution nothing but matrix products.
 
 Half-precision models do this with float16 operands, since bfloat16 has too few bits for the cancellations.
 `pack` scales both operands by powers of two so that no intermediate value can overflow.
@@ -17,6 +19,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from jaxvae.kernels.conv.notes import lengths
 from jaxvae.kernels.conv.problem import Operands, Problem, Weights, finish
@@ -29,6 +32,10 @@ _POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 2 / 3, -2 / 3, 1.5, -1.5)}
 _INPUT_BOUND, _FILTER_BOUND = 2.0**8, 2.0**7
 
 
+Tile = tuple[int, int, int]
+"""The m along time, height and width; 0 where the convolution stays direct."""
+
+
 class Transforms(NamedTuple):
     inputs: np.ndarray
     """B: (m + 2, m + 2)"""
@@ -39,13 +46,13 @@ class Transforms(NamedTuple):
 
 
 class Packed(NamedTuple):
-    filters: Any
-    """(m + 2, height, width, in_channels, out_channels)"""
-    input_scale: jax.Array
-    output_scale: jax.Array
-    """(out_channels,): undoes both scalings."""
-    bias: jax.Array
-    gain: Any
+    filters: Float[Array, "time height width in_channels out_channels"]
+    """With m + 2 in place of the 3 taps along each axis that is transformed."""
+    input_scale: Float[Array, ""]
+    output_scale: Float[Array, " out_channels"]
+    """Undoes both scalings."""
+    bias: Float[Array, " out_channels"]
+    gain: Float[Array, " in_channels"] | None
 
 
 @functools.cache
@@ -66,14 +73,16 @@ def frames_per_tile(problem: Problem) -> int | None:
     frames = problem.positions[1]
     if problem.taps[0] != 3 or not problem.is_dense or problem.upsample or problem.padding[0] != (0, 0) or frames < 2:
         return None
-    if problem.is_half:
-        # Only a norm's output has a known range, and only a GPU multiplies float16 at full speed.
-        has_range = problem.norm is not None or (problem.bounded and _is_modest(problem))
-        accurate = has_range and problem.target.platform == "gpu" and problem.precision is None
-    else:
+    return min((2, 4), key=lambda m: math.ceil(frames / m) * (m + 2)) if is_accurate(problem) else None
+
+
+def is_accurate(problem: Problem) -> bool:
+    if not problem.is_half:
         # Accelerators round float32 operands to fewer bits by default, and the transforms would amplify that.
-        accurate = problem.target.platform == "cpu"
-    return min((2, 4), key=lambda m: math.ceil(frames / m) * (m + 2)) if accurate else None
+        return problem.target.platform == "cpu"
+    # Only a norm's output has a known range, and only a GPU multiplies float16 at full speed.
+    has_range = problem.norm is not None or (problem.bounded and _is_modest(problem))
+    return has_range and problem.target.platform == "gpu" and problem.precision is None
 
 
 def _is_modest(problem: Problem) -> bool:
@@ -93,35 +102,40 @@ def combine(matrix: np.ndarray, frames: Sequence[jax.Array]) -> list[jax.Array]:
     ]
 
 
-def pack(problem: Problem, m: int, weights: Weights) -> Packed:
+def pack(problem: Problem, tile: Tile, weights: Weights) -> Packed:
     wide = jnp.promote_types(problem.dtype, jnp.float32)
-    mixing = transforms(m).filters.astype(wide).reshape(m + 2, 3, 1, 1, 1, 1)
-    filters = functools.reduce(operator.add, (mixing[:, i] * weights.kernel[i : i + 1].astype(wide) for i in range(3)))
+    filters = weights.kernel.astype(wide)
+    for axis, m in enumerate(tile):
+        if m:
+            mixing = jnp.expand_dims(transforms(m).filters.astype(wide).T, [d + 1 for d in range(5) if d != axis])
+            filters = functools.reduce(operator.add, map(operator.mul, mixing, jnp.split(filters, 3, axis)))
     input_scale, filter_scale = jnp.ones((), wide), jnp.ones(problem.out_channels, wide)
     if problem.is_half:
         if weights.gain is not None:
-            input_scale = _input_scale(m, math.sqrt(problem.in_channels) * jnp.abs(weights.gain.astype(wide)).max())
-        filter_scale = _power_of_two(_FILTER_BOUND, jnp.linalg.norm(filters, axis=3).sum((1, 2)).max(0))
+            input_scale = _input_scale(tile, math.sqrt(problem.in_channels) * jnp.abs(weights.gain.astype(wide)).max())
+        direct_axes = tuple(axis for axis, m in enumerate(tile) if not m)
+        sizes = jnp.linalg.norm(filters, axis=3).sum(direct_axes, keepdims=True)
+        filter_scale = _power_of_two(_FILTER_BOUND, sizes.max((0, 1, 2)))
         filters = filters * filter_scale.reshape(1, 1, 1, 1, -1)
     bias = jnp.zeros(problem.out_channels, wide) if weights.bias is None else weights.bias.astype(wide)
     gain = None if weights.gain is None else weights.gain.astype(wide)
     return Packed(filters.astype(operand_dtype(problem)), input_scale, 1 / (input_scale * filter_scale), bias, gain)
 
 
-def for_operands(m: int, packed: Packed, operands: Operands) -> Packed:
+def for_operands(tile: Tile, packed: Packed, operands: Operands) -> Packed:
     """Scales the input by the bound in its notes, where no gain gives one. History and halos are measured."""
     if operands.notes.bound is None:
         return packed
     others = [lengths(video) for video in (operands.history, operands.above, operands.below) if video is not None]
     # One sample's infinities must not take the others' digits.
     largest = [jnp.where(jnp.isfinite(bound), bound, 0).max() for bound in (operands.notes.bound, *others)]
-    scale = _input_scale(m, jnp.stack(largest).max())
+    scale = _input_scale(tile, jnp.stack(largest).max())
     return packed._replace(input_scale=scale, output_scale=packed.output_scale / scale)
 
 
-def _input_scale(m: int, length: jax.Array) -> jax.Array:
+def _input_scale(tile: Tile, length: jax.Array) -> jax.Array:
     """For inputs whose positions have at most this L2 norm."""
-    growth = float(np.abs(transforms(m).inputs).sum(1).max())
+    growth = math.prod(float(np.abs(transforms(m).inputs).sum(1).max()) for m in tile if m)
     return _power_of_two(_INPUT_BOUND, growth * length)
 
 

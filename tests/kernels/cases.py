@@ -125,6 +125,7 @@ CASES = {
     "winograd combined when guided": case(2, 4, 96, 120, 256, 128, source=("guided", 4), **AFTER_GROUP_NORM),
     "winograd guided pixel by pixel": case(1, 3, 60, 90, 512, 512, source=("guided", 1), **AFTER_GROUP_NORM),
     "winograd combined from products": case(1, 8, 150, 200, 96, 96, norm=NORM, source=("products", 4)),
+    "wide picture": case(2, 2, 45, 77, 512, 384, time_taps=1, residual=True, source="affine", **AFTER_GROUP_NORM),
     "picture after a group norm": case(2, 1, 45, 77, 128, 256, time_taps=1, source="affine", **AFTER_GROUP_NORM),
 }
 

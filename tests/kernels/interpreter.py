@@ -43,7 +43,7 @@ def _triton_call(*arguments, kernel, out_shape, grid, input_output_aliases, form
         # Under NumPy 2.4 and later, the interpreter cannot count a loop up to a size that is not a constant.
         inputs = [tl.constexpr(argument) if isinstance(argument, int) else next(pointers) for argument in arguments]
         with _one_at_a_time, np.errstate(over="ignore"):
-            kernel[grid](*inputs, *map(_pointer, outputs), form=form)
+            kernel[grid](*inputs, *map(_pointer, outputs), form=form.form)
         return outputs
 
     types = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in out_shape]

@@ -30,6 +30,8 @@ CASES = {
     "winograd from products": case(2, 7, 3, 5, 64, 64, norm=NORM, source=("products", 4)),
     "winograd after a group norm": case(2, 4, 3, 5, 64, 64, source="affine", halos=(1, 1), **AFTER_GROUP_NORM),
     "winograd when guided": case(2, 3, 4, 6, 64, 64, source=("guided", 2), **AFTER_GROUP_NORM),
+    "winograd in space": case(2, 1, 5, 2, 256, 256, time_taps=1, source="affine", residual=True, **AFTER_GROUP_NORM),
+    "winograd in space with halos": case(1, 1, 3, 5, 256, 256, time_taps=1, norm=NORM, halos=(1, 1), padding=VALID),
 }
 
 
@@ -80,7 +82,14 @@ def test_declines_with_a_reason(target, dtype, reason):
 def compile_for(capability):
     target = Target("gpu", divmod(capability, 10), 40)
     dtype = target.fast_dtype
-    for name in "stacked", "upsample", "winograd", "winograd from products", "winograd when guided":
+    for name in (
+        "stacked",
+        "upsample",
+        "winograd",
+        "winograd from products",
+        "winograd when guided",
+        "winograd in space",
+    ):
         traced = cases.solve(choose(CASES[name].problem(dtype, target))).trace(*CASES[name].arrays(dtype))
         assert "triton_kernel_call" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
@@ -96,7 +105,12 @@ def test_compiles_and_assembles(capability, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "JAX_TRITON_DUMP_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", script], check=True, timeout=600, env=environment)
     kernels = list(tmp_path.rglob("*.ptx"))
-    assert {path.stem for path in kernels} == {"causal_cat_pad", "finish_convolution"}
+    assert {path.stem for path in kernels} == {
+        "causal_cat_pad",
+        "finish_convolution",
+        "transform_tiles",
+        "finish_tiles",
+    }
     for path in kernels:
         command = get_ptxas(capability).path, f"--gpu-name={sm_arch_from_capability(capability)}", "-v", path
         report = subprocess.run([*command, "-o", tmp_path / "cubin"], check=True, capture_output=True, text=True)

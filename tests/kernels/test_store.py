@@ -1,5 +1,8 @@
 """Lowered kernels that are kept beside JAX's persistent cache."""
 
+import queue
+import threading
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +10,7 @@ import pytest
 from jaxvae.kernels import store as _store
 from jaxvae.kernels.conv import choose
 from jaxvae.kernels.dispatch import default_target
-from tests.kernels import cases
+from tests.kernels import cases, interpreter
 from tests.kernels.cases import CASES, H100, needs_mosaic_gpu, solve
 
 
@@ -77,13 +80,38 @@ def test_a_mesh_shares_one_devices_kernel_unless_it_tracks_what_varies(cache, tr
     assert len(traces) == (1 if kept else 2)
 
 
-def test_on_a_gpu_only_new_kernels_are_compiled_ahead(cache, traces, monkeypatch):
-    started = []
+@pytest.fixture
+def compiled(monkeypatch):
+    """The shapes that are compiled ahead, as on a GPU."""
+    started = queue.Queue()
     monkeypatch.setattr(_store, "_has_gpu", lambda: True)
-    monkeypatch.setattr(_store._compilers, "submit", lambda _, exported, types: started.append(types[0].shape))
+    monkeypatch.setattr(_store, "_compile", lambda _, types: started.put(types[0].shape))
+
+    def shapes():
+        for thread in threading.enumerate():
+            if thread.name == "jaxvae-compile":
+                thread.join()
+        return sorted(started.queue)
+
+    return shapes
+
+
+def test_on_a_gpu_only_new_kernels_are_compiled_ahead(cache, traces, compiled):
     for size in 3, 7, 3:
         lowered(traces, size=size)
-    assert started == [(3,), (7,)]
+    assert compiled() == [(3,), (7,)]
+
+
+def test_shapes_alone_neither_lower_nor_compile(cache, compiled):
+    y = jax.eval_shape(lambda x: _store.stored(lambda factor, x: x * factor)(2.0, x), np.ones(3, np.float32))
+    assert y.shape == (3,) and compiled() == [] and not list(cache.iterdir())
+
+
+@pytest.mark.skipif(not interpreter.has_triton or interpreter.is_on, reason="needs Triton's compiler")
+def test_tritons_kernels_are_kept(cache):
+    fn = solve(choose(CASES["thin halos"].problem("bfloat16", H100), "triton"))
+    text = fn.trace(*CASES["thin halos"].arrays("bfloat16")).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("@triton_kernel_call") == len(list((cache / "jaxvae").iterdir())) == 2
 
 
 @needs_mosaic_gpu

@@ -112,15 +112,15 @@ class Winograd:
         return cls(problem, m, (winograd_kernel.Kernel if combines else Kernel)(job, tiles, origin_of(problem)), cycles)
 
     def pack(self, weights: Weights) -> tuple[Filters, winograd.Packed]:
-        packed, kernel = winograd.pack(self.problem, self.m, weights), self.kernel
+        packed, kernel = winograd.pack(self.problem, (self.m, 0, 0), weights), self.kernel
         filters = kernel.pack(packed.filters[:, None]) if isinstance(kernel, Kernel) else kernel.pack(packed)
-        return filters, packed._replace(filters=None)
+        return filters, packed._replace(filters=packed.filters[:0])
 
     def run(self, operands: Operands, packed: tuple[Filters, winograd.Packed]) -> Result:
         problem, m, (filters, weights) = self.problem, self.m, packed
         frames = problem.positions[1]
         if operands.notes.bound is not None:
-            weights = winograd.for_operands(m, weights, operands)
+            weights = winograd.for_operands((m, 0, 0), weights, operands)
             if not isinstance(self.kernel, Kernel):
                 filters = self.kernel.rescaled(filters, weights.output_scale)
 

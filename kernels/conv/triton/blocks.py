@@ -1,4 +1,4 @@
-"""What both Triton passes do with a block of (pixels, channels). The grid's second axis is the sample."""
+"""What the Triton passes do with a block of (pixels, channels). The grid's second axis is the sample."""
 
 import triton
 import triton.language as tl
@@ -33,3 +33,16 @@ def combine(transform: tl.constexpr, row: tl.constexpr, blocks: tl.tuple) -> tl.
         if transform[row][i] != 0:
             total += transform[row][i] * blocks[i]
     return total
+
+
+@triton.jit
+def silu(y: tl.tensor) -> tl.tensor:
+    return tl.fdiv(y, 1 + tl.exp(-y))
+
+
+@triton.jit
+def write_moments(refs: tl.tuple, moments: tl.tuple, place: tl.tensor, is_channel: tl.tensor) -> None:
+    """Gathers the sums, the sums of squares and the peaks of a block's rows."""
+    tl.store(refs[0] + place, tl.sum(moments[0], 0, keep_dims=True), is_channel)
+    tl.store(refs[1] + place, tl.sum(moments[1], 0, keep_dims=True), is_channel)
+    tl.store(refs[2] + place, tl.max(moments[2], 0, keep_dims=True), is_channel)

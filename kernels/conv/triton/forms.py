@@ -70,14 +70,34 @@ class InputForm(Form):
 @dataclasses.dataclass(frozen=True)
 class OutputForm(Form):
     upsample: bool = False
-    adds_residual: bool = False
     measures: bool = False
     """Also write each program's sums, sums of squares and peaks."""
 
+
+@dataclasses.dataclass(frozen=True)
+class SpatialForm:
+    """A thread holds two channels of a whole tile."""
+
+    channels: int
+    rows: int
+    columns: int
+    """Of a tile of the result."""
+    shifts: bool = False
+    silu: bool = False
+    measures: bool = False
+
+    block_tiles = 2
+    block_channels = 128
+    warps = 4
+
     @property
-    def blocks(self) -> int:
-        """That a program works through. Its moments take as much room as six pixels, so it covers many more."""
-        return max(1, 256 // (self.block_pixels * max(1, self.m))) if self.measures else 1
+    def row_transforms(self) -> tuple[Matrix, Matrix]:
+        """For the input, and for the products."""
+        return _matrices(self.rows)
+
+    @property
+    def column_transforms(self) -> tuple[Matrix, Matrix]:
+        return _matrices(self.columns)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import collections
 import triton
 import triton.language as tl
 
-from jaxvae.kernels.conv.triton.blocks import combine, frame_at, per_channel, read
+from jaxvae.kernels.conv.triton.blocks import combine, frame_at, per_channel, read, silu
 
 _Block = collections.namedtuple("_Block", "offsets inside size frames channel")
 """Where a program's pixels lie in a frame of `x`, which of them do, and how large `x` is."""
@@ -141,7 +141,7 @@ def _activate(y: tl.tensor, video: tl.tuple, frame: tl.tensor, form: tl.constexp
         scale = read(guide[0], frame, block.frames, guide[2], guide[3], block.inside)
         y = y * scale + read(guide[1], frame, block.frames, guide[2], guide[3], block.inside)
     if form.silu:
-        y = tl.fdiv(y, 1 + tl.exp(-y))
+        y = silu(y)
     return y
 
 

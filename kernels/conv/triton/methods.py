@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from jaxvae.kernels.conv import winograd
 from jaxvae.kernels.conv.notes import Notes, Products, Video
 from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights
-from jaxvae.kernels.conv.triton import passes
+from jaxvae.kernels.conv.triton import passes, spatial
 from jaxvae.kernels.conv.xla import methods as xla
 
 
 def plan(problem: Problem) -> Method:
-    """XLA's choice of arithmetic, with the passes in place of its copies."""
+    """Winograd for a wide picture; else XLA's choice of arithmetic, with the passes in place of its copies."""
+    if tile := spatial.tile_for(problem):
+        return spatial.Winograd(problem, tile)
     method = xla.plan(problem)
     if isinstance(method, xla.Winograd):
         return Winograd(problem, method.m)
@@ -41,7 +43,7 @@ class Narrow(xla.Narrow):
 class Winograd(xla.Winograd):
     def run(self, operands: Operands, packed: tuple[winograd.Packed, list[jax.Array]]) -> Result:
         problem, (weights, filters) = self.problem, packed
-        weights = winograd.for_operands(self.m, weights, operands)
+        weights = winograd.for_operands((self.m, 0, 0), weights, operands)
         inputs, history = passes.prepare(problem, operands, weights.gain, m=self.m, range_scale=weights.input_scale)
         parts = [xla.in_slices(problem, v, u, stack=False) for v, u in zip(inputs, filters, strict=True)]
         return _finish(problem, parts, weights.output_scale, weights.bias, operands.residual, history)

@@ -3,18 +3,18 @@
 import triton
 import triton.language as tl
 
-from jaxvae.kernels.conv.triton.blocks import combine, frame_at, per_channel, read
+from jaxvae.kernels.conv.triton.blocks import combine, frame_at, per_channel, read, write_moments
 
 
 @triton.jit
 def finish_convolution(
     part0: tl.tensor, part1: tl.tensor, part2: tl.tensor, part3: tl.tensor, part4: tl.tensor, part5: tl.tensor,
     product_scale: tl.tensor, product_bias: tl.tensor, residual: tl.tensor,
-    frames: tl.int32, height: tl.int32, width: tl.int32,
+    residual_frames: tl.int32, frames: tl.int32, height: tl.int32, width: tl.int32, blocks: tl.int32,
     out: tl.tensor, sums: tl.tensor, squares: tl.tensor, peaks: tl.tensor,
     form: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The grid is (pixels, sample, tile), and the sizes are the result's."""
+    """The grid is (pixels, sample, tile), and a program takes so many `blocks`. The sizes are the result's."""
     channels: tl.constexpr = form.channels
     count: tl.constexpr = form.m if form.m else 1
     sample, tile, tiles = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
@@ -23,8 +23,8 @@ def finish_convolution(
     total = tl.zeros((form.block_pixels, form.block_channels), tl.float32)
     total_square, peak = total, total
 
-    for step in range(form.blocks):
-        pixel = (tl.program_id(0) * form.blocks + step) * form.block_pixels + tl.arange(0, form.block_pixels)[:, None]
+    for step in range(blocks):
+        pixel = (tl.program_id(0) * blocks + step) * form.block_pixels + tl.arange(0, form.block_pixels)[:, None]
         offsets, inside = pixel * channels + channel, (pixel < height * width) & (channel < channels)
         part_offsets, part_size = offsets, size
         if form.upsample:  # The four kernels' results lie side by side in the channels, with a row and column to spare.
@@ -35,15 +35,12 @@ def finish_convolution(
         products, skips = (), ()
         for i in tl.static_range(form.parts):
             products += (read(parts[i], tile, tiles, part_size, part_offsets, inside),)
-        if form.adds_residual:
-            for i in tl.static_range(count):
-                skips += (read(residual, tile * count + i, frames, size, offsets, inside),)
+        for i in tl.static_range(count):
+            skips += (read(residual, tile * count + i, residual_frames, size, offsets, inside),)
         scale, bias = per_channel(product_scale, channel, inside), per_channel(product_bias, channel, inside)
         for i in tl.static_range(count):
             frame = tile * count + i
-            y = combine(form.output_transform, i, products) * scale + bias
-            if form.adds_residual:
-                y += skips[i]
+            y = combine(form.output_transform, i, products) * scale + bias + skips[i]
             rounded, exists = y.to(out.dtype.element_ty), inside & (frame < frames)
             tl.store(frame_at(out, sample * frames + frame, size) + offsets, rounded, exists)
             if form.measures:
@@ -53,6 +50,4 @@ def finish_convolution(
     if form.measures:
         program = (sample * tiles + tile) * tl.num_programs(0) + tl.program_id(0)
         place = program * channels + channel
-        tl.store(sums + place, tl.sum(total, 0, keep_dims=True), channel < channels)
-        tl.store(squares + place, tl.sum(total_square, 0, keep_dims=True), channel < channels)
-        tl.store(peaks + place, tl.max(peak, 0, keep_dims=True), channel < channels)
+        write_moments((sums, squares, peaks), (total, total_square, peak), place, channel < channels)

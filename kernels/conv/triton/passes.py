@@ -6,16 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 from jaxvae.kernels import triton_launch
 from jaxvae.kernels.conv.notes import Affine, Moments, Products, Video
 from jaxvae.kernels.conv.problem import Operands, Padding, Problem
-from jaxvae.kernels.conv.triton.forms import InputForm, OutputForm
+from jaxvae.kernels.conv.triton.forms import InputForm, OutputForm, SpatialForm
 from jaxvae.kernels.conv.triton.input_kernel import causal_cat_pad
 from jaxvae.kernels.conv.triton.output_kernel import finish_convolution
 from jaxvae.kernels.dispatch import Target
+
+_PROGRAMS_PER_CORE = 32
 
 
 def cat_pad(target: Target, x: Video, history: Video | None, padding: Padding) -> Video:
@@ -58,21 +59,35 @@ def prepare(
 def finish(problem: Problem, products: Products, residual: Video | None) -> tuple[Video, Moments | None]:
     """The convolution's result, and its moments if the problem asks for them."""
     batch, frames, height, width = problem.out_positions
-    channels, parts = problem.out_channels, products.parts
-    form = OutputForm(channels, max(0, len(parts) - 2), problem.upsample, residual is not None, problem.measures)
-    grid = math.ceil(height * width / (form.block_pixels * form.blocks)), batch, parts[0].shape[1]
-    inputs = {f"part{i}": part for i, part in enumerate(parts)} | _vectors(products) | {"residual": residual}
-    partial = jax.ShapeDtypeStruct((batch, grid[2], grid[0], 1, channels), jnp.float32) if form.measures else None
+    parts, tiles = products.parts, products.parts[0].shape[1]
+    form = OutputForm(problem.out_channels, max(0, len(parts) - 2), problem.upsample, problem.measures)
+    # A program's moments take as much room as six pixels, so it covers many, as long as the card stays full.
+    share = batch * frames * height * width // (_PROGRAMS_PER_CORE * problem.target.cores)
+    pixels = min(max(share, 16), 256) if form.measures else 1
+    blocks = math.ceil(pixels / (form.block_pixels * max(1, form.m)))
+    grid = math.ceil(height * width / (form.block_pixels * blocks)), batch, tiles
+    inputs = {f"part{i}": part for i, part in enumerate(parts)} | {"frames": frames, "blocks": blocks}
+    return launch_output(finish_convolution, problem, form, grid, inputs | vectors(products), residual, grid[0])
+
+
+def launch_output(
+    kernel: Any,
+    problem: Problem,
+    form: OutputForm | SpatialForm,
+    grid: tuple[int, int, int],
+    inputs: dict[str, Any],
+    residual: Video | None,
+    measured: int,
+) -> tuple[Video, Moments | None]:
+    """Runs a pass that writes the result, and moments for `measured` parts of each step of the grid's last axis."""
+    (batch, frames, height, width), channels = problem.out_positions, problem.out_channels
+    # No residual is one of no frames, so that a block's two layers share a kernel.
+    skip = {"residual": jnp.zeros(1, problem.dtype) if residual is None else residual.astype(problem.dtype)}
+    sizes = {"residual_frames": _frames(residual), "height": height, "width": width}
+    partial = jax.ShapeDtypeStruct((batch, grid[2], measured, 1, channels), jnp.float32) if form.measures else None
     out = jax.ShapeDtypeStruct((batch, frames, height, width, channels), problem.dtype)
-    results = triton_launch.launch(
-        finish_convolution,
-        problem.target,
-        grid,
-        inputs | {"frames": frames, "height": height, "width": width},
-        {"out": out, **dict.fromkeys(Moments._fields, partial)},
-        form=form,
-        warps=form.warps,
-    )
+    outputs = {"out": out, **dict.fromkeys(Moments._fields, partial)}
+    results = triton_launch.launch(kernel, problem.target, grid, inputs | skip | sizes, outputs, form=form)
     y = results.pop("out")
     return y, Moments(**results).merged() if form.measures else None
 
@@ -93,7 +108,7 @@ def _read_source(form: InputForm, operands: Operands) -> tuple[InputForm, dict[s
         tiles_coincide = len(source.parts) == form.parts and (not form.m or form.remembered == 2)
         if tiles_coincide:
             parts = {f"x{i}": part for i, part in enumerate(source.parts)}
-            return dataclasses.replace(form, combines=True), parts | _vectors(source)
+            return dataclasses.replace(form, combines=True), parts | vectors(source)
     return form, {}
 
 
@@ -105,20 +120,19 @@ def _launch_input(
     numbers = dict(zip(names, (*x.shape[1:4], *origin, *sizes), strict=True))
     # The kernel takes the dtype that it rounds to from the history.
     history = jnp.zeros(1, x.dtype) if inputs["history"] is None else inputs["history"]
-    if form.updates_history:  # See `fenced`.
-        history = lax.optimization_barrier(history)
     out = jax.ShapeDtypeStruct((len(x), *sizes, form.stacked * form.channels), dtype)
-    outputs = {"next_history": history if form.updates_history else None} | {f"out{i}": out for i in range(form.parts)}
+    outputs = {"next_history": "history" if form.updates_history else None} | {
+        f"out{i}": out for i in range(form.parts)
+    }
     grid = math.ceil(sizes[1] * sizes[2] / form.block_pixels), len(x)
     arguments = {"guide_height": 0, "guide_width": 0} | inputs | numbers | {"history": history}
-    results = triton_launch.launch(causal_cat_pad, target, grid, arguments, outputs, form=form, warps=form.warps)
-    results = lax.optimization_barrier(results)
+    results = triton_launch.launch(causal_cat_pad, target, grid, arguments, outputs, form=form)
     return [results[f"out{i}"] for i in range(form.parts)], results.get("next_history")
 
 
-def _vectors(products: Products) -> dict[str, Any]:
+def vectors(products: Products) -> dict[str, Any]:
     return {"product_scale": products.scale, "product_bias": products.bias}
 
 
-def _frames(history: Video | None) -> int:
-    return 0 if history is None else history.shape[1]
+def _frames(video: Video | None) -> int:
+    return 0 if video is None else video.shape[1]

@@ -98,12 +98,12 @@ class Winograd:
     m: int
 
     def pack(self, weights: Weights) -> tuple[winograd.Packed, list[jax.Array]]:
-        packed = winograd.pack(self.problem, self.m, weights)
+        packed = winograd.pack(self.problem, (self.m, 0, 0), weights)
         return packed, jnp.split(packed.filters, self.m + 2)
 
     def run(self, operands: Operands, packed: tuple[winograd.Packed, list[jax.Array]]) -> Result:
         problem, (weights, filters) = self.problem, packed
-        weights = winograd.for_operands(self.m, weights, operands)
+        weights = winograd.for_operands((self.m, 0, 0), weights, operands)
         x = activate(problem, operands.x, weights.gain, apart=True)  # or XLA repeats the norm for every product
         inputs = winograd.transform_inputs(
             _picture(problem, operands, x), self.m, weights.input_scale, filters[0].dtype
