@@ -48,12 +48,14 @@ class Bench:
         import jax
         import numpy as np
 
-        from jaxvae.families import abstract_model
+        from jaxvae.families import abstract_model, record_for
         from tests import reference
 
         self.work, config = work, reference.config(work.config, published=True)
-        self.model, sizes = reference.torch_model(config), abstract_model(config)
-        pixels = (1, *work.size, 3)
+        self.config, sizes = config, abstract_model(config)
+        self.model = reference.torch_model(config) if record_for(config).in_diffusers else None
+        pixels = (1, *work.size, sizes.pixel_channels)
+        self.frames = work.size[0] if sizes.is_video else 1
         if work.direction == "encode":
             self.x = reference.random(*pixels)
         else:
@@ -66,10 +68,15 @@ class Bench:
 
     def _ours(self, dtype: str) -> tuple[Any, Any]:
         import jax
+        from flax import nnx
 
         import jaxvae
 
-        return jax.block_until_ready((jaxvae.from_torch(self.model, dtype=dtype), jax.device_put(self.x.astype(dtype))))
+        if self.model is None:
+            vae = jaxvae.models.build(self.config, dtype=dtype, rngs=nnx.Rngs(0))
+        else:
+            vae = jaxvae.from_torch(self.model, dtype=dtype)
+        return jax.block_until_ready((vae, jax.device_put(self.x.astype(dtype))))
 
     def first_call(self) -> float:
         import jax
@@ -112,6 +119,8 @@ class Bench:
         row: Row = {"first_call": program.seconds + time.perf_counter() - start} if alone else {}
         y = None if isinstance(y, tuple) else np.asarray(y)[:, : self.checked_out].astype(np.float32)
         row["seconds"] = median_seconds(call)
+        if y is not None and self.frames > 1:
+            row["frames_a_second"] = self.frames / row["seconds"]
         row["working_gib"] = program.compiled.memory_analysis().temp_size_in_bytes / 2**30
         if profile:
             row["profile"] = kernel_times(call)[:10]
@@ -127,7 +136,8 @@ class Bench:
         x = reference.to_torch(self.x).contiguous().to(model.device)
 
         def call(x: Any) -> Any:
-            y = model.encode(x).latent_dist.mean if self.work.direction == "encode" else model.decode(x).sample
+            y = getattr(model, self.work.direction)(x, return_dict=False)[0]
+            y = y if torch.is_tensor(y) else y.mean
             if self.on_gpu:
                 torch.cuda.synchronize()
             return y
@@ -199,7 +209,8 @@ def receive(pipe: Any, name: str) -> Any:
 
 COLUMNS = {
     "seconds": ".4f",
-    "diffusers_seconds": ".3f",
+    "frames_a_second": ".0f",
+    "diffusers_seconds": ".4f",
     "ratio": ".2f",
     "first_call": ".1f",
     "working_gib": ".2f",

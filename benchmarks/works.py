@@ -17,7 +17,7 @@ class Work:
     """For each row of results, the options of the call; `dtype` and `step` are the benchmark's own."""
     dtype: str = "bfloat16"
     compare: bool = True
-    """False where diffusers cannot hold the work."""
+    """False where diffusers cannot hold the work, or has no class for the model."""
 
 
 WORKS = {
@@ -42,6 +42,10 @@ WORKS = {
     "ltx-2": Work("ltx-2", "decode", (121, 512, 768)),
     "qwen-image": Work("qwen-image", "decode", (1, 1328, 1328)),
     "flux.1": Work("flux.1", "decode", (1024, 1024)),
+    "flux.2": Work("flux.2", "decode", (1024, 1024)),
+    "qwen-image-2.1": Work("qwen-image-2.1", "decode", (1, 1024, 1024)),
+    "taesd": Work("taesd", "decode", (1024, 1024)),
+    "taehv": Work("taehv", "decode", (81, 480, 832), compare=False),
     "hunyuan-video": Work("hunyuan-video", "decode", (17, 480, 832)),
     "hunyuan-video-large": Work("hunyuan-video", "decode", (153, 480, 832), compare=False),
 }

@@ -70,6 +70,19 @@ TINY = {
         "block_out_channels": [4, 8, 16, 32],
         "down_block_types": ["LTXVideo095DownBlock3D"] * 3,
     },
+    "taesd": {
+        **dict.fromkeys(("encoder_block_out_channels", "decoder_block_out_channels"), (8, 8, 8)),
+        "num_encoder_blocks": [1, 1, 2],
+        "num_decoder_blocks": [2, 1, 1],
+    },
+    "flux.2": {**_ladder("DownEncoderBlock2D", "UpDecoderBlock2D", [4, 8]), "decoder_block_out_channels": [2, 6]},
+    "qwen-image-2.1": {
+        **_TINY_WAN,
+        "decoder_base_dim": 6,
+        "dim_mult": [1, 2, 2],
+        "temperal_downsample": [False, True],
+        "scale_factor_spatial": 4,
+    },
     "ltx-2": {**_TINY_LTX, "block_out_channels": [8, 16, 32], "down_block_types": ["LTX2VideoDownBlock3D"] * 3},
 }
 
@@ -88,6 +101,9 @@ def torch_model(config, seed=0):
     model = model.to_empty(device="cpu").eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
+        if not tensor.is_floating_point():
+            tensor.zero_()
+            continue
         tensor.uniform_(-math.sqrt(3), math.sqrt(3), generator=generator)
         if name.endswith("weight") and tensor.ndim > 1:
             # A small last layer keeps the output clear of the clamp.

@@ -99,6 +99,19 @@ def _transposed(shape: Shape, groups: int) -> Layout:
     )
 
 
+def flat_taps(shape: Shape, *, latest_first: bool) -> Layout:
+    """(out, time * in, height, width) there, and (time, height, width, in, out) here."""
+    taps, height, width, inputs, outputs = shape
+    torch_shape, order = (outputs, taps * inputs, height, width), -1 if latest_first else 1
+    return Layout(
+        "weight",
+        torch_shape,
+        lambda x: x.reshape(outputs, taps, inputs, height, width).transpose(1, 3, 4, 2, 0)[::order],
+        lambda x: x[::order].transpose(4, 0, 3, 1, 2).reshape(torch_shape),
+        output_axis=0,
+    )
+
+
 def _flipped(shape: Shape) -> Layout:
     """(in, out, *space) there, and here the (*space, in, out) of a plain convolution over the spread-out input."""
     space = tuple(range(len(shape) - 2))

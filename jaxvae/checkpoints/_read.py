@@ -59,7 +59,7 @@ def interpret(
         record = settle_family(_evidence(vae, contents), stated, family, where)
         vae = with_saved_names(vae, contents, record, where)
         vae = folded(vae, output_axis=lambda name: 0, kept=lambda name: False).tensors
-        evidence = _evidence(vae, contents)
+        evidence = dataclasses.replace(_evidence(vae, contents), filename=os.path.basename(where))
         config = settle_config(evidence, record, stated=stated, overrides=overrides, name=family, where=where)
     return Checkpoint(config, vae, where)
 

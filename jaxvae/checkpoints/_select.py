@@ -22,7 +22,6 @@ _OTHER_MODELS = {
         "a diffusion model's weights"
     ),
     r"text_model\.|embed_tokens|token_embedding|SelfAttention": "a text encoder's weights",
-    r"^(taesd_)?(en|de)coder\.(layers\.)?\d+\.": "a tiny preview autoencoder (TAESD or TAEHV), which is not supported",
 }
 OWN_MODEL = "For a model that you have written in Flax, use jaxvae.checkpoints.load_state_dict."
 

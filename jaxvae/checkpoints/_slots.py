@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from jaxvae import nn
-from jaxvae.checkpoints._layouts import Layout, Shape, layout_of
+from jaxvae.checkpoints._layouts import Layout, Shape, flat_taps, layout_of
 from jaxvae.checkpoints.errors import CheckpointError
 from jaxvae.families import record_of
 from jaxvae.families.common.names import substitute
@@ -61,6 +61,9 @@ def slots(model: nnx.Module) -> dict[str, Slot]:
             if isinstance(variable, nnx.Variable) and hasattr(variable.get_value(), "shape"):
                 layout = layout_of(node, str(key), tuple(variable.shape))
                 name, ranks = place.name(layout.name), place.family.ranks if place.family else ()
+                for pattern, order in place.family.flat_taps if place.family and variable.ndim == 5 else ():
+                    if re.search(pattern, name):
+                        layout = flat_taps(tuple(variable.shape), latest_first=order == "latest first")
                 rank = next((rank for pattern, rank in ranks if re.search(pattern, name)), len(layout.shape))
                 if name in found:
                     raise CheckpointError(

@@ -59,6 +59,17 @@ class PipelineVAE(torch.nn.Module):
         self.vae = vae
         self.options: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
 
+    def encode(self, *args: Any, **kwargs: Any) -> Any:
+        """Pixels to an output with a `latent_dist`, or with the latents alone if the class in diffusers gives those."""
+        output = _shell.output_without_distribution(self._original)
+        return self._encode_as(output, *args, **kwargs) if output else self._original.encode(self, *args, **kwargs)
+
+    @apply_forward_hook
+    def _encode_as(self, output: Any, x: torch.Tensor, return_dict: bool = True) -> Any:
+        parts = x.split(1) if self.use_slicing else [x]
+        latents = torch.cat([self._encode(part)[:, : self.vae.latent_channels] for part in parts])
+        return output(latents) if return_dict else (latents,)
+
     # diffusers' own `encode` slices the batch, calls this, and wraps the result.
     @torch.compiler.disable
     def _encode(self, x: torch.Tensor, causal: bool | None = None) -> torch.Tensor:
@@ -93,9 +104,7 @@ class PipelineVAE(torch.nn.Module):
         check_tensor(z, self.vae.latent_channels, is_video=self.vae.is_video)
         vae = _made_causal(self.vae, "decoder_causal") if causal else self.vae
         timesteps = None
-        if temb is not None and vae.config.get(
-            "timestep_conditioning", True
-        ):  # If it is off, diffusers ignores `temb`.
+        if temb is not None and getattr(self.config, "timestep_conditioning", True):  # If off, diffusers ignores it.
             timesteps = np.broadcast_to(np.float32(torch.as_tensor(temb).flatten().tolist()), len(z))
 
         samples, options = [], {**self.options, "tiles": tiles_of(self, vae, "decode")}

@@ -4,10 +4,11 @@ Pipelines test a VAE's class, read its attributes, and reach into its submodules
 constructor make all that keeps it right for every family and every version of diffusers.
 """
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
 import diffusers
 import numpy as np
@@ -16,6 +17,7 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
 
 from jaxvae.checkpoints.mapping import export
+from jaxvae.families import record_of
 from jaxvae.models import VAE
 
 
@@ -44,7 +46,7 @@ class PlainAutoencoder(diffusers.ModelMixin, diffusers.ConfigMixin):
         distribution = DiagonalGaussianDistribution(moments)
         return AutoencoderKLOutput(latent_dist=distribution) if return_dict else (distribution,)
 
-    def decode(self, z: torch.Tensor, return_dict: bool = True) -> Any:
+    def decode(self, z: torch.Tensor, temb: torch.Tensor | None = None, return_dict: bool = True) -> Any:
         raise NotImplementedError("PipelineVAE decodes; this signature only names its positional arguments.")
 
 
@@ -60,7 +62,15 @@ class _PassesForOriginal(type):
 
 
 def diffusers_class(vae: VAE) -> type:
+    if vae.encoder is None or vae.decoder is None:  # diffusers' classes always build both.
+        return PlainAutoencoder
     return getattr(diffusers, vae.config.get("_class_name", ""), PlainAutoencoder)
+
+
+def output_without_distribution(original: Any) -> Any:
+    """The class in which `original.encode` wraps its latents, or None if it gives a distribution over them."""
+    output = next(iter(get_args(inspect.signature(original.encode).return_annotation)), None)
+    return output if dataclasses.is_dataclass(output) and output is not AutoencoderKLOutput else None
 
 
 @functools.cache
@@ -100,7 +110,23 @@ def build(shell: Any, vae: VAE, device: str) -> None:
         if prefix:
             module.register_forward_pre_hook(functools.partial(_refuse_call, prefix))
     shell.register_state_dict_post_hook(_put_weights)
+    if shell._original is PlainAutoencoder and (family := record_of(vae)):
+        _add_attributes(shell, family.pipeline_attributes(vae.config), device)
     shell.eval()
+
+
+def _add_attributes(shell: Any, attributes: Mapping[str, Any], device: str) -> None:
+    """Arrays become buffers, of the shell or of an empty module inside it."""
+    for path, value in attributes.items():
+        holder, _, name = path.rpartition(".")
+        if holder == "config":
+            shell.register_to_config(**{name: _thawed(value)})
+        elif isinstance(value, np.ndarray):
+            if holder and not hasattr(shell, holder):
+                shell.add_module(holder, torch.nn.Module())
+            shell.get_submodule(holder).register_buffer(name, _tensor(value).to(device))
+        else:
+            setattr(shell, name, value)
 
 
 def _refuse_call(name: str, _module: Any, _inputs: Any) -> None:

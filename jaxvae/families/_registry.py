@@ -19,6 +19,8 @@ HOMES = (
     "jaxvae.families.ltx",
     "jaxvae.families.cogvideox",
     "jaxvae.families.autoencoder_kl",
+    "jaxvae.families.flux2",
+    "jaxvae.families.tiny",
 )
 
 

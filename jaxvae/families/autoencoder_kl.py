@@ -70,14 +70,18 @@ class AutoencoderKL(ConfiguredVAE):
             quant=config.use_quant_conv,
             stage_attention=lambda stage, width: attention(width, config.down_block_types[stage] != _DOWN),
         )
+        widths = self._decoder_widths(config)
         self.decoder = ladder.decoder(
-            config,
+            Config({**config, "block_out_channels": widths}),
             blocks,
             upsampler,
-            attention(deepest, config.mid_block_add_attention),
+            attention(widths[-1], config.mid_block_add_attention),
             quant=config.use_post_quant_conv,
             stage_attention=lambda stage, width: attention(width, config.up_block_types[stage] != _UP),
         )
+
+    def _decoder_widths(self, config: Config) -> tuple[int, ...]:
+        return config.block_out_channels
 
     def _statistics(self) -> tuple[Any, Any]:
         config = self.config
@@ -146,7 +150,6 @@ AUTOENCODER_KL = Family(
     match=_match,
     refusals={
         r"time_stack|temporal_res_block": "Stable Video Diffusion's temporal VAE",
-        r"^bn\.running_mean": "FLUX.2's VAE",
         r"^quantize\.": "a vector-quantised autoencoder",
     },
     unused=ladder_files.FUSED_COPIES,

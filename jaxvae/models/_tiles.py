@@ -38,6 +38,8 @@ class Tiles:
 
     _blends_blended: ClassVar[bool] = True
     """Whether a tile is blended with its neighbours as they are after their own blending, or as they were before."""
+    _spares_one_tile: ClassVar[bool] = True
+    """Whether a picture that fits in one tile is left whole, although a second tile would start inside it."""
 
     def __post_init__(self) -> None:
         for name in ("size", "stride"):
@@ -65,6 +67,10 @@ class Tiles:
         """Along height or width, in latents. What passes the picture's edge is cut off later."""
         return [(start, start + size) for start in range(0, length, stride)]
 
+    def _maps(self, rows: Any, columns: Any, overlaps: tuple[int, int]) -> dict[tuple[int, int], np.ndarray]:
+        """How much each tile counts, from their spans in the output and the `overlaps` of tiles that no edge cuts."""
+        return _weights(rows, columns, self._blends_blended)
+
 
 class Group(NamedTuple):
     """The tiles of one shape. A tile's result counts as its row of `ramps` times its row of `maps`."""
@@ -91,7 +97,9 @@ class Grid:
 
     inputs: tuple[tuple[Span, ...], ...]
     outputs: tuple[tuple[Span, ...], ...]
-    blends_blended: bool
+    tiles: Tiles
+    overlaps: tuple[int, int] = (0, 0)
+    """Along height and width in the output, of tiles that no edge cuts."""
 
     @classmethod
     def of(cls, tiles: Tiles, vae: "VAE", direction: Direction, shape: tuple[int, ...]) -> "Grid | None":
@@ -106,7 +114,8 @@ class Grid:
         else:
             pixels, latents = (vae._decoded_frames(given[0]), given[1] * ratios[1], given[2] * ratios[2]), given
         in_time = frames is not None and latents[0] > frames
-        in_space = any(size is not None and length > size for length, (size, _) in zip(latents[1:], space, strict=True))
+        limits = [size if tiles._spares_one_tile else stride for size, stride in space]
+        in_space = any(limit is not None and length > limit for length, limit in zip(latents[1:], limits, strict=True))
         if not (in_time or in_space):
             return None
 
@@ -118,7 +127,9 @@ class Grid:
             small[axis] = tiles._spans(latents[axis], *space[axis - 1])
             large[axis] = [(start * ratios[axis], stop * ratios[axis]) for start, stop in small[axis]]
         sides = _clipped(large, pixels), _clipped(small, latents)
-        return cls(*(sides if direction == "encode" else sides[::-1]), tiles._blends_blended)
+        scale = 1 if direction == "encode" else vae.space_ratio
+        down, across = (scale * (size - stride) if in_space else 0 for size, stride in space)
+        return cls(*(sides if direction == "encode" else sides[::-1]), tiles, (down, across))
 
     @property
     def out_size(self) -> tuple[int, ...]:
@@ -128,10 +139,10 @@ class Grid:
         times, rows, columns = self.outputs
         # A later tile's first frame only gives the others a past.
         counted = [(start + (start > 0), stop) for start, stop in times]
-        ramps = [weight[:, 0] for weight in _weights(counted, [(0, 1)], self.blends_blended).values()]
+        ramps = [weight[:, 0] for weight in _weights(counted, [(0, 1)], self.tiles._blends_blended).values()]
         ramps = [np.pad(ramp, (int(i > 0), 0)) for i, ramp in enumerate(ramps)]
         is_cut = len(rows) * len(columns) > 1
-        maps = _weights(rows, columns, self.blends_blended) if is_cut else {(0, 0): np.ones((1, 1), np.float32)}
+        maps = self.tiles._maps(rows, columns, self.overlaps) if is_cut else {(0, 0): np.ones((1, 1), np.float32)}
 
         members = defaultdict(list)
         for index in itertools.product(*(range(len(spans)) for spans in self.inputs)):

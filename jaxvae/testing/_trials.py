@@ -83,8 +83,9 @@ def autoencoder_trials(vae: VAE, module: Any, x: Any, options: dict[str, Any]) -
         tensor = to_tensor(np.moveaxis(x, -1, 1), module)
         return Trial(ours, theirs, (x,), (tensor,), options | condition, f"{name}.input", is_chunked=True)
 
-    encoding = trial("encode", _encode, functools.partial(_torch_encode, module), pixels)
-    latents = np.moveaxis(to_numpy(encoding.theirs(*encoding.torch_inputs)["encode.mean"]), 1, -1)
+    moments = _torch_encode(module, to_tensor(np.moveaxis(pixels, -1, 1), module))
+    encoding = trial("encode", functools.partial(_encode, [*moments]), functools.partial(_torch_encode, module), pixels)
+    latents = np.moveaxis(to_numpy(moments["encode.mean"]), 1, -1)
     condition = {} if timestep is None else {"timestep": timestep}
     return [
         encoding,
@@ -92,9 +93,9 @@ def autoencoder_trials(vae: VAE, module: Any, x: Any, options: dict[str, Any]) -
     ]
 
 
-def _encode(vae: VAE, x: Any, **options: Any) -> dict[str, Any]:
+def _encode(names: list[str], vae: VAE, x: Any, **options: Any) -> dict[str, Any]:
     posterior = vae.encode(x, **options)
-    return {"encode.mean": posterior.mean, "encode.logvar": posterior.logvar}
+    return {name: getattr(posterior, name.removeprefix("encode.")) for name in names}
 
 
 def _decode(vae: VAE, z: Any, **options: Any) -> dict[str, Any]:
@@ -108,7 +109,9 @@ def _decode(vae: VAE, z: Any, **options: Any) -> dict[str, Any]:
 def _torch_encode(module: Any, x: Any) -> dict[str, Any]:
     import torch
 
-    posteriors = [module.encode(sample).latent_dist for sample in x.split(1)]
+    posteriors = [module.encode(sample, return_dict=False)[0] for sample in x.split(1)]
+    if torch.is_tensor(posteriors[0]):  # The model gives no distribution.
+        return {"encode.mean": torch.cat(posteriors)}
     return {f"encode.{name}": torch.cat([getattr(each, name) for each in posteriors]) for name in ("mean", "logvar")}
 
 

@@ -82,7 +82,6 @@ def test_a_tensor_in_two_layouts_at_once_is_refused():
         ("transformer_blocks.0.attn.to_q.weight", "a diffusion model's weights"),
         ("blocks.0.self_attn.q.weight", "a diffusion model's weights"),
         ("encoder.block.0.layer.0.SelfAttention.q.weight", "a text encoder's weights"),
-        ("decoder.layers.0.weight", "TAESD"),
         ("latents", "tensors such as latents"),
     ],
 )
@@ -95,7 +94,6 @@ def test_other_models_are_named(name, cause):
     ("table", "telltale", "cause"),
     [
         ("sdxl", "decoder.mid.block_1.time_stack.in_layers.0.weight", "Stable Video Diffusion"),
-        ("flux.1", "bn.running_mean", "FLUX.2"),
         ("sdxl", "quantize.embedding.weight", "vector-quantised"),
         ("ltx-video", "encoder.down_blocks.2.conv1.conv.weight", "LTX-Video 0.9.0"),
         ("ltx-video", "decoder.up_blocks.2.res_blocks.0.per_channel_scale1", "LTX-Video 0.9.1"),

@@ -39,7 +39,7 @@ def in_diffusers(model, direction, x):
         tensor, model = reference.to_torch(x).contiguous().to("cuda", dtype), model.to("cuda", dtype)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             y = getattr(model, direction)(tensor, return_dict=False)[0]
-        results.append(reference.from_torch(getattr(y, "mode", lambda y=y: y)().cpu()))
+        results.append(reference.from_torch((y if torch.is_tensor(y) else y.mode()).cpu()))
     return results
 
 

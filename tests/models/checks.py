@@ -37,8 +37,11 @@ def torch_decode(model, z):
 
 
 def torch_encode(model, x):
-    """(mean, logvar)"""
-    posteriors = [model.encode(sample[None].to(model.dtype)).latent_dist for sample in x]
+    """(mean, logvar). A model that gives no distribution has a logvar of minus infinity."""
+    posteriors = [model.encode(sample[None].to(model.dtype), return_dict=False)[0] for sample in x]
+    if torch.is_tensor(posteriors[0]):
+        mean = torch.cat(posteriors)
+        return mean, torch.full_like(mean, -torch.inf)
     return torch.cat([p.mean for p in posteriors]), torch.cat([p.logvar for p in posteriors])
 
 
@@ -60,7 +63,7 @@ def check_encode(model, vae, latents, **options):
     posterior, (mean, logvar) = vae.encode(x, **options), encoded(model, x)
     assert posterior.mean.shape == vae.latent_shape(x.shape) == z.shape
     assert_exact(posterior.mean, mean)
-    assert_exact(posterior.logvar, logvar)
+    (np.testing.assert_array_equal if np.isneginf(logvar).all() else assert_exact)(posterior.logvar, logvar)
 
 
 def check_both_ways(model, vae, latents, **options):
@@ -94,7 +97,8 @@ def check_gradients(model, vae, latents, **options):
     model, tensor = copy.deepcopy(model).requires_grad_(), to_torch(x).requires_grad_()
     (torch_decode(model, torch_encode(model, tensor)[0]) * to_torch(cotangent)).sum().backward()
     assert_exact(pixels, reference.from_torch(tensor.grad))
-    ours, theirs = dict(export(weights)), {name: p.grad.numpy() for name, p in model.named_parameters()}
+    ours = dict(export(weights))
+    theirs = {name: (0 * p.detach() if p.grad is None else p.grad).numpy() for name, p in model.named_parameters()}
     # Some gradients are zero but for rounding, such as that of the keys' bias, so each has a floor under its scale.
     floor = 1e-2 * np.median([np.abs(gradient).max() for gradient in theirs.values()])
     for name, gradient in theirs.items():

@@ -25,11 +25,13 @@ class Evidence:
         shapes: Of its tensors, by name, without any prefix.
         neighbours: The shapes of all the file's tensors by their whole names, which may include a diffusion model's.
         metadata: The text that a safetensors file keeps beside them.
+        filename: The last resort, where the authors' own code goes by it.
     """
 
     shapes: Mapping[str, tuple[int, ...]]
     neighbours: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    filename: str = ""
 
     def mentions(self, pattern: str) -> bool:
         """Whether a regular expression is found in any name."""

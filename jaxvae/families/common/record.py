@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.exchange import Exchange
@@ -86,6 +86,8 @@ class Family:
     """From the name that `state_dict` would give a tensor of any model to its saved name, where they differ."""
     ranks: Sequence[tuple[str, int]] = ()
     """Tensors that are saved with another number of trailing unit axes. The first pattern found gives the rank."""
+    flat_taps: Sequence[tuple[str, Literal["earliest first", "latest first"]]] = ()
+    """3-D kernels that are saved as 2-D ones, with their taps in time side by side along the input channels."""
 
     # Its published weights.
 
@@ -109,3 +111,5 @@ class Family:
     """Options for `decode` under which a comparison reaches every weight."""
     tiles: Callable[[Config], Tiles | None] = lambda config: None
     """diffusers' default tiles."""
+    pipeline_attributes: Callable[[Config], Mapping[str, Any]] = lambda config: {}
+    """What diffusers' pipelines read from it where no class there supplies that, by dotted name: "config.z_dim"."""

@@ -1,11 +1,12 @@
-"""Wan 2.1, Wan 2.2 and Qwen-Image."""
+"""Wan 2.1, Wan 2.2, Qwen-Image and Qwen-Image 2.1."""
 
 import dataclasses
 
 from jaxvae.families.common.blocks import BLOCK_PATHS, GAMMA
+from jaxvae.families.common.exchange import Exchange
 from jaxvae.families.common.record import Family
-from jaxvae.families.wan import _exchange, files
-from jaxvae.families.wan._statistics import WAN_21, WAN_22
+from jaxvae.families.wan import _exchange, files, pictures
+from jaxvae.families.wan._statistics import QWEN_IMAGE_21, WAN_21, WAN_22
 from jaxvae.families.wan.network import QWEN_IMAGE_DEFAULTS, WAN_DEFAULTS, QwenImage, Wan
 from jaxvae.models import Tiles
 
@@ -46,4 +47,17 @@ QWEN_IMAGE = dataclasses.replace(
     exchange=_exchange.QWEN_IMAGE,
     for_pictures=True,
 )
-FAMILIES = (WAN_2_1, WAN_2_2, QWEN_IMAGE)
+QWEN_IMAGE_2_1 = dataclasses.replace(
+    WAN_2_2,
+    name="qwen-image-2.1",
+    network=pictures.QwenImage21,
+    class_name="AutoencoderKLQwenImage21",
+    describes=lambda config: True,
+    defaults=pictures.DEFAULTS,
+    fixed={"is_residual": True, "patch_size": None},
+    match=files.match_qwen_image21,
+    scaling=QWEN_IMAGE_21,
+    exchange=Exchange(),
+    for_pictures=True,
+)
+FAMILIES = (WAN_2_1, WAN_2_2, QWEN_IMAGE, QWEN_IMAGE_2_1)

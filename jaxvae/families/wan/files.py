@@ -43,6 +43,12 @@ def match_qwen_image(evidence: Evidence) -> Match:
     return Match.EVIDENT if evidence.lies_beside("txt_norm.weight", "txtfusion.") else Match.POSSIBLE
 
 
+def match_qwen_image21(evidence: Evidence) -> Match:
+    """Its kernels are 2-D in diffusers' files, and 3-D with one tap in time in ComfyUI's."""
+    kernel = evidence.shapes.get("encoder.conv_in.weight") or evidence.shapes.get("encoder.conv1.weight", ())
+    return Match.CERTAIN if match_wan22(evidence) and kernel[2:] in ((3, 3), (1, 3, 3)) else Match.NO
+
+
 def authors_names(evidence: Evidence) -> Table:
     is_nested = evidence.indices("decoder.upsamples.{i}.upsamples")
     stages = _wan22_stages(evidence) if is_nested else _wan21_stages(evidence)

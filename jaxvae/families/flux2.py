@@ -1,0 +1,97 @@
+"""FLUX.2: AutoencoderKL's network, with a batch norm's statistics for patches of its latents."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxvae.families.autoencoder_kl import AUTOENCODER_KL, AutoencoderKL
+from jaxvae.families.common import ladder_files
+from jaxvae.families.common.evidence import Evidence, Fields, Unknown
+from jaxvae.families.common.exchange import Exchange, SingleFile
+from jaxvae.families.common.names import Table
+from jaxvae.families.common.packed import PackedVAE
+from jaxvae.families.common.record import Match
+from jaxvae.models.config import Config
+
+_QUANT_CONVS = {"encoder.quant_conv": "quant_conv", "decoder.post_quant_conv": "post_quant_conv"}
+"""The authors keep them inside the halves."""
+_SCALING_FIELDS = ("scaling_factor", "shift_factor", "latents_mean", "latents_std", "force_upcast")
+
+
+class Flux2(PackedVAE, AutoencoderKL):
+    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
+        stages = len(config.block_out_channels)
+        holds = len(self._decoder_widths(config)) == stages
+        config.require("decoder_block_out_channels", holds, f"{stages} widths, as block_out_channels has")
+        config.require("patch_size", len(config.patch_size) == 2, "a pair (rows, columns)")
+        super()._build(config, rngs)
+        self._patch = config.patch_size
+        self.bn = nnx.BatchNorm(
+            self._packed_channels, epsilon=config.batch_norm_eps, use_scale=False, use_bias=False, rngs=rngs
+        )
+
+    def _decoder_widths(self, config: Config) -> tuple[int, ...]:
+        return config.decoder_block_out_channels or config.block_out_channels
+
+    def _statistics(self) -> tuple[Any, Any]:
+        return self.bn.mean[...], jax.lax.rsqrt(self.bn.var[...] + self.bn.epsilon)
+
+
+def _match(evidence: Evidence) -> Match:
+    return Match.CERTAIN if evidence.has("bn") and AUTOENCODER_KL.match(evidence) else Match.NO
+
+
+def _rename(evidence: Evidence) -> Table:
+    table = AUTOENCODER_KL.rename(evidence)
+    return Table({**table.blocks, **_QUANT_CONVS}, table.layers)
+
+
+def _single_file(config: Config) -> SingleFile:
+    file = ladder_files.single_file(config, unit_axes=2)
+    inside = {saved: theirs for theirs, saved in _QUANT_CONVS.items()}
+    return dataclasses.replace(file, names=Table({**file.names.blocks, **inside}, file.names.layers))
+
+
+def _infer(evidence: Evidence) -> Fields:
+    config = {name: value for name, value in AUTOENCODER_KL.infer(evidence).items() if name not in _SCALING_FIELDS}
+    stages = reversed(range(evidence.count("decoder.up_blocks")))
+    widths = [evidence.outputs(f"decoder.up_blocks.{i}.resnets.0.conv1") for i in stages]
+    packed = math.prod(evidence.shapes.get("bn.running_mean", ()))
+    odd = Unknown(f"bn.running_mean does not hold a value for each of 2x2x{config['latent_channels']} latents")
+    return config | {
+        "decoder_block_out_channels": None if widths == config["block_out_channels"] else widths,
+        "patch_size": [2, 2] if packed == 4 * config["latent_channels"] else odd,
+    }
+
+
+FLUX_2 = dataclasses.replace(
+    AUTOENCODER_KL,
+    name="flux.2",
+    network=Flux2,
+    class_name="AutoencoderKLFlux2",
+    defaults={
+        **{name: value for name, value in AUTOENCODER_KL.defaults.items() if name not in _SCALING_FIELDS},
+        "down_block_types": ("DownEncoderBlock2D",) * 4,
+        "up_block_types": ("UpDecoderBlock2D",) * 4,
+        "block_out_channels": (128, 256, 512, 512),
+        "decoder_block_out_channels": None,
+        "layers_per_block": 2,
+        "latent_channels": 32,
+        "sample_size": 1024,
+        "batch_norm_eps": 1e-4,
+        "batch_norm_momentum": 0.1,
+        "patch_size": (2, 2),
+    },
+    ignored=frozenset({"force_upcast"}),
+    match=_match,
+    rename=_rename,
+    infer=_infer,
+    releases={},
+    release=lambda evidence, config: None,
+    exchange=Exchange(comfyui="normalized", single_file=_single_file),
+    overflows_float16=lambda config: True,  # As FLUX.1's config says. Nothing shows that these weights are tamer.
+)
+FAMILIES = (FLUX_2,)

@@ -1,0 +1,121 @@
+"""Ollin Boer Bohan's tiny autoencoders, which were distilled from large ones for previews."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxvae.families.common.exchange import Exchange, SingleFile
+from jaxvae.families.common.names import Table
+from jaxvae.families.common.record import Family, Scaling
+from jaxvae.families.tiny import parts, taehv, taehv_files, taesd, taesd_files
+from jaxvae.models import Tiles
+from jaxvae.models.config import Config
+
+
+def _for_picture_pipelines(config: Config) -> dict[str, Any]:
+    return {"config.block_out_channels": config.decoder_block_out_channels or config.encoder_block_out_channels}
+
+
+def _for_flux2_pipelines(config: Config) -> dict[str, Any]:
+    """A batch norm that changes nothing."""
+    ones = np.ones(4 * config.latent_channels, np.float32)
+    norm = {"bn.running_mean": 0 * ones, "bn.running_var": ones, "config.batch_norm_eps": 0.0}
+    return _for_picture_pipelines(config) | norm
+
+
+def _for_video_pipelines(config: Config) -> dict[str, Any]:
+    """The ratios, and a scaling that changes nothing, under the names of each large model's pipelines."""
+    factors = config.encoder_time_factors or config.decoder_time_factors[::-1]
+    time, space = math.prod(factors), 2 ** len(factors) * config.patch_size
+    ones = np.ones(config.latent_channels, np.float32)
+    return {
+        **dict.fromkeys(("temporal_compression_ratio", "config.temporal_compression_ratio"), time),
+        **dict.fromkeys(("spatial_compression_ratio", "config.spatial_compression_ratio"), space),
+        "config.scale_factor_temporal": time,
+        "config.scale_factor_spatial": space,
+        "temperal_downsample": [factor > 1 for factor in factors],
+        "config.block_out_channels": config.decoder_widths,
+        "config.z_dim": config.latent_channels,
+        "config.scaling_factor": 1.0,
+        "config.latents_mean": (0 * ones).tolist(),
+        "config.latents_std": ones.tolist(),
+        "latents_mean": 0 * ones,
+        "latents_std": ones,
+        "config.timestep_conditioning": False,
+        "config.invert_scale_latents": False,
+    }
+
+
+TAESD = Family(
+    name="taesd",
+    network=taesd.TAESD,
+    class_name="AutoencoderTiny",
+    defaults={
+        "in_channels": 3,
+        "out_channels": 3,
+        "encoder_block_out_channels": (64, 64, 64, 64),
+        "decoder_block_out_channels": (64, 64, 64, 64),
+        "num_encoder_blocks": (1, 3, 3, 3),
+        "num_decoder_blocks": (3, 3, 3, 1),
+        "latent_channels": 4,
+        "scaling_factor": 1.0,
+        "shift_factor": 0.0,
+        # These play no part in diffusers' `encode` and `decode`.
+        "latent_magnitude": 3,
+        "latent_shift": 0.5,
+        "force_upcast": False,
+    },
+    fixed={"act_fn": "relu", "upsample_fn": "nearest", "upsampling_scaling_factor": 2},
+    ignored=frozenset({"block_out_channels"}),
+    landmark=taesd_files.LANDMARK,
+    match=taesd_files.match_taesd,
+    refusals={r"^(encoder\.)?2\.bias$": "the tiny autoencoder for Sana"},
+    unused=frozenset({"vae_scale", "vae_shift"}),  # ComfyUI's way to the large model's raw latents
+    rename=taesd_files.authors_names,
+    infer=taesd_files.infer,
+    halves_load_alone=True,
+    paths=((r"\.layers_", ".layers."), parts.BODY),
+    tiles=lambda config: Tiles(512, 448),
+    pipeline_attributes=_for_picture_pipelines,
+)
+TAEF2 = dataclasses.replace(
+    TAESD,
+    name="taef2",
+    network=taesd.TAEF2,
+    class_name="TAEF2",
+    in_diffusers=False,
+    defaults={**TAESD.defaults, "latent_channels": 32},
+    match=taesd_files.match_taef2,
+    exchange=Exchange(comfyui="normalized"),
+    pipeline_attributes=_for_flux2_pipelines,
+)
+TAEHV = Family(
+    name="taehv",
+    network=taehv.TAEHV,
+    class_name="TAEHV",
+    in_diffusers=False,
+    defaults={
+        "latent_channels": 16,
+        "patch_size": 1,
+        "blocks_per_stage": 3,
+        "encoder_width": 64,
+        "encoder_time_factors": (2, 2, 1),
+        "decoder_widths": (256, 128, 64, 64),
+        "decoder_time_factors": (1, 2, 2),
+        "super_decoder": False,
+        "even_clips_keep_start": False,
+    },
+    landmark=taehv_files.LANDMARK,
+    match=taehv_files.match,
+    infer=taehv_files.infer,
+    halves_load_alone=True,
+    paths=taehv_files.PATHS,
+    flat_taps=((r"\.conv\.0\.weight$", "latest first"), (r"\.conv\.weight$", "earliest first")),
+    releases={"taecvx": Scaling(16, {"even_clips_keep_start": True})},
+    release=taehv_files.release,
+    exchange=Exchange(single_file=lambda config: SingleFile(Table())),
+    pipeline_attributes=_for_video_pipelines,
+)
+FAMILIES = (TAESD, TAEF2, TAEHV)

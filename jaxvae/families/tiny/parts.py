@@ -1,0 +1,53 @@
+"""What the tiny autoencoders share. Their author's code is a `Sequential` for each half, on pixels in [0, 1]."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxvae.nn import Chain, Conv, Layer, Residual
+from jaxvae.nn.adapter import LayerLike
+
+Members = Sequence[LayerLike | None]
+"""In the checkpoint's order. None takes up the number of a layer that is done elsewhere."""
+
+BODY = (r"\.body\.", ".")
+"""A block's sum has no name of its own in checkpoints."""
+
+
+def numbered(members: Members) -> dict[str, LayerLike | None]:
+    """As the keywords of a `Chain`: `layers_0`, `layers_1` and so on."""
+    return {f"layers_{i}": member for i, member in enumerate(members)}
+
+
+def conv(before: int, width: int, rngs: nnx.Rngs) -> Conv:
+    return Conv(before, width, (3, 3), rngs=rngs)
+
+
+def pointwise(before: int, width: int, rngs: nnx.Rngs) -> Conv:
+    return Conv(before, width, (1, 1), use_bias=False, rngs=rngs)
+
+
+def downsampler(before: int, width: int, rngs: nnx.Rngs) -> Conv:
+    return Conv(before, width, (3, 3), 2, padding=1, use_bias=False, rngs=rngs)
+
+
+def block(first: Conv, rngs: nnx.Rngs, pool: Layer | None = None) -> Chain:
+    """`relu(x + conv(relu(conv(relu(first(x))))))`, where `x` has been through `pool` if there is one."""
+    width = first.out_features
+    convs = [first, jax.nn.relu, conv(width, width, rngs), jax.nn.relu, conv(width, width, rngs)]
+    return Chain(pool=pool, body=Residual(conv=convs), fuse=jax.nn.relu)
+
+
+def soft_clamp(z: jax.Array) -> jax.Array:
+    """To (-3, 3)."""
+    return (3 * jnp.tanh(z.astype(jnp.float32) / 3)).astype(z.dtype)
+
+
+def to_unit_range(x: jax.Array) -> jax.Array:
+    return (x + 1) / 2
+
+
+def from_unit_range(y: jax.Array) -> jax.Array:
+    return 2 * y - 1

@@ -1,0 +1,130 @@
+"""TAEHV against what its author's code gave: see `tests/taehv_samples.py`."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import jaxvae
+from jaxvae.checkpoints import state_dict
+from jaxvae.diffusers import PipelineVAE
+from tests import taehv_samples as samples
+from tests.checkpoints.layouts import assert_same_tensors, interpret_shapes
+from tests.models import checks
+from tests.reference import assert_exact, mesh, random, to_torch, unclamped
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("taehv")
+    return functools.cache(lambda case: jaxvae.load(samples.write_checkpoint(case, folder)))
+
+
+def check(case, direction, result):
+    assert result.shape == samples.CASES[case][direction == "encode"]
+    assert_exact(samples.sample(result), unclamped(samples.expected()[f"{case}.{direction}"]))
+
+
+@pytest.mark.parametrize(
+    "case", ["taew2_1", *(pytest.param(case, marks=slow) for case in ("taecvx", "taew2_2_super", "taeltx_2"))]
+)
+def test_decode(load, case):
+    check(case, "decode", load(case).decode(samples.inputs(case)[1]))
+
+
+@slow
+@pytest.mark.parametrize("case", ["taew2_1", "taecvx", "taeltx_2"])
+def test_encode(load, case):
+    check(case, "encode", load(case).encode(samples.inputs(case)[0]).mean)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("direction", "lengths"), [("decode", [1, 3]), ("encode", [1, 4, 8, 0])], ids=["decode", "encode"]
+)
+def test_a_stream_gives_the_same(load, direction, lengths):
+    x = samples.inputs("taew2_1")[direction == "decode"]
+    chunks = checks.stream(getattr(load("taew2_1"), f"{direction}_step"), x, lengths)
+    assert [chunk.shape[1] for chunk in chunks] == {"decode": [1, 12], "encode": [0, 1, 2, 1]}[direction]
+    check("taew2_1", direction, np.concatenate(chunks, 1))
+
+
+@pytest.fixture(scope="module")
+def narrow():
+    """A model of few layers, to compare with itself."""
+
+    def narrow(**fields):
+        sizes = {"blocks_per_stage": 1, "encoder_width": 4, "decoder_widths": [6, 4, 4], "latent_channels": 4}
+        factors = {"encoder_time_factors": [2, 2], "decoder_time_factors": [2, 2]}
+        vae = checks.abstract_model({"_class_name": "TAEHV", **sizes, **factors, **fields})
+        shapes = {name: slot.torch_shape for name, slot in jaxvae.checkpoints.mapping.slots(vae).items()}
+        jaxvae.checkpoints.load_state_dict(vae, samples.weights(dict(sorted(shapes.items(), key=in_order))))
+        return vae
+
+    def in_order(tensor):
+        half, number, *rest = tensor[0].split(".")
+        return half == "decoder", int(number), rest[-1] == "bias"
+
+    return functools.cache(narrow)
+
+
+@slow
+@pytest.mark.parametrize("direction", ["encode", "decode", "super"])
+def test_an_uneven_mesh_gives_the_same(narrow, direction):
+    vae = narrow(super_decoder=direction == "super")
+    z, x = checks.inputs(vae, (1, 4, 3, 5))
+
+    def run(**options):
+        return vae.encode(x, **options).mean if direction == "encode" else unclamped(vae.decode(z, **options))
+
+    assert_exact(run(mesh=mesh(time=2, height=2)), run())
+
+
+@slow
+def test_a_single_picture_and_its_gradient(narrow):
+    vae, x, along = narrow(), random(1, 1, 12, 8, 3), random(1, 1, 12, 8, 3, seed=1)
+    both = jax.jit(jax.value_and_grad(lambda x: (vae.decode(vae.encode(x).mean) * along).sum()))
+    slope = (both(x + 1e-2 * along)[0] - both(x - 1e-2 * along)[0]) / 2e-2
+    assert np.vdot(both(x)[1], along) == pytest.approx(float(slope), rel=0.05)
+
+
+@slow
+def test_in_a_wan_pipeline_it_decodes_the_diffusion_models_own_latents(narrow):
+    from tests.test_diffusers import wan_pipeline
+
+    vae, embeddings = narrow(), torch.ones(1, 3, 8)
+    pipe = wan_pipeline(PipelineVAE(vae))
+
+    def generate(output_type):
+        sizes = {"height": 16, "width": 24, "num_frames": 5, "num_inference_steps": 1, "guidance_scale": 1.0}
+        seed = torch.Generator().manual_seed(0)
+        return pipe(prompt_embeds=embeddings, generator=seed, output_type=output_type, **sizes).frames
+
+    latents = generate("latent").movedim(1, -1).numpy()
+    assert_exact(2 * generate("np") - 1, unclamped(vae.decode(latents)))
+    assert pipe.vae.encode(to_torch(random(1, 5, 16, 24, 3))).latent_dist.mode().shape == (1, 4, 2, 4, 6)
+
+
+def test_it_is_saved_with_the_authors_names_and_layouts(load, tmp_path):
+    jaxvae.save(load("taew2_1"), tmp_path)
+    again = jaxvae.load(tmp_path)
+    assert again.config == load("taew2_1").config
+    assert_same_tensors(state_dict(again), samples.weights(samples.shapes("taew2_1")))
+
+
+@pytest.mark.parametrize(("half", "other"), [("encoder", "decoder"), ("decoder", "encoder")])
+def test_a_half_loads_alone(half, other):
+    shapes = {name: shape for name, shape in samples.shapes("taeltx_2").items() if name.startswith(half)}
+    vae = checks.abstract_model(interpret_shapes(shapes).config)
+    assert getattr(vae, other) is None and (vae.time_ratio, vae.space_ratio, vae.latent_channels) == (8, 32, 128)
+
+
+def test_only_cogvideoxs_keeps_the_start_of_an_even_clip():
+    shapes = samples.shapes("taecvx")
+    for family, frames in ((None, [9, 13]), ("taecvx", [9, 16])):
+        vae = checks.abstract_model(interpret_shapes(shapes, family=family).config)
+        assert [vae.pixel_shape((1, count, 1, 1, 16))[1] for count in (3, 4)] == frames
