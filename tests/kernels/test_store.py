@@ -9,8 +9,9 @@ import pytest
 
 from jaxvae.kernels import store as _store
 from jaxvae.kernels.conv import choose
+from jaxvae.kernels.conv.triton import TRITON
 from jaxvae.kernels.dispatch import default_target
-from tests.kernels import cases, interpreter
+from tests.kernels import cases, suite
 from tests.kernels.cases import CASES, H100, needs_mosaic_gpu, solve
 
 
@@ -107,8 +108,9 @@ def test_shapes_alone_neither_lower_nor_compile(cache, compiled):
     assert y.shape == (3,) and compiled() == [] and not list(cache.iterdir())
 
 
-@pytest.mark.skipif(not interpreter.has_triton or interpreter.is_on, reason="needs Triton's compiler")
+@pytest.mark.gpu
 def test_tritons_kernels_are_kept(cache):
+    suite.choice_of(TRITON, CASES["thin halos"], "bfloat16")
     fn = solve(choose(CASES["thin halos"].problem("bfloat16", H100), "triton"))
     text = fn.trace(*CASES["thin halos"].arrays("bfloat16")).lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("@triton_kernel_call") == len(list((cache / "jaxvae").iterdir())) == 2
