@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 
 from jaxvae.kernels.dispatch import Target, default_target
 from jaxvae.parallel.mesh._layout import DIMENSIONS, Layout, Settings, Split, ambient_mesh, using
-from jaxvae.parallel.mesh._mesh import concrete_mesh, is_tracing, own, put_own_blocks
+from jaxvae.parallel.mesh._mesh import entered, find_mesh, is_tracing, own, put_own_blocks
 from jaxvae.parallel.mesh._partitioner import at_risk, safe_flax_convolutions
 
 
@@ -32,8 +32,8 @@ class Placement:
         leaves = [leaf for leaf in jax.tree.leaves(arrays) if isinstance(leaf, jax.Array)]
         if mesh is not None:
             _check_given(mesh, split, traced=is_tracing())
-        else:
-            mesh = _implied_mesh(leaves)
+        elif not (found := find_mesh(None, leaves)).manual_axes and (found.size > 1 or ambient_mesh() is not None):
+            mesh = found
         if isinstance(mesh, Mesh) and jax.sharding.get_abstract_mesh().empty and any(map(_is_eager_tracer, leaves)):
             # Outside jit and set_mesh, JAX cannot start a backward pass from a loss that lies on Explicit axes.
             mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
@@ -43,7 +43,10 @@ class Placement:
         return cls(mesh, layout, _target(mesh, leaves))
 
     def put(self, tree: Any, layout: Layout | None = None) -> Any:
-        """Places the videos and images in `tree` by `layout`, ours by default, and replicates the rest."""
+        """Places the videos and images in `tree` by `layout`, ours by default, and replicates the rest.
+
+        NumPy arrays are copied, with or without a mesh.
+        """
         mesh, layout = self.mesh, layout or self.layout
         if not isinstance(mesh, Mesh):
             return jax.tree.map(own, tree)
@@ -70,15 +73,16 @@ class Placement:
         `fn` returns (videos, rest): pytrees to split and to replicate. `choices` are fields of `Settings`.
         """
         mesh = None if self.mesh is None else self.mesh.abstract_mesh
-        return functools.partial(_entered, fn, mesh, Settings(self.target, self.layout, **choices))
+        return functools.partial(_on_mesh, fn, mesh, Settings(self.target, self.layout, **choices))
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which to compile and run what `enter` gave: our mesh in place of another that is set."""
-        replaces = isinstance(self.mesh, Mesh) and ambient_mesh() is not None and not is_tracing()
-        return jax.set_mesh(self.mesh) if replaces else contextlib.nullcontext()
+        if self.mesh is None or ambient_mesh() is None or is_tracing():
+            return contextlib.nullcontext()
+        return entered(self.mesh)
 
 
-def _entered(fn: Callable[..., Any], mesh: AbstractMesh | None, chosen: Settings, *args: Any) -> Any:
+def _on_mesh(fn: Callable[..., Any], mesh: AbstractMesh | None, chosen: Settings, *args: Any) -> Any:
     if mesh is None:
         with using(chosen):
             return fn(*args)
@@ -129,20 +133,6 @@ def _check_given(mesh: Any, split: Split | None, *, traced: bool) -> None:
             f"mesh={mesh} differs from the mesh in force, {ambient}, and cannot replace it under jit, grad or vmap. "
             "Use that mesh with split=, or call jax.set_mesh(mesh) outside the transformation."
         )
-
-
-def _implied_mesh(leaves: list[jax.Array]) -> Mesh | AbstractMesh | None:
-    ambient = jax.sharding.get_abstract_mesh()
-    if ambient.manual_axes:
-        return None
-    if not ambient.empty:
-        return concrete_mesh(None) or ambient
-    for leaf in leaves:
-        value = leaf.to_concrete_value() if isinstance(leaf, jax.core.Tracer) else leaf
-        sharding = value.sharding if isinstance(value, jax.Array) else jax.typeof(leaf).sharding
-        if isinstance(sharding, NamedSharding) and sharding.mesh.size > 1:
-            return sharding.mesh
-    return None
 
 
 def _target(mesh: Mesh | AbstractMesh | None, leaves: list[jax.Array]) -> Target:

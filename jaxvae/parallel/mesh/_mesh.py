@@ -45,11 +45,19 @@ def entered(mesh: Mesh | AbstractMesh) -> Iterator[None]:
         yield
 
 
+def find_mesh(mesh: Mesh | None, arrays: Sequence[jax.Array]) -> Mesh | AbstractMesh:
+    """`mesh`, else the ambient mesh, else the largest that one of `arrays` lies on. It may be empty."""
+    ambient = jax.sharding.get_abstract_mesh()
+    if mesh is not None or not ambient.empty:
+        return concrete_mesh(mesh) or ambient
+    return max(map(_home, arrays), key=lambda home: home.size, default=ambient)
+
+
 def run_on_mesh(body: Callable[..., jax.Array], arrays: Sequence[Any], mesh: Mesh | None) -> jax.Array:
-    """Calls `body(*arrays)` under `mesh`, else the ambient mesh, else the first array's, with the arrays on it."""
+    """Calls a collective, `body(*arrays)`, under the mesh that `find_mesh` gives, with the arrays on it."""
     arrays = [x if isinstance(x, jax.Array) else jnp.asarray(check_dtype(own(np.asarray(x)))) for x in arrays]
     ambient, target = jax.sharding.get_abstract_mesh(), concrete_mesh(mesh)
-    with entered(target if target is not None else _home(arrays[0]) if ambient.empty else ambient):
+    with entered(find_mesh(mesh, arrays)):
         if target is not None:
             homes = (target, target.abstract_mesh, ambient if not ambient.empty else target)
             arrays = [x if _home(x) in homes else replicate(x, target) for x in arrays]
@@ -58,9 +66,10 @@ def run_on_mesh(body: Callable[..., jax.Array], arrays: Sequence[Any], mesh: Mes
 
 def _home(x: jax.Array) -> Mesh | AbstractMesh:
     """The mesh that `x` lies on, which may be empty."""
-    if isinstance(x, jax.core.Tracer) or not isinstance(x.sharding, NamedSharding):
-        return jax.typeof(x).sharding.mesh
-    return x.sharding.mesh
+    value = x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
+    if isinstance(value, jax.Array) and isinstance(value.sharding, NamedSharding):
+        return value.sharding.mesh
+    return jax.typeof(x).sharding.mesh
 
 
 def own(x: Any) -> Any:
