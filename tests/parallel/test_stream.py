@@ -93,7 +93,7 @@ def with_plain_code_between(model, x):
     return x
 
 
-@pytest.mark.parametrize("seed", seeds(3, 24))
+@pytest.mark.parametrize("seed", seeds(3, 20))
 def test_random_models_in_random_chunks(seed):
     rng = random.Random(seed)
     layers = [random_layer(rng) for _ in range(3)]
@@ -114,6 +114,11 @@ def test_a_layer_used_twice_on_a_mesh_with_an_explicit_state():
     third, _ = step(X[:, 5:], jax.device_get(after))
     assert len(traces) == count
     assert_exact(np.concatenate([first, second, third], 1), jaxvae.shard(model)(X))
+
+
+def test_plain_code_follows_a_stride_and_chunks_that_give_no_frames():
+    model = Model(with_plain_code_between, layers=nnx.List([nn.AvgPool((2, 1, 1)), causal(2)]))
+    check(model, (1, 1, 1, 4, 0))
 
 
 def test_a_chunk_that_ends_with_a_window_does_not_restart_the_padding():

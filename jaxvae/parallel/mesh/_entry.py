@@ -76,10 +76,11 @@ class Placement:
         return functools.partial(_on_mesh, fn, mesh, Settings(self.target, self.layout, **choices))
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
-        """The context in which to compile and run what `enter` gave: our mesh in place of another that is set."""
-        if self.mesh is None or ambient_mesh() is None or is_tracing():
-            return contextlib.nullcontext()
-        return entered(self.mesh)
+        """The context in which to compile and run what `enter` gave: our mesh, in place of any that is set.
+
+        A program that uses none of its arguments has only this to say which devices it is for.
+        """
+        return contextlib.nullcontext() if self.mesh is None or is_tracing() else entered(self.mesh)
 
 
 def _on_mesh(fn: Callable[..., Any], mesh: AbstractMesh | None, chosen: Settings, *args: Any) -> Any:

@@ -62,9 +62,8 @@ class Layout:
         An uneven array cannot enter or leave `jit` sharded, so `even_only` leaves such dimensions whole.
         """
         dimensions = {5: (BATCH, TIME, HEIGHT, WIDTH), 4: (BATCH, HEIGHT, WIDTH)}.get(len(shape), ())
-        splits = [
-            size > 0 and not (even_only and size % self.counts[d]) for size, d in zip(shape, dimensions, strict=False)
-        ]
+        is_empty = 0 in shape  # XLA replicates an empty result, whatever it is told.
+        splits = [not (is_empty or (even_only and n % self.counts[d])) for n, d in zip(shape, dimensions, strict=False)]
         return PartitionSpec(*((self.axes[d] or None) if s else None for d, s in zip(dimensions, splits, strict=True)))
 
 
