@@ -1,28 +1,26 @@
-"""What every autoencoder offers, and the hooks through which a family says how it differs."""
+"""What every autoencoder offers."""
 
-from collections.abc import Sequence
-from typing import Any, Unpack
+from collections.abc import Callable, Sequence
+from typing import Unpack
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Shaped
 
-from jaxvae.models import calls
+from jaxvae.models import _own, calls
+from jaxvae.models._hooks import Hooks
 from jaxvae.models._posterior import Posterior
-from jaxvae.models._programs import KEPT_NETWORKS
-from jaxvae.models._sizes import Sizes
+from jaxvae.models._steppers import KEPT_STEPS
 from jaxvae.models._stream import StreamState
 from jaxvae.models._tiles import Tiles
 from jaxvae.models.config import Config
-from jaxvae.models.options import Direction, Options, check_direction, float_array, spelled_out
-from jaxvae.models.schedule import Pace
-from jaxvae.nn import Layer, Step
-from jaxvae.parallel.mesh import TIME, own
+from jaxvae.models.options import Direction, Options, float_dtype, precision_name, spelled_out
+from jaxvae.parallel.mesh import holdable, name_of
 
 
-class VAE(Sizes):
-    """An autoencoder. Get one from `jaxvae.load`, `jaxvae.from_torch` or `jaxvae.models.build`.
+class VAE(Hooks):
+    """An autoencoder. Get one from `jaxvae.load`, `jaxvae.from_torch` or `jaxvae.models.build`, or make your own.
 
     Videos are (batch, time, height, width, channels) and images (batch, height, width, channels), with pixels in
     [-1, 1]. `encode`, `decode` and the steps compile themselves once for a picture size; a model that streams then
@@ -41,13 +39,40 @@ class VAE(Sizes):
       earlier frames needs it, to size its memory of them; other models ignore it.
     """
 
-    config: Config
-    dtype: np.dtype
-    precision: str | None
-    encoder: Layer | None
-    decoder: Layer | None
-    tiles: Tiles | None = None
-    """What `tiles=True` means: diffusers' sizes."""
+    def __init__(
+        self,
+        encoder: Callable[..., jax.Array] | None,
+        decoder: Callable[..., jax.Array] | None,
+        *,
+        latent_channels: int,
+        pixel_channels: int = 3,
+        is_video: bool = True,
+        shift: float | Sequence[float] = 0.0,
+        scale: float | Sequence[float] = 1.0,
+        dtype: DTypeLike = "float32",
+        precision: str | jax.lax.Precision | None = None,
+    ) -> None:
+        """A model of your own networks. They are traced, not run, to find their ratios and whether they stream.
+
+        Args:
+            encoder, decoder: Modules with an ordinary `__call__` on channels-last arrays. One of them may be None. The
+                encoder gives the means and then the log-variances, or just the latents if there is no distribution.
+            latent_channels, pixel_channels: Of the decoder's input and of the encoder's.
+            is_video: False for networks that take images.
+            shift, scale: `normalize(z)` is `(z - shift) * scale`. Each is a number, or one for each channel.
+            dtype: Of what the networks are given, and of the results. Their weights stay as they are.
+            precision: "highest" makes float32 true float32 on accelerators.
+        """
+        _own.check_arguments(encoder, decoder, latent_channels=latent_channels, pixel_channels=pixel_channels)
+        self.encoder, self.decoder = holdable(encoder), holdable(decoder)
+        self.family, self.config = "custom", Config({"encoder": name_of(encoder), "decoder": name_of(decoder)})
+        self.dtype, self.precision = float_dtype("dtype", dtype), precision_name(precision)
+        self.latent_channels, self.pixel_channels = int(latent_channels), int(pixel_channels)
+        self.is_video, self.is_framewise = bool(is_video), not is_video
+        self._scaling = tuple(_own.per_channel(*pair, latent_channels) for pair in (("shift", shift), ("scale", scale)))
+        found = _own.examine(self.encoder, self.decoder, latent_channels, pixel_channels, self.dtype, self.is_video)
+        self.time_ratio, self.space_ratio, self._lone_first_frame = found.ratios
+        self._decoded_channels, self._found = found.decoded_channels, found
 
     @spelled_out
     def encode(
@@ -88,7 +113,7 @@ class VAE(Sizes):
         last: bool = False,
         **options: Unpack[Options],
     ) -> tuple[Posterior, StreamState]:
-        """Encodes a clip's next frames: 1 + k * `time_ratio` at the start, where `state` is None, then multiples."""
+        """Encodes a clip's next frames: a valid clip where `state` is None, then multiples of `time_ratio`."""
         shape = self._checked_step("encode", np.shape(x), state, last)
         self.latent_shape(shape if state is None else (shape[0], self._padded_frames(1), *shape[2:]))
         return calls.run(self, "encode", x, state, last=last, options=options)
@@ -127,9 +152,9 @@ class VAE(Sizes):
         if not isinstance(shapes, Sequence) or not all(isinstance(shape, Sequence) for shape in shapes):
             raise ValueError(f"shapes={shapes!r} must be a list of shapes of pixels, like [(1, 81, 480, 832, 3)].")
         inputs = [self._input_shape(direction, shape, stream=stream, tiles=tiles) for shape in shapes]
-        if len({(shape[0], *shape[-3:]) for shape in inputs}) > KEPT_NETWORKS // 2:
+        if len({(shape[0], *shape[-3:]) for shape in inputs}) > KEPT_STEPS // 2:
             raise ValueError(
-                f"{len(inputs)} shapes were given, but only the programs of {KEPT_NETWORKS // 2} picture sizes are "
+                f"{len(inputs)} shapes were given, but only the programs of {KEPT_STEPS // 2} picture sizes are "
                 "kept. Pad to fewer sizes, or wrap the call in a jax.jit of your own, which keeps its programs."
             )
         more = {"stream": stream, "options": options, "tiles": tiles, "as_uint8": as_uint8}
@@ -144,105 +169,3 @@ class VAE(Sizes):
         """The diffusion model's latents to raw ones, for `decode`."""
         z, shift, scale = self._with_statistics(z)
         return (z / scale + shift).astype(z.dtype)
-
-    def streaming_refusal(self, direction: str) -> str | None:
-        """Why this model cannot "encode" or "decode" chunk by chunk exactly, or None if it can."""
-        return None if self.is_video else "it is an image model, which has no time to stream along"
-
-    # What a family may define, beside the attributes of `Sizes`, its two networks and its `tiles`.
-
-    _clamps = False
-    """Whether decoded pixels are clamped to [-1, 1]."""
-    _clamps_tiles = True
-    """Whether that holds for blended tiles too."""
-    _always_tiled = False
-    """Whether `tiles` are part of the model, and apply unless a call says `tiles=False`."""
-    _scaling_hint = "Load it with family=, or with the values in config=."
-
-    def _statistics(self) -> tuple[Any, Any]:
-        """(shift, scale), each a number or one per channel, such that normalised = (z - shift) * scale.
-
-        None stands for a value that the checkpoint did not give.
-        """
-        raise NotImplementedError
-
-    def _pace(self, direction: str) -> Pace:
-        return Pace()
-
-    def _condition(self, direction: str, batch: int, timestep: Any) -> Any:
-        """The arrays that layers find in `Step.condition`, each with one row for a sample."""
-        if timestep is not None:
-            raise ValueError(f"timestep={timestep!r} was given, but {self.family} takes none to {direction}; drop it.")
-
-    def _advance(self, direction: str, x: jax.Array, state: Any, step: Step) -> tuple[jax.Array, Any]:
-        """An encoder gives the means, then their log-variances: one for each, one for all, or none."""
-        network = self.encoder if direction == "encode" else self.decoder
-        assert network is not None
-        return network.advance(x, state, step)
-
-    def _tiles_for(self, direction: str, tiles: Tiles) -> Tiles:
-        """The tiles that diffusers really cuts when it is set to `tiles`."""
-        return tiles
-
-    # Checks.
-
-    @property
-    def _tiles_offer(self) -> str:
-        return "tiles=True" if self.tiles else "tiles=jaxvae.models.Tiles(256)"
-
-    def _chosen_tiles(self, tiles: Any) -> Tiles | None:
-        if tiles is False or (tiles is None and not self._always_tiled):
-            return None
-        chosen = self.tiles if tiles is None or tiles is True else tiles
-        if not isinstance(chosen, Tiles):
-            problem = f"{self.family} has no tiles of its own" if chosen is None else f"tiles={tiles!r} is not valid"
-            raise ValueError(f"{problem}. Give their size in pixels, like tiles=jaxvae.models.Tiles(256).")
-        if chosen.frames is not None and not (self.is_video and self._frame_multiple == self.time_ratio):
-            raise ValueError(f"{self.family} cannot be cut into tiles along time. Leave frames out of {chosen}.")
-        return chosen
-
-    def _input_shape(self, direction: Any, pixels: Sequence[int], *, stream: bool, tiles: Any) -> tuple[int, ...]:
-        """Of the clip that a rehearsal is for."""
-        check_direction(direction)
-        self._check_has(direction)
-        if stream:
-            self._check_streams(direction, tiles)
-        latents = self.latent_shape(pixels)
-        return tuple(pixels) if direction == "encode" else latents
-
-    def _checked_step(self, direction: str, shape: Sequence[int], state: Any, last: bool) -> tuple[int, ...]:
-        """Only the chunk that ends a stream may be empty."""
-        self._check_has(direction)
-        self._check_streams(direction)
-        channels, what, multiple = self.pixel_channels, "pixels", self._frame_multiple
-        if direction == "decode":
-            channels, what, multiple = self.latent_channels, "latents", multiple // self.time_ratio
-        shape = self._checked(shape, channels, what, fewest_frames=0 if last and state is not None else 1)
-        if state is not None and shape[TIME] % multiple:
-            raise ValueError(
-                f"A chunk of {shape[TIME]} frames is not valid: after the first chunk, {self.family} takes multiples "
-                f"of {multiple}. Hold the rest back, and at the clip's end repeat its last frame."
-            )
-        return shape
-
-    def _check_has(self, direction: str) -> None:
-        if (self.encoder if direction == "encode" else self.decoder) is None:
-            raise ValueError(f"This {self.family} has no {direction}r, so it cannot {direction}. Load one that has.")
-
-    def _check_streams(self, direction: str, tiles: Any = None) -> None:
-        reason = self.streaming_refusal(direction)
-        if reason is None and self._chosen_tiles(tiles):
-            reason = "tiles are cut from a whole clip"
-        if reason:
-            raise ValueError(
-                f"{self.family} cannot {direction} a stream: {reason}. Call {direction} on the whole input; if that "
-                f"does not fit on one device, split it over a mesh or pass {self._tiles_offer}."
-            )
-
-    def _with_statistics(self, z: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-        self._checked(np.shape(z), self.latent_channels, "latents", fewest_frames=0)
-        statistics = self._statistics()
-        if any(s is None for s in statistics):
-            raise ValueError(f"The checkpoint does not say how its latents are scaled. {self._scaling_hint}")
-        shift, scale = (jnp.asarray(s, jnp.float32).reshape((1,) * (z.ndim - 1) + (-1,)) for s in statistics)
-        return jnp.asarray(own(float_array(z))), shift, scale

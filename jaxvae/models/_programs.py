@@ -9,12 +9,12 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.backend import register_backend_cache
 from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
 
+from jaxvae.models._jax_caches import settings_in_force
 from jaxvae.parallel.mesh import Layout, Placement, entered
 
-KEPT_NETWORKS = 64
-"""A picture size takes two in each direction. On a CPU each holds hundreds of memory maps, of Linux's 65,530."""
 _KEPT_HELPERS = 256
 
 
@@ -55,7 +55,7 @@ class Site:
         committed = (x for x in arrays if place.mesh is None and isinstance(x, jax.Array) and x.committed)
         device = next((next(iter(x.devices())) for x in committed), None)
         with jax.default_device(device) if device else _entered(place.mesh):
-            yield cls(place, device, _settings.eval_shape())
+            yield cls(place, device, settings_in_force())
 
     def split_by(self, layout: Layout) -> "Site":
         return dataclasses.replace(self, place=dataclasses.replace(self.place, layout=layout))
@@ -126,17 +126,9 @@ def helper(
     return Program(site, functools.partial(fn, static), *arguments, donated=donated)
 
 
+register_backend_cache(helper, "jaxvae's helpers")  # So that `jax.clear_caches` drops them too.
+
+
 def _entered(mesh: Any) -> contextlib.AbstractContextManager[None]:
     """A program that uses none of its arguments has only this to say which devices it is for."""
     return contextlib.nullcontext() if mesh is None else entered(mesh)
-
-
-@jax.tree_util.register_static
-class _Token:
-    pass
-
-
-@jax.jit
-def _settings() -> _Token:
-    """The same token for as long as JAX would reuse a trace: until a setting changes, or its caches are cleared."""
-    return _Token()

@@ -8,7 +8,6 @@ operations cut the chunk out of the input and write its result into the output, 
 """
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,11 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxvae.models._hoist import Hoisted, hoist
 from jaxvae.models._network import Finish, Network
-from jaxvae.models._programs import KEPT_NETWORKS, Program, Shapes, Site, helper
+from jaxvae.models._programs import Program, Site, helper
+from jaxvae.models._steppers import Stepper, Weights, stepper_for
 from jaxvae.models.schedule import Leg, Schedule
-from jaxvae.parallel.mesh import TIME, using
+from jaxvae.parallel.mesh import TIME
 
 _INDEX = jax.ShapeDtypeStruct((), np.int32)
 
@@ -43,23 +42,10 @@ class Use(NamedTuple):
     """The bytes that a device holds meanwhile, apart from the program's own and the call's arguments and results."""
 
 
-class Weights(NamedTuple):
-    """`Fixed` as a list, which is much quicker to pass to a program than a model is."""
-
-    structure: Any
-    shapes: Shapes
-
-
-class _Stepper(NamedTuple):
-    step: Program
-    prepare: Program | None = None
-    """For a steady step, the work on the weights. Such a step also overwrites the state that it is given."""
-
-
 class _Move(NamedTuple):
     leg: Leg
     take: Program | None
-    stepper: _Stepper
+    stepper: Stepper
     write: Program | None
 
 
@@ -86,7 +72,7 @@ class Route:
         steppers = []
         for leg in legs:
             chunk = site.shapes(jax.ShapeDtypeStruct(self._chunk_shape(leg), dtype))
-            steppers.append(_stepper(site, network, weights, chunk, site.shapes(state), leg.first, leg.last))
+            steppers.append(stepper_for(site, network, weights, chunk, site.shapes(state), leg.first, leg.last))
             state = steppers[-1].step.results[1]
         outputs = [stepper.step.results[0] for stepper in steppers]
         writers, self.result = self._writers(legs, outputs, finish)
@@ -171,37 +157,6 @@ class Route:
             for y, frames in zip(outputs[1:], dropped[1:], strict=True)
         ]
         return [begin, *later], begin.results
-
-
-@functools.lru_cache(KEPT_NETWORKS)
-def _stepper(
-    site: Site, network: Network, weights: Weights, x: Shapes, state: Shapes, first: bool, last: bool
-) -> _Stepper:
-    def advance(arrays: list[jax.Array], x: jax.Array, state: Any) -> tuple[jax.Array, Any]:
-        return network.step(jax.tree.unflatten(weights.structure, arrays), x, state, first=first, last=last)
-
-    def lone_step(arrays: list[jax.Array], _: None, x: jax.Array, state: Any) -> tuple[jax.Array, Any]:
-        return advance(arrays, x, state)
-
-    if first or last:
-        return _Stepper(Program(site, lone_step, weights.shapes, site.shapes(None), x, state, **network.choices))
-
-    halves: list[Hoisted] = []
-
-    def prepare_weights(arrays: list[jax.Array]) -> list[jax.Array]:
-        examples = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), (x.tree, state.tree))
-        with using(layout=site.place.layout):
-            halves.append(hoist(advance, arrays, *examples))
-        return halves[0].prepare(arrays)
-
-    def steady_step(*arrays: Any) -> tuple[jax.Array, Any]:
-        return halves[0].step(*arrays)
-
-    prepare = Program(site.replicated, prepare_weights, weights.shapes, **network.choices)
-    prepared = site.replicated.shapes(prepare.results)
-    return _Stepper(
-        Program(site, steady_step, weights.shapes, prepared, x, state, donated=3, **network.choices), prepare
-    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,6 +23,8 @@ class Sizes(nnx.Module):
     pixel_channels: int = 3
     _decoded_channels: int | None = None
     """Of the decoder's result, which a fine-tune may have made other than the encoder's input."""
+    _lone_first_frame = True
+    """Whether the first latent frame stands for one frame, and not for `time_ratio` as the others do."""
 
     def latent_shape(self, pixel_shape: Sequence[int]) -> Shape:
         """The shape that `encode` gives. A size that cannot round-trip is refused, naming the nearest that can."""
@@ -38,9 +40,10 @@ class Sizes(nnx.Module):
         if not self.is_video:
             return (shape[0], *picture)
         if not self._round_trips(shape[1]):
+            multiple, extra = self._frame_multiple, int(self._lone_first_frame)
             raise ValueError(
-                f"A clip of {shape[1]} frames is not valid: {self.family} takes {self._frame_multiple}k+1 frames, "
-                f"such as {_nearest(shape[1], self._frame_multiple, 1)}. {way_out}"
+                f"A clip of {shape[1]} frames is not valid: {self.family} takes {multiple}k{'+1' * extra} frames, "
+                f"such as {_nearest(shape[1], multiple, extra)}. {way_out}"
             )
         return (shape[0], math.ceil(shape[1] / self.time_ratio), *picture)
 
@@ -64,17 +67,17 @@ class Sizes(nnx.Module):
 
     @property
     def _frame_multiple(self) -> int:
-        """Clips of this many times k, plus 1, frames round-trip."""
+        """Clips of this many times k, plus any lone first one, frames round-trip."""
         return self.time_ratio
 
     def _round_trips(self, frames: int) -> bool:
         return self._padded_frames(frames) == frames
 
     def _padded_frames(self, frames: int) -> int:
-        return frames + (1 - frames) % self._frame_multiple
+        return frames + (self._lone_first_frame - frames) % self._frame_multiple
 
     def _decoded_frames(self, latent_frames: int) -> int:
-        return (latent_frames - 1) * self.time_ratio + 1
+        return (latent_frames - 1) * self.time_ratio + (1 if self._lone_first_frame else self.time_ratio)
 
     def _checked(self, shape: Sequence[int], channels: int, what: str, *, fewest_frames: int = 1) -> Shape:
         shape, rank = tuple(shape), 5 if self.is_video else 4

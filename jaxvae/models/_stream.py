@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import numbers
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 from jax import export
 
+from jaxvae.models.options import is_count
 from jaxvae.parallel.mesh import Layout
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def count_frames(state: StreamState, frames: int, max_frames: Any, *, last: bool
     """Books `frames` more in a stream that remembers all of them, and refuses more than it has room for."""
     if state.max_frames is None:
         max_frames = frames if last and max_frames is None else max_frames
-        if isinstance(max_frames, bool) or not isinstance(max_frames, numbers.Integral) or max_frames < 1:
+        if not is_count(max_frames):
             unit = "frames" if state.kind.direction == "encode" else "latent frames"
             raise ValueError(
                 f"This model attends to all earlier frames, so its stream needs room for them, but max_frames is "

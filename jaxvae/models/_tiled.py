@@ -14,7 +14,8 @@ from jax import lax
 from jaxvae.models._chunks import run_chunks
 from jaxvae.models._network import Finish, Fixed, Network
 from jaxvae.models._programs import Program, Site, helper
-from jaxvae.models._route import Route, Source, Use, Weights
+from jaxvae.models._route import Route, Source, Use
+from jaxvae.models._steppers import Weights
 from jaxvae.models._tiles import Grid, Group
 from jaxvae.models.schedule import Schedule
 from jaxvae.parallel.mesh import Layout, constrain, using

@@ -2,13 +2,12 @@
 
 import dataclasses
 import itertools
-import numbers
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxvae.models.options import Direction
+from jaxvae.models.options import Direction, is_count
 
 if TYPE_CHECKING:
     from jaxvae.models._base import VAE
@@ -45,11 +44,11 @@ class Tiles:
         for name in ("size", "stride"):
             value = getattr(self, name)
             pair = tuple(value) if isinstance(value, list | tuple) else (value, value)
-            if value is not None and (len(pair) != 2 or not all(map(_is_count, pair))):
+            if value is not None and (len(pair) != 2 or not all(map(is_count, pair))):
                 raise ValueError(f"Tiles got {name}={value!r}, but takes a number of pixels or a pair (height, width).")
             object.__setattr__(self, name, None if value is None else tuple(map(int, pair)))
         for name in ("frames", "frame_stride"):
-            if (value := getattr(self, name)) is not None and not _is_count(value):
+            if (value := getattr(self, name)) is not None and not is_count(value):
                 raise ValueError(f"Tiles got {name}={value!r}, but takes a whole number of frames, at least 1.")
         if self.size is None and self.frames is None:
             raise ValueError("Tiles needs a size, or frames, or both. For a model's own sizes, pass tiles=True.")
@@ -105,9 +104,7 @@ class Grid:
     def of(cls, tiles: Tiles, vae: "VAE", direction: Direction, shape: tuple[int, ...]) -> "Grid | None":
         """None if the input is no larger than one tile."""
         ratios = (vae.time_ratio, vae.space_ratio, vae.space_ratio)
-        (frames, frame_stride), *space = (
-            _in_latents(tiles, *axis, r) for axis, r in zip(tiles._axes, ratios, strict=True)
-        )
+        (frames, frame_stride), *space = (_in_latents(*axis, r) for axis, r in zip(tiles._axes, ratios, strict=True))
         given = (shape[1] if vae.is_video else 1, *shape[-3:-1])
         if direction == "encode":
             pixels, latents = given, (-(-given[0] // ratios[0]), given[1] // ratios[1], given[2] // ratios[2])
@@ -194,12 +191,12 @@ def _unblend(tile: np.ndarray, before: np.ndarray, overlap: int) -> None:
         tile[:overlap] *= fade_in
 
 
-def _in_latents(tiles: Tiles, size: int | None, stride: int | None, ratio: int) -> tuple[Any, Any]:
+def _in_latents(size: int | None, stride: int | None, ratio: int) -> tuple[Any, Any]:
     if size is None:
         return None, None
     if size % ratio or (stride or 0) % ratio:
         raise ValueError(
-            f"{tiles} does not fit this model: {size if size % ratio else stride} is not a multiple of {ratio}, its "
+            f"These tiles do not fit this model: {size if size % ratio else stride} is not a multiple of {ratio}, its "
             "ratio along that axis. Pass Tiles with sizes and strides that are."
         )
     return size // ratio, stride // ratio if stride else max(3 * size // ratio // 4, 1)
@@ -209,7 +206,3 @@ def _clipped(spans: list[list[Span]], lengths: tuple[int, ...]) -> tuple[tuple[S
     return tuple(
         tuple((start, min(stop, length)) for start, stop in along) for along, length in zip(spans, lengths, strict=True)
     )
-
-
-def _is_count(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 1

@@ -12,7 +12,8 @@ from jax.sharding import AbstractMesh
 from jaxvae.models._call import Call
 from jaxvae.models._network import Fixed
 from jaxvae.models._programs import Site
-from jaxvae.models._route import Source, Use, Weights
+from jaxvae.models._route import Source, Use
+from jaxvae.models._steppers import Weights
 from jaxvae.models._stream import StreamKind, StreamState, check_continues, count_frames
 from jaxvae.models.options import Direction, Options, float_array
 from jaxvae.models.schedule import Leg, Scheduler

@@ -92,8 +92,12 @@ def precision_name(value: Any) -> str | None:
     return name
 
 
+def is_count(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 1
+
+
 def check_chunk(chunk: Any) -> None:
-    if chunk is not None and (isinstance(chunk, bool) or not isinstance(chunk, numbers.Integral) or chunk < 1):
+    if chunk is not None and not is_count(chunk):
         raise ValueError(f"chunk={chunk!r} must be a whole number of latent frames, at least 1; or leave it out.")
 
 

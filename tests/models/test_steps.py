@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxvae
-from jaxvae.models import _route, calls
+from jaxvae.models import _jax_caches, _route, calls
 from jaxvae.models._hoist import hoist
 from tests.models.checks import decoded, encoded, stream
 from tests.reference import assert_exact, mesh, random, tiny
@@ -179,9 +179,20 @@ def test_a_program_that_is_dropped_is_freed(vae):
     (rehearsal,) = calls.rehearse(vae, "decode", Z.shape, stream=False, options={})
     compiled = [weakref.ref(use.program.wait()._executable) for use in rehearsal.uses if is_network(use.program)]
     del rehearsal
-    _route._stepper.cache_clear()
+    jax.clear_caches()
     gc.collect()
     assert [reference() for reference in compiled] == [None] * 3
+
+
+def test_forgetting_traces_leaves_a_callers_programs_compiled():
+    theirs = jax.jit(lambda x: x + 1)
+    theirs(Z)
+    assert _jax_caches.trace_to_jaxpr.cache_info().currsize > 0
+    _jax_caches.forget_traces()
+    assert _jax_caches.trace_to_jaxpr.cache_info().currsize == 0
+    with compilations() as names:
+        theirs(Z)
+    assert not names
 
 
 def test_work_on_the_weights_leaves_the_steps():

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+from flax import nnx
 
 import jaxvae
 from jaxvae.models import Tiles
@@ -25,6 +26,7 @@ def tiled(name, size, stride, frames=None, frame_stride=None):
     model, vae = tiny(name)
     model, ratio = copy.deepcopy(model), vae.space_ratio
     model.use_tiling = size is not None
+    model.spatial_compression_ratio = ratio  # Wan reads it from a field that the tiny config leaves as published.
     if size is not None:
         for side in ("size", "height", "width"):
             setattr(model, f"tile_sample_min_{side}", size * ratio)
@@ -41,13 +43,11 @@ def tiled(name, size, stride, frames=None, frame_stride=None):
 @pytest.mark.parametrize(
     ("name", "latents", "tiles"),
     [
-        ("flux.1", (2, 8, 5), (4, 3)),
-        pytest.param("hunyuan-video", (1, 6, 5, 4), (4, 2, 16, 12), marks=slow),
-        pytest.param("hunyuan-video", (1, 7, 2, 3), (None, None, 16, 12), marks=slow),
-        pytest.param("hunyuan-video-1.5", (1, 3, 5, 3), (4, 3), marks=slow),
-        pytest.param("qwen-image", (1, 1, 5, 3), (4, 3), marks=slow),
-        pytest.param("wan2.2", (1, 2, 6, 2), (2, 1), marks=slow),
-        pytest.param("cogvideox", (1, 3, 3, 5), (4, 3), marks=slow),
+        ("flux.1", (2, 5, 2), (4, 3)),
+        pytest.param("hunyuan-video", (1, 5, 5, 2), (4, 3, 16, 12), marks=slow),
+        pytest.param("hunyuan-video-1.5", (1, 2, 5, 2), (4, 3), marks=slow),
+        pytest.param("wan2.2", (1, 1, 9, 1), (4, 3), marks=slow),
+        pytest.param("cogvideox", (1, 3, 2, 5), (4, 3), marks=slow),
     ],
     ids=str,
 )
@@ -61,9 +61,9 @@ def test_one_device(name, latents, tiles):
 @pytest.mark.parametrize(
     ("name", "latents", "tiles", "axes"),
     [
-        ("flux.1", (2, 8, 5), (4, 3), {"height": 2, "width": 3}),
-        pytest.param("hunyuan-video", (1, 8, 6, 2), (4, 2, 16, 12), {"time": 3}, marks=slow),
-        pytest.param("ltx-video", (2, 2, 5, 2), (4, 3), {"height": 4}, marks=slow),
+        pytest.param("flux.1", (2, 8, 5), (4, 3), {"height": 2, "width": 3}, marks=slow),
+        pytest.param("hunyuan-video", (1, 8, 2, 2), (None, None, 16, 12), {"time": 3}, marks=slow),
+        pytest.param("ltx-video", (2, 2, 8, 2), (4, 3), {"height": 4}, marks=slow),
     ],
     ids=str,
 )
@@ -75,18 +75,19 @@ def test_tiles_are_dealt_over_a_mesh(name, latents, tiles, axes):
 @slow
 def test_clamping_comes_after_blending_and_not_at_all_for_qwen_image():
     for name in ("wan2.1", "qwen-image"):
-        model, _, tiles = tiled(name, 4, 3)
+        model, vae, tiles = tiled(name, 4, 2)
+        vae, z = nnx.clone(vae), random(1, 1, 6, 2, 4)
         model.decoder.conv_out.weight *= 8
-        z = random(1, 1, 5, 3, 4)
+        vae.decoder.conv_out.kernel[...] *= 8
         expected = reference.from_torch(checks.torch_decode(model, reference.to_torch(z)))
         assert (np.abs(expected) >= 1).mean() > 0.2
-        assert_exact(jaxvae.from_torch(model).decode(z, tiles=tiles), expected)
+        assert_exact(vae.decode(z, tiles=tiles), expected)
 
 
 @slow
 def test_under_jit_and_grad_on_a_mesh():
     model, vae, tiles = tiled("flux.1", 4, 3)
-    z, cotangent = random(1, 8, 3, 4), random(1, 16, 6, 3, seed=1)
+    z, cotangent = random(1, 10, 2, 4), random(1, 20, 4, 3, seed=1)
     leaf = reference.to_torch(z).requires_grad_()
     expected = model.decode(leaf).sample
     expected.backward(reference.to_torch(cotangent))
@@ -118,14 +119,43 @@ def test_true_means_the_sizes_that_diffusers_starts_with(name):
     assert (tiles.frames, tiles.frame_stride) == expected
 
 
-def stitched(grid, results):
-    """What the weights make of each tile's result, which `results` holds by where the tile starts."""
-    total = np.zeros(grid.out_size[1:], np.float32)
+def stitched(grid, network, x):
+    """What the grid's weights make of `network`'s result for each tile of `x`, which is (time, height, width)."""
+    total = np.zeros(grid.out_size, np.float32)
     for group in grid.groups():
-        for *_, row, column, _, weights in group.tiles:
-            y = results[row, column]
-            total[row : row + y.shape[0], column : column + y.shape[1]] += group.maps[weights] * y
+        for tile in group.tiles:
+            y = network(x[tuple(map(slice, tile[:3], tile[:3] + group.size))])
+            weights = group.ramps[tile[6]][:, None, None] * group.maps[tile[7]]
+            total[tuple(map(slice, tile[3:6], tile[3:6] + y.shape))] += weights * y
     return total
+
+
+def stand_in(direction):
+    """Changes sizes by 4, 4 and 4, and gives other values in every tile."""
+
+    def network(x):
+        y = x[::4, ::4, ::4] if direction == "encode" else np.kron(x, np.ones((4, 4, 4), np.float32))[3:]
+        return y + np.sin(1000 * x.max())
+
+    return network
+
+
+@pytest.mark.parametrize("direction", ["encode", "decode"])
+def test_random_grids_blend_as_diffusers_does(direction):
+    generator, network = np.random.default_rng(0), stand_in(direction)
+    for _ in range(12):
+        size, frames = generator.integers(2, 7, 2).tolist()
+        stride, frame_stride = (int(generator.integers(1, most + 1)) for most in (size, frames))
+        model, vae, tiles = tiled("hunyuan-video", size, stride, 4 * frames, 4 * frame_stride)
+        model.quant_conv = model.post_quant_conv = model.encoder = model.decoder = torch.nn.Identity()
+        setattr(model, f"{direction}r", torch.nn.Identity())
+        getattr(model, f"{direction}r").forward = lambda x: torch.tensor(network(x[0, 0].numpy()))[None, None]
+        latents = (1, *generator.integers(1, 10, 3).tolist(), 4)
+        shape = vae.pixel_shape(latents) if direction == "encode" else latents
+        x = random(*shape[1:4])
+        theirs = getattr(model, f"_{direction}")(torch.tensor(x)[None, None])
+        grid = Grid.of(tiles, vae, direction, shape)
+        assert_exact(stitched(grid, network, x) if grid else network(x), getattr(theirs, "sample", theirs)[0, 0])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,13 +170,13 @@ class SpreadTiles(Tiles):
 
 
 def test_a_family_can_lay_and_blend_its_tiles_otherwise():
-    grid = Grid.of(SpreadTiles(8, 6), checks.abstract("flux.1"), "decode", (1, 9, 12, 4))
-    _, rows, columns = grid.outputs
-    results = {(top, left): random(8, 8, seed=100 * top + left) for top, _ in rows for left, _ in columns}
-    tiles = [[torch.tensor(results[top, left]) for left, _ in columns] for top, _ in rows]
-    overlaps = ([a[1] - b[0] for a, b in itertools.pairwise(spans)] for spans in (rows, columns))
+    z, network = random(1, 9, 12), stand_in("decode")
+    grid = Grid.of(SpreadTiles(16, 12), checks.abstract("hunyuan-video"), "decode", (1, *z.shape, 4))
+    _, rows, columns = grid.inputs
+    tiles = [[torch.tensor(network(z[:, slice(*row), slice(*column)])) for column in columns] for row in rows]
+    overlaps = ([a[1] - b[0] for a, b in itertools.pairwise(spans)] for spans in grid.outputs[1:])
     h3 = object.__new__(diffusers.AutoencoderKLMiniMaxH3)
-    assert_exact(stitched(grid, results), h3._stitch_tiles(tiles, *overlaps))
+    assert_exact(stitched(grid, network, z), h3._stitch_tiles(tiles, *overlaps))
 
 
 def test_tiles_apply_only_when_asked_for_unless_they_are_part_of_the_model():

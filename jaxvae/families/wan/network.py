@@ -65,10 +65,21 @@ class Wan(ConfiguredVAE):
         return self.config.latents_mean, std and 1 / np.array(std)
 
     def _tiles_for(self, direction: str, tiles: Tiles) -> Tiles:
-        """To encode, diffusers measures its tiles in patches."""
-        patch = (self.config.get("patch_size") or 1) if direction == "encode" else 1
+        """diffusers tiles the picture as it is in patches: it measures in them to encode, and fades by them."""
+        patch = self.config.get("patch_size") or 1
+        if direction == "decode":
+            return _PatchedTiles(tiles.size, tiles.stride, tiles.frames, tiles.frame_stride, patch)
         size, stride = (pair and tuple(patch * np.array(pair)) for pair in (tiles.size, tiles.stride))
         return dataclasses.replace(tiles, size=size, stride=stride)
+
+
+@dataclasses.dataclass(frozen=True)
+class _PatchedTiles(Tiles):
+    patch: int = 1
+
+    def _maps(self, rows: Any, columns: Any, overlaps: tuple[int, int]) -> dict[tuple[int, int], np.ndarray]:
+        maps = super()._maps(np.array(rows) // self.patch, np.array(columns) // self.patch, overlaps)
+        return {at: weights.repeat(self.patch, 0).repeat(self.patch, 1) for at, weights in maps.items()}
 
 
 class QwenImage(Wan):
