@@ -39,12 +39,12 @@ def test_every_picture_is_credited_and_has_one_use(clips):
 
 @pytest.mark.slow
 def test_it_reaches_25_db_on_pictures_that_it_was_not_trained_on(clips):
-    decibels = importlib.import_module("finetune").held_out_psnr(jaxvae.load("demo"))
+    decibels = importlib.import_module("train_demo").held_out_psnr(jaxvae.load("demo"))
     assert set(decibels) == set(clips.HELD_OUT) and min(decibels.values()) >= 25
 
 
-def finetune(*arguments):
-    return subprocess.run([sys.executable, EXAMPLES / "finetune.py", *arguments], capture_output=True, text=True)
+def train_demo(*arguments):
+    return subprocess.run([sys.executable, EXAMPLES / "train_demo.py", *arguments], capture_output=True, text=True)
 
 
 @pytest.mark.slow
@@ -53,7 +53,7 @@ def test_the_example_fine_tunes_a_checkpoint(tmp_path):
     vae = jaxvae.models.build({**config, "num_res_blocks": 1, "z_dim": 16}, rngs=nnx.Rngs(0))
     jaxvae.save(vae, tmp_path / "before")
     options = ["--model", tmp_path / "before", "--steps=40", "--learning-rate=1e-2", "--frames=1", "--size=8"]
-    result = finetune(tmp_path / "after", *options, "--no-report")
+    result = train_demo(tmp_path / "after", *options, "--no-report")
     assert result.returncode == 0, result.stderr
 
     tuned = jaxvae.load(tmp_path / "after")
@@ -62,7 +62,7 @@ def test_the_example_fine_tunes_a_checkpoint(tmp_path):
     before, after = (np.square(model.decode(model.encode(x).mean) - x).mean() for model in (vae, tuned))
     assert after < before / 2
 
-    again = finetune(tmp_path / "after", *options)
+    again = train_demo(tmp_path / "after", *options)
     assert again.returncode == 2 and "not an empty folder" in again.stderr
 
 

@@ -210,6 +210,7 @@ def start(script, *arguments):
 
 KILLED_AT_THE_SIXTH_FILE = """
 import itertools, os, signal
+jax.config.update("jax_num_cpu_devices", 8)  # As in this process: the number of threads decides the last bit.
 replace, count = os.replace, itertools.count(1)
 os.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL) if next(count) == 6 else replace(*paths)
 """

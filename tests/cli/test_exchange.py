@@ -154,6 +154,7 @@ def test_cache_names_its_files_as_musubi_does(run, facts, model):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.skipif("JAXVAE_REAL" not in os.environ, reason="needs the real latents")
 def test_real_latents_of_wan(facts, refusal):
     command = ["decode", Path(os.environ["JAXVAE_REAL"], "wan-latents/test_latents_wan.pth"), "out.mp4", "-m", "demo"]
