@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from fractions import Fraction
 from itertools import chain, dropwhile, islice
 from pathlib import Path
@@ -47,11 +47,11 @@ class Movie:
         self.path = path
         self.files = [path]
         with self._open() as (container, stream):
+            first = next(self._decoded(stream.codec_context, _packets(container, stream), threads=1))
+        with self._open() as (container, stream):
             self.has_audio = bool(container.streams.audio)
-            rate = self._scan(container, stream)
+            rate = self._scan(container, stream, first.pts)
             aspect = _fraction(stream.sample_aspect_ratio or 1)
-        with closing(self.frames(0, alpha=False, threads=1)) as frames:
-            first = next(frames)
         if first.colorspace not in _MATRICES:
             name = _MATRIX_NAMES.get(first.colorspace, f"number {first.colorspace}")
             raise ValueError(f"{path} has the colour matrix {name}, which is not supported; convert it to BT.709")
@@ -68,45 +68,41 @@ class Movie:
             decoder = stream.codec_context
             if alpha and decoder.name in _ALPHA_DECODERS:
                 decoder = av.CodecContext.create(_ALPHA_DECODERS[decoder.name], "r")  # type: ignore[assignment]
-            # Threads within a frame only: with a thread for each frame, FFmpeg stops marking the damaged ones.
-            decoder.options, decoder.thread_count = dict(_DECODER_OPTIONS), threads
             if self.origin is None:
-                for index, frame in islice(enumerate(self._decoded(decoder, _packets(container, stream))), first, None):
+                decoded = self._decoded(decoder, _packets(container, stream), threads)
+                for index, frame in islice(enumerate(decoded), first, None):
                     frame.pts, frame.duration = index, 1
                     yield frame
                 return
             origin, start = int(self.origin / self.timeline.unit), int(self.timeline.ticks[first])
             last, end = (int(tick) for tick in self.timeline.ticks[-2:])
-            for frame in self._decoded(decoder, self._packets_from(container, stream, origin + start)):
+            for frame in self._decoded(decoder, self._packets_from(container, stream, origin + start), threads):
                 frame.pts = (frame.pts or 0) - origin
                 if frame.pts >= start:
                     frame.duration = end - last  # Only the last frame's matters: it says where the clip ends.
                     yield frame
 
-    def _scan(self, container: InputContainer, stream: av.VideoStream) -> Fraction:
-        """Sets the timeline from the packets, and returns the frame rate."""
-        times, keys, frames, duration = array("q"), [], 0, 0
+    def _scan(self, container: InputContainer, stream: av.VideoStream, first: int | None) -> Fraction:
+        """Sets the timeline, and returns the frame rate. `first` is the time of the first frame that decodes."""
+        times, keys, duration = array("q"), [], 0
         # AVI stores no times, so FFmpeg can give the right ones only where frames are stored in order.
-        is_timed = not (container.format.name == "avi" and stream.codec_context.has_b_frames)
+        is_timed = first is not None and not (container.format.name == "avi" and stream.codec_context.has_b_frames)
         previous = None
         for packet in _packets(container, stream):
             is_timed = is_timed and packet.pts is not None and not _jumps(previous, packet)
             if packet.is_keyframe and packet.pts is not None:
                 keys.append((packet.pts, packet.pts if packet.dts is None else packet.dts))
-            # A frame that is shown before the first key frame needs an earlier one, so it does not decode.
-            if not packet.is_discard and not (is_timed and packet.pts < keys[0][0]):
+            if not packet.is_discard and not (is_timed and (packet.pts or 0) < (first or 0)):
                 times.append(packet.pts or 0)
-                frames, duration = frames + 1, packet.duration or 0
+                duration = packet.duration or 0
             previous = packet
         if previous is not None and previous.is_corrupt and container.format.name != "mpegts":
             raise _truncated(self.path)
-        if frames == 0:
-            raise ValueError(f"{self.path} has no frame that can be decoded")
         is_bare = stream.start_time is None  # With no container round it, only the codec states a rate.
         stated = _fraction((is_bare and stream.codec_context.framerate) or stream.guessed_rate or DEFAULT_RATE)
         self.origin: Fraction | None = None
-        self.timeline = Timeline.even(frames, stated)
-        if is_timed:
+        self.timeline = Timeline.even(max(len(times), 1), stated)
+        if is_timed and times:
             unit, starts = _fraction(stream.time_base), np.sort(times)
             end = starts[-1] + (duration or max(round(1 / (stated * unit)), 1))
             self.origin, self.timeline = int(starts[0]) * unit, Timeline(np.append(starts, end) - starts[0], unit)
@@ -121,7 +117,11 @@ class Movie:
         shown = self._keys[max(key, 0), 0]
         return dropwhile(lambda packet: not packet.is_keyframe or packet.pts < shown, _packets(container, stream))
 
-    def _decoded(self, decoder: av.VideoCodecContext, packets: Iterator[av.Packet]) -> Iterator[av.VideoFrame]:
+    def _decoded(
+        self, decoder: av.VideoCodecContext, packets: Iterator[av.Packet], threads: int
+    ) -> Iterator[av.VideoFrame]:
+        # These are threads within a frame, PyAV's default. One for each frame would let damaged frames pass unmarked.
+        decoder.options, decoder.thread_count = dict(_DECODER_OPTIONS), threads
         count = 0
         for packet in chain(packets, [None]):  # None drains the decoder.
             for frame in decoder.decode(packet):

@@ -21,6 +21,7 @@ SUFFIXES = (
     *(".png", ".apng", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".gif", ".tif", ".tiff"),
     *(".bmp", ".ppm", ".pgm", ".pbm", ".jp2", ".qoi"),
 )
+_FRAME_SUFFIXES = tuple(suffix for suffix in SUFFIXES if suffix not in (".gif", ".apng"))  # Those are previews.
 _MILLISECOND = Fraction(1, 1000)
 
 
@@ -78,9 +79,9 @@ class Pictures:
 
 
 def _frame_files(folder: Path) -> list[Path]:
-    files = in_natural_order(f for f in folder.iterdir() if f.suffix.lower() in SUFFIXES and f.name[0] != ".")
+    files = in_natural_order(f for f in folder.iterdir() if f.suffix.lower() in _FRAME_SUFFIXES and f.name[0] != ".")
     if not files:
-        raise ValueError(f"{folder} holds no images; frames must end in one of {', '.join(SUFFIXES)}")
+        raise ValueError(f"{folder} holds no images; frames must end in one of {', '.join(_FRAME_SUFFIXES)}")
     return files
 
 

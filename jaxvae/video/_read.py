@@ -129,10 +129,11 @@ class VideoReader:
         check_selection(start, frames, size)
         rate = None if rate is None else as_rate(rate)
         fps = None if fps is None else as_rate(fps, "fps")
+        size = None if size is None else (int(size[0]), int(size[1]))
         self.path, self.alpha = Path(path), alpha
         whole = Excerpt(open_source(self.path), 0, frames, size, fps, rate)
         timeline = whole.timeline
-        self._excerpt = replace(whole, first=timeline.index_at(Fraction(start)))
+        self._excerpt = replace(whole, first=timeline.index_at(Fraction(float(start))))
         if self._excerpt.first >= len(timeline):
             last = float(timeline.seconds(len(timeline) - 1))
             raise ValueError(

@@ -20,7 +20,8 @@ def files_under(folder: Path, _parents: tuple[Path, ...] = ()) -> list[Path]:
     real, files = folder.resolve(), []
     if real not in _parents:
         for path in in_natural_order(path for path in folder.iterdir() if not path.name.startswith(".")):
-            files += files_under(path, (*_parents, real)) if path.is_dir() else [path]
+            is_open_folder = path.is_dir() and os.access(path, os.R_OK | os.X_OK)  # Unlike a disk's lost+found.
+            files += files_under(path, (*_parents, real)) if is_open_folder else [path]
     return files
 
 

@@ -2,17 +2,20 @@ import functools
 import os
 import sys
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
+from flax import nnx
 from safetensors.numpy import load_file
 
+import jaxvae
 from jaxvae.cli._options import Loading, Running
 from jaxvae.cli._setup import load_model, make_runner
-from jaxvae.video import Clip, VideoReader, write_video
+from jaxvae.video import Clip, VideoReader, read_video, write_video
 from tests.planning.models import random_model
 from tests.reference import assert_exact
-from tests.video.clips import largest_difference, moving_pattern
+from tests.video.clips import add_tones, largest_difference, make_video, moving_pattern, pitches
 
 
 def read(path):
@@ -138,3 +141,33 @@ def test_each_way_through_a_model_matches_one_call(facts, clip, saved, name, mod
     assert facts("decode", "z", "out.mkv", *options)["mode"] == {"decode": mode}
     assert_rounded(read("out.mkv"), frames)
     assert sorted(os.listdir()) == ["out.mkv", "z"]
+
+
+def test_a_part_of_a_clip_comes_back_with_its_sound(run, facts, model):
+    make_video("in.mp4", moving_pattern(20, 26, 50), rate=10, prepare=add_tones)
+    part = ["--start", 0.7, "--frames", 11, "--fps", 20, "--size", "13x22", "--model", model]
+    facts("roundtrip", "in.mp4", "out.mkv", *part)
+    write_video("part.mkv", list(VideoReader("in.mp4", start=0.7, frames=11, fps=20, size=(13, 22))))
+    assert_rounded(read("out.mkv"), in_one_call("wan2.1", Path("part.mkv").resolve())[1])
+    assert (VideoReader("out.mkv").clip.rate, pitches("out.mkv")) == (20, [440] * 3 + [1320] * 2)
+    for command, target in [("roundtrip", "out.gif"), ("encode", "z")]:
+        assert run(command, "in.mp4", target, *part).err.startswith("jaxvae: note: the audio is dropped")
+    assert "ended after 26 of the 99 frames" in run("encode", "in.mp4", "z", *part, "--frames", 99).err
+
+
+@pytest.mark.slow
+def test_a_model_with_four_channels_keeps_alpha(run, facts):
+    config = {"_class_name": "AutoencoderKLWan", "base_dim": 4, "dim_mult": [1], "temperal_downsample": []}
+    vae = jaxvae.models.build({**config, "num_res_blocks": 1, "in_channels": 4, "out_channels": 4}, rngs=nnx.Rngs(0))
+    jaxvae.save(vae, "rgba")
+    os.mkdir("in")
+    write_video("in/a.png", np.random.default_rng(0).integers(0, 256, (1, 6, 8, 4), np.uint8))
+    z = vae.encode(read_video("in/a.png", alpha=True)[0][None]).mean
+    expected = (np.asarray(vae.decode(z))[0] + 1) * 127.5
+    assert expected[..., 3].std() > 10
+    facts("roundtrip", "in/a.png", "out.png", "--model", "rgba")
+    facts("cache", "in", "cached", "--model", "rgba", "--devices", 1)
+    facts("decode", "cached/a.png.safetensors", "out.mkv")
+    for name in ("out.png", "out.mkv"):
+        assert_rounded(list(VideoReader(name, alpha=True)), expected)
+    assert "alpha is dropped" in run("decode", "cached/a.png.safetensors", "out.jpg").err

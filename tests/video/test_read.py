@@ -5,6 +5,7 @@ import subprocess
 import sys
 import zlib
 from fractions import Fraction
+from pathlib import Path
 
 import av
 import numpy as np
@@ -12,7 +13,16 @@ import pytest
 from PIL import Image, ImageCms, ImageOps
 
 from jaxvae.video import VideoReader, read_video, write_video
-from tests.video.clips import BARS, bar_colours, colour_bars, largest_difference, make_video, moving_pattern
+from tests.video.clips import (
+    BARS,
+    bar_colours,
+    colour_bars,
+    largest_difference,
+    make_video,
+    moving_pattern,
+    numbered,
+    numbers,
+)
 
 PATTERN = moving_pattern(6, 24, 40)
 
@@ -112,6 +122,31 @@ def test_a_recording_may_start_between_key_frames(tmp_path):
     assert largest_difference(read(path), frames[10:]) <= 2
 
 
+def test_frames_that_need_what_was_cut_off_are_not_counted(tmp_path):
+    """In an open group of pictures, the frames just before a key frame are stored after it."""
+
+    def prepare(_, stream):
+        stream.codec_context.options = {"qp": "1", "x264-params": "keyint=10:b-adapt=0:scenecut=0:open-gop=1"}
+
+    path = make_video(tmp_path / "a.ts", numbered(30, 16, 16), prepare=prepare)
+    with av.open(str(path)) as container:
+        second_key = [packet.pos for packet in container.demux() if packet.is_keyframe][1]
+    path.write_bytes(path.read_bytes()[second_key:])
+    assert (numbers(VideoReader(path)), VideoReader(path).expected_frames) == (list(range(10, 30)), 20)
+
+
+def test_every_picture_of_scikit_image_that_pillow_opens():
+    skimage = pytest.importorskip("skimage")
+    folder = Path(skimage.data.__file__).parent
+    for path in (path for suffix in ("png", "jpg", "gif", "tif") for path in folder.glob(f"*.{suffix}")):
+        if path.name == "multipage_rgb.tif":  # It holds 64-bit floats.
+            with pytest.raises(ValueError, match="not a picture of a kind that Pillow can read"):
+                VideoReader(path)
+            continue
+        with Image.open(path) as picture:
+            assert read(path).shape == (getattr(picture, "n_frames", 1), picture.height, picture.width, 3)
+
+
 def test_a_size_that_changes_is_scaled_to_the_first_as_ffmpeg_does(tmp_path):
     small, large = (make_video(tmp_path / "a.ts", PATTERN.repeat(n, 1).repeat(n, 2)).read_bytes() for n in (1, 2))
     (tmp_path / "a.ts").write_bytes(small + large)
@@ -182,6 +217,7 @@ def test_a_folder_is_read_in_natural_order(tmp_path):
     for number, frame in zip([1, 2, 9, 10, 11, 100], PATTERN, strict=True):
         write_video(tmp_path / f"shot{number}.png", frame[None])
     (tmp_path / "notes.txt").write_text("not a frame")
+    write_video(tmp_path / "preview.gif", PATTERN)
     (tmp_path / "._shot1.png").write_text("a resource fork")
     reader = VideoReader(tmp_path, rate=12)
     assert (reader.clip.rate, reader.expected_frames) == (12, 6)

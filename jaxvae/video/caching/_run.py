@@ -8,6 +8,7 @@ import shutil
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -94,7 +95,10 @@ def cache(
         workers(readers) as pool,
         ahead(encoder.batches(run.jobs(lookers, readers), pool, readers, whole=settings.frames is None), 1) as batches,
         behind(run.store, 2) as store_later,
+        ExitStack() as first_to_end,
     ):
+        # After Ctrl-C, the thread that waits for a batch would otherwise look through every file that is up to date.
+        first_to_end.callback(lookers.shutdown, cancel_futures=True)
         for batch in batches:
             try:
                 posteriors = encoder.encode(batch.pixels)

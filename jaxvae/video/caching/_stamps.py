@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections import defaultdict
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,7 +44,7 @@ class Existing:
 
     Attributes:
         stamps: Those of the files that a run wrote.
-        others: The sound files of tensors that came from elsewhere.
+        others: The files that came from elsewhere.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -54,8 +53,10 @@ class Existing:
         self._by_source = defaultdict(list)
         for path in files_under(folder):
             if path.suffix in (".safetensors", ".latent"):
-                with suppress(SafetensorError, OSError):  # A damaged file counts as missing.
+                try:
                     self._add(path)
+                except (SafetensorError, OSError):  # A damaged file counts as missing, but a link may lead to anything.
+                    self.others.update([path] if path.is_symlink() else [])
 
     def complete(self, source: str, contents: str) -> list[Path]:
         """A source's files, if all of them are there and up to date."""
