@@ -10,7 +10,7 @@ from flax import nnx
 from jaxvae.families.autoencoder_kl import AUTOENCODER_KL, AutoencoderKL
 from jaxvae.families.common import ladder_files
 from jaxvae.families.common.evidence import Evidence, Fields, Unknown
-from jaxvae.families.common.exchange import Exchange, SingleFile
+from jaxvae.families.common.exchange import Exchange, Musubi, SingleFile
 from jaxvae.families.common.names import Table
 from jaxvae.families.common.packed import PackedVAE
 from jaxvae.families.common.record import Match
@@ -91,7 +91,15 @@ FLUX_2 = dataclasses.replace(
     infer=_infer,
     releases={},
     release=lambda evidence, config: None,
-    exchange=Exchange(comfyui="normalized", single_file=_single_file),
+    exchange=Exchange(
+        comfyui="normalized",
+        musubi=(
+            Musubi("flux_2_dev", "f2d", "normalized", names_frames=False),
+            Musubi("flux_2_klein_4b", "f2k4b", "normalized", names_frames=False),
+            Musubi("flux_2_klein_9b", "f2k9b", "normalized", names_frames=False),
+        ),
+        single_file=_single_file,
+    ),
     overflows_float16=lambda config: True,  # As FLUX.1's config says. Nothing shows that these weights are tamer.
 )
 FAMILIES = (FLUX_2,)

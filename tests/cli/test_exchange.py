@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxvae
 from jaxvae.families import record_of
-from jaxvae.video import VideoReader, write_video
+from jaxvae.video import Clip, VideoReader, write_video
 from jaxvae.video.exchange import Foreign, Writer
 from jaxvae.video.latents import LatentHeader
 from tests.checkpoints import layouts
@@ -134,6 +134,15 @@ def test_comfyui_keeps_the_latents_of_ltx_normalized(tmp_path):
     Writer(vae, "comfyui").write(tmp_path / "z.latent", LatentHeader(CLIP, 7, vae.family, "", shape), z)
     assert_exact(load_file(tmp_path / "z.latent")["latent_tensor"], first(vae.normalize(z)))
     assert_exact(Foreign(tmp_path / "z.latent").latents(vae, layout=None, normalized=None, item=None)[0], z)
+
+
+def test_musubi_keeps_the_latents_of_flux_2_in_patches(tmp_path):
+    vae = random_model("flux.2")
+    shape = vae.latent_shape((1, 4 * vae.space_ratio, 6 * vae.space_ratio, 3))
+    z, clip = np.random.default_rng(0).standard_normal(shape, np.float32), Clip(*vae.pixel_shape(shape)[1:3])
+    Writer(vae, "musubi").write(tmp_path / "z", LatentHeader(clip, 1, vae.family, "", shape), z)
+    assert_exact(load_file(tmp_path / "z")["latents_2x3_float32"], first(vae.normalize(z))[0])
+    assert_exact(Foreign(tmp_path / "z").latents(vae, layout=None, normalized=None, item=None)[0], z)
 
 
 def test_cache_names_its_files_as_musubi_does(run, facts, model):
