@@ -141,6 +141,7 @@ MISTAKES = [
     slow({"groups": 4}, "block.norm", "behaves like num_groups=4", id="groups"),
     slow({"heads": 1}, "attention", "behaves like num_heads=1", id="heads"),
     slow({"activation": jax.nn.silu}, "mix", "applies silu where PyTorch applies gelu(approximate=False)", id="act"),
+    slow({"last": lambda x: jnp.tanh(shuffle(x))}, "head.2", "applies tanh where PyTorch applies no", id="extra"),
     slow({"skip": 0}, "block", "PyTorch adds the input", id="shortcut"),
     slow({"last": lambda x: shuffle(x, (0, 1, 5, 2, 4, 3))}, "head.2", "in another order", id="shuffle"),
     slow({"last": lambda x: shuffle(x)[:, 1:]}, "head.2", "The shapes differ", id="crop"),
@@ -203,6 +204,13 @@ def test_a_renamed_layer_is_paired_with_the_module_that_pads_for_it(conv, why):
     load_state_dict(model, module, rename=rename)
     report = compare(model, module, reference.random(1, 5, 4, 6, 3), rename=rename)
     assert report.first_difference == "causal" and why in " ".join(report.hints)
+
+
+def test_a_weightless_layer_is_paired_by_its_kind_even_in_a_compiled_module():
+    module = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.AvgPool2d(3, 2, 1, count_include_pad=False))
+    model = nn.Chain(jnp.tanh, pool=nn.AvgPool((3, 3), 2, padding=1))
+    report = compare(model, torch.compile(module, backend="eager"), X)
+    assert report.first_difference == "pool" and "like count_include_pad=True" in report.hints[0]
 
 
 class TorchTwice(torch.nn.Module):

@@ -6,13 +6,21 @@ from typing import Any
 
 from flax import nnx
 
+from jaxvae import nn
 from jaxvae.checkpoints.live import without_wrappers
 from jaxvae.checkpoints.mapping import modules
-from jaxvae.nn import Conv
 from jaxvae.testing._weights import Weights
 
 # Beside convolutions, the parts of a diffusers autoencoder whose output is the same thing in both libraries.
 _BLOCK = re.compile(r".*\.(?:(?:resnets|attentions|down_blocks|up_blocks)\.\d+|mid_block)")
+
+_WEIGHTLESS = (
+    (nn.MaxPool, "MaxPool"),
+    (nn.AvgPool, "AvgPool"),
+    (nn.Resize, "Upsampl"),
+    (nn.PixelShuffle, "PixelShuffle"),
+    (nn.PixelUnshuffle, "PixelUnshuffle"),
+)
 
 Counterparts = dict[str, list[str]]
 """For each of our modules' names, PyTorch's names for the modules that may be the same one, likeliest first."""
@@ -20,7 +28,7 @@ Counterparts = dict[str, list[str]]
 
 def of_autoencoder(vae: nnx.Module, theirs: Mapping[str, Any]) -> Counterparts:
     spelling = {without_wrappers(name): name for name in theirs}
-    blocks = (name for name, (_, ours) in modules(vae).items() if isinstance(ours, Conv) or _BLOCK.fullmatch(name))
+    blocks = (name for name, (_, ours) in modules(vae).items() if isinstance(ours, nn.Conv) or _BLOCK.fullmatch(name))
     return {name: [spelling[name]] for name in blocks if name in spelling}
 
 
@@ -49,7 +57,25 @@ def of_any_model(model: nnx.Module, theirs: Mapping[str, Any], weights: Weights)
             candidates = [other for other in candidates if other in holders.get(frozenset(), [])]
         if candidates:
             found[name] = candidates
-    return found
+    return found | _by_kind(ours, theirs, found)
+
+
+def _by_kind(ours: Mapping[str, tuple[Any, Any]], theirs: Mapping[str, Any], found: Counterparts) -> Counterparts:
+    """Pairs the weightless layers that are left in order, if both models have as many of a kind."""
+    taken = {name for names in found.values() for name in names}
+    pairs = {}
+    for kind, torch_name in _WEIGHTLESS:
+        mine = [name for name, (_, layer) in ours.items() if isinstance(layer, kind) and name not in found]
+        others = [name for name, layer in theirs.items() if name not in taken and _is_a(layer, torch_name)]
+        if len(mine) == len(others):
+            pairs |= {name: [other] for name, other in zip(mine, others, strict=True)}
+    return pairs
+
+
+def _is_a(module: Any, start_of_name: str) -> bool:
+    return any(
+        cls.__name__.startswith(start_of_name) and cls.__module__.startswith("torch.") for cls in type(module).__mro__
+    )
 
 
 def _has_layers(module: Any) -> bool:

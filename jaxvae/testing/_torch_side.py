@@ -94,12 +94,17 @@ def changed(settings: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def exact(module: Any) -> Iterator[None]:
-    """Turns off gradients, tiling, training mode and TensorFloat-32 for a while."""
+    """Turns off gradients, compilation, tiling, training mode and TensorFloat-32 for a while."""
     import torch
 
     switches = [(module, name) for name in _APPROXIMATIONS if hasattr(module, name)]
     switches += [(member, "training") for member in module.modules()]
     if first_weight(module).is_cuda:
         switches += [(torch.backends.cudnn, "allow_tf32"), (torch.backends.cuda.matmul, "allow_tf32")]
-    with torch.no_grad(), changed((owner, name, False) for owner, name in switches):
+    # Compiled code would pass over the hooks that record layers.
+    with (
+        torch.no_grad(),
+        torch.compiler.set_stance("force_eager"),
+        changed((owner, name, False) for owner, name in switches),
+    ):
         yield

@@ -57,7 +57,8 @@ def _inside(layer: Measured, earlier: Sequence[Measured], weights: Weights, clos
     if spoilt := [name for name in spoilt if not any(is_inside(name, each.name) for each in inner)]:
         yield from map(weights.explain, spoilt[:3])
         return
-    if layer.input is not None and (found := _why_settings.setting(layer.torch_call, layer.error_against, close)):
+    cleared = {module for each in inner for module in each.torch_call.module.modules()}
+    if layer.input and (found := _why_settings.setting(layer.torch_call, cleared, layer.error_against, close)):
         yield found
         return
 
@@ -78,6 +79,7 @@ def _inside(layer: Measured, earlier: Sequence[Measured], weights: Weights, clos
 def _transformation(source: Measured | None, values: Values) -> Iterator[str]:
     """How two values differ that were both made from the output of `source`."""
     close = min(values.error, 1e-2) / _GAP
-    found = source and _why_values.activations(source.output.theirs, values.ours, values.theirs, close)
-    if found := found or _why_values.pattern(values.ours, values.theirs, close):
+    starts = [*([source.output.theirs] if source else []), values.ours, values.theirs]
+    guesses = (_why_values.activations(start, values.ours, values.theirs, close) for start in starts)
+    if found := next(filter(None, guesses), None) or _why_values.pattern(values.ours, values.theirs, close):
         yield found

@@ -1,8 +1,9 @@
 """Finds a setting that the port got wrong, by changing it in PyTorch until PyTorch gives the Flax model's result."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -11,6 +12,8 @@ from jax import lax
 
 from jaxvae.testing._torch_side import TorchCall, changed, copied, first_array
 
+_MOST_EXPERIMENTS = 100
+"""Each runs the layer, which may be a whole model if nothing inside it was paired."""
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 _CHOICES: Mapping[str, tuple[Any, ...]] = MappingProxyType(
     {
@@ -29,13 +32,21 @@ _CHOICES: Mapping[str, tuple[Any, ...]] = MappingProxyType(
 )
 
 
-def setting(call: TorchCall, error_against: Callable[[np.ndarray], float], close: float) -> str | None:
-    """The change to the PyTorch layer, or to one inside it, that brings it nearest to ours, if that is `close`."""
-    error, sentence = min(_experiments(call, error_against), default=(math.inf, None))
+def setting(
+    call: TorchCall, cleared: Collection[Any], error_against: Callable[[np.ndarray], float], close: float
+) -> str | None:
+    """The change to the PyTorch layer, or to one inside it, that brings it nearest to ours, if that is `close`.
+
+    The modules in `cleared` are known to agree, and are left alone.
+    """
+    experiments = itertools.islice(_experiments(call, cleared, error_against), _MOST_EXPERIMENTS)
+    error, sentence = min(experiments, default=(math.inf, None))
     return sentence if error <= close else None
 
 
-def _experiments(call: TorchCall, error_against: Callable[[np.ndarray], float]) -> Iterator[tuple[float, str]]:
+def _experiments(
+    call: TorchCall, cleared: Collection[Any], error_against: Callable[[np.ndarray], float]
+) -> Iterator[tuple[float, str]]:
     def error(module: Any, settings: dict[str, Any], args: tuple[Any, ...] = call.args) -> float:
         # PyTorch refuses many of the guesses, such as a count of groups that does not divide the channels.
         with (
@@ -47,7 +58,7 @@ def _experiments(call: TorchCall, error_against: Callable[[np.ndarray], float]) 
         return math.inf
 
     for path, module in call.module.named_modules():
-        for name in sorted(_CHOICES.keys() & vars(module).keys()):
+        for name in sorted(_CHOICES.keys() & vars(module).keys()) if module not in cleared else ():
             current, label = getattr(module, name), f"{path}.{name}".lstrip(".")
             for value in _CHOICES[name]:
                 settings = {name: value}

@@ -37,10 +37,10 @@ def activations(source: np.ndarray, ours: np.ndarray, theirs: np.ndarray, close:
     results = {name: np.asarray(fn(source.ravel())) for name, fn in ACTIVATIONS.items()}
     found = []
     for value in (ours, theirs):
-        error, name = min((error_of(value.ravel(), result), name) for name, result in results.items())
-        if error > close:
+        errors = {name: error_of(value.ravel(), result) for name, result in results.items()}
+        found.append(min(errors, key=errors.__getitem__))  # Of those that agree on these values, the plainest.
+        if errors[found[-1]] > close:
             return None
-        found.append(name)
     return f"The Flax model applies {found[0]} where PyTorch applies {found[1]}."
 
 
