@@ -19,7 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.speed import median_seconds
+from benchmarks.bench import median_seconds
 from benchmarks.works import CPU_WORKS, WORKS, Work
 
 Figures = dict[str, float]

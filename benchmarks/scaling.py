@@ -15,7 +15,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from benchmarks.speed import median_seconds
+from benchmarks.bench import median_seconds
 
 CONFIGS = Path(__file__).parents[1] / "tests" / "data" / "configs"
 

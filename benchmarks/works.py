@@ -4,6 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+DEFAULT: Mapping[str, Mapping[str, Any]] = {"default": {}}
+BACK_ENDS = {**DEFAULT, "triton": {"implementation": "triton"}, "xla": {"implementation": "xla"}}
+
 
 @dataclasses.dataclass(frozen=True)
 class Work:
@@ -13,7 +16,7 @@ class Work:
     """Of the pixels: frames, height and width; or height and width for an image model."""
     checked_latents: int | None = None
     """The error is taken over this many latent frames at the start, which later ones cannot change; or over all."""
-    variants: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=lambda: {"": {}})
+    variants: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=BACK_ENDS.copy)
     """For each row of results, the options of the call; `dtype` and `step` are the benchmark's own."""
     dtype: str = "bfloat16"
     compare: bool = True
@@ -26,19 +29,15 @@ WORKS = {
         "decode",
         (81, 480, 832),
         5,
-        {
-            "": {},
-            "chunk 4": {"chunk": 4},
-            "xla": {"implementation": "xla"},
-            "float16": {"dtype": "float16"},
-            "one step": {"step": True},
-        },
+        {**BACK_ENDS, "chunk-4": {"chunk": 4}, "float16": {"dtype": "float16"}, "step": {"step": True}},
     ),
     "wan2.1-720p": Work("wan2.1", "decode", (81, 720, 1280), 2),
     "wan2.1-encode": Work("wan2.1", "encode", (81, 480, 832), 5),
     "wan2.2": Work("wan2.2", "decode", (121, 704, 1280), 2),
-    "wan2.1-float32": Work("wan2.1", "decode", (81, 480, 832), 2, dtype="float32"),
+    "wan2.1-float32": Work("wan2.1", "decode", (81, 480, 832), 2, DEFAULT, dtype="float32"),
     "cogvideox": Work("cogvideox", "decode", (49, 480, 720), 3),
+    "hunyuan-video-1.5": Work("hunyuan-video-1.5", "decode", (17, 480, 832), 2),
+    "ltx-video": Work("ltx-video", "decode", (121, 512, 768)),
     "ltx-2": Work("ltx-2", "decode", (121, 512, 768)),
     "qwen-image": Work("qwen-image", "decode", (1, 1328, 1328)),
     "flux.1": Work("flux.1", "decode", (1024, 1024)),
@@ -47,7 +46,7 @@ WORKS = {
     "taesd": Work("taesd", "decode", (1024, 1024)),
     "taehv": Work("taehv", "decode", (81, 480, 832), compare=False),
     "hunyuan-video": Work("hunyuan-video", "decode", (17, 480, 832)),
-    "hunyuan-video-large": Work("hunyuan-video", "decode", (153, 480, 832), compare=False),
+    "hunyuan-video-large": Work("hunyuan-video", "decode", (153, 480, 832), variants=DEFAULT, compare=False),
 }
 
-CPU_WORKS = {"wan2.1-cpu": Work("wan2.1", "decode", (17, 96, 128), dtype="float32")}
+CPU_WORKS = {"wan2.1-cpu": Work("wan2.1", "decode", (17, 96, 128), variants=DEFAULT, dtype="float32")}

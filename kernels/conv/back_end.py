@@ -24,7 +24,7 @@ class BackEnd(abc.ABC):
     def require(self, target: Target, dtype: DTypeLike) -> None:  # noqa: B027
         """Raises `Declined`, with the reason, where the back end does not apply."""
 
-    def is_default(self, target: Target) -> bool:
+    def is_default(self, target: Target, dtype: DTypeLike) -> bool:
         """Whether it may be chosen, where it applies, without having been named."""
         return True
 

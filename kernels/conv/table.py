@@ -26,7 +26,7 @@ def back_end_for(target: Target, dtype: DTypeLike, implementation: str | None = 
         trust.require(back_end, target)
         return back_end
 
-    offered = [back_end for back_end in BACK_ENDS if implementation is not None or back_end.is_default(target)]
+    offered = [back_end for back_end in BACK_ENDS if implementation is not None or back_end.is_default(target, dtype)]
     entries = {back_end.name: functools.partial(checked, back_end) for back_end in offered}
     return select("the convolution", entries, implementation)
 

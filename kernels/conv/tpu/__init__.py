@@ -15,7 +15,7 @@ class _Tpu(BackEnd):
         if target.platform not in ("tpu", "cpu"):
             raise Declined(f"needs a TPU, or a CPU to check its values on, not {target}")
 
-    def is_default(self, target: Target) -> bool:
+    def is_default(self, target: Target, dtype: DTypeLike) -> bool:
         return target.platform == "tpu"
 
     def plan(self, problem: Problem) -> Method | None:

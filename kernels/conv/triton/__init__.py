@@ -26,6 +26,10 @@ class _Triton(BackEnd):
     def require(self, target: Target, dtype: DTypeLike) -> None:
         require_triton(target, dtype)
 
+    def is_default(self, target: Target, dtype: DTypeLike) -> bool:
+        """Float32 gets no Winograd on a GPU, so it would pay the larger chunk's memory for little."""
+        return jnp.dtype(dtype).itemsize == 2
+
     def plan(self, problem: Problem) -> Method | None:
         if not problem.is_dense_3x3 or problem.minor or max(problem.in_channels, problem.out_channels) > MAX_CHANNELS:
             return None

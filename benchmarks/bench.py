@@ -1,0 +1,131 @@
+"""Measures one work, in jaxvae and in diffusers. JAX and PyTorch are imported late, in the work's own process."""
+
+import copy
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.works import Work
+
+Row = dict[str, Any]
+
+
+def median_seconds(fn: Callable[[], Any]) -> float:
+    """Of at least 3 warm runs, and more while they take under 2 seconds together."""
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < 2:
+        start = time.perf_counter()
+        fn()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+class Bench:
+    """One work's model and input."""
+
+    def __init__(self, work: Work) -> None:
+        import jax
+        import numpy as np
+
+        from jaxvae.families import abstract_model, record_for
+        from tests import reference
+
+        self.work, self.config = work, reference.config(work.config, published=True)
+        self.sizes = abstract_model(self.config)
+        self.model = reference.torch_model(self.config) if record_for(self.config).in_diffusers else None
+        self.pixels = (1, *work.size, self.sizes.pixel_channels)
+        if work.direction == "encode":
+            self.x = reference.random(*self.pixels)
+        else:
+            self.x = np.random.default_rng(0).standard_normal(self.sizes.latent_shape(self.pixels), np.float32)
+        self.on_gpu = jax.default_backend() == "gpu"
+        latents = work.checked_latents
+        frames = latents and (latents - 1) * self.sizes.time_ratio + 1
+        self.checked_in, self.checked_out = (frames, latents) if work.direction == "encode" else (latents, frames)
+        self._on_device: dict[str, tuple[Any, Any]] = {}
+
+    def _ours(self, variant: str) -> tuple[Any, Any, dict[str, Any]]:
+        """The model, the input and the options of a call."""
+        import jax
+        from flax import nnx
+
+        import jaxvae
+
+        options = dict(self.work.variants[variant])
+        dtype = options.pop("dtype", self.work.dtype)
+        if dtype not in self._on_device:
+            if self.model is None:
+                vae = jaxvae.models.build(self.config, dtype=dtype, rngs=nnx.Rngs(0))
+            else:
+                vae = jaxvae.from_torch(self.model, dtype=dtype)
+            self._on_device[dtype] = jax.block_until_ready((vae, jax.device_put(self.x.astype(dtype))))
+        return *self._on_device[dtype], options
+
+    def lower(self, variant: str) -> None:
+        """Lowers the kernels, which is most of the wait and needs no device. Later calls find them ready."""
+        import jax
+
+        vae, x, options = self._ours(variant)
+        if options.pop("step", False):
+            x, options = x[:, :3], options | {"chunk": 1}
+        jax.jit(lambda vae, x: getattr(vae, self.work.direction)(x, **options)).lower(vae, x)
+
+    def jaxvae(self, variant: str, profile: bool) -> tuple[Row, Any]:
+        """Our figures, and our result unless it is one step's."""
+        import jax
+        import numpy as np
+
+        import jaxvae
+        from benchmarks.kernel_times import kernel_times
+
+        (vae, x, options), direction = self._ours(variant), self.work.direction
+        is_step = options.pop("step", False)
+        method = getattr(vae, f"{direction}_step" if is_step else direction)
+        arguments = (x[:, 1:2], method(x[:, :1], **options)[1]) if is_step else (x,)
+
+        def call() -> Any:
+            return jax.block_until_ready(method(*arguments, **options))
+
+        y = call()
+        y = None if is_step else np.asarray((y.mean if direction == "encode" else y)[:, : self.checked_out], np.float32)
+        row: Row = {"seconds": median_seconds(call)}
+        stream = {"stream": True, "chunk": 1} if is_step else {}
+        row["working_gib"] = (
+            jaxvae.plan(vae, self.pixels, direction=direction, **options | stream).working_bytes / 2**30
+        )
+        if vae.is_video and not is_step and self.pixels[1] > 1:
+            row["frames_a_second"] = self.pixels[1] / row["seconds"]
+        if profile:
+            row["profile"] = kernel_times(call)[:10]
+        return row, y
+
+    def diffusers(self, *, timed: bool) -> tuple[Row, Any, Any]:
+        """Its figures, its result, and the result in true float32."""
+        import torch
+
+        from tests import reference
+
+        model = copy.deepcopy(self.model).to("cuda" if self.on_gpu else "cpu")
+        x = reference.to_torch(self.x).contiguous().to(model.device)
+
+        def call(x: Any) -> Any:
+            y = getattr(model, self.work.direction)(x, return_dict=False)[0]
+            y = y if torch.is_tensor(y) else y.mean
+            if self.on_gpu:
+                torch.cuda.synchronize()
+            return y
+
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            truth = reference.from_torch(call(x[:, :, : self.checked_in]).cpu())
+        dtype = getattr(torch, self.work.dtype)
+        model, x = model.to(dtype), x.to(dtype)
+        y = reference.from_torch(call(x if timed else x[:, :, : self.checked_in])[:, :, : self.checked_out].cpu())
+        if not timed:
+            return {}, y, truth
+        if self.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        row = {"diffusers_seconds": median_seconds(lambda: call(x))}
+        if self.on_gpu:
+            row["diffusers_peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
+        return row, y, truth
