@@ -33,7 +33,8 @@ class Bench:
 
         self.work, self.config = work, reference.config(work.config, published=True)
         self.sizes = abstract_model(self.config)
-        self.model = reference.torch_model(self.config) if record_for(self.config).in_diffusers else None
+        has_class = record_for(self.config).in_diffusers
+        self.model = reference.torch_model(self.config, device=work.drawn_on) if has_class else None
         self.pixels = (1, *work.size, self.sizes.pixel_channels)
         if work.direction == "encode":
             self.x = reference.random(*self.pixels)
@@ -107,7 +108,11 @@ class Bench:
         from tests import reference
 
         model = copy.deepcopy(self.model).to("cuda" if self.on_gpu else "cpu")
-        x = reference.to_torch(self.x).contiguous().to(model.device)
+        x, encodes = reference.to_torch(self.x).contiguous().to(model.device), self.work.direction == "encode"
+        x = reference.their_pixels(model, x) if encodes else x
+
+        def as_ours(y: Any) -> Any:
+            return reference.from_torch(y if encodes else reference.our_pixels(model, y))
 
         def call(x: Any) -> Any:
             y = getattr(model, self.work.direction)(x, return_dict=False)[0]
@@ -117,10 +122,10 @@ class Bench:
             return y
 
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            truth = reference.from_torch(call(x[:, :, : self.checked_in]).cpu())
+            truth = as_ours(call(x[:, :, : self.checked_in]))
         dtype = getattr(torch, self.work.dtype)
-        model, x = model.to(dtype), x.to(dtype)
-        y = reference.from_torch(call(x if timed else x[:, :, : self.checked_in])[:, :, : self.checked_out].cpu())
+        model, x = reference.cast(model, dtype), x.to(dtype)
+        y = as_ours(call(x if timed else x[:, :, : self.checked_in])[:, :, : self.checked_out])
         if not timed:
             return {}, y, truth
         if self.on_gpu:

@@ -21,6 +21,8 @@ class Work:
     dtype: str = "bfloat16"
     compare: bool = True
     """False where diffusers cannot hold the work, or has no class for the model."""
+    drawn_on: str = "cpu"
+    """PyTorch's device for drawing the weights. Billions take a while on a CPU."""
 
 
 WORKS = {
@@ -45,6 +47,9 @@ WORKS = {
     "qwen-image-2.1": Work("qwen-image-2.1", "decode", (1, 1024, 1024)),
     "taesd": Work("taesd", "decode", (1024, 1024)),
     "taehv": Work("taehv", "decode", (81, 480, 832), compare=False),
+    "dc-ae": Work("dc-ae", "decode", (1024, 1024)),
+    "dc-ae-encode": Work("dc-ae", "encode", (1024, 1024)),
+    "minimax-h3": Work("minimax-h3", "decode", (22, 768, 1344), variants=DEFAULT, drawn_on="cuda"),
     "hunyuan-video": Work("hunyuan-video", "decode", (17, 480, 832)),
     "hunyuan-video-large": Work("hunyuan-video", "decode", (153, 480, 832), variants=DEFAULT, compare=False),
 }

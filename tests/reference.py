@@ -46,6 +46,10 @@ def _ladder(down_block, up_block, widths):
     return {**blocks, "block_out_channels": widths, "latent_channels": 4, "layers_per_block": 1, "norm_num_groups": 2}
 
 
+def both_halves(**fields):
+    return {f"{half}_{name}": value for half in ("encoder", "decoder") for name, value in fields.items()}
+
+
 # What shrinks each published config. Compiling dominates, so these have few layers: Wan's space ratio is 4 here.
 TINY = {
     "wan2.1": _TINY_WAN,
@@ -84,6 +88,28 @@ TINY = {
         "scale_factor_spatial": 4,
     },
     "ltx-2": {**_TINY_LTX, "block_out_channels": [8, 16, 32], "down_block_types": ["LTX2VideoDownBlock3D"] * 3},
+    "dc-ae": {
+        "latent_channels": 4,
+        "attention_head_dim": 8,
+        **both_halves(
+            block_out_channels=[8, 16],
+            block_types=["ResBlock", "EfficientViTBlock"],
+            layers_per_block=[1, 1],
+            qkv_multiscales=[[], [5]],
+        ),
+    },
+    "minimax-h3": {
+        "latent_channels": 4,
+        "block_out_channels": [4, 8],
+        "layers_per_block": 1,
+        "spatial_downsample_factors": [2, 2],
+        "temporal_downsample_factors": [2, 2],
+        "norm_num_groups": 2,
+        "decoder_num_layers": 2,
+        "decoder_num_attention_heads": 2,
+        "decoder_attention_head_dim": 16,
+        **_statistics(4),
+    },
 }
 
 
@@ -91,15 +117,15 @@ def config(name, published=False):
     return json.loads((CONFIGS / f"{name}.json").read_text()) | ({} if published else TINY[name])
 
 
-def torch_model(config, seed=0):
+def torch_model(config, seed=0, device="cpu"):
     """Every gain, bias and statistic is random, since fresh ones are 1 and 0 and would hide mistakes."""
     import diffusers
     import torch
 
     with torch.device("meta"):
         model = getattr(diffusers, config["_class_name"]).from_config(config)
-    model = model.to_empty(device="cpu").eval().requires_grad_(False)
-    generator = torch.Generator().manual_seed(seed)
+    model = model.to_empty(device=device).eval().requires_grad_(False)
+    generator = torch.Generator(device).manual_seed(seed)
     for name, tensor in model.state_dict().items():
         if not tensor.is_floating_point():
             tensor.zero_()
@@ -111,7 +137,20 @@ def torch_model(config, seed=0):
         else:
             tensor.mul_(0.2).add_(0 if name.endswith(("bias", "mean", "table")) else 1)
             tensor *= 1000 if name.endswith("timestep_scale_multiplier") else 1
+    if hasattr(model.decoder, "rope"):  # Its frequencies are no part of the state.
+        rope = model.decoder.rope
+        model.decoder.rope = type(rope)(6 * len(rope.inv_freq), config["decoder_rope_theta"]).to(device)
     model.use_framewise_encoding = model.use_framewise_decoding = False
+    return model
+
+
+def cast(model, dtype):
+    """In place, to the dtypes that `from_pretrained(torch_dtype=dtype)` gives: some classes keep parts in float32."""
+    kept = set(model._keep_in_fp32_modules or ())
+    if not kept:
+        return model.to(dtype)
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data if kept & set(name.split(".")) else parameter.data.to(dtype)
     return model
 
 
@@ -133,7 +172,24 @@ def to_torch(x):
 
 
 def from_torch(tensor):
-    return tensor.detach().movedim(1, -1).float().numpy()
+    return tensor.detach().movedim(1, -1).float().cpu().numpy()
+
+
+def _imagenet(model, like):
+    """The mean and deviation by which a model's pipeline standardises pixels in [0, 1], or None if it does not."""
+    if type(model).__name__ == "AutoencoderKLMiniMaxH3":
+        return like.float().new_tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1, 1)
+
+
+def their_pixels(model, tensor):
+    """What the model takes for pixels in [-1, 1]."""
+    statistics = _imagenet(model, tensor)
+    return tensor if statistics is None else ((tensor + 1) / 2 - statistics[0]) / statistics[1]
+
+
+def our_pixels(model, tensor):
+    statistics = _imagenet(model, tensor)
+    return tensor if statistics is None else 2 * (tensor * statistics[1] + statistics[0]) - 1
 
 
 def torch_encode(model, x):

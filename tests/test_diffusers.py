@@ -163,7 +163,8 @@ def test_it_has_what_pipelines_read_from_a_vae(name):
         if not field.startswith(("_", "use_framewise")):
             assert json.dumps(getattr(adapter, field)) == json.dumps(value), field
     for field, buffer in theirs.named_buffers():
-        assert_exact(adapter.get_buffer(field), buffer)
+        if field in theirs.state_dict():  # The others only serve the arithmetic.
+            assert_exact(adapter.get_buffer(field), buffer)
     fields = {field: theirs.config[field] for field in inspect.signature(type(theirs)).parameters}
     assert json.dumps({field: adapter.config[field] for field in fields}) == json.dumps(fields)
     assert sum(parameter.numel() for parameter in adapter.parameters()) == 0

@@ -9,6 +9,7 @@ from typing import Any
 from jaxvae.checkpoints._config import check_class, named_family, settle_config, settle_family
 from jaxvae.checkpoints._folding import folded
 from jaxvae.checkpoints._rewriting import renamed
+from jaxvae.checkpoints._rows import with_saved_rows
 from jaxvae.checkpoints._select import check_halves, check_variant, select_vae
 from jaxvae.checkpoints._sources import Located, locate
 from jaxvae.checkpoints.errors import CheckpointError, blaming
@@ -61,6 +62,7 @@ def interpret(
         vae = folded(vae, output_axis=lambda name: 0, kept=lambda name: False).tensors
         evidence = dataclasses.replace(_evidence(vae, contents), filename=os.path.basename(where))
         config = settle_config(evidence, record, stated=stated, overrides=overrides, name=family, where=where)
+        vae = with_saved_rows(vae, record, config).tensors
     return Checkpoint(config, vae, where)
 
 

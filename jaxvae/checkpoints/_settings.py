@@ -63,7 +63,10 @@ def changed_paddings(module: Any, cls: type) -> Paddings:
             f"{listing(changes, 6)}. Undo that. Or, to go without the changes, call its "
             "save_pretrained(folder) and then jaxvae.load(folder)."
         )
-    if getattr(module, "use_tiling", False) and not fresh.use_tiling:
+    tiling = {name: value for name, value in vars(fresh).items() if name.startswith(("use_tiling", "tile_"))}
+    if tiling.get("use_tiling") and any(getattr(module, name) != value for name, value in tiling.items()):
+        warnings.warn("The module's tiling was changed, which does not carry over. Call with tiles=.", stacklevel=3)
+    elif getattr(module, "use_tiling", False) and not fresh.use_tiling:
         message = "The module has tiling on, which does not carry over. For diffusers' tiled result, call with tiles=."
         warnings.warn(message, stacklevel=3)
     return {name: modes for name, modes in paddings.items() if any(modes)}

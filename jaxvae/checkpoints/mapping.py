@@ -4,7 +4,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from flax import nnx
@@ -14,6 +14,7 @@ from jaxvae.checkpoints._folding import folded
 from jaxvae.checkpoints._projections import regrouped
 from jaxvae.checkpoints._read import with_saved_names
 from jaxvae.checkpoints._rewriting import Arrays, Rename, Rewritten, renamed, without_wrappers
+from jaxvae.checkpoints._rows import with_saved_rows
 from jaxvae.checkpoints._select import select_vae
 from jaxvae.checkpoints._slots import Slot, export, modules, slots
 from jaxvae.checkpoints._sources import locate, refuse_options
@@ -21,6 +22,7 @@ from jaxvae.checkpoints.errors import CheckpointError, listing
 from jaxvae.checkpoints.formats import Contents, LazyTensor, Tensors
 from jaxvae.checkpoints.live import as_tensor, is_torch_module, tensors_of
 from jaxvae.families import record_of
+from jaxvae.models import VAE
 
 __all__ = ["Slot", "export", "matched", "modules", "slots"]
 
@@ -84,6 +86,8 @@ def rewritten(
     steps = [renamed(source.tensors, _inner_names(model, source, prefix, own_parts, guess=rename is None))]
     steps.append(folded(steps[-1].tensors, output_axis, kept=lambda name: name.rpartition(".")[2] in own_parts))
     steps.append(renamed(steps[-1].tensors, new_name))
+    if family := record_of(model):
+        steps.append(with_saved_rows(steps[-1].tensors, family, cast(VAE, model).config))
     steps.append(regrouped(steps[-1].tensors, model, wanted))
     tensors = steps[-1].tensors
     if convert is not None:

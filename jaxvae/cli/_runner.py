@@ -88,14 +88,14 @@ class Runner:
         calls.rehearse(self.vae, direction, shape, stream=True, options=options)  # They compile side by side.
         step = functools.partial(getattr(self.vae, f"{direction}_step"), **options)
         size, flushes, ratio = scheduler.size, scheduler.pace.looks_ahead, self.vae.time_ratio
-        state = None
+        state, fed = None, 0
         for block, is_last in _blocks(frames, scheduler.calls(shape[1])[0].frames, size):
+            length = self._valid(direction, fed + len(block)) - fed
+            fed += length
             if state is None:
-                x = self._put(block, self._valid(direction, len(block)))
-                result, state = step(x, None, last=is_last, max_frames=scheduler.room(shape[1]))
+                result, state = step(self._put(block, length), None, last=is_last, max_frames=scheduler.room(shape[1]))
                 yield result, None
                 continue
-            length = self._valid(direction, len(block) + 1) - 1  # A valid clip is one frame longer than a later block.
             if flushes:
                 result, state = step(self._put(block, length), state, last=is_last)
                 yield result, None

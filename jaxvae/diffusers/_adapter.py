@@ -16,7 +16,9 @@ from jax.sharding import Mesh
 from jaxvae.diffusers import _shell
 from jaxvae.diffusers._tensors import check_tensor, entry_device, to_jax, to_torch, torch_device
 from jaxvae.diffusers._tiles import tiles_of
+from jaxvae.families import record_of
 from jaxvae.models import VAE, Posterior, Tiles, build, calls
+from jaxvae.models.pixels import PixelScale
 from jaxvae.parallel.mesh import TIME, Split
 
 
@@ -76,7 +78,9 @@ class PipelineVAE(torch.nn.Module):
         """Pixels (batch, channels, [time,] height, width) to means and log-variances, joined along the channels."""
         check_tensor(x, self.vae.pixel_channels, is_video=self.vae.is_video)
         vae = _made_causal(self.vae, "encoder_causal") if causal else self.vae
-        posterior = _encode_any_size(vae, self._to_jax(x), tiles_of(self, vae, "encode"), self.options)
+        pixels, scale = self._to_jax(x), _their_pixels(vae)
+        pixels = scale.undo(pixels.astype(jnp.float32)) if scale else pixels
+        posterior = _encode_any_size(vae, pixels, tiles_of(self, vae, "encode"), self.options)
         return to_torch(jnp.concatenate([posterior.mean, posterior.logvar], -1), like=x)
 
     @apply_forward_hook
@@ -110,7 +114,8 @@ class PipelineVAE(torch.nn.Module):
         samples, options = [], {**self.options, "tiles": tiles_of(self, vae, "decode")}
         for part in [slice(i, i + 1) for i in range(len(z))] if self.use_slicing else [slice(None)]:
             timestep = None if timesteps is None else timesteps[part]
-            samples.append(to_torch(vae.decode(self._to_jax(z[part]), timestep=timestep, **options), like=z))
+            pixels, scale = vae.decode(self._to_jax(z[part]), timestep=timestep, **options), _their_pixels(vae)
+            samples.append(to_torch(scale.apply(pixels.astype(jnp.float32)) if scale else pixels, like=z))
         sample = samples[0] if len(samples) == 1 else torch.cat(samples)
         return DecoderOutput(sample=sample) if return_dict else (sample,)
 
@@ -121,15 +126,25 @@ class PipelineVAE(torch.nn.Module):
         return _shell.blank, (self._adapter, self._original), self.__getstate__()
 
 
+def _their_pixels(vae: VAE) -> PixelScale | None:
+    family = record_of(vae)
+    return family.their_pixels if family else None
+
+
 def _encode_any_size(vae: VAE, x: jax.Array, tiles: Tiles | bool, options: Any) -> Posterior:
     """As diffusers, which also encodes lengths and sizes that do not come back from the decoder as they were."""
     if isinstance(tiles, Tiles) and (tiles.size or x.shape[TIME] > (tiles.frames or 0)):  # They must end on latents.
         vae.latent_shape((*vae.padded_shape(x.shape)[:-3], *x.shape[-3:]))
     scheduler = calls.scheduler_for(vae, "encode", x.shape, options)
-    if scheduler.streams and not scheduler.pace.fixed and (extra := (x.shape[TIME] - 1) % vae.time_ratio):
+    frames, clips = x.shape[TIME], scheduler.pace.clips
+    extra = (frames - 1) % vae.time_ratio if scheduler.streams and not scheduler.pace.fixed else 0
+    if clips and frames > 1:  # The last clip is cut, or filled with its last frame, to the length of a short one.
+        extra = (frames - 1) % clips.frames + 1 - clips.overlap_frames
+        x = vae.pad(x) if extra < 0 else x
+    if extra > 0:
         logging.get_logger("diffusers").warning(
-            f"The last {extra} of {x.shape[TIME]} frames reach no latent, as in diffusers. {vae.family} encodes all of "
-            f"{vae.time_ratio}k+1 frames."
+            f"The last {extra} of {frames} frames reach no latent, as in diffusers. {vae.family} encodes all of "
+            + (f"{clips.frames}k+{clips.overlap_frames} frames." if clips else f"{vae.time_ratio}k+1 frames.")
         )
         x = x[:, :-extra]
     return calls.run(vae, "encode", x, None, last=True, options=options, tiles=tiles)[0]

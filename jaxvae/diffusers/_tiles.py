@@ -33,6 +33,8 @@ def _side(shell: Any, name: str) -> tuple[int, int]:
     """A tile's size and stride along the height or the width, in pixels."""
     size = _first(shell, f"tile_sample_min_{name}", "tile_sample_min_size")
     size = size[0] if isinstance(size, list | tuple) else size
+    if (shared := getattr(shell, f"tile_sample_min_overlap_{name}", None)) is not None:
+        return size, size - shared
     overlap = _first(shell, f"tile_overlap_factor_{name}", "tile_overlap_factor")
     return size, getattr(shell, f"tile_sample_stride_{name}") if overlap is None else round(size * (1 - overlap))
 

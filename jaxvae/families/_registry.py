@@ -21,6 +21,8 @@ HOMES = (
     "jaxvae.families.autoencoder_kl",
     "jaxvae.families.flux2",
     "jaxvae.families.tiny",
+    "jaxvae.families.dc_ae",
+    "jaxvae.families.minimax_h3",
 )
 
 

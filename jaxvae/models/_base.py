@@ -115,7 +115,8 @@ class VAE(Hooks):
     ) -> tuple[Posterior, StreamState]:
         """Encodes a clip's next frames: a valid clip where `state` is None, then multiples of `time_ratio`."""
         shape = self._checked_step("encode", np.shape(x), state, last)
-        self.latent_shape(shape if state is None else (shape[0], self._padded_frames(1), *shape[2:]))
+        is_start = state is None and not self._pace("encode").clips  # Clips wait for their frames, in any chunks.
+        self.latent_shape(shape if is_start else (shape[0], self._padded_frames(1), *shape[2:]))
         return calls.run(self, "encode", x, state, last=last, options=options)
 
     @spelled_out

@@ -69,12 +69,14 @@ class Call:
     ) -> Steps | Tiling:
         """For an input of `shape`, which may start a clip and may end it."""
         vae, direction = self.scheduler.vae, self.scheduler.direction
-        grid = self.tiles and Grid.of(self.tiles, vae, direction, shape)
+        tiles, clips = self.tiles, self.scheduler.pace.clips
+        if clips and not tiles:  # One tile holds the picture, and time is cut all the same.
+            tiles = Tiles(max(shape[-3:-1]) * vae.space_ratio)
+        grid = tiles and Grid.of(tiles, vae, direction, shape, clips)
         if grid is None:
             return self._steps(self.scheduler, shape, starts, ends, max_frames, on_host)
-        layout = dealt(self.place.layout)
-        devices, place = layout.counts[BATCH], dataclasses.replace(self.place, layout=layout)
-        copies, steps = devices // math.gcd(devices, shape[0]), []
+        layout, copies = self._round(grid, shape[0])
+        place, steps = dataclasses.replace(self.place, layout=layout), []
         for group in grid.groups():
             tile = (copies * shape[0], *group.size[5 - len(shape) :], shape[-1])
             scheduler = dataclasses.replace(self.scheduler, shape=tile, place=place)
@@ -101,6 +103,21 @@ class Call:
         arrays = place.replicate(fixed), place.put(x, layout), place.put(state)
         with place.current():
             return _one_program(place, work, self.finish, *arrays)
+
+    def _round(self, grid: Grid, batch: int) -> tuple[Layout, int]:
+        """How a round lies on the mesh, and how many tiles of each sample it has.
+
+        Where tiles are part of the model, and so no way to save memory, devices share one or take several.
+        """
+        pace, most = self.scheduler.pace, max(len(group.tiles) for group in grid.groups())
+        layout = dealt(self.place, most * batch) if pace.clips else dealt(self.place)
+        devices = layout.counts[BATCH]
+        copies = devices // math.gcd(devices, batch)
+        if not pace.clips:
+            return layout, copies
+        room = (self.scheduler.chunk or pace.tiles_at_once) * devices // (copies * batch)
+        rounds = math.ceil(len(grid.inputs[1]) * len(grid.inputs[2]) / copies)  # Of one clip, to serve every length.
+        return layout, copies * max((n for n in range(1, min(room, rounds) + 1) if rounds % n == 0), default=1)
 
     def _steps(
         self, scheduler: Scheduler, shape: tuple[int, ...], starts: bool, ends: bool, room: int | None, on_host: bool

@@ -110,7 +110,7 @@ class Hooks(Sizes):
         if direction == "decode":
             channels, what, multiple = self.latent_channels, "latents", multiple // self.time_ratio
         shape = self._checked(shape, channels, what, fewest_frames=0 if last and state is not None else 1)
-        if state is not None and shape[TIME] % multiple:
+        if state is not None and shape[TIME] % multiple and not self._pace(direction).clips:
             raise ValueError(
                 f"A chunk of {shape[TIME]} frames is not valid: after the first chunk, {self.family} takes multiples "
                 f"of {multiple}. Hold the rest back, and at the clip's end repeat its last frame."
@@ -125,7 +125,7 @@ class Hooks(Sizes):
 
     def _check_streams(self, direction: str, tiles: Any = None) -> None:
         reason = self.streaming_refusal(direction)
-        if reason is None and self._chosen_tiles(tiles):
+        if reason is None and self._chosen_tiles(tiles) and not self._pace(direction).clips:
             reason = "tiles are cut from a whole clip"
         if reason:
             raise ValueError(

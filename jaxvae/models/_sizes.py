@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxvae.models.clips import Clips
+
 Shape = tuple[int, ...]
 
 
@@ -25,6 +27,8 @@ class Sizes(nnx.Module):
     """Of the decoder's result, which a fine-tune may have made other than the encoder's input."""
     _lone_first_frame = True
     """Whether the first latent frame stands for one frame, and not for `time_ratio` as the others do."""
+    _clips: Clips | None = None
+    """If latents come in clips, each of which starts with such a lone frame."""
 
     def latent_shape(self, pixel_shape: Sequence[int]) -> Shape:
         """The shape that `encode` gives. A size that cannot round-trip is refused, naming the nearest that can."""
@@ -40,12 +44,13 @@ class Sizes(nnx.Module):
         if not self.is_video:
             return (shape[0], *picture)
         if not self._round_trips(shape[1]):
-            multiple, extra = self._frame_multiple, int(self._lone_first_frame)
+            multiple, extra = self._frame_multiple, self._extra_frames
+            form = f"{multiple}k+{extra}" if extra else f"{multiple}k"
             raise ValueError(
-                f"A clip of {shape[1]} frames is not valid: {self.family} takes {multiple}k{'+1' * extra} frames, "
+                f"A clip of {shape[1]} frames is not valid: {self.family} takes {form} frames, "
                 f"such as {_nearest(shape[1], multiple, extra)}. {way_out}"
             )
-        return (shape[0], math.ceil(shape[1] / self.time_ratio), *picture)
+        return (shape[0], self._encoded_frames(shape[1]), *picture)
 
     def pixel_shape(self, latent_shape: Sequence[int]) -> Shape:
         """The shape that `decode` gives."""
@@ -67,16 +72,27 @@ class Sizes(nnx.Module):
 
     @property
     def _frame_multiple(self) -> int:
-        """Clips of this many times k, plus any lone first one, frames round-trip."""
-        return self.time_ratio
+        """Clips of this many times k, plus `_extra_frames`, frames round-trip. So does a lone first frame."""
+        return self._clips.frames if self._clips else self.time_ratio
+
+    @property
+    def _extra_frames(self) -> int:
+        return self._clips.overlap_frames if self._clips else int(self._lone_first_frame)
 
     def _round_trips(self, frames: int) -> bool:
         return self._padded_frames(frames) == frames
 
     def _padded_frames(self, frames: int) -> int:
-        return frames + (self._lone_first_frame - frames) % self._frame_multiple
+        if frames == 1 and self._lone_first_frame:
+            return 1
+        return frames + (self._extra_frames - frames) % self._frame_multiple
+
+    def _encoded_frames(self, frames: int) -> int:
+        return self._clips.latents_of(frames) if self._clips else math.ceil(frames / self.time_ratio)
 
     def _decoded_frames(self, latent_frames: int) -> int:
+        if self._clips:
+            return self._clips.frames_of(latent_frames)
         return (latent_frames - 1) * self.time_ratio + (1 if self._lone_first_frame else self.time_ratio)
 
     def _checked(self, shape: Sequence[int], channels: int, what: str, *, fewest_frames: int = 1) -> Shape:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -18,13 +19,20 @@ from jaxvae.models._route import Route, Source, Use
 from jaxvae.models._steppers import Weights
 from jaxvae.models._tiles import Grid, Group
 from jaxvae.models.schedule import Schedule
-from jaxvae.parallel.mesh import Layout, constrain, using
+from jaxvae.parallel.mesh import Layout, Placement, constrain, using
 
 
-def dealt(layout: Layout) -> Layout:
-    """All the devices of `layout`, splitting the batch."""
-    names = tuple(name for names in layout.axes for name in names)
-    return Layout((names, (), (), ()), (math.prod(layout.counts), 1, 1, 1))
+def dealt(place: Placement, samples: float = math.inf) -> Layout:
+    """As many of the devices as `samples` keep busy, splitting the batch. The mesh's other axes split the height."""
+    names = tuple(name for names in place.layout.axes for name in names)
+
+    def devices(axes: tuple[str, ...]) -> int:
+        return math.prod(place.mesh.shape[name] for name in axes) if place.mesh else 1
+
+    subsets = (axes for count in range(len(names) + 1) for axes in itertools.combinations(names, count))
+    dealing = max((axes for axes in subsets if devices(axes) <= samples), key=devices)
+    sharing = tuple(name for name in names if name not in dealing)
+    return Layout((dealing, (), sharing, ()), (devices(dealing), 1, devices(sharing), 1))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from jaxvae.models.clips import Clips, Span
 from jaxvae.models.options import Direction, is_count
 
 if TYPE_CHECKING:
     from jaxvae.models._base import VAE
-
-Span = tuple[int, int]
-"""Start and stop along one axis."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,34 +97,40 @@ class Grid:
     tiles: Tiles
     overlaps: tuple[int, int] = (0, 0)
     """Along height and width in the output, of tiles that no edge cuts."""
+    lead_in: int = 1
+    """The frames at the start of a later tile in time that only give the others a past."""
 
     @classmethod
-    def of(cls, tiles: Tiles, vae: "VAE", direction: Direction, shape: tuple[int, ...]) -> "Grid | None":
-        """None if the input is no larger than one tile."""
+    def of(
+        cls, tiles: Tiles, vae: "VAE", direction: Direction, shape: tuple[int, ...], clips: Clips | None = None
+    ) -> "Grid | None":
+        """None if the input is no larger than one tile. A model's own `clips` are its tiles in time."""
         ratios = (vae.time_ratio, vae.space_ratio, vae.space_ratio)
         (frames, frame_stride), *space = (_in_latents(*axis, r) for axis, r in zip(tiles._axes, ratios, strict=True))
         given = (shape[1] if vae.is_video else 1, *shape[-3:-1])
         if direction == "encode":
-            pixels, latents = given, (-(-given[0] // ratios[0]), given[1] // ratios[1], given[2] // ratios[2])
+            pixels, latents = given, (vae._encoded_frames(given[0]), given[1] // ratios[1], given[2] // ratios[2])
         else:
             pixels, latents = (vae._decoded_frames(given[0]), given[1] * ratios[1], given[2] * ratios[2]), given
         in_time = frames is not None and latents[0] > frames
         limits = [size if tiles._spares_one_tile else stride for size, stride in space]
         in_space = any(limit is not None and length > limit for length, limit in zip(latents[1:], limits, strict=True))
-        if not (in_time or in_space):
-            return None
 
         small, large = [[(0, length)] for length in latents], [[(0, length)] for length in pixels]
         if in_time:
             small[0] = [(start, start + frames + 1) for start in range(0, latents[0] - 1, frame_stride)]
             large[0] = [(start * ratios[0], (stop - 1) * ratios[0] + 1) for start, stop in small[0]]
+        elif clips:
+            small[0], large[0] = clips.spans(direction, given[0])
+        if not (in_time or in_space or len(small[0]) > 1):
+            return None
         for axis in (1, 2) if in_space else ():
             small[axis] = tiles._spans(latents[axis], *space[axis - 1])
             large[axis] = [(start * ratios[axis], stop * ratios[axis]) for start, stop in small[axis]]
         sides = _clipped(large, pixels), _clipped(small, latents)
         scale = 1 if direction == "encode" else vae.space_ratio
         down, across = (scale * (size - stride) if in_space else 0 for size, stride in space)
-        return cls(*(sides if direction == "encode" else sides[::-1]), tiles, (down, across))
+        return cls(*(sides if direction == "encode" else sides[::-1]), tiles, (down, across), int(in_time))
 
     @property
     def out_size(self) -> tuple[int, ...]:
@@ -134,10 +138,9 @@ class Grid:
 
     def groups(self) -> list[Group]:
         times, rows, columns = self.outputs
-        # A later tile's first frame only gives the others a past.
-        counted = [(start + (start > 0), stop) for start, stop in times]
+        counted = [(start + self.lead_in * (start > 0), stop) for start, stop in times]
         ramps = [weight[:, 0] for weight in _weights(counted, [(0, 1)], self.tiles._blends_blended).values()]
-        ramps = [np.pad(ramp, (int(i > 0), 0)) for i, ramp in enumerate(ramps)]
+        ramps = [np.pad(ramp, (self.lead_in * (i > 0), 0)) for i, ramp in enumerate(ramps)]
         is_cut = len(rows) * len(columns) > 1
         maps = self.tiles._maps(rows, columns, self.overlaps) if is_cut else {(0, 0): np.ones((1, 1), np.float32)}
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh
 
+from jaxvae.models import _clipped
 from jaxvae.models._call import Call
-from jaxvae.models._network import Fixed
+from jaxvae.models._network import Finish, Fixed
 from jaxvae.models._programs import Site
 from jaxvae.models._route import Source, Use
 from jaxvae.models._steppers import Weights
@@ -40,6 +41,14 @@ def run(
     if pace.remembers_all:
         stream = count_frames(stream, x.shape[TIME], options.get("max_frames"), last=last)
 
+    if pace.clips:
+
+        def in_one_call(call: Call, clips: Any) -> Any:
+            return _execute(call, clips, dataclasses.replace(stream, layers=None), arrays, starts=True, ends=True)[0]
+
+        result, after = _clipped.advance(pace.clips, call, in_one_call, x, stream, last=last)
+        return _no_frames(call, x.shape) if result is None else result, after
+
     starts, frames = not stream.started, sum(piece.shape[TIME] for piece in (*stream.waiting, x))
     if starts and not last and frames < pace.first:
         return _no_frames(call, x.shape), dataclasses.replace(stream, waiting=(*stream.waiting, own(x)))
@@ -47,19 +56,24 @@ def run(
     stream = dataclasses.replace(stream, waiting=(), started=True, finished=last)
     if not frames and not pace.looks_ahead:
         return _no_frames(call, x.shape), dataclasses.replace(stream, layers=None)
-
-    fixed = Fixed(vae, stream.condition)
-    on_host = not _is_traced(call.place, [*arrays, stream.condition])
-    work = call.work(x.shape, starts=starts, ends=last, max_frames=stream.max_frames, on_host=on_host)
-    if on_host:
-        with Site.of(call.place, arrays) as site:
-            leaves, structure = jax.tree.flatten(fixed)
-            leaves = site.replicated.put(leaves)
-            weights = Weights(structure, site.replicated.shapes(leaves))
-            result, layers = _drive(call, call.route(site, work, weights, _source(x), stream.layers), leaves, x, stream)
-    else:
-        result, layers = call.traced(work, fixed, x, stream.layers)
+    result, layers = _execute(call, x, stream, arrays, starts=starts, ends=last)
     return result, dataclasses.replace(stream, layers=None if last else layers)
+
+
+def _execute(
+    call: Call, x: Any, stream: StreamState, arrays: list[Any], *, starts: bool, ends: bool
+) -> tuple[Any, Any]:
+    """The result, and the layers' next state."""
+    fixed = Fixed(call.scheduler.vae, stream.condition)
+    on_host = not _is_traced(call.place, [*arrays, stream.condition])
+    work = call.work(x.shape, starts=starts, ends=ends, max_frames=stream.max_frames, on_host=on_host)
+    if not on_host:
+        return call.traced(work, fixed, x, stream.layers)
+    with Site.of(call.place, arrays) as site:
+        leaves, structure = jax.tree.flatten(fixed)
+        leaves = site.replicated.put(leaves)
+        weights = Weights(structure, site.replicated.shapes(leaves))
+        return _drive(call, call.route(site, work, weights, _source(x), stream.layers), leaves, x, stream)
 
 
 class Rehearsal(NamedTuple):
@@ -89,7 +103,10 @@ def rehearse(
     leaves, structure = jax.tree.flatten(Fixed(vae, vae._condition(direction, shape[0], options.get("timestep"))))
     legs = call.scheduler.calls(shape[TIME]) if stream else [Leg(shape[TIME], first=True, last=True)]
     room = options.get("max_frames") or (call.scheduler.room(shape[TIME]) if stream else None)
-    rehearsals, state = [], None
+    clips, rehearsals, state = call.scheduler.pace.clips, [], None
+    if clips:
+        legs = _clipped.whole_calls(clips, direction, legs)
+        call = dataclasses.replace(call, finish=Finish()) if stream and direction == "decode" else call
     with Site.of(call.place, arrays) as site:
         weights = Weights(structure, site.replicated.shapes(leaves))
         clip_site = site if stream else site.split_by(site.place.layout.without(TIME))
@@ -99,6 +116,8 @@ def rehearse(
             work = call.work(x.shape, starts=leg.first, ends=ends, max_frames=room, on_host=True)
             route = call.route(site, work, weights, Source(x.shape, x.dtype, on_host=False), state)
             states = max(site.shapes(tree).bytes for tree in (state, route.state)) if stream else 0
+            if stream and clips:
+                states = site.replicated.shapes(_clipped.most_held(clips, direction, x, route.result)).bytes
             x_site = clip_site if call.tiles is None else site.replicated
             held = weights.shapes.bytes, x_site.shapes(x).bytes, site.shapes(route.result).bytes, states
             rehearsals.append(Rehearsal(leg.times, list(route.uses(with_state=not stream)), *held))

@@ -5,6 +5,7 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from jaxvae.kernels.conv import back_end_for
+from jaxvae.models.clips import Clips
 from jaxvae.models.options import Direction
 from jaxvae.parallel.mesh import TIME, Placement
 
@@ -32,6 +33,15 @@ class Pace(NamedTuple):
     """Results lag behind the input, until a last step that is unlike the others flushes them."""
     remembers_all: bool = False
     """The state holds every past frame, so a stream must say how many there will be."""
+    clips: Clips | None = None
+    """The network keeps no state: it takes these clips one by one, as tiles in time."""
+    tiles_at_once: int = 1
+    """The most tiles of such clips that a device takes in a step, unless the caller's `chunk` says."""
+
+    @classmethod
+    def in_clips(cls, clips: Clips, direction: str, tiles_at_once: int = 1) -> "Pace":
+        first = clips.stride(direction) + clips.ending(direction)
+        return cls(first, looks_ahead=True, clips=clips, tiles_at_once=tiles_at_once)
 
 
 class Leg(NamedTuple):
@@ -112,6 +122,8 @@ class Scheduler:
     @property
     def size(self) -> int:
         """The input frames of a steady step, over all the devices along time."""
+        if self.pace.clips:
+            return self.pace.clips.stride(self.direction) * self.place.layout.counts[TIME]
         if self.pace.fixed:
             return self._ratio * (self.pace.chunk or 1)
         return self._least * (self.chunk or self.pace.chunk or self._liked_chunk())
@@ -122,7 +134,7 @@ class Scheduler:
         One program for all of a call's steps is made for its length in any case. Steps that are driven `on_host` are
         cut so that they serve other lengths too.
         """
-        if not self.streams:
+        if not self.streams or self.pace.clips:
             return Schedule(frames)
         pace, size = self.pace, self.size
         head = self._head(frames) if starts else 0

@@ -83,6 +83,8 @@ def _chunks_to_try(scheduler: Scheduler) -> Sequence[int | None]:
     """Those that the clip is long enough to fill, or just the default for a model whose steps are fixed."""
     if not scheduler.streams or scheduler.pace.fixed:
         return [None]
+    if scheduler.pace.clips:
+        return [chunk for chunk in _CHUNKS if chunk <= scheduler.pace.tiles_at_once]
     sizes = [dataclasses.replace(scheduler, chunk=chunk).size for chunk in _CHUNKS]
     return _CHUNKS[: max(bisect.bisect(sizes, scheduler.shape[TIME] - 1), 1)]
 

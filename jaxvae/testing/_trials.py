@@ -77,7 +77,7 @@ def autoencoder_trials(vae: VAE, module: Any, x: Any, options: dict[str, Any]) -
     timestep = options.pop("timestep", family and family.trial_options(vae.config).get("timestep"))
     x = _random_pixels(vae) if x is None else x
     vae.latent_shape(np.shape(x))
-    pixels = np.asarray(x)
+    pixels = _in_their_scale(vae, np.asarray(x))
 
     def trial(name: str, ours: Any, theirs: Any, x: np.ndarray, **condition: Any) -> Trial:
         tensor = to_tensor(np.moveaxis(x, -1, 1), module)
@@ -94,12 +94,20 @@ def autoencoder_trials(vae: VAE, module: Any, x: Any, options: dict[str, Any]) -
 
 
 def _encode(names: list[str], vae: VAE, x: Any, **options: Any) -> dict[str, Any]:
-    posterior = vae.encode(x, **options)
+    posterior = vae.encode(_in_their_scale(vae, x, inverse=True), tiles=False, **options)
     return {name: getattr(posterior, name.removeprefix("encode.")) for name in names}
 
 
 def _decode(vae: VAE, z: Any, **options: Any) -> dict[str, Any]:
-    return {"decode": vae.decode(z, **options)}
+    return {"decode": _in_their_scale(vae, vae.decode(z, tiles=False, **options))}
+
+
+def _in_their_scale(vae: VAE, pixels: Any, *, inverse: bool = False) -> Any:
+    """A trial's pixels are those that the class in diffusers takes and gives."""
+    family = record_of(vae)
+    if family is None or family.their_pixels is None:
+        return pixels
+    return (family.their_pixels.undo if inverse else family.their_pixels.apply)(pixels)
 
 
 # PyTorch gets one sample at a time: some of diffusers' classes take no more, and the pieces that a layer sees then
@@ -124,7 +132,7 @@ def _torch_decode(module: Any, timestep: Any, z: Any) -> dict[str, Any]:
 
 
 def _random_pixels(vae: VAE) -> np.ndarray:
-    """Two samples, not square, of three latent frames: a first one, and two that depend on history."""
+    """Two samples, not square, of three latent frames or more: a first one, and two that depend on history."""
     latents = (2, *((3,) if vae.is_video else ()), 2, 3, vae.latent_channels)
-    shape = (*vae.pixel_shape(latents)[:-1], vae.pixel_channels)
+    shape = vae.padded_shape((*vae.pixel_shape(latents)[:-1], vae.pixel_channels))
     return np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)

@@ -149,8 +149,8 @@ def test_a_file_not_named_like_a_vae_is_downloaded_only_on_request(hub):
 
 
 def test_an_unsupported_vae_is_refused_before_its_weights_are_downloaded(hub):
-    (write_folder(hub.root / FIRST / "vae") / "config.json").write_text('{"_class_name": "AutoencoderDC"}')
-    with pytest.raises(ValueError, match="AutoencoderDC"):
+    (write_folder(hub.root / FIRST / "vae") / "config.json").write_text('{"_class_name": "AutoencoderKLMochi"}')
+    with pytest.raises(ValueError, match="AutoencoderKLMochi"):
         read_checkpoint(REPO)
     assert hub.downloads == ["vae/config.json"]
 

@@ -36,10 +36,13 @@ def in_diffusers(model, direction, x):
 
     results, model = [], copy.deepcopy(model)
     for dtype in torch.float32, torch.bfloat16:
-        tensor, model = reference.to_torch(x).contiguous().to("cuda", dtype), model.to("cuda", dtype)
+        tensor = reference.to_torch(x)
+        tensor = reference.their_pixels(model, tensor) if direction == "encode" else tensor
+        tensor, model = tensor.contiguous().to("cuda", dtype), model.to("cuda", dtype)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             y = getattr(model, direction)(tensor, return_dict=False)[0]
-        results.append(reference.from_torch((y if torch.is_tensor(y) else y.mode()).cpu()))
+        y = y if torch.is_tensor(y) else y.mode()
+        results.append(reference.from_torch(y if direction == "encode" else reference.our_pixels(model, y)))
     return results
 
 
@@ -52,7 +55,7 @@ def awkward_input(vae, direction):
     """No tile of any kernel divides an odd number of latent rows and columns."""
     rows, columns = (13, 21) if vae.space_ratio <= 16 else (7, 9)
     frames = (1 + 4 * vae.time_ratio,) if vae.is_video else ()
-    pixels = (1, *frames, rows * vae.space_ratio, columns * vae.space_ratio, vae.pixel_channels)
+    pixels = vae.padded_shape((1, *frames, rows * vae.space_ratio, columns * vae.space_ratio, vae.pixel_channels))
     if direction == "encode":
         return reference.random(*pixels)
     return np.random.default_rng(0).standard_normal(vae.latent_shape(pixels), np.float32)
@@ -63,7 +66,8 @@ def awkward_input(vae, direction):
 @pytest.mark.parametrize("name", reference.TINY)
 def test_error_is_no_larger_than_diffusers_in_bfloat16(name, direction):
     implementations = applicable_back_ends()
-    model = reference.torch_model(reference.config(name, published=True))
+    shallow = {"decoder_num_layers": 4} if name == "minimax-h3" else {}  # All 36 take 10 GB of the host's memory.
+    model = reference.torch_model(reference.config(name, published=True) | shallow)
     vae = jaxvae.from_torch(model, dtype="bfloat16")
     x = awkward_input(vae, direction)
     truth, theirs = in_diffusers(model, direction, x)

@@ -33,11 +33,14 @@ def torch_decode(model, z):
     """Takes and gives tensors. Samples go singly, since diffusers' HunyuanVideo 1.5 fails on a batch."""
     timed = model.config.get("timestep_conditioning")
     extra = [(torch.tensor([t]).to(model.dtype),) if timed else () for t in TIMESTEPS]
-    return torch.cat([model.decode(z[i : i + 1].to(model.dtype), *extra[i]).sample for i in range(len(z))])
+    z = z.to(model.device, model.dtype)
+    samples = [model.decode(z[i : i + 1], *extra[i]).sample for i in range(len(z))]
+    return reference.our_pixels(model, torch.cat(samples))
 
 
 def torch_encode(model, x):
     """(mean, logvar). A model that gives no distribution has a logvar of minus infinity."""
+    x = reference.their_pixels(model, x.to(model.device))
     posteriors = [model.encode(sample[None].to(model.dtype), return_dict=False)[0] for sample in x]
     if torch.is_tensor(posteriors[0]):
         mean = torch.cat(posteriors)
@@ -113,7 +116,7 @@ def check_bfloat16(name, latents, **fields):
         z, _ = inputs(vae, latents)
         y, truth = vae.decode(z, **timesteps(vae, len(z))), decoded(model, z)
         assert y.dtype == "bfloat16"
-        assert relative_error(y, truth) <= relative_error(decoded(model.bfloat16(), z), truth)
+        assert relative_error(y, truth) <= relative_error(decoded(reference.cast(model, torch.bfloat16), z), truth)
 
 
 def stream(step, x, lengths, *, opening=(), closes=True, **options):

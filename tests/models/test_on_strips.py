@@ -17,7 +17,7 @@ def program(name, direction, implementation):
     vae = checks.abstract(name)
     frames = () if not vae.is_video else (1,) if name == "qwen-image" else (3,)
     latents = (2, *frames, 32, 32, vae.latent_channels)
-    shape = latents if direction == "decode" else vae.pixel_shape(latents)
+    shape = latents if direction == "decode" else vae.padded_shape(vae.pixel_shape(latents))
     options = checks.timesteps(vae, 2) if direction == "decode" else {}
     run = jax.jit(lambda vae, x: getattr(vae, direction)(x, implementation=implementation, **options))
     return run.lower(vae, jax.ShapeDtypeStruct(shape, "float32")).as_text()

@@ -113,6 +113,8 @@ def test_true_means_the_sizes_that_diffusers_starts_with(name):
         overlap = theirs.get(f"tile_overlap_factor_{side}") or theirs.get("tile_overlap_factor")
         assert tiles.size[axis] == size
         stride = tiles.stride[axis] if tiles.stride else 3 * size // 4
+        if shared := theirs.get(f"tile_sample_min_overlap_{side}"):
+            overlap = shared / size
         assert stride == (theirs.get(f"tile_sample_stride_{side}") or int(size * (1 - overlap)))
     in_time = theirs.get("use_framewise_decoding")
     expected = (model.tile_sample_min_num_frames, model.tile_sample_stride_num_frames) if in_time else (None, None)

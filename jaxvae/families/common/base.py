@@ -46,8 +46,9 @@ class ConfiguredVAE(VAE):
         self._scaling_hint = f"Load it with {f'family={releases}, or with ' if releases else ''}the values in config=."
 
         stored = self.dtype if param_dtype is None else float_dtype("param_dtype", param_dtype)
-        for _, parameter in nnx.to_flat_state(nnx.state(self, nnx.Param)):
-            if parameter.ndim:  # A scalar costs nothing to keep, and one that multiplies angles needs its digits.
+        for path, parameter in nnx.to_flat_state(nnx.state(self, nnx.Param)):
+            # A scalar costs nothing to keep, and one that multiplies angles needs its digits.
+            if parameter.ndim and (stored.itemsize > 2 or not family.keeps_float32(path)):
                 parameter.set_value(parameter[...].astype(stored))
 
     def _build(self, config: Config, rngs: nnx.Rngs) -> None:

@@ -1,9 +1,10 @@
 """The blocks that all families share. They differ in the convolution and the norm that they are made of."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
+import jax.numpy as jnp
 
 from jaxvae.families.common.names import Substitutions
 from jaxvae.nn import Chain, Layer, Residual
@@ -17,6 +18,21 @@ BLOCK_PATHS: Substitutions = (
 
 GAMMA = (r"(\.norm\w*)\.weight$", r"\1.gamma")
 """The rule for norms that call their gain so."""
+
+ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "mish": jax.nn.mish,
+    "gelu": lambda x: jax.nn.gelu(x, approximate=False),
+}
+"""By the names that diffusers' configs give them."""
+
+
+def swiglu(x: jax.Array) -> jax.Array:
+    """The first half of the channels, gated by the second, with a single rounding."""
+    value, gate = jnp.split(x.astype(jnp.promote_types(x.dtype, jnp.float32)), 2, -1)
+    return (value * jax.nn.silu(gate)).astype(x.dtype)
 
 
 def wrapped_convs(*others: str) -> tuple[str, str]:

@@ -1,11 +1,11 @@
 """Stable Diffusion's network, which AutoencoderKL, HunyuanVideo and CogVideoX fill with their own layers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
-from jaxvae.families.common.blocks import Blocks
+from jaxvae.families.common.blocks import ACTIVATIONS, Blocks
 from jaxvae.models.config import Config
 from jaxvae.nn import Chain, GroupNorm, Layer
 
@@ -14,15 +14,6 @@ Resampler = Callable[[int, int], Layer | None]
 
 StageAttention = Callable[[int, int], Layer | None]
 """Makes the layer that follows each of a stage's residual blocks, likewise."""
-
-# By `act_fn`. SiLU needs no layer, since a norm can end in it.
-_ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array] | None] = {
-    "silu": None,
-    "swish": None,
-    "relu": jax.nn.relu,
-    "mish": jax.nn.mish,
-    "gelu": lambda x: jax.nn.gelu(x, approximate=False),
-}
 
 
 def check(config: Config, down_block: str, up_block: str, *, fewest_stages: int = 1, attention: bool = False) -> None:
@@ -37,13 +28,14 @@ def check(config: Config, down_block: str, up_block: str, *, fewest_stages: int 
 
 def group_normed(config: Config, conv: Callable[[int, int, int], Layer], epsilon: float = 1e-6) -> Blocks:
     """`act_fn` and `epsilon` hold inside the residual blocks only."""
-    config.require("act_fn", config.act_fn in _ACTIVATIONS, f"one of {list(_ACTIVATIONS)}")
-    groups, activation = config.norm_num_groups, _ACTIVATIONS[config.act_fn]
+    config.require("act_fn", config.act_fn in ACTIVATIONS, f"one of {list(ACTIVATIONS)}")
+    groups, activation = config.norm_num_groups, ACTIVATIONS[config.act_fn]
+    ends_norm = activation is jax.nn.silu  # It then needs no layer.
     return Blocks(
         conv,
         norm=lambda width: GroupNorm(width, groups, silu=True),
-        inner_norm=lambda width: GroupNorm(width, groups, epsilon=epsilon, silu=activation is None),
-        activation=activation,
+        inner_norm=lambda width: GroupNorm(width, groups, epsilon=epsilon, silu=ends_norm),
+        activation=None if ends_norm else activation,
     )
 
 

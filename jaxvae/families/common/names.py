@@ -1,15 +1,25 @@
-"""The two kinds of table in which a family says what its tensors are called."""
+"""The kinds of table in which a family says what its tensors are called."""
 
 import dataclasses
 import functools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 Rules = Mapping[str, str | Callable[..., str]]
 """A pattern, and what it becomes: a template, or a function of the pattern's fields where indices need arithmetic."""
 
 Substitutions = Sequence[tuple[str, str]]
 """Regular expressions and their replacements, applied in order."""
+
+
+class Rows(NamedTuple):
+    """A saved tensor, as rows of another. The tensors that are made of one `source` use each of its rows once."""
+
+    source: str
+    indices: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.exchange import Exchange
-from jaxvae.families.common.names import Substitutions, Table
+from jaxvae.families.common.names import Rows, Substitutions, Table
 from jaxvae.models import Tiles
 from jaxvae.models.config import Config
+from jaxvae.models.pixels import PixelScale
 
 if TYPE_CHECKING:
     from jaxvae.families.common.base import ConfiguredVAE
@@ -78,6 +79,8 @@ class Family:
     """Names of tensors that files hold and nothing reads."""
     rename: Callable[[Evidence], Table] = lambda evidence: Table()
     """From the names of other layouts to the saved ones."""
+    rows: Callable[[Evidence, Fields], Mapping[str, Rows]] = lambda evidence, config: {}
+    """After `rename` and `infer`: the saved tensors that a layout keeps fused, or with their rows in another order."""
     infer: Callable[[Evidence], Fields]
     """The config's fields, from tensors with their saved names. It leaves the scaling of latents as None."""
     halves_load_alone: bool = False
@@ -107,8 +110,12 @@ class Family:
     """Whether a video model was trained on single frames."""
     overflows_float16: Callable[[Config], bool] = lambda config: False
     """Whether its activations can pass float16's range. A float16 model then computes in float32."""
+    keeps_float32: Callable[[tuple[Any, ...]], bool] = lambda path: False
+    """Whether the parameter at a path of attributes stays in float32 in a model of half precision."""
     trial_options: Callable[[Config], Mapping[str, Any]] = lambda config: {}
     """Options for `decode` under which a comparison reaches every weight."""
+    their_pixels: PixelScale | None = None
+    """What diffusers' class takes and gives in place of pixels in [-1, 1]."""
     tiles: Callable[[Config], Tiles | None] = lambda config: None
     """diffusers' default tiles."""
     pipeline_attributes: Callable[[Config], Mapping[str, Any]] = lambda config: {}

@@ -8,6 +8,7 @@ from jaxvae.parallel.collectives._padded import padded_gather, padded_split, pad
 from jaxvae.parallel.collectives._processes import process_group
 from jaxvae.parallel.collectives._ragged import process_ragged_gather, ragged_gather
 from jaxvae.parallel.collectives._scatter import even_sizes, gather, scatter
+from jaxvae.parallel.collectives._tokens import splitting_tokens, token_attention
 
 __all__ = [
     "all_to_all",
@@ -23,4 +24,6 @@ __all__ = [
     "ragged_gather",
     "scatter",
     "sequence_parallel_loader",
+    "splitting_tokens",
+    "token_attention",
 ]
