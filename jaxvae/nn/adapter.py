@@ -23,7 +23,7 @@ class Adapter(Layer):
     def __init__(self, fn: LayerLike) -> None:
         self.fn = holdable(fn)
 
-    def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, NotStreamable, State]:
+    def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
         return advance(self.fn, x, state, step, holder=self)
 
     @property
@@ -39,4 +39,4 @@ def as_layer(layer: LayerLike) -> Layer:
     """`layer`, or an adapter round it unless its `advance` is all that calling it does."""
     if not callable(layer):
         raise ValueError(f"{layer!r} cannot be part of a chain: it is neither a layer nor a function.")
-    return layer if isinstance(layer, Layer) and is_plain_layer(layer) else Adapter(layer)
+    return layer if is_plain_layer(layer) else Adapter(layer)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -168,7 +168,7 @@ class FusedLayer(Layer):
         return signal.raw, state
 
 
-def is_plain_layer(fn: Any) -> bool:
+def is_plain_layer(fn: Any) -> TypeGuard[Layer]:
     """Whether calling `fn` does nothing but its `advance`."""
     return isinstance(fn, Layer) and type(fn).__call__ is Layer.__call__
 

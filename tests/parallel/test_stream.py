@@ -121,6 +121,11 @@ def test_plain_code_follows_a_stride_and_chunks_that_give_no_frames():
     check(model, (1, 1, 1, 4, 0))
 
 
+def test_a_model_that_takes_only_odd_lengths():
+    layers = {"down": causal(3, 2), "crop": nn.Pad(((-1, 0), (0, 0), (0, 0)))}
+    check(Model(lambda m, x: x + m.crop(m.down(x).repeat(2, 1)), **layers), (3, 4))
+
+
 def test_a_chunk_that_ends_with_a_window_does_not_restart_the_padding():
     check(causal(2, 2, time_padding_mode="replicate"), (1, 4, 1), x=X[:, :6])
 

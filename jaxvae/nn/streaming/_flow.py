@@ -24,11 +24,11 @@ _LENGTH = (
 
 
 class Frames(NamedTuple):
-    """Along `axis` of an array lie `runs` runs of `count` frames, such as one for each sample; a frame may be long."""
+    """Along `axis` of an array lie `runs` runs of `length` frames, such as one for each sample; a frame may be long."""
 
     axis: int
     runs: int
-    count: int
+    length: int
     source: int | None
     """None for frames that are all alike, such as those of a broadcast bias."""
 
@@ -104,7 +104,7 @@ class Flow:
             return [Frames(axes[0][0], 1, sizes[0], None)]
         lead = self._joined(given, mixes)
         if name == "reshape":
-            runs = reshaped_runs(eqn, lead.axis, axes[0][0], lead.runs, lead.count) or self._refuse(mixes)
+            runs = reshaped_runs(eqn, lead.axis, axes[0][0], lead.runs, lead.length) or self._refuse(mixes)
             return [lead._replace(axis=axes[0][0], runs=runs)]
         held = [None if x is None else x.axis for x in operands]
         is_apart = set(held) <= {0, None} if eqn.primitive is stand_in else is_independent(eqn, held)
@@ -116,10 +116,10 @@ class Flow:
 
     def _joined(self, given: list[tuple[Frames, int]], reason: str) -> Frames:
         """The operand with the longest frames, if each of the others' lies within one of those."""
-        lead = min((x for x, _ in given), key=lambda x: (x.source is None, x.count))
+        lead = min((x for x, _ in given), key=lambda x: (x.source is None, x.length))
         for x, size in given:
-            is_constant = x.source is None and x.count == size
-            if not is_constant and (x.runs != lead.runs or x.count % lead.count):
+            is_constant = x.source is None and x.length == size
+            if not is_constant and (x.runs != lead.runs or x.length % lead.length):
                 self._refuse(reason)
             if x.source is not None and lead.source is not None:
                 self.joins.append((lead.source, x.source))
@@ -141,7 +141,7 @@ class Flow:
     def _reading(self, x: Frames | None, array: Any, what: str) -> Reading:
         if x is None or x.source is None or (x.axis, x.runs) != (TIME, 1):
             self._refuse(f"its {what} does not have the clip's frames, in order, along axis 1. Keep them there")
-        return Reading(x.source, array.shape[TIME] // x.count)
+        return Reading(x.source, array.shape[TIME] // x.length)
 
     def _refuse(self, reason: str) -> NoReturn:
         scopes = re.findall("<(.*?)>", "".join(str(eqn.source_info.name_stack) for eqn in self._stack))

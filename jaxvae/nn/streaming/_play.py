@@ -35,7 +35,7 @@ def advance(fn: Callable[..., Any], x: jax.Array, state: State, step: Step, hold
         leaves, treedef = jax.tree.flatten(fn(x))
         if len(playing.results) != len(script.calls) or len(leaves) != len(script.results):
             playing.diverge()
-        y = treedef.unflatten(map(playing.read, leaves, script.results))
+        y = jax.tree.unflatten(treedef, map(playing.read, leaves, script.results))
         if fingerprint(trace(fn, x, path, playing.results).program) != script.fingerprint:
             playing.diverge()
         return y, {text: tuple(playing.new_states)}

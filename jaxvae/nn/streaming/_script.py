@@ -41,12 +41,10 @@ class Script(NamedTuple):
 
 
 def study(fn: Callable[..., Any], x: Any, path: str) -> Script:
-    name, traces = describe(path, name_of(fn)), long_traces(fn, x, path)
-    # Lengths that are close could give a strided layer's result the same size, and so hide where its frames lie.
-    pairs = [(a.program, b.program) for m, a in traces.items() for n, b in traces.items() if n > 2 * m]
-    if not pairs:
-        raise NotStreamable(f"{name} cannot be streamed: of clips of {_LENGTHS} frames, it takes only {list(traces)}.")
-    flow, *_ = [Flow(name, *pair) for pair in pairs]
+    name, (first, *others) = describe(path, name_of(fn)), long_traces(fn, x, path)
+    if not others:
+        raise NotStreamable(f"{name} cannot be streamed: of clips of {_LENGTHS} frames, it takes only one.")
+    flow, *_ = [Flow(name, first.program, other.program) for other in others]
     groups = {source: frozenset([source]) for source in flow.counts}
     for a, b in flow.joins:
         groups |= dict.fromkeys(merged := groups[a] | groups[b], merged)
@@ -54,14 +52,14 @@ def study(fn: Callable[..., Any], x: Any, path: str) -> Script:
         (source, min(group), flow.counts[source] // math.gcd(*(flow.counts[member] for member in group)))
         for source, group in groups.items()
     )
-    return Script(tuple(flow.calls), tuple(flow.results), paces, fingerprint(pairs[0][0]))
+    return Script(tuple(flow.calls), tuple(flow.results), paces, fingerprint(first.program))
 
 
-def long_traces(fn: Callable[..., Any], x: Any, path: str) -> dict[int, Trace]:
-    traces, errors = {}, []
+def long_traces(fn: Callable[..., Any], x: Any, path: str) -> list[Trace]:
+    traces, errors = [], []
     for length in _LENGTHS:
         try:
-            traces[length] = trace(fn, jax.ShapeDtypeStruct((len(x), length, *x.shape[2:]), x.dtype), path)
+            traces.append(trace(fn, jax.ShapeDtypeStruct((len(x), length, *x.shape[2:]), x.dtype), path))
         except NotStreamable:
             raise
         except Exception as error:  # A model may refuse a length in any way.

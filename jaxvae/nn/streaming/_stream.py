@@ -102,8 +102,7 @@ def _step(model: Callable[..., Any], x: jax.Array, state: ClipState | None, last
     try:
         y, layers = advance(model, x, state and state.layers, Step(first, last))
     except TooFewFrames:
-        whole, *_ = long_traces(model, x, "").values()
-        return jax.tree.map(no_frames, whole.result), ClipState(None, x, kind, False)
+        return jax.tree.map(no_frames, long_traces(model, x, "")[0].result), ClipState(None, x, kind, False)
     return y, ClipState(None if last else layers, None, kind, last)
 
 

@@ -95,6 +95,6 @@ def _arithmetic(jaxpr: Any) -> Iterator[str]:
         inner = list(core.jaxprs_in_params(eqn.params))
         if not inner and eqn.primitive.name not in LAYOUT_ONLY:
             yield eqn.primitive.name
-        yield from (str(np.asarray(x.val)) for x in eqn.invars if isinstance(x, core.Literal) and not x.aval.shape)
+        yield from (str(np.asarray(x.val)) for x in eqn.invars if isinstance(x, core.Literal) and not np.ndim(x.val))
         for program in inner:
             yield from _arithmetic(program)

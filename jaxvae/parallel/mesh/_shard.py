@@ -1,6 +1,5 @@
 """Runs somebody's own model on a mesh, as `nnx.jit` round `Placement.enter`."""
 
-import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -114,8 +113,7 @@ def _run(treedef: Any, leaves: list[Any], traced: Sequence[bool], mesh: Any, spl
     return result if guard is None else guard(result)
 
 
-@functools.partial(nnx.jit, static_argnums=0, graph=True, graph_updates=True)
-def _compiled(call: _Call, nodes: list[Any], values: list[Any]) -> Any:
+def _apply(call: _Call, nodes: list[Any], values: list[Any]) -> Any:
     """Slots that the call leaves unchanged come back empty, so that weights are neither copied nor moved."""
     _warn_of_frozen_weights(nodes, call.constants)
     slots = slots_of(nodes)
@@ -136,6 +134,9 @@ def _compiled(call: _Call, nodes: list[Any], values: list[Any]) -> Any:
     arrays, changed = call.place.enter(body, **dict(call.choices))(values, [slot.get() for slot in slots])
     fill(outcome["slots"], changed)
     return jax.tree.unflatten(outcome["treedef"], map(_first_given, outcome["nodes"], arrays))
+
+
+_compiled = nnx.jit(_apply, static_argnums=0, graph=True, graph_updates=True)
 
 
 def _first_given(*options: Any) -> Any:
