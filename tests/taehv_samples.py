@@ -16,6 +16,10 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from jaxvae.checkpoints import load_state_dict
+from jaxvae.checkpoints.mapping import slots
+from jaxvae.families import abstract_model
+
 FILE = Path(__file__).parent / "data" / "taehv.npz"
 KEPT = 1500
 """Values of each result, at seeded positions."""
@@ -71,6 +75,22 @@ def shapes(case):
 def write_checkpoint(case, folder):
     save_file(weights(shapes(case)), folder / f"{case}.safetensors")
     return folder / f"{case}.safetensors"
+
+
+@functools.cache
+def narrow_model(**fields):
+    """One of few layers, to compare with itself. It is shared between tests: do not change it."""
+
+    def in_order(name):
+        half, number, *rest = name.split(".")
+        return half == "decoder", int(number), rest[-1] == "bias"
+
+    sizes = {"blocks_per_stage": 1, "encoder_width": 4, "decoder_widths": [6, 4, 4], "latent_channels": 4}
+    factors = {"encoder_time_factors": [2, 2], "decoder_time_factors": [2, 2]}
+    vae = abstract_model({"_class_name": "TAEHV", **sizes, **factors, **fields})
+    places = slots(vae)
+    load_state_dict(vae, weights({name: places[name].torch_shape for name in sorted(places, key=in_order)}))
+    return vae
 
 
 def run_the_authors_code(case, folder):

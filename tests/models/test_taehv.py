@@ -53,29 +53,10 @@ def test_a_stream_gives_the_same(load, direction, lengths):
     check("taew2_1", direction, np.concatenate(chunks, 1))
 
 
-@pytest.fixture(scope="module")
-def narrow():
-    """A model of few layers, to compare with itself."""
-
-    def narrow(**fields):
-        sizes = {"blocks_per_stage": 1, "encoder_width": 4, "decoder_widths": [6, 4, 4], "latent_channels": 4}
-        factors = {"encoder_time_factors": [2, 2], "decoder_time_factors": [2, 2]}
-        vae = checks.abstract_model({"_class_name": "TAEHV", **sizes, **factors, **fields})
-        shapes = {name: slot.torch_shape for name, slot in jaxvae.checkpoints.mapping.slots(vae).items()}
-        jaxvae.checkpoints.load_state_dict(vae, samples.weights(dict(sorted(shapes.items(), key=in_order))))
-        return vae
-
-    def in_order(tensor):
-        half, number, *rest = tensor[0].split(".")
-        return half == "decoder", int(number), rest[-1] == "bias"
-
-    return functools.cache(narrow)
-
-
 @slow
 @pytest.mark.parametrize("direction", ["encode", "decode", "super"])
-def test_an_uneven_mesh_gives_the_same(narrow, direction):
-    vae = narrow(super_decoder=direction == "super")
+def test_an_uneven_mesh_gives_the_same(direction):
+    vae = samples.narrow_model(super_decoder=direction == "super")
     z, x = checks.inputs(vae, (1, 4, 3, 5))
 
     def run(**options):
@@ -85,18 +66,18 @@ def test_an_uneven_mesh_gives_the_same(narrow, direction):
 
 
 @slow
-def test_a_single_picture_and_its_gradient(narrow):
-    vae, x, along = narrow(), random(1, 1, 12, 8, 3), random(1, 1, 12, 8, 3, seed=1)
+def test_a_single_picture_and_its_gradient():
+    vae, x, along = samples.narrow_model(), random(1, 1, 12, 8, 3), random(1, 1, 12, 8, 3, seed=1)
     both = jax.jit(jax.value_and_grad(lambda x: (vae.decode(vae.encode(x).mean) * along).sum()))
     slope = (both(x + 1e-2 * along)[0] - both(x - 1e-2 * along)[0]) / 2e-2
     assert np.vdot(both(x)[1], along) == pytest.approx(float(slope), rel=0.05)
 
 
 @slow
-def test_in_a_wan_pipeline_it_decodes_the_diffusion_models_own_latents(narrow):
+def test_in_a_wan_pipeline_it_decodes_the_diffusion_models_own_latents():
     from tests.test_diffusers import wan_pipeline
 
-    vae, embeddings = narrow(), torch.ones(1, 3, 8)
+    vae, embeddings = samples.narrow_model(), torch.ones(1, 3, 8)
     pipe = wan_pipeline(PipelineVAE(vae))
 
     def generate(output_type):
