@@ -117,7 +117,8 @@ def build(shell: Any, vae: VAE, device: str) -> None:
 
 def _add_attributes(shell: Any, attributes: Mapping[str, Any], device: str) -> None:
     """Arrays become buffers, of the shell or of an empty module inside it."""
-    for path, value in attributes.items():
+    # diffusers passes a config's fields off as attributes, which would leave no room for a buffer of the same name.
+    for path, value in sorted(attributes.items(), key=lambda item: item[0].startswith("config.")):
         holder, _, name = path.rpartition(".")
         if holder == "config":
             shell.register_to_config(**{name: _thawed(value)})

@@ -69,8 +69,9 @@ def test_an_uneven_mesh_gives_the_same(direction):
 def test_a_single_picture_and_its_gradient():
     vae, x, along = samples.narrow_model(), random(1, 1, 12, 8, 3), random(1, 1, 12, 8, 3, seed=1)
     both = jax.jit(jax.value_and_grad(lambda x: (vae.decode(vae.encode(x).mean) * along).sum()))
-    slope = (both(x + 1e-2 * along)[0] - both(x - 1e-2 * along)[0]) / 2e-2
-    assert np.vdot(both(x)[1], along) == pytest.approx(float(slope), rel=0.05)
+    gradient = np.asarray(both(x)[1])
+    step = 2e-3 * np.sign(gradient)  # Small enough to cross few of the ReLUs' corners.
+    assert np.vdot(gradient, step) == pytest.approx(float(both(x + step)[0] - both(x - step)[0]) / 2, rel=0.02)
 
 
 @slow
