@@ -13,6 +13,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+from flax import nnx
 
 import jaxvae
 from jaxvae.diffusers import PipelineVAE
@@ -293,6 +294,18 @@ def test_it_encodes_the_lengths_and_sizes_that_diffusers_does(name, shape, caplo
     x = reference.to_torch(reference.random(*shape, 3))
     assert_exact(PipelineVAE(ours).encode(x).latent_dist.parameters, theirs.encode(x).latent_dist.parameters)
     assert ("reach no latent" in caplog.text) == (name == "wan2.1")
+
+
+def test_a_vae_of_ones_own_has_the_common_interface_and_keeps_its_lengths():
+    rngs, nn = nnx.Rngs(0), jaxvae.nn
+    encoder, decoder = (
+        nn.Conv(3, 4, (2, 2, 2), 2, padding=0, rngs=rngs),
+        nn.ConvTranspose(2, 3, (2, 2, 2), 2, rngs=rngs),
+    )
+    vae = jaxvae.VAE(encoder, decoder, latent_channels=2)
+    adapter, x = PipelineVAE(vae), reference.random(1, 2, 4, 6, 3)
+    z = adapter.encode(reference.to_torch(x)).latent_dist.mean
+    assert_exact(reference.from_torch(adapter.decode(z, False)[0]), vae.decode(vae.encode(x).mean))
 
 
 def test_mistakes_are_named():

@@ -105,6 +105,8 @@ class PipelineVAE(torch.nn.Module):
         return_dict: bool = True,
         generator: torch.Generator | None = None,  # diffusers ignores it too.
     ) -> Any:
+        if isinstance(temb, bool):  # Most classes have no `temb`, so their callers put `return_dict` second.
+            return_dict, temb = temb, None
         check_tensor(z, self.vae.latent_channels, is_video=self.vae.is_video)
         vae = _made_causal(self.vae, "decoder_causal") if causal else self.vae
         timesteps = None
@@ -133,6 +135,8 @@ def _their_pixels(vae: VAE) -> PixelScale | None:
 
 def _encode_any_size(vae: VAE, x: jax.Array, tiles: Tiles | bool, options: Any) -> Posterior:
     """As diffusers, which also encodes lengths and sizes that do not come back from the decoder as they were."""
+    if _shell.diffusers_class(vae) is _shell.PlainAutoencoder:  # No class there says what those give.
+        return vae.encode(x, tiles=tiles, **options)
     if isinstance(tiles, Tiles) and (tiles.size or x.shape[TIME] > (tiles.frames or 0)):  # They must end on latents.
         vae.latent_shape((*vae.padded_shape(x.shape)[:-3], *x.shape[-3:]))
     scheduler = calls.scheduler_for(vae, "encode", x.shape, options)
