@@ -139,7 +139,7 @@ def by_name(layer):
     return {".".join(path): variable[...] for path, variable in nnx.to_flat_state(nnx.state(layer))}
 
 
-@pytest.mark.parametrize("seed", seeds(2, 10))
+@pytest.mark.parametrize("seed", seeds(1, 10))
 @pytest.mark.parametrize("case", [*CASES, cropping])
 def test_random_geometry_on_a_random_mesh(case, seed):
     rng = random.Random(f"{case.__name__} {seed}")

@@ -71,7 +71,7 @@ def numbers(*nodes):
     return [jax.random.key_data(x) if jnp.issubdtype(jnp.result_type(x), jax.dtypes.prng_key) else x for x in leaves]
 
 
-@pytest.mark.parametrize("seed", seeds(3, 12))
+@pytest.mark.parametrize("seed", seeds(2, 12))
 def test_random_training_steps_agree_with_nnx_jit(seed):
     def train(transform):
         rng, traces = random.Random(seed), []

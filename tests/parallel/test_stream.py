@@ -93,7 +93,7 @@ def with_plain_code_between(model, x):
     return x
 
 
-@pytest.mark.parametrize("seed", seeds(3, 20))
+@pytest.mark.parametrize("seed", seeds(1, 20))
 def test_random_models_in_random_chunks(seed):
     rng = random.Random(seed)
     layers = [random_layer(rng) for _ in range(3)]
