@@ -30,14 +30,14 @@ def check(case, direction, result):
 
 
 @pytest.mark.parametrize(
-    "case", ["taew2_1", *(pytest.param(case, marks=slow) for case in ("taecvx", "taew2_2_super", "taeltx_2"))]
+    "case", ["taew2_1", *(pytest.param(case, marks=slow) for case in ("taecvx", "taew2_2_super", "taeltx_2", "taeh3"))]
 )
 def test_decode(load, case):
     check(case, "decode", load(case).decode(samples.inputs(case)[1]))
 
 
 @slow
-@pytest.mark.parametrize("case", ["taew2_1", "taecvx", "taeltx_2"])
+@pytest.mark.parametrize("case", ["taew2_1", "taecvx", "taeltx_2", "taeh3"])
 def test_encode(load, case):
     check(case, "encode", load(case).encode(samples.inputs(case)[0]).mean)
 

@@ -9,7 +9,8 @@ import numpy as np
 from jaxvae.families.common.exchange import Exchange, SingleFile
 from jaxvae.families.common.names import Table
 from jaxvae.families.common.record import Family, Scaling
-from jaxvae.families.tiny import parts, taehv, taehv_files, taesd, taesd_files
+from jaxvae.families.minimax_h3.network import IMAGENET
+from jaxvae.families.tiny import parts, taeh3, taehv, taehv_files, taesd, taesd_files
 from jaxvae.models import Tiles
 from jaxvae.models.config import Config
 
@@ -118,4 +119,19 @@ TAEHV = Family(
     exchange=Exchange(single_file=lambda config: SingleFile(Table())),
     pipeline_attributes=_for_video_pipelines,
 )
-FAMILIES = (TAESD, TAEF2, TAEHV)
+TAEH3 = dataclasses.replace(
+    TAEHV,
+    name="taeh3",
+    network=taeh3.TAEH3,
+    class_name="TAEH3",
+    defaults={
+        **{name: value for name, value in TAEHV.defaults.items() if name != "even_clips_keep_start"},
+        "latent_channels": 24,
+        "patch_size": 2,
+    },
+    match=taehv_files.match_taeh3,
+    releases={},
+    release=lambda evidence, config: None,
+    their_pixels=IMAGENET,
+)
+FAMILIES = (TAESD, TAEF2, TAEHV, TAEH3)

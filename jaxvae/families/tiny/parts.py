@@ -47,7 +47,3 @@ def soft_clamp(z: jax.Array) -> jax.Array:
 
 def to_unit_range(x: jax.Array) -> jax.Array:
     return (x + 1) / 2
-
-
-def from_unit_range(y: jax.Array) -> jax.Array:
-    return 2 * y - 1

@@ -33,11 +33,18 @@ class TAEHV(ConfiguredVAE):
         config.require("decoder_time_factors", len(ratios) == 1, "as many as the encoder's, with the same product")
         holds = not up or len(config.decoder_widths) == len(up) + 1
         config.require("decoder_widths", holds, "one more than decoder_time_factors")
-        config.require("latent_channels", (config.latent_channels, config.patch_size) != (24, 2), "others than taeh3's")
         ((self.time_ratio, self.space_ratio),) = ratios
         self.latent_channels = config.latent_channels
-        self.encoder = _encoder(config, rngs) if down else None
-        self.decoder = _decoder(config, rngs) if up else None
+        self.encoder = _encoder(config, self._grouping(), rngs) if down else None
+        self.decoder = _decoder(config, self._trimming(), rngs) if up else None
+
+    def _grouping(self) -> Layer:
+        """What makes the frames a multiple of `time_ratio`, for the encoder."""
+        return _WholeGroups(self.time_ratio)
+
+    def _trimming(self) -> Layer:
+        """What drops the decoder's frames that only gave the others a past."""
+        return _DropStart(self.time_ratio, unless_even=self._even_clips_keep_start)
 
     def _statistics(self) -> tuple[Any, Any]:
         return 0, 1
@@ -45,20 +52,25 @@ class TAEHV(ConfiguredVAE):
     def _pace(self, direction: str) -> Pace:
         if direction == "encode":  # A latent frame waits for all of its frames, and the clip's end fills up the last.
             return Pace(first=self.time_ratio + 1, looks_ahead=True)
-        return Pace(first=2, chunk=2, fixed=True) if self.config.even_clips_keep_start else Pace()
+        return Pace(first=2, chunk=2, fixed=True) if self._even_clips_keep_start else Pace()
+
+    @property
+    def _even_clips_keep_start(self) -> bool:
+        return bool(self.config.get("even_clips_keep_start"))
 
     @property
     def _frame_multiple(self) -> int:
-        return self.time_ratio * (2 if self.config.even_clips_keep_start else 1)
+        return super()._frame_multiple * (2 if self._even_clips_keep_start else 1)
 
     def _round_trips(self, frames: int) -> bool:
-        return self._decoded_frames(math.ceil(frames / self.time_ratio)) == frames
+        return super()._round_trips(frames) or (self._even_clips_keep_start and frames % self._frame_multiple == 0)
 
     def _decoded_frames(self, latent_frames: int) -> int:
-        return self.time_ratio * latent_frames - _dropped(self.config, latent_frames)
+        keeps_start = self._even_clips_keep_start and latent_frames % 2 == 0
+        return self.time_ratio * latent_frames if keeps_start else super()._decoded_frames(latent_frames)
 
 
-def _encoder(config: Config, rngs: nnx.Rngs) -> Chain:
+def _encoder(config: Config, grouping: Layer, rngs: nnx.Rngs) -> Chain:
     width, patch = config.encoder_width, config.patch_size
     layers: list[LayerLike] = [parts.conv(COLOURS * patch**2, width, rngs), jax.nn.relu]
     for factor in config.encoder_time_factors:
@@ -67,21 +79,21 @@ def _encoder(config: Config, rngs: nnx.Rngs) -> Chain:
         layers += [_memory_block(width, rngs) for _ in range(config.blocks_per_stage)]
     layers.append(parts.conv(width, config.latent_channels, rngs))
     return Chain(
-        whole_groups=_WholeGroups(math.prod(config.encoder_time_factors)),
         to_unit_range=parts.to_unit_range,
+        grouping=grouping,
         patchify=PixelUnshuffle(patch) if patch > 1 else None,
         **parts.numbered(layers),
     )
 
 
-def _decoder(config: Config, rngs: nnx.Rngs) -> Chain:
+def _decoder(config: Config, trimming: Layer, rngs: nnx.Rngs) -> Chain:
     patch = config.patch_size
     layers = _super_layers(config, rngs) if config.super_decoder else _plain_layers(config, rngs)
     return Chain(
         **parts.numbered([*layers, parts.conv(config.decoder_widths[-1], COLOURS * patch**2, rngs)]),
-        start=_DropStart(config),
+        trimming=trimming,
         unpatchify=PixelShuffle(patch) if patch > 1 else None,
-        from_unit_range=parts.from_unit_range,
+        from_unit_range=_from_unit_range,
     )
 
 
@@ -125,10 +137,8 @@ def _grow_time(width: int, factor: int, rngs: nnx.Rngs) -> Chain:
     return Chain(conv=parts.pointwise(width, factor * width, rngs), spread=_SpreadFrames(factor))
 
 
-def _dropped(config: Config, latent_frames: int) -> int:
-    """How many frames at a clip's start only gave the others a past."""
-    keeps_start = config.even_clips_keep_start and latent_frames % 2 == 0
-    return 0 if keeps_start else math.prod(config.decoder_time_factors or config.encoder_time_factors) - 1
+def _from_unit_range(y: jax.Array) -> jax.Array:
+    return 2 * y - 1
 
 
 class _WholeGroups(Layer):
@@ -167,11 +177,12 @@ class _SpreadFrames(Layer):
 
 
 class _DropStart(Layer):
-    """Where the count of latent frames matters, a first step has as odd a count as its clip."""
+    """Keeps the last of the first latent's `ratio` frames. `unless_even` needs a first step as odd as its clip."""
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, ratio: int, *, unless_even: bool) -> None:
+        self.ratio, self.unless_even = ratio, unless_even
 
     def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
-        latent_frames = x.shape[TIME] // math.prod(self.config.decoder_time_factors)
-        return drop_frames(x, _dropped(self.config, latent_frames) if step.first else 0), None
+        is_even = x.shape[TIME] // self.ratio % 2 == 0
+        drops = step.first and not (self.unless_even and is_even)
+        return drop_frames(x, self.ratio - 1 if drops else 0), None

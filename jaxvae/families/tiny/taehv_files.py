@@ -26,6 +26,13 @@ def match(evidence: Evidence) -> Match:
     return Match.LIKELY if has_blocks and evidence.mentions(f"^{LANDMARK}$") else Match.NO
 
 
+def match_taeh3(evidence: Evidence) -> Match:
+    """No other has 24 latent channels."""
+    if not match(evidence):
+        return Match.NO
+    return Match.CERTAIN if infer(evidence).get("latent_channels") == 24 else Match.NO
+
+
 def infer(evidence: Evidence) -> Fields:
     pools, grows = (evidence.indices(half + ".{i}.conv.weight") for half in ("encoder", "decoder"))
     half, stages = ("decoder", grows) if grows else ("encoder", pools)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from jaxvae.families.common.base import ConfiguredVAE
@@ -11,8 +12,9 @@ from jaxvae.families.tiny import parts
 from jaxvae.families.tiny._tiles import OverlaidTiles
 from jaxvae.models import Tiles
 from jaxvae.models.config import Config
-from jaxvae.nn import Chain, Conv, GroupNorm, Residual, Upsample
+from jaxvae.nn import Chain, Conv, GroupNorm, Layer, Residual, Step, Upsample
 from jaxvae.nn.adapter import LayerLike
+from jaxvae.nn.layer import State
 
 
 class TAESD(ConfiguredVAE):
@@ -47,8 +49,10 @@ class TAESD(ConfiguredVAE):
             if i:  # A kernel with the repeats folded in is rounded twice, which in bfloat16 puts us behind diffusers.
                 layers += [Upsample(), Conv(width, width, (3, 3), use_bias=False, rngs=rngs)]
             layers += self._blocks(width, depth, rngs, is_innermost=i == 0)
-        layers.append(parts.conv(width, config.out_channels, rngs))
-        return Chain(clamp=parts.soft_clamp, **parts.numbered(layers), from_unit_range=parts.from_unit_range)
+        layers.append(
+            Residual(body=parts.conv(width, config.out_channels, rngs), shortcut=_LessGrey(config.out_channels))
+        )
+        return Chain(clamp=parts.soft_clamp, **parts.numbered(layers), double=_double)
 
     def _blocks(self, width: int, depth: int, rngs: nnx.Rngs, *, is_innermost: bool) -> list[Chain]:
         pools = [self._pool(width, rngs) if is_innermost else None for _ in range(depth)]
@@ -77,3 +81,17 @@ class TAEF2(PackedVAE, TAESD):
             jax.nn.relu,
             parts.pointwise(4 * width, width, rngs),
         )
+
+
+class _LessGrey(Layer):
+    """As a shortcut it joins the last convolution's sum, so that pixels are rounded once and not twice."""
+
+    def __init__(self, channels: int) -> None:
+        self.channels = channels
+
+    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+        return jnp.full((*x.shape[:-1], self.channels), -0.5, x.dtype), None
+
+
+def _double(y: jax.Array) -> jax.Array:
+    return 2 * y
