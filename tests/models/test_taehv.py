@@ -82,7 +82,7 @@ def test_in_a_wan_pipeline_it_decodes_the_diffusion_models_own_latents():
     pipe = wan_pipeline(PipelineVAE(vae))
 
     def generate(output_type):
-        sizes = {"height": 16, "width": 24, "num_frames": 5, "num_inference_steps": 1, "guidance_scale": 1.0}
+        sizes = {"height": 16, "width": 32, "num_frames": 5, "num_inference_steps": 1, "guidance_scale": 1.0}
         seed = torch.Generator().manual_seed(0)
         return pipe(prompt_embeds=embeddings, generator=seed, output_type=output_type, **sizes).frames
 
