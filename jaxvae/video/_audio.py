@@ -1,6 +1,6 @@
 """Carries the sound of an excerpt into a video that is being written."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from fractions import Fraction
 from itertools import chain
@@ -60,7 +60,7 @@ def soundtrack(container: OutputContainer, codec: str, excerpt: Excerpt) -> Iter
         yield Soundtrack(container, stream, frames)
 
 
-def _samples(excerpt: Excerpt, target: av.AudioCodecContext) -> Iterator[av.AudioFrame]:
+def _samples(excerpt: Excerpt, target: av.AudioCodecContext) -> Generator[av.AudioFrame]:
     """The sound from the excerpt's first frame on, with silence wherever the file has none."""
     origin, start = excerpt.source.origin, excerpt.source.timeline.seconds(excerpt.first)
     clock = "N/SR/TB" if origin is None else "PTS"

@@ -1,7 +1,7 @@
 """A video file, through PyAV."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from itertools import chain, dropwhile, islice
@@ -62,7 +62,7 @@ class Movie:
         primaries, transfer = (BT709 if tag in _UNTAGGED else tag for tag in (first.color_primaries, first.color_trc))
         self.clip = Clip(height, width, rate, aspect, int(primaries), int(transfer))
 
-    def frames(self, first: int, *, alpha: bool, threads: int) -> Iterator[av.VideoFrame]:
+    def frames(self, first: int, *, alpha: bool, threads: int) -> Generator[av.VideoFrame]:
         """The frames from the one at an index on, as stored, with their times in the ticks of `timeline`."""
         with self._open() as (container, stream):
             decoder = stream.codec_context
@@ -120,7 +120,7 @@ class Movie:
     def _decoded(
         self, decoder: av.VideoCodecContext, packets: Iterator[av.Packet], threads: int
     ) -> Iterator[av.VideoFrame]:
-        # These are threads within a frame, PyAV's default. One for each frame would let damaged frames pass unmarked.
+        # These are threads within a frame, PyAV's default. With one for each frame, errors near the end are lost.
         decoder.options, decoder.thread_count = dict(_DECODER_OPTIONS), threads
         count = 0
         for packet in chain(packets, [None]):  # None drains the decoder.

@@ -1,7 +1,7 @@
 """A picture, still or animated, or a folder of pictures, through Pillow."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from itertools import islice
@@ -57,7 +57,7 @@ class Pictures:
             rate = (len(sizes) / self.timeline.seconds(len(sizes))).limit_denominator(1001)
         self.clip = Clip(sizes[0][1], sizes[0][0], rate)
 
-    def frames(self, first: int, *, alpha: bool, threads: int) -> Iterator[av.VideoFrame]:
+    def frames(self, first: int, *, alpha: bool, threads: int) -> Generator[av.VideoFrame]:
         """The frames from the one at an index on, upright, with their times in the ticks of `timeline`."""
         if self._is_folder:
             pages = ((file, _only_page(file)) for file in self.files[first:])

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -84,12 +84,15 @@ class Excerpt:
         timeline = self.timeline
         return timeline.seconds(len(timeline)) - timeline.seconds(self.first)
 
-    def _stored_frames(self, alpha: bool, threads: int) -> Iterator[av.VideoFrame]:
+    def _stored_frames(self, alpha: bool, threads: int) -> Generator[av.VideoFrame]:
         """The source's frames, with times that start from zero."""
         start = int(self.source.timeline.ticks[self.first])
         with closing(self.source.frames(self.first, alpha=alpha, threads=threads)) as frames:
             for index, frame in enumerate(frames):
-                frame.pts, frame.duration = (frame.pts - start, frame.duration) if self.rate is None else (index, 1)
+                if self.rate is None and frame.pts is not None:
+                    frame.pts -= start
+                else:
+                    frame.pts, frame.duration = index, 1
                 yield frame
 
 

@@ -132,7 +132,7 @@ def _video(path: Path, clip: Clip, kind: _Format, codec: _Codec, audio: Excerpt 
         stream = _add_picture(container, clip, codec)
         sound = stack.enter_context(soundtrack(container, kind.audio, audio)) if audio and kind.audio else None
         _start(container, path, clip)
-        convert, times, unit = _converter(stream.codec_context.format.name), count(), 1 / Fraction(clip.rate)
+        convert, times, unit = _converter(str(stream.codec_context.pix_fmt)), count(), 1 / Fraction(clip.rate)
 
         def write(pixels: np.ndarray) -> None:
             frame = convert(av.VideoFrame.from_ndarray(pixels, "rgba" if pixels.shape[-1] == 4 else "rgb24"))

@@ -50,7 +50,7 @@ class Existing:
     def __init__(self, folder: Path) -> None:
         self.stamps: dict[Path, Stamp] = {}
         self.others: set[Path] = set()
-        self._by_source = defaultdict(list)
+        self._by_source = defaultdict[tuple[str, str], list[Path]](list)
         for path in files_under(folder):
             if path.suffix in (".safetensors", ".latent"):
                 try:
