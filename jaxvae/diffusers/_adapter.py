@@ -144,7 +144,7 @@ def _encode_any_size(vae: VAE, x: jax.Array, tiles: Tiles | bool, options: Any) 
     extra = (frames - 1) % vae.time_ratio if scheduler.streams and not scheduler.pace.fixed else 0
     if clips and frames > 1:  # The last clip is cut, or filled with its last frame, to the length of a short one.
         extra = (frames - 1) % clips.frames + 1 - clips.overlap_frames
-        x = vae.pad(x) if extra < 0 else x
+        x = jnp.asarray(vae.pad(x)) if extra < 0 else x
     if extra > 0:
         logging.get_logger("diffusers").warning(
             f"The last {extra} of {frames} frames reach no latent, as in diffusers. {vae.family} encodes all of "

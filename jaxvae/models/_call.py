@@ -72,7 +72,7 @@ class Call:
         tiles, clips = self.tiles, self.scheduler.pace.clips
         if clips and not tiles:  # One tile holds the picture, and time is cut all the same.
             tiles = Tiles(max(shape[-3:-1]) * vae.space_ratio)
-        grid = tiles and Grid.of(tiles, vae, direction, shape, clips)
+        grid = Grid.of(tiles, vae, direction, shape, clips) if tiles else None
         if grid is None:
             return self._steps(self.scheduler, shape, starts, ends, max_frames, on_host)
         layout, copies = self._round(grid, shape[0])

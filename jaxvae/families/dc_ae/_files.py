@@ -48,7 +48,7 @@ def match(evidence: Evidence) -> Match:
 
 def rows(evidence: Evidence, config: Fields) -> dict[str, Rows]:
     """The authors have one projection where diffusers has three."""
-    found = {}
+    found: dict[str, Rows] = {}
     for name, shape in evidence.shapes.items():
         if name.endswith(".attn.to_qkv.weight") and shape:
             thirds = zip("qkv", np.array_split(np.arange(shape[0]), 3), strict=True)

@@ -102,7 +102,7 @@ class _Rotary:
         angles = (2 * np.pi * positions[:, :, None] * frequencies).reshape(len(positions), -1)
         unturned = np.ones((len(positions), self.head_width - self.rotated))
         tables = np.hstack([np.cos(angles), np.cos(angles), unturned]), np.hstack([-np.sin(angles), np.sin(angles)])
-        return _Turns(*(np.float32(table)[None, None, :, None] for table in tables))
+        return _Turns(*(table.astype(np.float32)[None, None, :, None] for table in tables))
 
 
 class _Attention(Layer):
