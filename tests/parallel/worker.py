@@ -17,7 +17,7 @@ from jaxlib import _jax
 
 import jaxvae
 from jaxvae import parallel
-from jaxvae.parallel import _processes
+from jaxvae.parallel.collectives import _processes
 from tests.parallel.helpers import make_mesh, noise
 
 HEARTBEAT_SECONDS = 10
