@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+from jax.core import Tracer
 from jax.extend.backend import register_backend_cache
 from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
 
@@ -67,8 +68,18 @@ class Site:
     def shapes(self, tree: Any) -> Shapes:
         """Of arrays, or of descriptions of arrays, once they are `put` here."""
         leaves, structure = jax.tree.flatten(tree)
-        types = [x if isinstance(x, jax.Array | jax.ShapeDtypeStruct) else jax.typeof(x) for x in leaves]
+        types = (x if hasattr(x, "sharding") else jax.typeof(x) for x in leaves)  # Which narrows NumPy's dtypes.
+        if self.place.layout == Layout():
+            everywhere = self._sharding(())
+            return Shapes(structure, tuple((x.shape, x.dtype, everywhere) for x in types))
         return Shapes(structure, tuple((x.shape, x.dtype, self._sharding(x.shape)) for x in types))
+
+    def holds(self, arrays: list[Any]) -> bool:
+        """Whether these lie on all our devices already, so that putting them there would change nothing."""
+        everywhere = self._sharding(())
+        if not all(isinstance(x, jax.Array) for x in arrays):
+            return False
+        return everywhere is None or all(x.committed and x.sharding == everywhere for x in arrays)
 
     def put(self, tree: Any) -> Any:
         def settled(x: Any) -> jax.Array:
@@ -82,6 +93,13 @@ class Site:
         if isinstance(self.place.mesh, Mesh):
             return NamedSharding(self.place.mesh, self.place.layout.spec(shape, even_only=True))
         return self.device and SingleDeviceSharding(self.device)
+
+
+def one_of_each_kind(arrays: list[Any]) -> list[Any]:
+    """A few of a model's hundreds of weights, which tell all that there is to know of where they lie."""
+    if len(set(map(type, arrays))) != 1 or not isinstance(arrays[0], jax.Array) or isinstance(arrays[0], Tracer):
+        return arrays
+    return list({(x.sharding, x.committed): x for x in arrays}.values())
 
 
 class Program:

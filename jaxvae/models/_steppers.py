@@ -9,7 +9,7 @@ from jax.extend.backend import register_backend_cache
 
 from jaxvae.models._hoist import Hoisted, hoist
 from jaxvae.models._jax_caches import forget_traces
-from jaxvae.models._network import Network
+from jaxvae.models._network import Fixed, Network
 from jaxvae.models._programs import Program, Shapes, Site
 from jaxvae.parallel.mesh import using
 
@@ -22,6 +22,13 @@ class Weights(NamedTuple):
 
     structure: Any
     shapes: Shapes
+
+    @classmethod
+    def of(cls, site: Site, model: Any, leaves: list[Any], condition: Any) -> tuple["Weights", list[Any]]:
+        """From a flattened model's structure and leaves. Also gives the list."""
+        more, structure = jax.tree.flatten(condition)
+        arrays = [*leaves, *more]
+        return cls(jax.tree_util.treedef_tuple([model, structure]), site.shapes(arrays)), arrays
 
 
 class Stepper(NamedTuple):
@@ -38,7 +45,7 @@ def stepper_for(
         forget_traces()
 
     def advance(arrays: list[jax.Array], x: jax.Array, state: Any) -> tuple[jax.Array, Any]:
-        return network.step(jax.tree.unflatten(weights.structure, arrays), x, state, first=first, last=last)
+        return network.step(Fixed(*jax.tree.unflatten(weights.structure, arrays)), x, state, first=first, last=last)
 
     def lone_step(arrays: list[jax.Array], _: None, x: jax.Array, state: Any) -> tuple[jax.Array, Any]:
         return advance(arrays, x, state)

@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh
 from jaxvae.models import _clipped
 from jaxvae.models._call import Call
 from jaxvae.models._network import Finish, Fixed
-from jaxvae.models._programs import Site
+from jaxvae.models._programs import Site, one_of_each_kind
 from jaxvae.models._route import Source, Use
 from jaxvae.models._steppers import Weights
 from jaxvae.models._stream import StreamKind, StreamState, check_continues, count_frames
@@ -24,13 +24,30 @@ if TYPE_CHECKING:
     from jaxvae.models._base import VAE
 
 
+class _Arrays(NamedTuple):
+    """A call's model, flattened once: that is most of the host's work for a quick call."""
+
+    structure: Any
+    leaves: list[Any]
+    kinds: list[Any]
+    """One of each kind among the leaves."""
+    telling: list[Any]
+    """Those, the input and the state, which together tell where the call runs and whether it is traced."""
+
+    @classmethod
+    def of(cls, vae: "VAE", x: Any, state: Any) -> "_Arrays":
+        leaves, structure = jax.tree.flatten(vae)
+        kinds = one_of_each_kind(leaves)
+        return cls(structure, leaves, kinds, [*kinds, x, *jax.tree.leaves(state)])
+
+
 def run(
     vae: "VAE", direction: Direction, x: Any, state: StreamState | None, *, last: bool, options: Options, **more: Any
 ) -> tuple[Any, StreamState]:
     """One call or one step of a stream, on an input whose size the caller has checked."""
     x = float_array(x)
-    arrays = jax.tree.leaves((vae, x, state))
-    call = Call.of(vae, direction, x.shape, arrays, options, **more)
+    arrays = _Arrays.of(vae, x, state)
+    call = Call.of(vae, direction, x.shape, arrays.telling, options, **more)
     pace = call.scheduler.pace
     kind = StreamKind.of(vae, direction, x.shape, call.place.layout)
     if state is not None:
@@ -60,19 +77,16 @@ def run(
     return result, dataclasses.replace(stream, layers=None if last else layers)
 
 
-def _execute(
-    call: Call, x: Any, stream: StreamState, arrays: list[Any], *, starts: bool, ends: bool
-) -> tuple[Any, Any]:
+def _execute(call: Call, x: Any, stream: StreamState, arrays: _Arrays, *, starts: bool, ends: bool) -> tuple[Any, Any]:
     """The result, and the layers' next state."""
-    fixed = Fixed(call.scheduler.vae, stream.condition)
-    on_host = not _is_traced(call.place, [*arrays, stream.condition])
+    on_host = not _is_traced(call.place, [*arrays.telling, stream.condition])
     work = call.work(x.shape, starts=starts, ends=ends, max_frames=stream.max_frames, on_host=on_host)
     if not on_host:
-        return call.traced(work, fixed, x, stream.layers)
-    with Site.of(call.place, arrays) as site:
-        leaves, structure = jax.tree.flatten(fixed)
-        leaves = site.replicated.put(leaves)
-        weights = Weights(structure, site.replicated.shapes(leaves))
+        return call.traced(work, Fixed(call.scheduler.vae, stream.condition), x, stream.layers)
+    with Site.of(call.place, arrays.telling) as site:
+        everywhere = site.replicated
+        leaves = arrays.leaves if everywhere.holds(arrays.kinds) else everywhere.put(arrays.leaves)
+        weights, leaves = Weights.of(everywhere, arrays.structure, leaves, everywhere.put(stream.condition))
         return _drive(call, call.route(site, work, weights, _source(x), stream.layers), leaves, x, stream)
 
 
@@ -98,9 +112,9 @@ def rehearse(
     """For a float32 input of `shape`: one call, or else the calls in which `Scheduler.calls` streams it."""
     if is_tracing():
         raise ValueError("Programs cannot be compiled or planned under jit, grad or vmap. Do it outside.")
-    arrays = jax.tree.leaves(vae)
+    arrays, structure = jax.tree.flatten(vae)
     call = Call.of(vae, direction, shape, arrays, options, **more)
-    leaves, structure = jax.tree.flatten(Fixed(vae, vae._condition(direction, shape[0], options.get("timestep"))))
+    condition = vae._condition(direction, shape[0], options.get("timestep"))
     legs = call.scheduler.calls(shape[TIME]) if stream else [Leg(shape[TIME], first=True, last=True)]
     room = options.get("max_frames") or (call.scheduler.room(shape[TIME]) if stream else None)
     clips, rehearsals, state = call.scheduler.pace.clips, [], None
@@ -108,7 +122,7 @@ def rehearse(
         legs = _clipped.whole_calls(clips, direction, legs)
         call = dataclasses.replace(call, finish=Finish()) if stream and direction == "decode" else call
     with Site.of(call.place, arrays) as site:
-        weights = Weights(structure, site.replicated.shapes(leaves))
+        weights, _ = Weights.of(site.replicated, structure, arrays, condition)
         clip_site = site if stream else site.split_by(site.place.layout.without(TIME))
         for leg in legs:
             x = jax.ShapeDtypeStruct((shape[0], leg.frames, *shape[2:]), np.float32)

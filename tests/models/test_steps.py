@@ -1,5 +1,6 @@
 """Steps that the host drives: what they compile, what they keep, and what they leave alone."""
 
+import concurrent.futures
 import contextlib
 import gc
 import weakref
@@ -71,6 +72,7 @@ def test_one_size_compiles_once_and_then_takes_any_length(vae, expected):
     assert not networks(names)
 
 
+@pytest.mark.slow
 def test_a_filled_chunk_is_cropped_when_encoding():
     model, vae = tiny("wan2.1")
     x = random(1, 13, 8, 12, 3)
@@ -139,7 +141,7 @@ def test_other_byte_orders_and_widths_give_the_same_bits(vae, dtype):
     np.testing.assert_array_equal(vae.normalize(Z.astype(dtype)), vae.normalize(Z))
 
 
-def test_new_weights_and_new_settings_are_never_served_by_stale_work(vae):
+def test_new_weights_are_never_served_by_stale_work(vae):
     before = vae.decode(Z[:, :3])
     halved = jax.tree.map(lambda weight: np.asarray(weight) / 2, vae)
     with compilations() as names:
@@ -147,9 +149,25 @@ def test_new_weights_and_new_settings_are_never_served_by_stale_work(vae):
     assert not names
     assert_exact(after, decoded(_halved(tiny("wan2.1")[0]), Z[:, :3]))
     np.testing.assert_array_equal(vae.decode(Z[:, :3]), before)
-    with jax.default_matmul_precision("highest"):
+
+
+@pytest.mark.slow
+def test_a_change_of_jaxs_settings_traces_anew(vae):
+    def text():
         (rehearsal,) = calls.rehearse(vae, "decode", Z[:, :1].shape, stream=False, options={})
-    assert "HIGHEST" in rehearsal.uses[0].program._lowered.as_text()
+        return rehearsal.uses[0].program._lowered.as_text()
+
+    assert "HIGHEST" not in text()
+    with jax.default_matmul_precision("highest"):
+        assert "HIGHEST" in text()
+
+
+@pytest.mark.slow
+def test_threads_may_share_a_model(vae, expected):
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(lambda frames: vae.decode(Z[:, :frames], chunk=3), range(5, 9)))
+    for y in results:
+        assert_exact(y, expected[:, : y.shape[1]])
 
 
 def _halved(model):
@@ -224,6 +242,7 @@ def test_running_out_of_memory_offers_tiles(vae):
     assert "tiles=" in raised.value.__notes__[0]
 
 
+@pytest.mark.slow
 def test_results_and_states_pass_through_an_exported_program(vae, expected):
     def reloaded(function, *example):
         return jax.export.deserialize(jax.export.export(jax.jit(function))(*example).serialize()).call

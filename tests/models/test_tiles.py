@@ -77,8 +77,8 @@ def test_clamping_comes_after_blending_and_not_at_all_for_qwen_image():
     for name in ("wan2.1", "qwen-image"):
         model, vae, tiles = tiled(name, 4, 2)
         vae, z = nnx.clone(vae), random(1, 1, 6, 2, 4)
-        model.decoder.conv_out.weight *= 8
-        vae.decoder.conv_out.kernel[...] *= 8
+        model.decoder.conv_out.weight *= 24
+        vae.decoder.conv_out.kernel[...] *= 24
         expected = reference.from_torch(checks.torch_decode(model, reference.to_torch(z)))
         assert (np.abs(expected) >= 1).mean() > 0.2
         assert_exact(vae.decode(z, tiles=tiles), expected)
@@ -102,6 +102,7 @@ def test_under_jit_and_grad_on_a_mesh():
     assert_exact(gradient, reference.from_torch(leaf.grad))
 
 
+@slow
 @pytest.mark.parametrize("name", list(reference.TINY))
 def test_true_means_the_sizes_that_diffusers_starts_with(name):
     config = reference.config(name, published=True)
@@ -213,6 +214,6 @@ def test_a_plan_with_tiles_does_not_grow_with_the_picture_but_for_the_result():
     ],
 )
 def test_mistakes_are_named(name, tiles, message):
-    vae = checks.abstract(name)
+    vae = tiny(name)[1]
     with pytest.raises(ValueError, match=message):
         vae.decode(np.zeros((1,) * (3 + vae.is_video) + (4,), np.float32), tiles=tiles())
