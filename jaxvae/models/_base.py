@@ -1,7 +1,7 @@
 """What every autoencoder offers."""
 
 from collections.abc import Callable, Sequence
-from typing import Unpack
+from typing import Any, Unpack
 
 import jax
 import numpy as np
@@ -64,7 +64,7 @@ class VAE(Hooks):
             precision: "highest" makes float32 true float32 on accelerators.
         """
         _own.check_arguments(encoder, decoder, latent_channels=latent_channels, pixel_channels=pixel_channels)
-        self.encoder, self.decoder = holdable(encoder), holdable(decoder)
+        self.encoder, self.decoder = (None if half is None else holdable(half) for half in (encoder, decoder))
         self.family, self.config = "custom", Config({"encoder": name_of(encoder), "decoder": name_of(decoder)})
         self.dtype, self.precision = float_dtype("dtype", dtype), precision_name(precision)
         self.latent_channels, self.pixel_channels = int(latent_channels), int(pixel_channels)
@@ -158,7 +158,7 @@ class VAE(Hooks):
                 f"{len(inputs)} shapes were given, but only the programs of {KEPT_STEPS // 2} picture sizes are "
                 "kept. Pad to fewer sizes, or wrap the call in a jax.jit of your own, which keeps its programs."
             )
-        more = {"stream": stream, "options": options, "tiles": tiles, "as_uint8": as_uint8}
+        more: dict[str, Any] = {"stream": stream, "options": options, "tiles": tiles, "as_uint8": as_uint8}
         calls.wait_for([rehearsal for shape in inputs for rehearsal in calls.rehearse(self, direction, shape, **more)])
 
     def normalize(self, z: Float[Array | np.ndarray, "*positions channels"]) -> Float[Array, "*positions channels"]:

@@ -74,7 +74,8 @@ def run_tiles(tiling: Tiling, finish: Finish, fixed: Fixed, x: jax.Array) -> Any
     def add_round(run: Callable[..., Any], group: Group, total: jax.Array, tiles: jax.Array) -> tuple[jax.Array, None]:
         return whole(_add(None, total, run(tiles), tiles, jnp.asarray(group.ramps), jnp.asarray(group.maps))), None
 
-    x, total = whole(x), None
+    x = whole(x)
+    total: Any = None
     for group, schedule in zip(tiling.grid.groups(), tiling.schedules, strict=True):
         rounds, run = group.rounds(tiling.network.copies), jax.jit(functools.partial(one_round, group, schedule))
         total = _zeros(tiling.total(run.eval_shape(rounds[0]))) if total is None else total

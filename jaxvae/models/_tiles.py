@@ -107,7 +107,7 @@ class Grid:
         """None if the input is no larger than one tile. A model's own `clips` are its tiles in time."""
         ratios = (vae.time_ratio, vae.space_ratio, vae.space_ratio)
         (frames, frame_stride), *space = (_in_latents(*axis, r) for axis, r in zip(tiles._axes, ratios, strict=True))
-        given = (shape[1] if vae.is_video else 1, *shape[-3:-1])
+        given = (shape[1] if vae.is_video else 1, shape[-3], shape[-2])
         if direction == "encode":
             pixels, latents = given, (vae._encoded_frames(given[0]), given[1] // ratios[1], given[2] // ratios[2])
         else:
@@ -158,7 +158,9 @@ class Grid:
             for index in indices
         ]
         rows = [ramps[time] for time in times]
-        return Group(size, np.int32(tiles), np.stack([*rows, 0 * rows[0]]), np.stack([maps[at] for at in places]))
+        return Group(
+            size, np.array(tiles, np.int32), np.stack([*rows, 0 * rows[0]]), np.stack([maps[at] for at in places])
+        )
 
 
 def _weights(rows: Any, columns: Any, blends_blended: bool) -> dict[tuple[int, int], np.ndarray]:

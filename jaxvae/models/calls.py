@@ -165,8 +165,9 @@ def _ways_to_fit(call: Call) -> str:
 
 
 def _is_traced(place: Placement, arrays: list[Any]) -> bool:
+    jit_is_off = jax.config.values["jax_disable_jit"]
     has_tracers = any(isinstance(x, jax.core.Tracer) for x in arrays)
-    return has_tracers or is_tracing() or isinstance(place.mesh, AbstractMesh) or jax.config.jax_disable_jit
+    return has_tracers or is_tracing() or isinstance(place.mesh, AbstractMesh) or jit_is_off
 
 
 def _source(x: jax.Array | np.ndarray) -> Source:
@@ -187,6 +188,7 @@ def _joined(place: Placement, pieces: list[Any]) -> Any:
 
 def _no_frames(call: Call, shape: tuple[int, ...]) -> Any:
     vae, (batch, _, height, width, _) = call.scheduler.vae, shape
+    picture: tuple[int, ...]
     if call.scheduler.direction == "encode":
         picture = height // vae.space_ratio, width // vae.space_ratio, 2 * vae.latent_channels
     else:

@@ -110,9 +110,9 @@ def _measure(
     assert mesh is None or isinstance(mesh, Mesh), "a rehearsal refuses to be traced"
     result_shape = vae.latent_shape(shape) if direction == "encode" else vae.pixel_shape(shape)
     plans, exchanged = [], 0
-    for times, uses, *held in rehearsals:
+    for times, uses, weights, given, result, state in rehearsals:
         working = max(use.held + _working_bytes(use.program.wait()) for use in uses)
-        plans.append(Plan(direction, shape, result_shape, mesh, chunk, *held, working, 0))
+        plans.append(Plan(direction, shape, result_shape, mesh, chunk, weights, given, result, state, working, 0))
         exchanged += times * sum(use.times * exchanged_bytes(use.program.wait()) for use in uses) if mesh else 0
     largest = max(plans, key=lambda plan: plan.memory_bytes)
     return dataclasses.replace(largest, exchanged_bytes=exchanged, tiles=vae._chosen_tiles(tiles))
