@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import jaxvae
 from jaxvae.video import VideoReader, write_video
@@ -41,7 +41,9 @@ def test_a_tiny_video_model_takes_a_round_trip_and_previews_a_diffusion_models_l
     facts("roundtrip", clip, "back.mkv", "--model", "tiny")
     assert largest_difference(np.stack(list(VideoReader("back.mkv"))), expected[:11, :13, :22]) < 0.53
     np.save("latents.npy", z)
-    facts("decode", "latents.npy", "preview.mkv", "--model", "tiny", "--normalized", "--layout", "bthwc", "--fps", "8")
+    decoder = {name: value for name, value in jaxvae.checkpoints.state_dict(vae).items() if name.startswith("decoder")}
+    save_file(decoder, "decoder.safetensors")
+    facts("decode", "latents.npy", "preview.mkv", "--model", "decoder.safetensors", "--normalized", "--layout", "bthwc")
     assert largest_difference(np.stack(list(VideoReader("preview.mkv"))), expected) < 0.53
     assert jaxvae.plan(vae, x.shape[:1] + expected.shape).working_bytes > 0
 
