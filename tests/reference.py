@@ -76,6 +76,7 @@ TINY = {
     },
     "taesd": {
         **dict.fromkeys(("encoder_block_out_channels", "decoder_block_out_channels"), (8, 8, 8)),
+        "block_out_channels": [8, 8, 8],
         "num_encoder_blocks": [1, 1, 2],
         "num_decoder_blocks": [2, 1, 1],
     },

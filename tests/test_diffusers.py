@@ -165,7 +165,7 @@ def test_it_has_what_pipelines_read_from_a_vae(name):
             assert json.dumps(getattr(adapter, field)) == json.dumps(value), field
     for field, buffer in theirs.named_buffers():
         if field in theirs.state_dict():  # The others only serve the arithmetic.
-            assert_exact(adapter.get_buffer(field), buffer)
+            torch.testing.assert_close(adapter.get_buffer(field), buffer, rtol=0, atol=0)
     fields = {field: theirs.config[field] for field in inspect.signature(type(theirs)).parameters}
     assert json.dumps({field: adapter.config[field] for field in fields}) == json.dumps(fields)
     assert sum(parameter.numel() for parameter in adapter.parameters()) == 0
