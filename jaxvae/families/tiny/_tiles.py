@@ -19,15 +19,16 @@ class OverlaidTiles(Tiles):
         uncovered = np.ones((rows[-1][1], columns[-1][1]), np.float32)
         weights = {}
         for i, j in reversed(list(itertools.product(range(len(rows)), range(len(columns))))):
-            opacity = np.outer(_fade_in(*rows[i], overlaps[0]), _fade_in(*columns[j], overlaps[1]))
+            opacity = np.outer(_fade_in(rows[i], overlaps[0]), _fade_in(columns[j], overlaps[1]))
             place = slice(*rows[i]), slice(*columns[j])
             weights[i, j] = uncovered[place] * opacity
             uncovered[place] -= weights[i, j]
         return weights
 
 
-def _fade_in(start: int, stop: int, overlap: int) -> np.ndarray:
+def _fade_in(span: tuple[int, int], overlap: int) -> np.ndarray:
     """From 0 at the overlap's first position to 1 at its last. A tile at the picture's edge has nothing under it."""
+    start, stop = span
     if start == 0 or overlap < 2:
         return np.ones(stop - start, np.float32)
     return np.minimum(np.arange(stop - start, dtype=np.float32) / (overlap - 1), 1)

@@ -36,7 +36,7 @@ def downsampler(before: int, width: int, rngs: nnx.Rngs) -> Conv:
 def block(first: Conv, rngs: nnx.Rngs, pool: Layer | None = None) -> Chain:
     """`relu(x + conv(relu(conv(relu(first(x))))))`, where `x` has been through `pool` if there is one."""
     width = first.out_features
-    convs = [first, jax.nn.relu, conv(width, width, rngs), jax.nn.relu, conv(width, width, rngs)]
+    convs: list[LayerLike] = [first, jax.nn.relu, conv(width, width, rngs), jax.nn.relu, conv(width, width, rngs)]
     return Chain(pool=pool, body=Residual(conv=convs), fuse=jax.nn.relu)
 
 
