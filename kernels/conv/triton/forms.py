@@ -78,26 +78,34 @@ class OutputForm(Form):
 class SpatialForm:
     """A thread holds two channels of a whole tile."""
 
-    channels: int
     rows: int
     columns: int
     """Of a tile of the result."""
+    finishes: bool = False
+    """The pass transforms the products, and not the input."""
     shifts: bool = False
     silu: bool = False
-    measures: bool = False
 
+    measures = True
     block_tiles = 2
     block_channels = 128
     warps = 4
 
     @property
-    def row_transforms(self) -> tuple[Matrix, Matrix]:
-        """For the input, and for the products."""
-        return _matrices(self.rows)
+    def row_transform(self) -> Matrix:
+        return _matrices(self.rows)[self.finishes]
 
     @property
-    def column_transforms(self) -> tuple[Matrix, Matrix]:
-        return _matrices(self.columns)
+    def column_transform(self) -> Matrix:
+        return _matrices(self.columns)[self.finishes]
+
+    @property
+    def transformed_rows(self) -> int:
+        return len(self.row_transform)
+
+    @property
+    def transformed_columns(self) -> int:
+        return len(self.column_transform)
 
 
 @functools.cache

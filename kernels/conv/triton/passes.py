@@ -67,7 +67,7 @@ def finish(problem: Problem, products: Products, residual: Video | None) -> tupl
     blocks = math.ceil(pixels / (form.block_pixels * max(1, form.m)))
     grid = math.ceil(height * width / (form.block_pixels * blocks)), batch, tiles
     inputs = {f"part{i}": part for i, part in enumerate(parts)} | {"frames": frames, "blocks": blocks}
-    return launch_output(finish_convolution, problem, form, grid, inputs | vectors(products), residual, grid[0])
+    return launch_output(finish_convolution, problem, form, grid, inputs | _vectors(products), residual, grid[0])
 
 
 def launch_output(
@@ -108,7 +108,7 @@ def _read_source(form: InputForm, operands: Operands) -> tuple[InputForm, dict[s
         tiles_coincide = len(source.parts) == form.parts and (not form.m or form.remembered == 2)
         if tiles_coincide:
             parts = {f"x{i}": part for i, part in enumerate(source.parts)}
-            return dataclasses.replace(form, combines=True), parts | vectors(source)
+            return dataclasses.replace(form, combines=True), parts | _vectors(source)
     return form, {}
 
 
@@ -130,7 +130,7 @@ def _launch_input(
     return [results[f"out{i}"] for i in range(form.parts)], results.get("next_history")
 
 
-def vectors(products: Products) -> dict[str, Any]:
+def _vectors(products: Products) -> dict[str, Any]:
     return {"product_scale": products.scale, "product_bias": products.bias}
 
 

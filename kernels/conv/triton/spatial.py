@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxvae.kernels import triton_launch
 from jaxvae.kernels.conv import winograd
-from jaxvae.kernels.conv.notes import Affine, Notes, Products
+from jaxvae.kernels.conv.notes import Affine, Notes
 from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights
 from jaxvae.kernels.conv.triton import passes
 from jaxvae.kernels.conv.triton.forms import SpatialForm
@@ -46,27 +46,31 @@ class Winograd:
         (batch, frames, height, width), filters = problem.positions, jax.lax.collapse(packed.filters, 0, 3)
         packed = winograd.for_operands(self.tile, packed, operands)
         down, across = math.ceil(height / rows), math.ceil(width / columns)
-        tiles, blocks = {"tiles_down": down, "tiles_across": across}, math.ceil(down * across / SpatialForm.block_tiles)
+        blocks = math.ceil(down * across / SpatialForm.block_tiles)
 
-        def grid(channels: int) -> tuple[int, int, int]:
-            return blocks * channels // SpatialForm.block_channels, batch, frames
+        def laid_out(channels: int, inputs: dict[str, Any]) -> tuple[tuple[int, int, int], dict[str, Any]]:
+            slices = channels // SpatialForm.block_channels
+            return (blocks * slices, batch, frames), inputs | {
+                "tiles_down": down,
+                "tiles_across": across,
+                "slices": slices,
+            }
 
         form, inputs = self._input(operands, packed)
-        out = jax.ShapeDtypeStruct((len(filters), batch * frames * down * across, form.channels), jnp.float16)
-        mixed = triton_launch.launch(
-            transform_tiles, problem.target, grid(form.channels), inputs | tiles, {"out": out}, form=form
-        )
-        form = SpatialForm(problem.out_channels, rows, columns, measures=problem.measures)
-        inputs = {"products": mixed["out"] @ filters} | passes.vectors(Products((), packed.output_scale, packed.bias))
-        raw, moments = passes.launch_output(
-            finish_tiles, problem, form, grid(form.channels), inputs | tiles, operands.residual, blocks
-        )
-        return Result(raw, None, None, Notes(moments=moments))
+        out = jax.ShapeDtypeStruct((len(filters), batch * frames * down * across, problem.in_channels), jnp.float16)
+        grid, inputs = laid_out(problem.in_channels, inputs)
+        mixed = triton_launch.launch(transform_tiles, problem.target, grid, inputs, {"out": out}, form=form)["out"]
+
+        vectors = {"product_scale": packed.output_scale, "product_bias": packed.bias}
+        grid, inputs = laid_out(problem.out_channels, vectors | {"products": mixed @ filters})
+        form = SpatialForm(rows, columns, finishes=True)
+        raw, moments = passes.launch_output(finish_tiles, problem, form, grid, inputs, operands.residual, blocks)
+        return Result(raw, None, None, Notes(moments=moments if problem.measures else None))
 
     def _input(self, operands: Operands, packed: winograd.Packed) -> tuple[SpatialForm, dict[str, Any]]:
         """The transform applies a group norm itself. Any other norm, and halos, take the ordinary pass first."""
         problem, x, source = self.problem, operands.x, operands.notes.source
-        form, inputs = SpatialForm(problem.in_channels, *self.tile[1:]), {}
+        form, inputs = SpatialForm(*self.tile[1:]), {}
         if any(problem.halos) or (problem.norm is not None and not problem.normed):
             (x,), _ = passes.prepare(problem, operands, packed.gain)
         elif isinstance(source, Affine) and source.guide is None:
