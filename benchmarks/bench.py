@@ -68,6 +68,7 @@ class Bench:
         import jax
 
         vae, x, options = self._ours(variant)
+        options.pop("jit", None)
         if options.pop("step", False):
             x, options = x[:, :3], options | {"chunk": 1}
         jax.jit(lambda vae, x: getattr(vae, self.work.direction)(x, **options)).lower(vae, x)
@@ -81,12 +82,16 @@ class Bench:
         from benchmarks.kernel_times import kernel_times
 
         (vae, x, options), direction = self._ours(variant), self.work.direction
-        is_step = options.pop("step", False)
-        method = getattr(vae, f"{direction}_step" if is_step else direction)
-        arguments = (x[:, 1:2], method(x[:, :1], **options)[1]) if is_step else (x,)
+        is_step, is_jitted = options.pop("step", False), options.pop("jit", False)
+
+        def method(vae: Any, *arguments: Any) -> Any:
+            return getattr(vae, f"{direction}_step" if is_step else direction)(*arguments, **options)
+
+        arguments = (vae, x[:, 1:2], method(vae, x[:, :1])[1]) if is_step else (vae, x)
+        run = jax.jit(method) if is_jitted else method
 
         def call() -> Any:
-            return jax.block_until_ready(method(*arguments, **options))
+            return jax.block_until_ready(run(*arguments))
 
         y = call()
         y = None if is_step else np.asarray((y.mean if direction == "encode" else y)[:, : self.checked_out], np.float32)

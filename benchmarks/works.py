@@ -17,7 +17,7 @@ class Work:
     checked_latents: int | None = None
     """The error is taken over this many latent frames at the start, which later ones cannot change; or over all."""
     variants: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=BACK_ENDS.copy)
-    """For each row of results, the options of the call; `dtype` and `step` are the benchmark's own."""
+    """For each row of results, the options of the call; `dtype`, `step` and `jit` are the benchmark's own."""
     dtype: str = "bfloat16"
     compare: bool = True
     """False where diffusers cannot hold the work, or has no class for the model."""
@@ -31,7 +31,13 @@ WORKS = {
         "decode",
         (81, 480, 832),
         5,
-        {**BACK_ENDS, "chunk-4": {"chunk": 4}, "float16": {"dtype": "float16"}, "step": {"step": True}},
+        {
+            **BACK_ENDS,
+            "chunk-4": {"chunk": 4},
+            "float16": {"dtype": "float16"},
+            "step": {"step": True},
+            "jit-step": {"step": True, "jit": True},
+        },
     ),
     "wan2.1-720p": Work("wan2.1", "decode", (81, 720, 1280), 2),
     "wan2.1-encode": Work("wan2.1", "encode", (81, 480, 832), 5),

@@ -28,7 +28,7 @@ class Direct(xla.Direct):
         has_to_norm = problem.norm is not None and not problem.normed
         if problem.taps[0] > 1 or any(problem.halos) or has_to_norm or operands.notes.source is not None:
             (x,), history = passes.prepare(problem, operands, packed.gain, stacked=problem.taps[0])
-        y = xla.in_slices(problem, x, packed.kernel, stack=False)
+        y = xla.convolve(problem, x, packed.kernel)
         bias = jnp.zeros(problem.out_channels) if packed.bias is None else packed.bias
         return _finish(problem, [y], jnp.ones(problem.out_channels), bias, operands.residual, history)
 
@@ -36,7 +36,7 @@ class Direct(xla.Direct):
 class Narrow(xla.Narrow):
     def run(self, operands: Operands, packed: Weights) -> Result:
         (picture,), history = passes.prepare(self.problem, operands, packed.gain)
-        return Result(self.convolve(picture, packed, operands.residual), None, history)
+        return Result(self.add_taps(picture, packed, operands.residual), None, history)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Winograd(xla.Winograd):
         problem, (weights, filters) = self.problem, packed
         weights = winograd.for_operands((self.m, 0, 0), weights, operands)
         inputs, history = passes.prepare(problem, operands, weights.gain, m=self.m, range_scale=weights.input_scale)
-        parts = [xla.in_slices(problem, v, u, stack=False) for v, u in zip(inputs, filters, strict=True)]
+        parts = [xla.convolve(problem, v, u) for v, u in zip(inputs, filters, strict=True)]
         return _finish(problem, parts, weights.output_scale, weights.bias, operands.residual, history)
 
 

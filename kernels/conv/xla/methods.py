@@ -53,12 +53,12 @@ class Direct:
             kernel = kernel.reshape(*kernel.shape[:4], -1)
         if self._stacks_taps:
             kernel = jnp.concatenate(jnp.unstack(kernel), 2)[None]
-        return weights._replace(kernel=kernel.astype(self.problem.dtype))
+        return weights._replace(kernel=_laid_out(self.problem, kernel.astype(self.problem.dtype)))
 
     def run(self, operands: Operands, packed: Weights) -> Result:
         problem = self.problem
         x = activate(problem, operands.x, packed.gain)
-        y = in_slices(problem, _picture(problem, operands, x), packed.kernel, stack=self._stacks_taps)
+        y = convolve(problem, _picture(problem, operands, x), packed.kernel, stack=self._stacks_taps)
         history = next_history(operands.history, x)
         if problem.target.platform == "gpu" and history is not None:
             y, history = lax.optimization_barrier((y, history))  # or XLA keeps all of `x` until the chunk's end
@@ -77,16 +77,17 @@ class Narrow:
     problem: Problem
 
     def pack(self, weights: Weights) -> Weights:
-        return weights._replace(kernel=jnp.concatenate(jnp.unstack(weights.kernel), 3)[None].astype(self.problem.dtype))
+        kernel = jnp.concatenate(jnp.unstack(weights.kernel), 3)[None]
+        return weights._replace(kernel=_laid_out(self.problem, kernel.astype(self.problem.dtype)))
 
     def run(self, operands: Operands, packed: Weights) -> Result:
         x = activate(self.problem, operands.x, packed.gain)
-        y = self.convolve(_picture(self.problem, operands, x), packed, operands.residual)
+        y = self.add_taps(_picture(self.problem, operands, x), packed, operands.residual)
         return Result(y, None, next_history(operands.history, x))
 
-    def convolve(self, picture: jax.Array, packed: Weights, residual: jax.Array | None) -> jax.Array:
+    def add_taps(self, picture: jax.Array, packed: Weights, residual: jax.Array | None) -> jax.Array:
         problem, taps = self.problem, self.problem.taps[0]
-        parts = in_slices(problem, picture, packed.kernel, stack=False)
+        parts = convolve(problem, picture, packed.kernel)
         parts = parts.astype(jnp.promote_types(picture.dtype, jnp.float32))
         first, *rest = (part[:, i : i + problem.positions[1]] for i, part in enumerate(jnp.split(parts, taps, 4)))
         return finish(sum(rest, first), packed.bias, residual, picture.dtype)
@@ -99,7 +100,7 @@ class Winograd:
 
     def pack(self, weights: Weights) -> tuple[winograd.Packed, list[jax.Array]]:
         packed = winograd.pack(self.problem, (self.m, 0, 0), weights)
-        return packed, jnp.split(packed.filters, self.m + 2)
+        return packed, [_laid_out(self.problem, filters) for filters in jnp.split(packed.filters, self.m + 2)]
 
     def run(self, operands: Operands, packed: tuple[winograd.Packed, list[jax.Array]]) -> Result:
         problem, (weights, filters) = self.problem, packed
@@ -108,7 +109,7 @@ class Winograd:
         inputs = winograd.transform_inputs(
             _picture(problem, operands, x), self.m, weights.input_scale, filters[0].dtype
         )
-        products = [in_slices(problem, v, u, stack=False) for v, u in zip(inputs, filters, strict=True)]
+        products = [convolve(problem, v, u) for v, u in zip(inputs, filters, strict=True)]
         y = winograd.transform_outputs(products, problem.positions[1], weights, operands.residual, x.dtype)
         return Result(y, None, next_history(operands.history, x))
 
@@ -119,8 +120,19 @@ def _picture(problem: Problem, operands: Operands, x: jax.Array) -> jax.Array:
     return jnp.pad(picture, ((0, 0), problem.padding[0], (0, 0), (0, 0), (0, 0)))
 
 
-def in_slices(problem: Problem, x: jax.Array, kernel: jax.Array, *, stack: bool) -> jax.Array:
-    """Convolves `x`, which is padded in time only, halving batch, then time, until every tensor is small enough."""
+def _laid_out(problem: Problem, kernel: jax.Array) -> jax.Array:
+    """cuDNN wants the output channels first. Left to XLA, that transpose would be repeated in every step."""
+    return jnp.moveaxis(kernel, 4, 0) if problem.target.platform == "gpu" else kernel
+
+
+def convolve(problem: Problem, x: jax.Array, packed_kernel: jax.Array, *, stack: bool = False) -> jax.Array:
+    """`x` is padded in time only. With `stack`, its time taps are yet to be moved into the channels."""
+    kernel = jnp.moveaxis(packed_kernel, 0, 4) if problem.target.platform == "gpu" else packed_kernel
+    return _in_slices(problem, x, kernel, stack=stack)
+
+
+def _in_slices(problem: Problem, x: jax.Array, kernel: jax.Array, *, stack: bool) -> jax.Array:
+    """Halves batch, then time, until every tensor is small enough."""
     taps = problem.taps[0] if stack else kernel.shape[0]
     stride, reach = problem.strides[0], (taps - 1) * problem.dilation[0] + 1
     batch, frames = x.shape[0], (x.shape[1] - reach) // stride + 1
@@ -130,7 +142,7 @@ def in_slices(problem: Problem, x: jax.Array, kernel: jax.Array, *, stack: bool)
         if stack:
             starts = range(0, reach, problem.dilation[0])
             x = jnp.concatenate([lax.slice_in_dim(x, i, i + (frames - 1) * stride + 1, stride, 1) for i in starts], 4)
-        return _convolve(problem, x, kernel, time_stride=1 if stack else stride)
+        return _at_once(problem, x, kernel, time_stride=1 if stack else stride)
     if batch > 1:
         axis, halves = 0, (x[: batch // 2], x[batch // 2 :])
     elif frames > 1:
@@ -140,10 +152,10 @@ def in_slices(problem: Problem, x: jax.Array, kernel: jax.Array, *, stack: bool)
             f"One frame of {x.shape[2]}x{x.shape[3]} with {x.shape[4]} channels passes the limit of {MAX_ELEMENTS} "
             "elements in a convolution. Split the height or width over a mesh."
         )
-    return jnp.concatenate([in_slices(problem, half, kernel, stack=stack) for half in halves], axis)
+    return jnp.concatenate([_in_slices(problem, half, kernel, stack=stack) for half in halves], axis)
 
 
-def _convolve(problem: Problem, x: jax.Array, kernel: jax.Array, time_stride: int) -> jax.Array:
+def _at_once(problem: Problem, x: jax.Array, kernel: jax.Array, time_stride: int) -> jax.Array:
     def conv(x: jax.Array, kernel: jax.Array, strides: tuple[int, ...], padding: Padding, space: str) -> jax.Array:
         return lax.conv_general_dilated(
             x,
