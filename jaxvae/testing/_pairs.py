@@ -63,7 +63,7 @@ def of_any_model(model: nnx.Module, theirs: Mapping[str, Any], weights: Weights)
 def _by_kind(ours: Mapping[str, tuple[Any, Any]], theirs: Mapping[str, Any], found: Counterparts) -> Counterparts:
     """Pairs the weightless layers that are left in order, if both models have as many of a kind."""
     taken = {name for names in found.values() for name in names}
-    pairs = {}
+    pairs: Counterparts = {}
     for kind, torch_name in _WEIGHTLESS:
         mine = [name for name, (_, layer) in ours.items() if isinstance(layer, kind) and name not in found]
         others = [name for name, layer in theirs.items() if name not in taken and _is_a(layer, torch_name)]
