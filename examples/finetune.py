@@ -149,7 +149,7 @@ def run(args: argparse.Namespace) -> None:
     videos = [videos[index] for index in np.random.default_rng(args.seed).permutation(len(videos))]
     free = ("out", "mesh", "remat", "save_every")  # These may change between a kill and the rest of a run.
     recipe = {name: value for name, value in vars(args).items() if name not in free}
-    claim(args.out, recipe | {"videos": [video.path.relative_to(args.videos) for video in videos]})
+    claim(args.out, recipe | {"videos": sorted(video.path.relative_to(args.videos) for video in videos)})
 
     held_out = [clips.read(video, 0.5) for video in videos[: args.held_out]]
     results = {"before": scores(vae, held_out, mesh)}
