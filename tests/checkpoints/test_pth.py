@@ -257,3 +257,11 @@ def test_fuzzed_files_are_read_within_bounds_or_refused(read, target, trials):
         except CheckpointError:
             refused += 1
     assert 0 < refused < trials
+
+
+def test_an_ordered_dict_from_python_2_is_read(read):
+    class Old:
+        def __reduce__(self):
+            return collections.OrderedDict, ([["a.weight", torch.arange(3.0)], [1, None]],)
+
+    assert {name: array.tolist() for name, array in read(saved(Old(), zipped=False)).items()} == {"a.weight": [0, 1, 2]}

@@ -89,6 +89,8 @@ def build(name: Name, arguments: tuple) -> Any:
     match name.dotted, arguments:
         case "collections.OrderedDict", ():
             return {}
+        case "collections.OrderedDict", (list(pairs),):  # As Python 2 pickles it.
+            return {pair[0]: pair[1] for pair in pairs if _is_named(pair)}
         case "torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2", _:
             return _view(arguments)
         case "torch._utils._rebuild_tensor_v3", (_, _, _, _, _, _, Name(dtype), *_):
@@ -138,6 +140,10 @@ def _view(arguments: tuple) -> View:
     if len(arguments) == 7 and isinstance(arguments[6], dict) and arguments[6].get("neg"):
         raise Malformed("a tensor is stored with its sign flipped; save tensor.resolve_neg() instead")
     return view
+
+
+def _is_named(pair: Any) -> bool:
+    return isinstance(pair, list | tuple) and len(pair) == 2 and isinstance(pair[0], str)
 
 
 def _is_count(value: Any) -> bool:
