@@ -10,7 +10,6 @@ Tracing alone, as in `jax.eval_shape`, neither lowers nor compiles anything.
 """
 
 import contextlib
-import dataclasses
 import functools
 import hashlib
 import threading
@@ -44,55 +43,53 @@ def stored(kernel: Callable[..., Any], *, compile_ahead: bool = True) -> Callabl
         types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
         key = repr((_versions(), kernel.__module__, kernel.__qualname__, settings, structure, types))
         path = folder and folder / hashlib.sha256(key.encode()).hexdigest()
-        if path and (data := _read(path)):
-            return export.deserialize(data).call(*leaves)
 
         def flat(*leaves: jax.Array) -> Any:
             return kernel(settings, *jax.tree.unflatten(structure, leaves))
 
-        with _without_a_mesh():
-            program, results = jax.make_jaxpr(flat, return_shape=True)(*types)
-        job = _Export(program, types, jax.tree.structure(results), path, ahead)
-        values = _export_when_lowered.bind(*leaves, job=job)
-        return jax.tree.unflatten(job.result_structure, values)
+        job = _Export(flat, types, path, ahead)
+        return jax.tree.unflatten(job.result_structure, _export_when_lowered.bind(*leaves, job=job))
 
     return call
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class _Export:
-    program: Any
-    types: list[jax.ShapeDtypeStruct]
-    result_structure: Any
-    path: Path | None
-    compile_ahead: bool
+    """One kernel at one set of shapes. It is read or traced at once, and exported when it is first called."""
 
-    @functools.cached_property
-    def exported(self) -> export.Exported:
+    def __init__(
+        self, kernel: Callable[..., Any], types: list[jax.ShapeDtypeStruct], path: Path | None, compile_ahead: bool
+    ) -> None:
+        self._types, self._path, self._compile_ahead = types, path, compile_ahead
+        self._exported = _read(path)
+        if self._exported is None:
+            with _without_a_mesh():
+                self._program, shapes = jax.make_jaxpr(kernel, return_shape=True)(*types)
+            self.results, self.result_structure = jax.tree.flatten(shapes)
+        else:
+            self.results, self.result_structure = list(self._exported.out_avals), self._exported.out_tree
+
+    def __call__(self, *leaves: jax.Array) -> list[jax.Array]:
+        if self._exported is None:
+            self._exported = _read(self._path) or _kept(self._path, self._export())
+            if self._compile_ahead:
+                threading.Thread(target=_compile, args=(self._exported, self._types), name="jaxvae-compile").start()
+        return jax.tree.leaves(self._exported.call(*leaves))
+
+    def _export(self) -> export.Exported:
         @jax.jit
         def kernel(*leaves: jax.Array) -> Any:
-            return jax.tree.unflatten(self.result_structure, jaxpr_as_fun(self.program)(*leaves))
+            return jax.tree.unflatten(self.result_structure, jaxpr_as_fun(self._program)(*leaves))
 
         # An export promises to outlive its versions, which Triton's call cannot. The key holds those versions.
         unchecked = [export.DisabledSafetyCheck.custom_call("triton_kernel_call")]
         with _without_a_mesh():
-            exported = export.export(kernel, platforms=["cuda"], disabled_checks=unchecked)(*self.types)
-        if self.path:
-            _write(self.path, exported.serialize())
-        if self.compile_ahead:
-            threading.Thread(target=_compile, args=(exported, self.types), name="jaxvae-compile").start()
-        return exported
-
-    def __call__(self, *leaves: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(self.exported.call(*leaves))
+            return export.export(kernel, platforms=["cuda"], disabled_checks=unchecked)(*self._types)
 
 
 _export_when_lowered = Primitive("stored_kernel")
 _export_when_lowered.multiple_results = True
 _export_when_lowered.def_impl(lambda *leaves, job: job(*leaves))
-_export_when_lowered.def_abstract_eval(
-    lambda *_, job: [jax.core.ShapedArray(y.shape, y.dtype) for y in job.program.out_avals]
-)
+_export_when_lowered.def_abstract_eval(lambda *_, job: [jax.core.ShapedArray(y.shape, y.dtype) for y in job.results])
 mlir.register_lowering(_export_when_lowered, mlir.lower_fun(lambda *leaves, job: job(*leaves)))
 
 
@@ -122,19 +119,29 @@ def _versions() -> tuple[str, ...]:
     return jax.__version__, jaxlib.version.__version__, hashlib.sha256(source).hexdigest()
 
 
-def _read(path: Path) -> bytearray | None:
+def _read(path: Path | None) -> export.Exported | None:
     """A file is its data's digest and then the data. One that is missing or damaged is made again."""
     with contextlib.suppress(OSError):
-        content = path.read_bytes()
+        content = path.read_bytes() if path else b""
         if content[:32] == hashlib.sha256(content[32:]).digest():
-            return bytearray(content[32:])
+            return export.deserialize(bytearray(content[32:]))
     return None
 
 
-def _write(path: Path, data: bytearray) -> None:
+def _kept(path: Path | None, exported: export.Exported) -> export.Exported:
+    """Stores the export, unless another has been stored meanwhile, and gives the one that later processes will read.
+
+    Two exports of a kernel differ in their source locations, and a program is found again only with the same bytes.
+    """
+    if path is None:
+        return exported
+    if first := _read(path):
+        return first
+    data = exported.serialize()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as draft:
             draft.write_bytes(hashlib.sha256(data).digest() + data)
     except OSError as error:
         warnings.warn(f"Could not keep a kernel in {path.parent}, so it will be lowered again: {error}", stacklevel=1)
+    return export.deserialize(data)

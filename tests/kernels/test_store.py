@@ -45,6 +45,17 @@ def test_a_kernel_is_traced_once_for_each_setting_and_shape(cache, traces):
     assert traces == [2.0, 5.0, 2.0]
 
 
+def test_the_first_export_to_be_stored_is_the_one_that_every_program_holds(cache):
+    def traced(offset):
+        """The offset stands for the source locations in which two processes' exports differ."""
+        fn = jax.jit(lambda x: _store.stored(lambda _, x: x + offset)(None, x))
+        return fn.trace(np.ones(3, np.float32))
+
+    racing = traced(5.0), traced(7.0)
+    first, second, later = (one.lower(lowering_platforms=("cuda",)).as_text() for one in (*racing, traced(9.0)))
+    assert first == second == later and "5.0" in first
+
+
 def test_other_source_or_another_jax_does_not_reuse_it(cache, traces, monkeypatch):
     lowered(traces)
     monkeypatch.setattr(_store, "_versions", lambda: ("other",))

@@ -157,10 +157,12 @@ class _Exchange:
         nothing = (None,) * len(self.unfinished)
         return fetch(normed, line(TIME), [self.unfinished] + [nothing] * (len(self.time.before) - 1), history)
 
-    def remember_only(self, blocks: tuple[jax.Array, jax.Array | None], gain: jax.Array) -> jax.Array | None:
+    def remember_only(self, blocks: tuple[jax.Array, jax.Array | None], gain: jax.Array | None) -> jax.Array | None:
         return self.remember(activate(self.problem, blocks[0], gain), blocks[1])
 
-    def operands(self, x: jax.Array, history: jax.Array | None, gain: jax.Array) -> tuple[Operands, jax.Array | None]:
+    def operands(
+        self, x: jax.Array, history: jax.Array | None, gain: jax.Array | None
+    ) -> tuple[Operands, jax.Array | None]:
         """The operands, and the next history. What the kernel makes unnecessary, XLA drops."""
         normed = activate(self.problem, x, gain)
         next_history = self.remember(normed, history)

@@ -6,6 +6,9 @@ A program follows a block of the padded picture's pixels through time. It number
     zeros history    x    zeros
 """
 
+# Triton unrolls a loop by growing a tuple, and allows no annotation that would tell mypy so.
+# mypy: disable-error-code="assignment"
+
 import collections
 
 import triton

@@ -1,5 +1,8 @@
 """The pass after a convolution: it combines or interleaves the products, adds bias and residual, and takes moments."""
 
+# Triton unrolls a loop by growing a tuple, and allows no annotation that would tell mypy so.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 

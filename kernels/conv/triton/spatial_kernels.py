@@ -5,6 +5,9 @@ transformed array is (product, sample, frame and tile, channel). These kernels t
 number of slices is a run-time argument.
 """
 
+# Triton unrolls a loop by growing a tuple, and allows no annotation that would tell mypy so.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
