@@ -47,6 +47,7 @@ class _Move(NamedTuple):
     take: Program | None
     stepper: Stepper
     write: Program | None
+    move_on: Program | None
 
 
 class Route:
@@ -78,7 +79,13 @@ class Route:
         writers, self.result = self._writers(legs, outputs, finish)
         self.state = state
         takers = [self._taker(leg, dtype) for leg in legs]
-        self._moves = [_Move(*move) for move in zip(legs, takers, steppers, writers, strict=True)]
+        # Where a step reads and writes is counted on the devices, so that a call sends them nothing but its arrays.
+        self._origin = None if self._is_whole else helper(site, _origin, None)
+        movers = [
+            self._origin and helper(site, _move_on, (leg.frames, y.shape[TIME]), site.shapes((_INDEX, _INDEX)))
+            for leg, y in zip(legs, outputs, strict=True)
+        ]
+        self._moves = [_Move(*move) for move in zip(legs, takers, steppers, writers, movers, strict=True)]
 
     def prepare(self, weights: list[jax.Array]) -> dict[Program | None, Any]:
         """Does the work on the weights, once for any number of runs."""
@@ -89,13 +96,13 @@ class Route:
         x = x if self._source.on_host else self._clip_site.put(x)
         state = self._site.put(state)
         state = state if self._copy is None else self._copy(state)
-        out, start, position = None, 0, 0
-        for leg, take, (step, prepare), write in self._moves:
+        out, start, places = None, 0, self._origin() if self._origin else (None, None)
+        for leg, take, (step, prepare), write, move_on in self._moves:
             for _ in range(leg.times):
-                y, state = step(weights, prepared.get(prepare), self._chunk(x, start, leg, take), state)
-                operands = (y,) if out is None else (out, y, np.int32(position))
+                y, state = step(weights, prepared.get(prepare), self._chunk(x, start, places[0], leg, take), state)
+                operands = (y,) if out is None else (out, y, places[1])
                 out = write(*operands) if write else y
-                start, position = start + leg.frames, position + y.shape[TIME]
+                start, places = start + leg.frames, move_on(places) if move_on else places
                 del y, operands  # or they would be held through the next step
         return out if self._is_whole else self._site.put(out), state
 
@@ -103,14 +110,16 @@ class Route:
         """Every program. The state counts as held only `with_state`, since a stream's is an argument and a result."""
         site = self._site
         prepared = sum(site.replicated.shapes(program.results).bytes for program in self._preparations())
-        yield from (Use(program, 1, prepared) for program in (*self._preparations(), self._copy) if program)
+        yield from (
+            Use(program, 1, prepared) for program in (*self._preparations(), self._copy, self._origin) if program
+        )
         state = 0
-        for leg, take, (step, _), write in self._moves:
+        for leg, take, (step, _), write, move_on in self._moves:
             y, after = step.results
             state = max(state, site.shapes(after).bytes) if with_state else 0
             chunk = site.shapes(take.results).bytes if take else 0
             held = prepared + state + chunk + (site.shapes(y).bytes if write else 0)
-            yield from (Use(program, leg.times, held) for program in (take, step, write) if program)
+            yield from (Use(program, leg.times, held) for program in (take, step, write, move_on) if program)
 
     def _preparations(self) -> list[Program]:
         return list(dict.fromkeys(move.stepper.prepare for move in self._moves if move.stepper.prepare))
@@ -128,14 +137,14 @@ class Route:
         clip = self._clip_site.shapes(jax.ShapeDtypeStruct(shape, given))
         return helper(site, _take, (leg.frames, dtype), clip, site.shapes(_INDEX))
 
-    def _chunk(self, x: Any, start: int, leg: Leg, take: Program | None) -> jax.Array:
+    def _chunk(self, x: Any, start: int, start_on_device: Any, leg: Leg, take: Program | None) -> jax.Array:
         if self._source.on_host:
             if not self._is_whole:
                 frames = np.arange(start, start + leg.frames)
                 x = x.take(frames, TIME, mode="clip") if leg.filler else x[:, start : start + leg.frames]
             x = self._site.put(x.astype(self._source.dtype, copy=False))
         elif take and not self._is_whole:
-            return take(x, np.int32(start))
+            return take(x, start_on_device)
         return take(x) if take else x
 
     def _writers(self, legs: list[Leg], outputs: list[Any], finish: Finish) -> tuple[list[Program | None], Any]:
@@ -185,6 +194,15 @@ def _take(chunk: tuple[int, Any], x: jax.Array, start: jax.Array) -> jax.Array:
     """Past the clip's end, its last frame repeats."""
     frames, dtype = chunk
     return jnp.take(x, start + jnp.arange(frames), TIME, mode="clip", indices_are_sorted=True).astype(dtype)
+
+
+def _origin(_: None) -> tuple[jax.Array, jax.Array]:
+    return jnp.zeros((), _INDEX.dtype), jnp.zeros((), _INDEX.dtype)
+
+
+def _move_on(frames: tuple[int, int], places: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """In the input, and in the output."""
+    return places[0] + frames[0], places[1] + frames[1]
 
 
 def _cast(dtype: Any, x: jax.Array) -> jax.Array:

@@ -33,6 +33,8 @@ def back_end_for(target: Target, dtype: DTypeLike, implementation: str | None = 
 
 def choose(problem: Problem, implementation: str | None = None) -> Choice:
     """That back end's method for `problem`, or XLA's for a geometry that it leaves out."""
-    back_end = back_end_for(problem.target, problem.dtype, implementation)
+    # A half-precision model may keep a projection in float32, which is no reason to refuse it the kernels.
+    dtype = problem.dtype if problem.is_dense_3x3 or problem.is_half else problem.target.fast_dtype
+    back_end = back_end_for(problem.target, dtype, implementation)
     method = back_end.plan(problem)
     return Choice(XLA, XLA.plan(problem)) if method is None else Choice(back_end, method)

@@ -42,6 +42,12 @@ def test_lowers(name):
 
 
 @needs_mosaic_gpu
+def test_a_projection_in_float32_goes_to_xla_under_the_kernels_name():
+    problem = dataclasses.replace(CASES["ragged"].problem("float32", H100), kernel_shape=(1, 1, 1, 96, 96))
+    assert choose(problem, "mosaic_gpu").back_end.name == "xla"
+
+
+@needs_mosaic_gpu
 def test_highest_precision_rules_out_winograd():
     problem = dataclasses.replace(CASES["winograd"].problem("bfloat16", H100), precision="highest")
     assert type(choose(problem).method).__name__ == "Direct"

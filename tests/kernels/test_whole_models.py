@@ -34,6 +34,7 @@ def in_diffusers(model, direction, x):
     """Its result in true float32, and in bfloat16."""
     import torch
 
+    torch.cuda.set_per_process_memory_fraction(0.2)  # cuDNN takes what it can, and other tests share the card.
     results, model = [], copy.deepcopy(model)
     for dtype in torch.float32, torch.bfloat16:
         tensor = reference.to_torch(x)
@@ -43,6 +44,8 @@ def in_diffusers(model, direction, x):
             y = getattr(model, direction)(tensor, return_dict=False)[0]
         y = y if torch.is_tensor(y) else y.mode()
         results.append(reference.from_torch(y if direction == "encode" else reference.our_pixels(model, y)))
+    del model, tensor, y
+    torch.cuda.empty_cache()
     return results
 
 
@@ -54,7 +57,7 @@ def ours(vae, direction, x, implementation):
 def awkward_input(vae, direction):
     """No tile of any kernel divides an odd number of latent rows and columns."""
     rows, columns = (13, 21) if vae.space_ratio <= 16 else (7, 9)
-    frames = (1 + 4 * vae.time_ratio,) if vae.is_video else ()
+    frames = (1 if vae.is_framewise else 1 + 4 * vae.time_ratio,) if vae.is_video else ()
     pixels = vae.padded_shape((1, *frames, rows * vae.space_ratio, columns * vae.space_ratio, vae.pixel_channels))
     if direction == "encode":
         return reference.random(*pixels)

@@ -13,6 +13,7 @@ import pytest
 import jaxvae
 from jaxvae.models import _jax_caches, _route, calls
 from jaxvae.models._hoist import hoist
+from tests import reference
 from tests.models.checks import decoded, encoded, stream
 from tests.reference import assert_exact, mesh, random, tiny
 
@@ -253,3 +254,12 @@ def test_results_and_states_pass_through_an_exported_program(vae, expected):
     assert_exact(vae.decode_step(Z[:, 2:3], state)[0], expected[:, 5:9])
     posterior = reloaded(lambda p: p, jaxvae.models.Posterior(Z, -Z))(jaxvae.models.Posterior(Z, -Z))
     np.testing.assert_array_equal(posterior.logvar, -Z)
+
+
+def test_a_call_on_the_devices_sends_nothing_to_or_from_the_host():
+    _, vae = reference.tiny("wan2.1")
+    z = jax.device_put(reference.random(1, 3, 2, 3, 4))
+    expected = vae.decode(z)
+    with jax.transfer_guard("disallow_explicit"):
+        y = vae.decode(z)
+    np.testing.assert_array_equal(y, expected)

@@ -9,17 +9,18 @@ import pytest
 from jaxvae.parallel.windows._window import PADDING_MODES, Window, plan_window
 
 ZERO = -1000
+NUMPY_MODES = {"replicate": "edge", "reflect": "reflect", "circular": "wrap"}
 
 
 def random_case(rng):
     size, mode = rng.randint(1, 24), rng.choice(PADDING_MODES)
-    widest = min(5, size - 1) if mode == "reflect" else 5
+    widest = min(5, {"reflect": size - 1, "circular": size}.get(mode, 5))
     padding = rng.randint(0, widest), rng.randint(0, widest)
     return size, rng.randint(1, 9), Window(rng.randint(1, 5), rng.randint(1, 4), rng.randint(1, 3), padding, mode)
 
 
 def padded(rows, padding, mode):
-    options = {"constant_values": ZERO} if mode == "zeros" else {"mode": "edge" if mode == "replicate" else mode}
+    options = {"constant_values": ZERO} if mode == "zeros" else {"mode": NUMPY_MODES[mode]}
     return [None if row == ZERO else row for row in np.pad(rows, padding, **options).tolist()]
 
 
@@ -76,7 +77,7 @@ def test_a_same_size_convolution_moves_only_its_halo(size):
 def test_mistakes_are_named():
     with pytest.raises(ValueError, match=r"at least 3 rows.* there are 2"):
         plan_window(2, 2, Window(3, padding=(2, 0), mode="reflect"))
-    with pytest.raises(ValueError, match="'circular' is unknown"):
-        Window(mode="circular")
+    with pytest.raises(ValueError, match="'wrap' is unknown"):
+        Window(mode="wrap")
     with pytest.raises(ValueError, match="padding at least 0"):
         Window(padding=(-1, 0))
