@@ -120,7 +120,8 @@ class Bench:
             return reference.from_torch(y if encodes else reference.our_pixels(model, y))
 
         def call(x: Any) -> Any:
-            y = getattr(model, self.work.direction)(x, return_dict=False)[0]
+            condition = () if encodes else reference.default_condition(model, x)
+            y = getattr(model, self.work.direction)(x, *condition, return_dict=False)[0]
             y = y if torch.is_tensor(y) else y.mean
             if self.on_gpu:
                 torch.cuda.synchronize()

@@ -199,6 +199,11 @@ def torch_encode(model, x):
     return from_torch(posterior.mean), from_torch(posterior.logvar)
 
 
+def default_condition(model, tensor):
+    """What diffusers' `decode` must be given to match ours with no options."""
+    return (tensor.new_zeros(len(tensor)),) if model.config.get("timestep_conditioning") else ()
+
+
 def torch_decode(model, z, *args):
     return unclamped(from_torch(model.decode(to_torch(z).to(model.dtype), *args).sample))
 

@@ -41,7 +41,8 @@ def in_diffusers(model, direction, x):
         tensor = reference.their_pixels(model, tensor) if direction == "encode" else tensor
         tensor, model = tensor.contiguous().to("cuda", dtype), model.to("cuda", dtype)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            y = getattr(model, direction)(tensor, return_dict=False)[0]
+            condition = reference.default_condition(model, tensor) if direction == "decode" else ()
+            y = getattr(model, direction)(tensor, *condition, return_dict=False)[0]
         y = y if torch.is_tensor(y) else y.mode()
         results.append(reference.from_torch(y if direction == "encode" else reference.our_pixels(model, y)))
     del model, tensor, y
