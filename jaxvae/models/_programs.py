@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.core import Tracer
 from jax.extend.backend import register_backend_cache
-from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 
 from jaxvae.models._jax_caches import settings_in_force
 from jaxvae.parallel.mesh import Layout, Placement, entered
@@ -92,7 +92,7 @@ class Site:
     def _sharding(self, shape: tuple[int, ...]) -> Sharding | None:
         if isinstance(self.place.mesh, Mesh):
             return NamedSharding(self.place.mesh, self.place.layout.spec(shape, even_only=True))
-        return self.device and SingleDeviceSharding(self.device)
+        return self.device and make_single_device_sharding(self.device)
 
 
 def one_of_each_kind(arrays: list[Any]) -> list[Any]:

@@ -4,6 +4,7 @@
 checks addresses, masks and arithmetic, but not the compiler.
 """
 
+import importlib.metadata
 import importlib.util
 import os
 import threading
@@ -51,6 +52,6 @@ def _triton_call(*arguments, kernel, out_shape, grid, input_output_aliases, form
 
 
 def install(monkeypatch):
-    if not is_on:
-        pytest.skip("needs Triton, jax-triton and TRITON_INTERPRET=1")
+    if not is_on or not importlib.metadata.version("triton").startswith("3.6."):
+        pytest.skip("needs Triton 3.6, jax-triton and TRITON_INTERPRET=1")
     monkeypatch.setattr("jaxvae.kernels.triton_launch.jax_triton.triton_call", _triton_call)

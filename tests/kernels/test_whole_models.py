@@ -84,7 +84,7 @@ def narrow_model(name):
     """Just wide enough for Winograd."""
     widths = {
         "wan2.1": {"base_dim": 64, "dim_mult": [1, 1], "temperal_downsample": [True], "num_res_blocks": 0},
-        "cogvideox": {"block_out_channels": [64, 8, 8, 8], "layers_per_block": 1},
+        "cogvideox": {"block_out_channels": [64, 8, 8], "layers_per_block": 1},
     }
     vae = jaxvae.models.build(reference.config(name) | widths[name], dtype="float16", rngs=nnx.Rngs(0))
     vae.decoder.conv_out.kernel[...] *= 0.1  # A clamp would turn a rounding into a different gradient.
