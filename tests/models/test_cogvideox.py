@@ -78,5 +78,6 @@ def test_bfloat16():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_published_config():
     checks.check_published("cogvideox", (1, 3, 3, 4))

@@ -40,6 +40,7 @@ def test_gradients():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_published_config():
     checks.check_published("hunyuan-video", (1, 2, 3, 4))
 

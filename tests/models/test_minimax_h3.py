@@ -48,6 +48,7 @@ def test_spare_devices_share_a_tile():
 
 
 @slow
+@pytest.mark.heavy
 def test_spare_devices_trade_tokens_for_heads():
     vae, devices = tiled()[1], mesh(height=2, width=2)
     assert collectives(checks.compiled_decode(vae, (1, 7, 4, 6), mesh=devices), "all-to-all")
@@ -66,6 +67,7 @@ def test_one_tile_on_an_uneven_mesh():
 
 
 @slow
+@pytest.mark.heavy
 def test_tiles_matter_and_can_be_turned_off():
     (model, vae), latents = tiled(), (1, 12, 5, 3)
     untiled, z = copy.deepcopy(model), checks.inputs(vae, latents)[0]
@@ -75,12 +77,14 @@ def test_tiles_matter_and_can_be_turned_off():
 
 
 @slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("frames", [3, 6, 10])
 def test_latents_that_end_within_a_clip(frames):
     checks.check_decode(*tiled(), (2, frames, 8, 5))
 
 
 @slow
+@pytest.mark.heavy
 def test_a_picture_and_the_shortest_video():
     """diffusers cannot decode these, so it is given the latents with their last repeated."""
     model, vae = tiled()
@@ -127,6 +131,7 @@ def test_stream_of_levels_under_jit_on_a_mesh():
 
 
 @slow
+@pytest.mark.heavy
 def test_gradient_of_the_latents_where_devices_share_a_tile():
     (model, vae), z, cotangent = tiled(), random(1, 7, 5, 2, 4), random(1, 22, 20, 8, 3, seed=1)
     leaf = reference.to_torch(z).requires_grad_()
@@ -142,11 +147,13 @@ def test_gradients_of_every_weight():
 
 
 @slow
+@pytest.mark.heavy
 def test_bfloat16():
     checks.check_bfloat16(NAME, (1, 7, 3, 4), decoder_num_attention_heads=8, decoder_num_layers=6)
 
 
 @slow
+@pytest.mark.heavy
 def test_pipelines_keep_diffusers_pixels_tiles_and_lengths():
     model, adapter = tiled()[0], PipelineVAE(tiny(NAME)[1])
     adapter.enable_tiling(16, 16, 4, 4)
@@ -158,6 +165,7 @@ def test_pipelines_keep_diffusers_pixels_tiles_and_lengths():
 
 
 @slow
+@pytest.mark.heavy
 def test_compare():
     model, vae = tiny(NAME)
     jaxvae.testing.assert_parity(vae, model, every_block=True)

@@ -56,6 +56,7 @@ def test_the_decoder_gathers_no_full_resolution_activation():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("direction", "options"),
     [
@@ -79,6 +80,7 @@ def test_working_memory_is_flat_in_length():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_remat_bounds_the_memory_of_the_backward_pass():
     short, long = (working_memory(compiled("decode", n, 8, 1, backward=True, remat=True)) for n in (9, 65))
     assert long < 2.5 * short

@@ -14,7 +14,7 @@ from tests.reference import assert_exact, from_torch, mesh, random, tiny, to_tor
 
 torch = pytest.importorskip("torch")
 
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+slow = functools.partial(pytest.param, marks=[pytest.mark.slow, pytest.mark.heavy])
 
 
 @pytest.mark.parametrize(
@@ -34,6 +34,7 @@ def test_decode_split_in_time(axes, latents):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize(("axes", "frames"), [({"time": 4}, 9), ({"batch": 2, "time": 3}, 25)], ids=str)
 def test_encode_split_in_time(axes, frames):
     model, vae = tiny("wan2.1")
@@ -70,6 +71,7 @@ def test_streamed_decode():
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_streamed_encode():
     (model, vae), devices = tiny("wan2.1"), mesh(time=2, width=4)
     x, state, results = random(1, 17, 8, 12, 3), None, []
