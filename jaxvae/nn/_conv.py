@@ -11,7 +11,16 @@ from jax import lax
 
 from jaxvae.kernels.conv.notes import Notes
 from jaxvae.kernels.conv.problem import Weights
-from jaxvae.nn._geometry import Ints, PaddingLike, check_kernel_size, check_streams, each, padding_pair, window_refusal
+from jaxvae.nn._geometry import (
+    Ints,
+    PaddingLike,
+    check_groups,
+    check_kernel_size,
+    check_streams,
+    each,
+    padding_pair,
+    window_refusal,
+)
 from jaxvae.nn._norm import RMSNorm
 from jaxvae.nn.layer import FusedLayer, Opening, Signal, State, Step, as_float, check_channels
 from jaxvae.parallel.windows import Window, convolve
@@ -63,11 +72,7 @@ class Conv(FusedLayer):
         rngs: nnx.Rngs,
     ) -> None:
         rank = check_kernel_size(kernel_size)
-        if feature_group_count < 1 or in_features % feature_group_count or out_features % feature_group_count:
-            raise ValueError(
-                f"feature_group_count={feature_group_count} must divide in_features={in_features} "
-                f"and out_features={out_features}."
-            )
+        check_groups(feature_group_count, in_features, out_features)
         pairs = each("padding", padding, rank)
         self._same = tuple(pair == "SAME" for pair in ("VALID",) * (3 - rank) + pairs)
         geometry = (

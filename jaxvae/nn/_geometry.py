@@ -37,6 +37,13 @@ def padding_pairs(padding: Padding, rank: int) -> tuple[tuple[int, int], ...]:
     return tuple(map(padding_pair, pairs))
 
 
+def check_groups(count: int, in_features: int, out_features: int) -> None:
+    if count < 1 or in_features % count or out_features % count:
+        raise ValueError(
+            f"feature_group_count={count} must divide in_features={in_features} and out_features={out_features}."
+        )
+
+
 def check_kernel_size(kernel_size: Sequence[int]) -> int:
     """The number of dimensions."""
     if not isinstance(kernel_size, Sequence) or len(kernel_size) not in (2, 3):

@@ -11,7 +11,7 @@ from flax import nnx
 
 from jaxvae.kernels.conv.notes import Notes
 from jaxvae.kernels.conv.problem import Weights
-from jaxvae.nn._geometry import Ints, Padding, check_kernel_size, each, padding_pairs
+from jaxvae.nn._geometry import Ints, Padding, check_groups, check_kernel_size, each, padding_pairs
 from jaxvae.nn._pad import crop, trim_front
 from jaxvae.nn.layer import Layer, NewVideo, State, Step, Video, check_channels, is_whole
 from jaxvae.nn.resample import unfold
@@ -93,11 +93,7 @@ class ConvTranspose(Layer):
         rngs: nnx.Rngs,
     ) -> None:
         rank = check_kernel_size(kernel_size)
-        if feature_group_count < 1 or in_features % feature_group_count or out_features % feature_group_count:
-            raise ValueError(
-                f"feature_group_count={feature_group_count} must divide in_features={in_features} "
-                f"and out_features={out_features}."
-            )
+        check_groups(feature_group_count, in_features, out_features)
         geometry = kernel_size, each("strides", strides, rank), each("kernel_dilation", kernel_dilation, rank)
         windows = (Window(),) * (3 - rank) + tuple(map(Window, *geometry, padding_pairs(padding, rank)))
         extras = (0,) * (3 - rank) + each("output_padding", output_padding, rank)
