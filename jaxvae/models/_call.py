@@ -16,9 +16,9 @@ from jaxvae.models._chunks import run_chunks
 from jaxvae.models._network import Finish, Fixed, Network
 from jaxvae.models._programs import Site
 from jaxvae.models._route import Route, Source
-from jaxvae.models._steppers import Weights
 from jaxvae.models._tiled import TiledRoute, Tiling, dealt, run_tiles
 from jaxvae.models._tiles import Grid, Tiles
+from jaxvae.models._weights import Weights
 from jaxvae.models.options import Direction, Options, check_chunk, precision_name
 from jaxvae.models.schedule import Schedule, Scheduler
 from jaxvae.parallel.mesh import BATCH, TIME, Layout, Placement

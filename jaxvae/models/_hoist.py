@@ -1,8 +1,8 @@
 """Takes the work that depends only on the weights out of the steps of a call.
 
-Kernels want their weights re-laid or transformed. That cannot be stored, since it must follow the parameters when they
-are trained, and XLA does not move it out of a loop. JAX promises no way to cut a traced function in two, so each half
-is checked as it is used: if JAX's representation changes, tracing fails instead of computing something else.
+Kernels want their weights re-laid or transformed. That cannot be part of the model, since it must follow the parameters
+when they are trained, and XLA does not move it out of a loop. JAX promises no way to cut a traced function in two, so
+each half is checked as it is used: if JAX's representation changes, tracing fails instead of computing something else.
 """
 
 from collections.abc import Callable, Sequence
@@ -56,12 +56,20 @@ def _sort(
             inside.append(equation)
         elif not weighty.isdisjoint(inputs):
             weighty.update(equation.outvars)
-            made += equation.outvars
             before.append(equation)
+            if _is_view(equation):
+                inside.append(equation)
+            else:
+                made += equation.outvars
         else:  # A constant costs nothing to make again, and could be a large array of zeros to keep.
             before.append(equation)
             inside.append(equation)
     return before, inside, made
+
+
+def _is_view(equation: JaxprEqn) -> bool:
+    """It costs a step nothing, whereas handing its result over would copy a weight."""
+    return equation.primitive.name in ("reshape", "squeeze", "broadcast_in_dim", "stop_gradient")
 
 
 def _evaluate(half: Jaxpr, values: list[Any]) -> list[Any]:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-from jax.core import Tracer
 from jax.extend.backend import register_backend_cache
 from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 
@@ -93,13 +92,6 @@ class Site:
         if isinstance(self.place.mesh, Mesh):
             return NamedSharding(self.place.mesh, self.place.layout.spec(shape, even_only=True))
         return self.device and make_single_device_sharding(self.device)
-
-
-def one_of_each_kind(arrays: list[Any]) -> list[Any]:
-    """A few of a model's hundreds of weights, which tell all that there is to know of where they lie."""
-    if len(set(map(type, arrays))) != 1 or not isinstance(arrays[0], jax.Array) or isinstance(arrays[0], Tracer):
-        return arrays
-    return list({(x.sharding, x.committed): x for x in arrays}.values())
 
 
 class Program:

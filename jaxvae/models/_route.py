@@ -8,6 +8,7 @@ operations cut the chunk out of the input and write its result into the output, 
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -18,7 +19,8 @@ from jax import lax
 
 from jaxvae.models._network import Finish, Network
 from jaxvae.models._programs import Program, Site, helper
-from jaxvae.models._steppers import Stepper, Weights, stepper_for
+from jaxvae.models._steppers import Stepper, stepper_for
+from jaxvae.models._weights import Values, Weights
 from jaxvae.models.schedule import Leg, Schedule
 from jaxvae.parallel.mesh import TIME
 
@@ -67,7 +69,7 @@ class Route:
         self._site, self._source, self._is_whole = site, source, schedule.steps == 1
         # A chunk may span several devices along time, so the clip that it is cut from is not split that way.
         self._clip_site = site if self._is_whole else site.split_by(site.place.layout.without(TIME))
-        legs = schedule.legs
+        self._direction, legs = network.direction, schedule.legs
         keeps_state = state is not None and not legs[0].last  # The caller may use it again.
         self._copy = helper(site, _copy, None, site.shapes(state)) if keeps_state else None
         steppers = []
@@ -87,11 +89,11 @@ class Route:
         ]
         self._moves = [_Move(*move) for move in zip(legs, takers, steppers, writers, movers, strict=True)]
 
-    def prepare(self, weights: list[jax.Array]) -> dict[Program | None, Any]:
+    def prepare(self, weights: Values) -> dict[Program | None, Any]:
         """Does the work on the weights, once for any number of runs."""
-        return {program: program(weights) for program in self._preparations()}
+        return {program: weights.prepared(program, self._direction) for program in self._preparations()}
 
-    def run(self, weights: list[jax.Array], x: Any, state: Any, prepared: Any = None) -> tuple[Any, Any]:
+    def run(self, weights: Values, x: Any, state: Any, prepared: Any = None) -> tuple[Any, Any]:
         prepared = self.prepare(weights) if prepared is None else prepared
         x = x if self._source.on_host else self._clip_site.put(x)
         state = self._site.put(state)
@@ -99,12 +101,18 @@ class Route:
         out, start, places = None, 0, self._origin() if self._origin else (None, None)
         for leg, take, (step, prepare), write, move_on in self._moves:
             for _ in range(leg.times):
-                y, state = step(weights, prepared.get(prepare), self._chunk(x, start, places[0], leg, take), state)
+                chunk = self._chunk(x, start, places[0], leg, take)
+                y, state = step(weights.arrays, prepared.get(prepare), chunk, state)
+                del chunk
                 operands = (y,) if out is None else (out, y, places[1])
                 out = write(*operands) if write else y
                 start, places = start + leg.frames, move_on(places) if move_on else places
                 del y, operands  # or they would be held through the next step
         return out if self._is_whole else self._site.put(out), state
+
+    def programs(self) -> Iterator[Program]:
+        moves = ((take, *stepper, write, move_on) for _, take, stepper, write, move_on in self._moves)
+        return filter(None, itertools.chain((self._copy, self._origin), *moves))
 
     def uses(self, *, with_state: bool) -> Iterator[Use]:
         """Every program. The state counts as held only `with_state`, since a stream's is an argument and a result."""

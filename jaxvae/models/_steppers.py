@@ -11,30 +11,17 @@ from jaxvae.models._hoist import Hoisted, hoist
 from jaxvae.models._jax_caches import forget_traces
 from jaxvae.models._network import Fixed, Network
 from jaxvae.models._programs import Program, Shapes, Site
+from jaxvae.models._weights import KEPT_BYTES, Weights
 from jaxvae.parallel.mesh import using
 
 KEPT_STEPS = 64
 """A picture size takes two in each direction. On a CPU each holds hundreds of memory maps, of Linux's 65,530."""
 
 
-class Weights(NamedTuple):
-    """`Fixed` as a list, which is much quicker to pass to a program than a model is."""
-
-    structure: Any
-    shapes: Shapes
-
-    @classmethod
-    def of(cls, site: Site, model: Any, leaves: list[Any], condition: Any) -> tuple["Weights", list[Any]]:
-        """From a flattened model's structure and leaves. Also gives the list."""
-        more, structure = jax.tree.flatten(condition)
-        arrays = [*leaves, *more]
-        return cls(jax.tree_util.treedef_tuple([model, structure]), site.shapes(arrays)), arrays
-
-
 class Stepper(NamedTuple):
     step: Program
     prepare: Program | None = None
-    """For a steady step, the work on the weights. Such a step also overwrites the state that it is given."""
+    """The work on the weights, if it is done apart. Such a step also overwrites the state that it is given."""
 
 
 @functools.lru_cache(KEPT_STEPS)
@@ -50,7 +37,7 @@ def stepper_for(
     def lone_step(arrays: list[jax.Array], _: None, x: jax.Array, state: Any) -> tuple[jax.Array, Any]:
         return advance(arrays, x, state)
 
-    if first or last:
+    if (first or last) and not (first and last and _is_quick(site, weights)):
         return Stepper(Program(site, lone_step, weights.shapes, site.shapes(None), x, state, **network.choices))
 
     halves: list[Hoisted] = []
@@ -69,6 +56,11 @@ def stepper_for(
     return Stepper(
         Program(site, steady_step, weights.shapes, prepared, x, state, donated=3, **network.choices), prepare
     )
+
+
+def _is_quick(site: Site, weights: Weights) -> bool:
+    """Whether a call of one step gains from finding its weights prepared: on a GPU, each takes several launches."""
+    return site.place.target.platform == "gpu" and weights.shapes.bytes <= KEPT_BYTES // 2
 
 
 register_backend_cache(stepper_for, "jaxvae's steps")

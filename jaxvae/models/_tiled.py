@@ -16,8 +16,8 @@ from jaxvae.models._chunks import run_chunks
 from jaxvae.models._network import Finish, Fixed, Network
 from jaxvae.models._programs import Program, Site, helper
 from jaxvae.models._route import Route, Source, Use
-from jaxvae.models._steppers import Weights
 from jaxvae.models._tiles import Grid, Group
+from jaxvae.models._weights import Values, Weights
 from jaxvae.models.schedule import Schedule
 from jaxvae.parallel.mesh import Layout, Placement, constrain, using
 
@@ -112,7 +112,7 @@ class TiledRoute:
         self._finish = helper(site, _finish, (finish, tiling.clamps, dtype), whole.shapes(total))
         self.result, self.state = self._finish.results, None
 
-    def run(self, weights: list[jax.Array], x: Any, state: None) -> tuple[Any, None]:
+    def run(self, weights: Values, x: Any, state: None) -> tuple[Any, None]:
         x = self._whole.put(x.astype(self._dtype, copy=False) if isinstance(x, np.ndarray) else x)
         total = self._zeros()
         for group, rounds, cut, route, add in self._parts:
@@ -122,6 +122,11 @@ class TiledRoute:
                 total = add(total, y, tiles, *tables)
             del prepared
         return self._finish(total), None
+
+    def programs(self) -> Iterator[Program]:
+        yield from (self._zeros, self._finish)
+        for part in self._parts:
+            yield from (part.cut, part.add, *part.route.programs())
 
     def uses(self, *, with_state: bool) -> Iterator[Use]:
         total = self._whole.shapes(self._zeros.results).bytes

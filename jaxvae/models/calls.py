@@ -11,11 +11,12 @@ from jax.sharding import AbstractMesh
 
 from jaxvae.models import _clipped
 from jaxvae.models._call import Call
+from jaxvae.models._flat import Flat, flatten
 from jaxvae.models._network import Finish, Fixed
-from jaxvae.models._programs import Site, one_of_each_kind
+from jaxvae.models._programs import Site
 from jaxvae.models._route import Source, Use
-from jaxvae.models._steppers import Weights
 from jaxvae.models._stream import StreamKind, StreamState, check_continues, count_frames
+from jaxvae.models._weights import Values, Weights
 from jaxvae.models.options import Direction, Options, float_array
 from jaxvae.models.schedule import Leg, Scheduler
 from jaxvae.parallel.mesh import TIME, Placement, is_tracing, own
@@ -25,20 +26,14 @@ if TYPE_CHECKING:
 
 
 class _Arrays(NamedTuple):
-    """A call's model, flattened once: that is most of the host's work for a quick call."""
-
-    structure: Any
-    leaves: list[Any]
-    kinds: list[Any]
-    """One of each kind among the leaves."""
+    model: Flat
     telling: list[Any]
-    """Those, the input and the state, which together tell where the call runs and whether it is traced."""
+    """One weight of each kind, the input and the state, which tell where the call runs and whether it is traced."""
 
     @classmethod
     def of(cls, vae: "VAE", x: Any, state: Any) -> "_Arrays":
-        leaves, structure = jax.tree.flatten(vae)
-        kinds = one_of_each_kind(leaves)
-        return cls(structure, leaves, kinds, [*kinds, x, *jax.tree.leaves(state)])
+        model = flatten(vae)
+        return cls(model, [*model.kinds, x, *jax.tree.leaves(state)])
 
 
 def run(
@@ -84,10 +79,8 @@ def _execute(call: Call, x: Any, stream: StreamState, arrays: _Arrays, *, starts
     if not on_host:
         return call.traced(work, Fixed(call.scheduler.vae, stream.condition), x, stream.layers)
     with Site.of(call.place, arrays.telling) as site:
-        everywhere = site.replicated
-        leaves = arrays.leaves if everywhere.holds(arrays.kinds) else everywhere.put(arrays.leaves)
-        weights, leaves = Weights.of(everywhere, arrays.structure, leaves, everywhere.put(stream.condition))
-        return _drive(call, call.route(site, work, weights, _source(x), stream.layers), leaves, x, stream)
+        weights, values = Weights.placed(site.replicated, arrays.model, stream.condition)
+        return _drive(call, call.route(site, work, weights, _source(x), stream.layers), values, x, stream)
 
 
 class Rehearsal(NamedTuple):
@@ -145,12 +138,13 @@ def wait_for(rehearsals: Sequence[Rehearsal]) -> None:
             use.program.wait()
 
 
-def _drive(call: Call, route: Any, weights: list[jax.Array], x: Any, stream: StreamState) -> tuple[Any, Any]:
+def _drive(call: Call, route: Any, weights: Values, x: Any, stream: StreamState) -> tuple[Any, Any]:
     try:
-        for use in route.uses(with_state=False):  # XLA times its candidates as it compiles, so nothing runs meanwhile.
-            use.program.wait()
+        for program in route.programs():  # XLA times its candidates as it compiles, so nothing runs meanwhile.
+            program.wait()
         return route.run(weights, x, stream.layers)
     except jax.errors.JaxRuntimeError as error:
+        weights.derived.clear()  # It takes memory, and may be what failed.
         if "RESOURCE_EXHAUSTED" in str(error):
             error.add_note(_ways_to_fit(call))
         raise

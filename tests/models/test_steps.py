@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxvae
-from jaxvae.models import _jax_caches, _route, calls
+from jaxvae.models import _flat, _jax_caches, _programs, _route, _steppers, calls
 from jaxvae.models._hoist import hoist
 from tests import reference
 from tests.models.checks import decoded, encoded, stream
@@ -150,6 +151,64 @@ def test_new_weights_are_never_served_by_stale_work(vae):
     assert not names
     assert_exact(after, decoded(_halved(tiny("wan2.1")[0]), Z[:, :3]))
     np.testing.assert_array_equal(vae.decode(Z[:, :3]), before)
+
+
+def test_prepared_weights_last_as_long_as_the_weights_and_no_longer(vae, monkeypatch):
+    own, z = jax.tree.map(jnp.array, vae), Z[:, :3]
+    before = own.decode(z)
+    calls_made, call = [], _programs.Program.__call__
+    with monkeypatch.context() as patch:
+        patch.setattr(_programs.Program, "__call__", lambda self, *x: calls_made.append(self) or call(self, *x))
+        np.testing.assert_array_equal(own.decode(z), before)
+    ((prepare, (prepared, *_)),) = _flat.flatten(own).derived["decode"].items()
+    assert calls_made and prepare not in calls_made
+
+    prepared = weakref.ref(prepared)
+    nnx.update(own, jax.tree.map(lambda weight: np.asarray(weight) / 2, nnx.state(own)))
+    assert prepared() is None
+    nnx.update(own, jax.device_put(nnx.state(own)))
+    assert_exact(own.decode(z), decoded(_halved(tiny("wan2.1")[0]), z))
+
+    held = [weakref.ref(x) for x in (*jax.tree.leaves(own), *_flat.flatten(own).derived["decode"][prepare])]
+    del own
+    assert not any(reference() is not None for reference in held)
+
+
+class _Layers(nnx.Module):
+    def __init__(self):
+        self.inner, self.gain, self.name = nnx.List([nnx.Dict(a=nnx.Param(jnp.array(1.0)))]), jnp.array(2.0), "a"
+        self.more = nnx.data([jnp.array(3.0)])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.inner[0]["a"].set_value(jnp.array(5.0)),
+        lambda model: model.inner[0]["a"].set_metadata(note="frozen"),
+        lambda model: setattr(model.inner[0], "a", nnx.Param(jnp.array(5.0))),
+        lambda model: model.inner.append(nnx.Param(jnp.array(5.0))),
+        lambda model: setattr(model, "inner", None),
+        lambda model: setattr(model, "gain", jnp.array(5.0)),
+        lambda model: setattr(model, "name", "b"),
+        lambda model: delattr(model, "name"),
+        lambda model: model.more.append(jnp.array(5.0)),
+    ],
+)
+def test_any_change_to_a_model_is_seen(change):
+    model = _Layers()
+    before = _flat.flatten(model)
+    assert _flat.flatten(model).derived is before.derived
+    change(model)
+    after, (leaves, structure) = _flat.flatten(model), jax.tree.flatten(model)
+    assert after.derived is not before.derived and after.structure == structure
+    assert list(map(id, after.leaves)) == list(map(id, leaves))
+
+
+def test_a_picture_is_decoded_from_prepared_weights_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(_steppers, "_is_quick", lambda *_: True)
+    (model, vae), z = tiny("taesd"), random(1, 1, 3, 4)
+    assert_exact(vae.decode(z), decoded(model, z))
+    assert _flat.flatten(vae).derived["decode"]
 
 
 @pytest.mark.slow
