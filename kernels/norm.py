@@ -20,8 +20,12 @@ class Norm:
 
     def inverse_rms(self, x: jax.Array) -> jax.Array:
         """The factor for each position, without the channel axis."""
+        return self.inverse_rms_of((x * x).sum(-1), x.shape[-1])
+
+    def inverse_rms_of(self, squares: jax.Array, channels: int) -> jax.Array:
+        """The same, from each position's sum of squares."""
         # A reciprocal root keeps gradients finite at zero, where dividing by a floored norm does not.
-        return lax.rsqrt(jnp.maximum((x * x).sum(-1), self.floor) * (1 / x.shape[-1]) + self.epsilon)
+        return lax.rsqrt(jnp.maximum(squares, self.floor) * (1 / channels) + self.epsilon)
 
     def __call__(self, x: jax.Array, gain: jax.Array) -> jax.Array:
         y = x.astype(jnp.promote_types(x.dtype, jnp.float32))

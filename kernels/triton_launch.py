@@ -32,6 +32,15 @@ class _Constants:
         return tl.constexpr(value) if isinstance(value, int | tuple) else value
 
 
+class _Number(int):
+    """jax-triton compiles a kernel anew wherever an argument equals 1, so this equals only its own kind."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Number) and int(self) == int(other)
+
+    __hash__ = int.__hash__
+
+
 def launch(
     kernel: Any,
     target: Target,
@@ -76,7 +85,7 @@ def _call(launch: _Launch, arrays: dict[str, jax.Array | None]) -> list[jax.Arra
     names = launch.kernel.arg_names[: -1 - len(launch.outputs)]
     order = [name for name in names if name in pointers]
     return jax_triton.triton_call(
-        *(pointers[name] if name in pointers else numbers[name] for name in names),
+        *(pointers[name] if name in pointers else _Number(numbers[name]) for name in names),
         kernel=launch.kernel,
         name=launch.kernel.__name__,
         out_shape=[pointers[y] if isinstance(y, str) else nothing if y is None else y for y in launch.outputs],

@@ -84,6 +84,8 @@ class Notes(NamedTuple):
     bound: Float[Array, "batch 1 1 1 1"] | None = None
     """On the L2 norm of each of a sample's positions. It lets Winograd's float16 follow any norm."""
     moments: Moments | None = None
+    squares: Float[Array, "batch time height width slices"] | None = None
+    """Each position's sums of squares, over slices of its channels: what an RMS norm needs of its input."""
 
 
 def lengths(x: Video) -> Float[Array, "batch time height width 1"]:

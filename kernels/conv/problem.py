@@ -9,7 +9,8 @@ One call computes, on one device::
 """
 
 import dataclasses
-from typing import NamedTuple, Protocol
+import math
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -75,6 +76,12 @@ class Problem:
         """After any upsampling."""
         (batch, frames, height, width), scale = self.positions, 2 if self.upsample else 1
         return batch, frames, scale * height, scale * width
+
+    @property
+    def is_slight(self) -> bool:
+        """A minor layer, or one that takes a few latent channels and is over in tens of microseconds."""
+        products = math.prod(self.positions) * math.prod(self.kernel_shape)
+        return self.minor or (self.in_channels <= 16 and self.out_channels >= 256 and products <= 2**33)
 
     @property
     def is_half(self) -> bool:
@@ -147,6 +154,11 @@ def activate(problem: Problem, x: Video, gain: Float[Array, " channels"] | None,
 def join(axis: int, *parts: Video | None) -> Video:
     """Concatenates the parts that are there."""
     return jnp.concatenate([part for part in parts if part is not None], axis)
+
+
+def widen(x: Any, channels: int) -> Any:
+    """Appends channels of zeros to an array, if there is one."""
+    return None if x is None else jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, channels - x.shape[-1])])
 
 
 def next_history(history: Video | None, x: Video) -> Video | None:

@@ -168,6 +168,8 @@ def check(case, choice, dtype, **draw):
             assert_close(actual, wanted, TOLERANCE[dtype])
     if result.notes.moments is not None:
         jax.tree.map(lambda a, b: assert_close(a, b, 1e-4), result.notes.moments, Moments.of(result.raw))
+    if result.notes.squares is not None:
+        assert_close(result.notes.squares.sum(-1), np.square(np.float32(result.raw)).sum(-1), 1e-5)
     return result
 
 

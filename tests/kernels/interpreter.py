@@ -42,7 +42,7 @@ def _triton_call(*arguments, kernel, out_shape, grid, input_output_aliases, form
             outputs[j] = arrays[i]
         pointers = map(_pointer, arrays)
         # Under NumPy 2.4 and later, the interpreter cannot count a loop up to a size that is not a constant.
-        inputs = [tl.constexpr(argument) if isinstance(argument, int) else next(pointers) for argument in arguments]
+        inputs = [tl.constexpr(int(x)) if isinstance(x, int) else next(pointers) for x in arguments]
         with _one_at_a_time, np.errstate(over="ignore"):
             kernel[grid](*inputs, *map(_pointer, outputs), form=form.form)
         return outputs
@@ -55,3 +55,4 @@ def install(monkeypatch):
     if not is_on or not importlib.metadata.version("triton").startswith("3.6."):
         pytest.skip("needs Triton 3.6, jax-triton and TRITON_INTERPRET=1")
     monkeypatch.setattr("jaxvae.kernels.triton_launch.jax_triton.triton_call", _triton_call)
+    monkeypatch.setattr("triton.language.constexpr.__rmod__", lambda self, other: other % self.value, raising=False)

@@ -9,10 +9,16 @@ import pytest
 
 from jaxvae.kernels.cat_pad import reference
 from jaxvae.kernels.conv import back_end_for, choose
+from jaxvae.kernels.conv.back_end import Choice
+from jaxvae.kernels.conv.notes import Notes
+from jaxvae.kernels.conv.triton import TRITON
 from jaxvae.kernels.dispatch import Target
 from tests.kernels import cases, interpreter
 from tests.kernels.cases import AFTER_GROUP_NORM, NORM, VALID, case
 from tests.kernels.interpreter import A100
+
+ONE_CORE = Target("gpu", (8, 0), 1)
+"""So that a program takes several tiles."""
 
 CASES = {
     "stacked": case(2, 3, 5, 7, 24, 40, residual=True, norm=NORM),
@@ -30,8 +36,17 @@ CASES = {
     "winograd from products": case(2, 7, 3, 5, 64, 64, norm=NORM, source=("products", 4)),
     "winograd after a group norm": case(2, 4, 3, 5, 64, 64, source="affine", halos=(1, 1), **AFTER_GROUP_NORM),
     "winograd when guided": case(2, 3, 4, 6, 64, 64, source=("guided", 2), **AFTER_GROUP_NORM),
-    "winograd in space": case(2, 1, 5, 2, 256, 256, time_taps=1, source="affine", residual=True, **AFTER_GROUP_NORM),
-    "winograd in space with halos": case(1, 1, 3, 5, 256, 256, time_taps=1, norm=NORM, halos=(1, 1), padding=VALID),
+    "generic": case(2, 1, 13, 11, 40, 136, time_taps=1, residual=True, norm=NORM, minor=True),
+    "generic, a few channels": case(1, 2, 3, 5, 3, 258, residual=True, halos=(1, 1), padding=VALID),
+    "generic upsample": case(1, 2, 3, 5, 8, 12, time_taps=1, residual=True, upsample=True, minor=True),
+}
+TWO_AXES = {
+    "picture": case(2, 2, 9, 5, 32, 160, time_taps=1, source="affine", residual=True, **AFTER_GROUP_NORM),
+    "picture with halos": case(1, 1, 3, 5, 32, 32, time_taps=1, norm=NORM, halos=(1, 1), padding=VALID),
+    "video": case(2, 7, 2, 5, 160, 32, residual=True, norm=NORM, next_norm=NORM),
+    "video, one frame of history": case(1, 2, 2, 4, 32, 32, lead=1, norm=NORM),
+    "video with halos": case(1, 4, 1, 3, 32, 32, norm=NORM, halos=(1, 1)),
+    "video when guided": case(2, 3, 2, 6, 32, 32, source=("guided", 2), **AFTER_GROUP_NORM),
 }
 
 
@@ -45,8 +60,46 @@ def test_matches_the_reference(interpreted, name):
     choice = choose(CASES[name].problem("float16", A100))
     assert choice.back_end.name == "triton"
     assert (type(choice.method).__name__ == "Winograd") == ("winograd" in name)
+    assert (type(choice.method).__name__ == "Generic") == ("generic" in name)
     result = cases.check(CASES[name], choice, "float16")
     assert (result.notes.moments is not None) == choice.method.problem.measures
+
+
+def over_two_axes(problem, m=None):
+    """Whatever the layer's width; and with tiles of `m` lines, since the interpreter has no bfloat16."""
+    from jaxvae.kernels.conv.triton import direct, two_axes
+    from jaxvae.kernels.conv.triton.tiling import Tiling
+
+    tiling = Tiling.of(problem)
+    if m:
+        tiling = tiling._replace(m=m, tile=(m, 0, 4) if tiling.is_video else (0, m, 4))
+    multiply = direct.Rows(problem) if tiling.is_video else two_axes.Matrices()
+    return Choice(TRITON, two_axes.TwoAxes(problem, tiling, multiply))
+
+
+@pytest.mark.parametrize("name", TWO_AXES)
+def test_two_axes_match_the_reference(interpreted, name):
+    problem = TWO_AXES[name].problem("float16", ONE_CORE)
+    result = cases.check(TWO_AXES[name], over_two_axes(problem), "float16")
+    assert (result.notes.moments is not None) == problem.measures
+    assert (result.notes.squares is not None) == (problem.next_norm is not None)
+
+
+@pytest.mark.parametrize("name", ["picture", "video"])
+def test_bfloat16s_larger_tile_rounds_less_than_bfloat16(interpreted, name):
+    arrays = TWO_AXES[name].arrays("float16")
+    result = cases.solve(over_two_axes(TWO_AXES[name].problem("float16", A100), m=4))(*arrays)
+    cases.assert_close(result.raw, cases.truth(TWO_AXES[name], *arrays).raw, 2.0**-9)
+
+
+def test_two_axes_take_the_norms_sums_from_the_notes(interpreted):
+    small = TWO_AXES["video, one frame of history"]
+    (operands, weights), solve = small.arrays("float16"), cases.solve(over_two_axes(small.problem("float16", A100)))
+    squares = np.square(np.float32(operands.x)).reshape(*operands.x.shape[:4], 2, -1).sum(-1)
+    doubled = operands._replace(x=2 * operands.x)
+    expected = solve(doubled, weights).raw
+    cases.assert_close(solve(doubled._replace(notes=Notes(squares=4 * squares)), weights).raw, expected, 1e-3)
+    assert not np.allclose(solve(doubled._replace(notes=Notes(squares=squares)), weights).raw, expected, atol=0.1)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if CASES[name].source])
@@ -82,15 +135,11 @@ def test_declines_with_a_reason(target, dtype, reason):
 def compile_for(capability):
     target = Target("gpu", divmod(capability, 10), 40)
     dtype = target.fast_dtype
-    for name in (
-        "stacked",
-        "upsample",
-        "winograd",
-        "winograd from products",
-        "winograd when guided",
-        "winograd in space",
-    ):
-        traced = cases.solve(choose(CASES[name].problem(dtype, target))).trace(*CASES[name].arrays(dtype))
+    multiplies = capability >= 80
+    names = ["stacked", "upsample", "winograd", "winograd from products", "winograd when guided"]
+    chosen = [(CASES[name], choose) for name in names + ["generic"] * multiplies]
+    for one, pick in [*chosen, (TWO_AXES["video" if multiplies else "picture"], over_two_axes)]:
+        traced = cases.solve(pick(one.problem(dtype, target))).trace(*one.arrays(dtype))
         assert "triton_kernel_call" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
@@ -105,12 +154,8 @@ def test_compiles_and_assembles(capability, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "JAX_TRITON_DUMP_DIR": str(tmp_path)}
     subprocess.run([sys.executable, "-c", script], check=True, timeout=600, env=environment)
     kernels = list(tmp_path.rglob("*.ptx"))
-    assert {path.stem for path in kernels} == {
-        "causal_cat_pad",
-        "finish_convolution",
-        "transform_tiles",
-        "finish_tiles",
-    }
+    passes = {"causal_cat_pad", "finish_convolution", "transform_tiles", "finish_tiles"}
+    assert {path.stem for path in kernels} == passes | ({"convolve_pictures"} if capability >= 80 else set())
     for path in kernels:
         command = get_ptxas(capability).path, f"--gpu-name={sm_arch_from_capability(capability)}", "-v", path
         report = subprocess.run([*command, "-o", tmp_path / "cubin"], check=True, capture_output=True, text=True)

@@ -82,8 +82,9 @@ def convolve(
         residual = fill_blocks(residual, (*problem.positions[:2], *(size * scale for size in problem.positions[2:])))
 
     blocks = fill_blocks(x)
-    # A source describes the video alone, without the filler or the copies that the kernel may get instead.
-    notes = Notes(notes.source if exchange.in_place and blocks.shape == x.shape else None, notes.bound)
+    # Most notes describe the video alone, without the filler or the copies that the kernel may get instead.
+    is_itself = exchange.in_place and blocks.shape == x.shape
+    notes = notes._replace(moments=None) if is_itself else Notes(bound=notes.bound)
 
     def local(videos: tuple[Any, ...], shared: tuple[Weights, Any]) -> Result:
         (x, history, residual, notes), (weights, packed) = videos, shared
@@ -93,11 +94,10 @@ def convolve(
 
     result = per_device(local, (blocks, history, residual, _for_each_device(notes)), (weights, choice.pack(weights)))
     raw, activated = (None if y is None else strip_filler(y, shape) for y in result[:2])
-    source, _, moments = jax.lax.stop_gradient(result.notes)
+    notes = jax.lax.stop_gradient(result.notes)
+    notes = notes._replace(moments=notes.moments and notes.moments.merged())
     has_filler = result.raw is not None and result.raw.shape[:4] != shape
-    return Result(
-        raw, activated, result.history, Notes() if has_filler else Notes(source, None, moments and moments.merged())
-    )
+    return Result(raw, activated, result.history, Notes() if has_filler else notes)
 
 
 def _for_each_device(notes: Notes) -> Notes:
@@ -109,7 +109,7 @@ def _for_each_device(notes: Notes) -> Notes:
     source = notes.source
     if isinstance(source, Affine):
         source = dataclasses.replace(source, scale=repeat(source.scale), shift=repeat(source.shift))
-    return Notes(source, None if notes.bound is None else fill_blocks(repeat(notes.bound)))
+    return notes._replace(source=source, bound=None if notes.bound is None else fill_blocks(repeat(notes.bound)))
 
 
 def _single_frame(weights: Weights, window: Window) -> tuple[Weights, Window]:

@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxvae.kernels.conv import trust
 from jaxvae.kernels.conv.back_end import BackEnd, chunk_for_winograd
 from jaxvae.kernels.conv.problem import Method, Problem
+from jaxvae.kernels.conv.triton import TRITON
 from jaxvae.kernels.conv.xla.methods import Direct
 from jaxvae.kernels.dispatch import Declined, Target, require_mosaic_gpu
 from jaxvae.kernels.norm import Norm
@@ -29,7 +31,11 @@ class _Hopper(BackEnd):
             return None
         from jaxvae.kernels.conv.hopper import methods  # Pallas takes a while to import.
 
-        return methods.plan(problem)
+        if not _has_triton(problem):
+            return methods.plan(problem)
+        from jaxvae.kernels.conv.hopper import with_triton
+
+        return with_triton.plan(problem)
 
     def twin(self, problem: Problem) -> Method:
         return Direct(problem)
@@ -46,6 +52,15 @@ class _Hopper(BackEnd):
         winograd = Problem((1, 4, 120, 208), (3, 3, 3, 192, 192), half, target, norm=Norm())
         projected = Problem((1, 2, 24, 40), (3, 3, 3, 96, 3), half, target, norm=Norm())
         return direct, winograd, projected
+
+
+def _has_triton(problem: Problem) -> bool:
+    try:
+        TRITON.require(problem.target, problem.dtype)
+        trust.require(TRITON, problem.target)
+    except Declined:
+        return False
+    return True
 
 
 HOPPER = _Hopper()

@@ -11,13 +11,24 @@ from jaxvae.kernels.conv import upsampling, winograd
 from jaxvae.kernels.conv.hopper import transforms, winograd_kernel
 from jaxvae.kernels.conv.hopper.direct_kernel import Kernel
 from jaxvae.kernels.conv.hopper.narrow import Narrow, Projected
-from jaxvae.kernels.conv.hopper.operands import for_kernel, job_of, origin_of, widen
+from jaxvae.kernels.conv.hopper.operands import for_kernel, job_of, origin_of
 from jaxvae.kernels.conv.hopper.pipeline import Filters
 from jaxvae.kernels.conv.hopper.tiles import MEMORY_BYTES_PER_CYCLE, choose_tiles
-from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights, activate, finish, join, next_history
+from jaxvae.kernels.conv.problem import (
+    Method,
+    Operands,
+    Problem,
+    Result,
+    Weights,
+    activate,
+    finish,
+    join,
+    next_history,
+    widen,
+)
 from jaxvae.kernels.in_place import can_update_in_place
 
-_LAUNCH_CYCLES = 8000
+LAUNCH_CYCLES = 8000
 
 
 def plan(problem: Problem) -> Method:
@@ -157,4 +168,4 @@ class Winograd:
 def _pass_cycles(problem: Problem, frames: float, channels: int) -> float:
     """Of a launch that reads and writes so many frames in all."""
     batch, _, height, width = problem.positions
-    return _LAUNCH_CYCLES + 2 * batch * frames * height * width * channels / MEMORY_BYTES_PER_CYCLE
+    return LAUNCH_CYCLES + 2 * batch * frames * height * width * channels / MEMORY_BYTES_PER_CYCLE

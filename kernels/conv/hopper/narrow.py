@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from jaxvae.kernels.conv.hopper import projection
 from jaxvae.kernels.conv.hopper.direct_kernel import Kernel
-from jaxvae.kernels.conv.hopper.operands import for_kernel, job_of, origin_of, widen
+from jaxvae.kernels.conv.hopper.operands import for_kernel, job_of, origin_of
 from jaxvae.kernels.conv.hopper.pipeline import Filters
 from jaxvae.kernels.conv.hopper.tiles import choose_tiles
-from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, activate, finish, join, next_history
+from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, activate, finish, join, next_history, widen
 from jaxvae.kernels.in_place import can_update_in_place
 
 

@@ -1,11 +1,7 @@
 """Restates a convolution and its arrays in the terms of the Hopper kernels."""
 
-from typing import Any
-
-import jax.numpy as jnp
-
 from jaxvae.kernels.conv.hopper.tiles import Job
-from jaxvae.kernels.conv.problem import Operands, Problem, join
+from jaxvae.kernels.conv.problem import Operands, Problem, join, widen
 
 
 def job_of(problem: Problem) -> Job:
@@ -30,7 +26,3 @@ def for_kernel(job: Job, operands: Operands) -> Operands:
     if not job.halos and (above is not None or below is not None):
         x, history, above, below = join(2, above, join(1, history, x), below), None, None, None
     return Operands(*(widen(video, job.in_channels) for video in (x, history, above, below)))
-
-
-def widen(x: Any, channels: int) -> Any:
-    return None if x is None else jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, channels - x.shape[-1])])

@@ -31,7 +31,7 @@ class _Triton(BackEnd):
         return jnp.dtype(dtype).itemsize == 2
 
     def plan(self, problem: Problem) -> Method | None:
-        if not problem.is_dense_3x3 or problem.minor or max(problem.in_channels, problem.out_channels) > MAX_CHANNELS:
+        if not problem.is_dense_3x3 or max(problem.in_channels, problem.out_channels) > MAX_CHANNELS:
             return None
         from jaxvae.kernels.conv.triton import methods  # Triton takes a while to import.
 
@@ -47,7 +47,9 @@ class _Triton(BackEnd):
         versions = map(importlib.metadata.version, ("triton", "jax-triton"))
         if (target.architecture, jax.__version__, *versions) in _PROVEN:
             return ()
-        return (Problem((1, 4, 12, 20), (3, 3, 3, 96, 96), jnp.dtype(jnp.float16), target, norm=Norm()),)
+        half, widths = jnp.dtype(jnp.float16), (96, 384)
+        passes = [Problem((1, 4, 12, 20), (3, 3, 3, width, width), half, target, norm=Norm()) for width in widths]
+        return passes
 
 
 TRITON = _Triton()

@@ -75,37 +75,38 @@ class OutputForm(Form):
 
 
 @dataclasses.dataclass(frozen=True)
-class SpatialForm:
-    """A thread holds two channels of a whole tile."""
+class TileForm:
+    """For Winograd over two axes. A program holds a slice of the channels of a tile that is four columns wide."""
 
-    rows: int
-    columns: int
-    """Of a tile of the result."""
-    finishes: bool = False
-    """The pass transforms the products, and not the input."""
-    shifts: bool = False
+    block_channels: int = 128
+    warps: int = 1
+
+    @property
+    def input_transform(self) -> Matrix:
+        return _matrices(4)[0]
+
+    @property
+    def output_transform(self) -> Matrix:
+        return _matrices(4)[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class TransformForm(TileForm):
+    norms: bool = False
+    """Each position is multiplied by a factor of its own."""
+    guided: bool = False
     silu: bool = False
 
-    measures = True
-    block_tiles = 2
-    block_channels = 128
-    warps = 4
 
-    @property
-    def row_transform(self) -> Matrix:
-        return _matrices(self.rows)[self.finishes]
+@dataclasses.dataclass(frozen=True)
+class DirectForm:
+    """A program multiplies (pixels, depth) by (depth, channels), with so many `stages` of loads in flight."""
 
-    @property
-    def column_transform(self) -> Matrix:
-        return _matrices(self.columns)[self.finishes]
-
-    @property
-    def transformed_rows(self) -> int:
-        return len(self.row_transform)
-
-    @property
-    def transformed_columns(self) -> int:
-        return len(self.column_transform)
+    block_pixels: int = 128
+    block_channels: int = 128
+    depth: int = 32
+    stages: int = 4
+    warps: int = 4
 
 
 @functools.cache

@@ -8,14 +8,26 @@ import jax.numpy as jnp
 from jaxvae.kernels.conv import winograd
 from jaxvae.kernels.conv.notes import Notes, Products, Video
 from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights
-from jaxvae.kernels.conv.triton import passes, spatial
+from jaxvae.kernels.conv.triton import direct, passes, two_axes
+from jaxvae.kernels.conv.triton.tiling import Tiling
 from jaxvae.kernels.conv.xla import methods as xla
 
+_TWO_AXES_CHANNELS = {False: 256, True: 384}
+"""For a picture, and for a video. Below this, the passes take longer than the products that they spare."""
 
-def plan(problem: Problem) -> Method:
-    """Winograd for a wide picture; else XLA's choice of arithmetic, with the passes in place of its copies."""
-    if tile := spatial.tile_for(problem):
-        return spatial.Winograd(problem, tile)
+
+def plan(problem: Problem) -> Method | None:
+    """Two axes for a wide layer; else XLA's choice of arithmetic, with the passes in place of its copies."""
+    if direct.Generic.suits(problem):
+        return direct.Generic(problem)
+    if problem.minor:
+        return None
+    tiling = Tiling.of(problem)
+    if tiling and min(problem.in_channels, problem.out_channels) >= _TWO_AXES_CHANNELS[tiling.is_video]:
+        if not tiling.is_video:
+            return two_axes.TwoAxes(problem, tiling, two_axes.Matrices())
+        if direct.can_multiply(problem):
+            return two_axes.TwoAxes(problem, tiling, direct.Rows(problem))
     method = xla.plan(problem)
     if isinstance(method, xla.Winograd):
         return Winograd(problem, method.m)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxvae.kernels import triton_launch
 from jaxvae.kernels.conv.notes import Affine, Moments, Products, Video
 from jaxvae.kernels.conv.problem import Operands, Padding, Problem
-from jaxvae.kernels.conv.triton.forms import InputForm, OutputForm, SpatialForm
+from jaxvae.kernels.conv.triton.forms import InputForm, OutputForm
 from jaxvae.kernels.conv.triton.input_kernel import causal_cat_pad
 from jaxvae.kernels.conv.triton.output_kernel import finish_convolution
 from jaxvae.kernels.dispatch import Target
@@ -67,27 +67,14 @@ def finish(problem: Problem, products: Products, residual: Video | None) -> tupl
     blocks = math.ceil(pixels / (form.block_pixels * max(1, form.m)))
     grid = math.ceil(height * width / (form.block_pixels * blocks)), batch, tiles
     inputs = {f"part{i}": part for i, part in enumerate(parts)} | {"frames": frames, "blocks": blocks}
-    return launch_output(finish_convolution, problem, form, grid, inputs | _vectors(products), residual, grid[0])
-
-
-def launch_output(
-    kernel: Any,
-    problem: Problem,
-    form: OutputForm | SpatialForm,
-    grid: tuple[int, int, int],
-    inputs: dict[str, Any],
-    residual: Video | None,
-    measured: int,
-) -> tuple[Video, Moments | None]:
-    """Runs a pass that writes the result, and moments for `measured` parts of each step of the grid's last axis."""
-    (batch, frames, height, width), channels = problem.out_positions, problem.out_channels
     # No residual is one of no frames, so that a block's two layers share a kernel.
     skip = {"residual": jnp.zeros(1, problem.dtype) if residual is None else residual.astype(problem.dtype)}
     sizes = {"residual_frames": _frames(residual), "height": height, "width": width}
-    partial = jax.ShapeDtypeStruct((batch, grid[2], measured, 1, channels), jnp.float32) if form.measures else None
-    out = jax.ShapeDtypeStruct((batch, frames, height, width, channels), problem.dtype)
+    inputs |= _vectors(products) | skip | sizes
+    partial = jax.ShapeDtypeStruct((batch, tiles, grid[0], 1, form.channels), jnp.float32) if form.measures else None
+    out = jax.ShapeDtypeStruct((batch, frames, height, width, form.channels), problem.dtype)
     outputs = {"out": out, **dict.fromkeys(Moments._fields, partial)}
-    results = triton_launch.launch(kernel, problem.target, grid, inputs | skip | sizes, outputs, form=form)
+    results = triton_launch.launch(finish_convolution, problem.target, grid, inputs, outputs, form=form)
     y = results.pop("out")
     return y, Moments(**results).merged() if form.measures else None
 
