@@ -47,6 +47,19 @@ class Affine:
 Source = Products | Affine
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Interior:
+    """A convolution's input before it was normed and given a border, and before its last frame was repeated."""
+
+    x: Video
+    history: Video | None
+    """Normed, as always."""
+    border: str = dataclasses.field(metadata={"static": True})
+    """"zeros", "replicate" or "reflect"."""
+    normed: bool = dataclasses.field(metadata={"static": True})
+
+
 class Moments(NamedTuple):
     """Of each channel, over all positions: what a group norm needs of its input."""
 
@@ -86,6 +99,8 @@ class Notes(NamedTuple):
     moments: Moments | None = None
     squares: Float[Array, "batch time height width slices"] | None = None
     """Each position's sums of squares, over slices of its channels: what an RMS norm needs of its input."""
+    interior: Interior | None = None
+    """With this, `source` describes the interior's `x`."""
 
 
 def lengths(x: Video) -> Float[Array, "batch time height width 1"]:

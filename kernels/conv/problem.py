@@ -53,6 +53,8 @@ class Problem:
     """Whether `raw` is needed even if `activated` is returned."""
     bounded: bool = False
     """The notes on `x` have a bound."""
+    has_interior: bool = False
+    """The notes on `x` have an interior."""
     measures: bool = False
     """A group norm follows, which can use the result's moments."""
     precision: jax.lax.PrecisionLike = None
@@ -82,6 +84,11 @@ class Problem:
         """A minor layer, or one that takes a few latent channels and is over in tens of microseconds."""
         products = math.prod(self.positions) * math.prod(self.kernel_shape)
         return self.minor or (self.in_channels <= 16 and self.out_channels >= 256 and products <= 2**33)
+
+    @property
+    def is_joined(self) -> bool:
+        """The picture has rows or frames that lie in neither the history nor one array of new frames."""
+        return any(self.halos) or self.has_interior
 
     @property
     def is_half(self) -> bool:

@@ -31,6 +31,8 @@ _POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 2 / 3, -2 / 3, 1.5, -1.5)}
 # By Cauchy-Schwarz their product, 2**15, bounds every product, and float16 reaches almost 2**16.
 _INPUT_BOUND, _FILTER_BOUND = 2.0**8, 2.0**7
 
+_MEASURED_CHANNELS = 256
+"""From this width on, Winograd is worth a pass to measure an input that no norm has bounded."""
 
 Tile = tuple[int, int, int]
 """The m along time, height and width; 0 where the convolution stays direct."""
@@ -80,9 +82,15 @@ def is_accurate(problem: Problem) -> bool:
     if not problem.is_half:
         # Accelerators round float32 operands to fewer bits by default, and the transforms would amplify that.
         return problem.target.platform == "cpu"
-    # Only a norm's output has a known range, and only a GPU multiplies float16 at full speed.
-    has_range = problem.norm is not None or (problem.bounded and _is_modest(problem))
+    # Float16 needs the input's range, and only a GPU multiplies it at full speed.
+    is_wide = problem.is_dense_3x3 and min(problem.in_channels, problem.out_channels) >= _MEASURED_CHANNELS
+    has_range = problem.norm is not None or ((problem.bounded or is_wide) and _is_modest(problem))
     return has_range and problem.target.platform == "gpu" and problem.precision is None
+
+
+def is_measured(problem: Problem) -> bool:
+    """Whether finding the input's range takes a pass over it."""
+    return problem.is_half and problem.norm is None and not problem.bounded
 
 
 def _is_modest(problem: Problem) -> bool:
@@ -123,12 +131,14 @@ def pack(problem: Problem, tile: Tile, weights: Weights) -> Packed:
 
 
 def for_operands(tile: Tile, packed: Packed, operands: Operands) -> Packed:
-    """Scales the input by the bound in its notes, where no gain gives one. History and halos are measured."""
-    if operands.notes.bound is None:
+    """Scales the input where no gain bounds it. What the bound in its notes does not cover is measured."""
+    if packed.gain is not None or operands.x.dtype.itemsize != 2:
         return packed
-    others = [lengths(video) for video in (operands.history, operands.above, operands.below) if video is not None]
+    notes = operands.notes
+    x, *others = operands[:4] if notes.interior is None else (notes.interior.x, notes.interior.history)
+    bounds = [lengths(x) if notes.bound is None else notes.bound, *(lengths(y) for y in others if y is not None)]
     # One sample's infinities must not take the others' digits.
-    largest = [jnp.where(jnp.isfinite(bound), bound, 0).max() for bound in (operands.notes.bound, *others)]
+    largest = [jnp.where(jnp.isfinite(bound), bound, 0).max() for bound in bounds]
     scale = _input_scale(tile, jnp.stack(largest).max())
     return packed._replace(input_scale=scale, output_scale=packed.output_scale / scale)
 

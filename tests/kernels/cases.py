@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxvae.kernels.conv import choose, winograd
-from jaxvae.kernels.conv.notes import Affine, Guide, Moments, Notes, Products
+from jaxvae.kernels.conv.notes import Affine, Guide, Interior, Moments, Notes, Products
 from jaxvae.kernels.conv.problem import Operands, Problem, Weights
 from jaxvae.kernels.dispatch import Target, default_target
 from jaxvae.kernels.norm import Norm
@@ -36,14 +36,21 @@ class Case:
     """Frames that come in `x` and not as history, as when a clip's start lies in this call."""
     source: object = None
     """What `x` is made from: "affine", a guide's factor, or "products" with the m of their tiles."""
+    border: str | None = None
+    """The mode in which the operands are made from an interior, whose last frame is repeated too."""
 
     def problem(self, dtype, target):
         options = dict(self.options)
+        if self.border:
+            options |= {"has_interior": True, "normed": True}
+            options |= {} if self.border == "zeros" else {"halos": (1, 1), "padding": VALID}
         if "halos" in options:
             options.setdefault("padding", ((0, 0), (0, 0), (1, 1)))
         return Problem(self.shape[:4], (self.time_taps, 3, 3, *self.shape[4:]), jnp.dtype(dtype), target, **options)
 
     def arrays(self, dtype, gain=1.0):
+        if self.border:
+            return self._with_border(*dataclasses.replace(self, border=None).arrays(dtype, gain))
         problem, rng = self.problem(dtype, None), np.random.default_rng(0)
         batch, frames, height, width, inputs, outputs = self.shape
 
@@ -67,6 +74,17 @@ class Case:
         )
         return self._with_source(operands, draw, gain), weights
 
+    def _with_border(self, operands, weights):
+        x, norm, source = operands.x[:, :-1], dict(self.options).get("norm"), operands.notes.source
+        source = source and dataclasses.replace(source, raw=source.raw[:, :-1])
+        notes = operands.notes._replace(source=source, interior=Interior(x, operands.history, self.border, False))
+        x, past = np.asarray(norm(x, weights.gain)) if norm else x, operands.history.shape[1]
+        video, above, below = np.concatenate([operands.history, x, x[:, -1:]], 1), None, None
+        if self.border != "zeros":
+            mode = {"replicate": "edge"}.get(self.border, self.border)
+            above, video, below = np.split(np.pad(video, [(0, 0), (0, 0), (1, 1), (1, 1), (0, 0)], mode), [1, -1], 2)
+        return Operands(video[:, past:], video[:, :past], above, below, operands.residual, notes), weights
+
     def _with_source(self, operands, draw, gain):
         if self.source is None:
             return operands
@@ -89,8 +107,8 @@ class Case:
         return operands._replace(x=x.astype(dtype), notes=Notes(source, bound))
 
 
-def case(*shape, time_taps=3, residual=False, lead=0, source=None, **options):
-    return Case(shape, time_taps, residual, tuple(options.items()), lead, source)
+def case(*shape, time_taps=3, residual=False, lead=0, source=None, border=None, **options):
+    return Case(shape, time_taps, residual, tuple(options.items()), lead, source, border)
 
 
 NORM, VALID = Norm(), ((0, 0), (0, 0), (0, 0))
@@ -115,12 +133,17 @@ CASES = {
     "winograd": case(1, 8, 64, 60, 384, 192, residual=True, norm=NORM),
     "winograd combined when normed": case(2, 2, 44, 40, 512, 512, norm=NORM, normed=True),
     "winograd of two": case(1, 2, 44, 80, 1024, 1024, norm=NORM),
-    "winograd with halos": case(1, 7, 45, 64, 320, 320, residual=True, norm=NORM, halos=(1, 1)),
+    "winograd with halos": case(1, 3, 45, 64, 512, 512, residual=True, norm=NORM, halos=(1, 1)),
     "winograd at an odd size": case(1, 4, 45, 51, 384, 384, residual=True, norm=NORM),
     "winograd combined": case(2, 8, 150, 200, 96, 96, norm=NORM),
     "winograd combined in tall tiles": case(1, 4, 120, 208, 192, 384, residual=True, norm=NORM),
     "winograd combined with halos": case(1, 4, 90, 168, 192, 192, residual=True, norm=NORM, halos=(1, 1)),
     "winograd combined of two": case(1, 2, 60, 104, 384, 384, residual=True, norm=NORM, lead=1),
+    "winograd combined, with frames to spare": case(2, 7, 96, 120, 128, 128, residual=True, norm=NORM),
+    "winograd combined, reflected": case(1, 11, 96, 120, 128, 128, residual=True, norm=NORM, lead=1, border="reflect"),
+    "winograd of an input that is measured": case(1, 7, 32, 48, 512, 1024, residual=True, lead=1, border="zeros"),
+    "winograd over two axes": case(1, 8, 45, 154, 512, 512, residual=True, norm=NORM, next_norm=NORM),
+    "upsample, replicated": case(2, 3, 19, 23, 64, 96, upsample=True, border="replicate", measures=True),
     "winograd combined after a group norm": case(2, 8, 96, 120, 128, 128, source="affine", **AFTER_GROUP_NORM),
     "winograd combined when guided": case(2, 4, 96, 120, 256, 128, source=("guided", 4), **AFTER_GROUP_NORM),
     "winograd guided pixel by pixel": case(1, 3, 60, 90, 512, 512, source=("guided", 1), **AFTER_GROUP_NORM),

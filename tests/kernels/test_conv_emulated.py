@@ -1,11 +1,12 @@
 """The Hopper convolution's addressing and synchronisation, with no GPU."""
 
 import jax
+import numpy as np
 import pytest
 
 from jaxvae.kernels.conv.hopper import methods
 from jaxvae.kernels.dispatch import Target
-from tests.kernels import cases, emulator
+from tests.kernels import cases, emulator, interpreter
 from tests.kernels.cases import NORM, TOLERANCE, VALID, assert_close, case
 
 # Two multiprocessors, so that each gets several tiles and the ring of stages wraps around between them.
@@ -25,7 +26,7 @@ CASES = {
     "winograd with one frame of history": case(1, 4, 9, 11, 32, 32, lead=1, norm=NORM),
     "winograd": case(2, 7, 13, 9, 32, 32, residual=True, norm=NORM, halos=(1, 1)),
     "winograd combined": case(2, 8, 19, 9, 64, 192, norm=NORM),
-    "winograd combined with halos": case(1, 4, 35, 21, 32, 64, residual=True, norm=NORM, halos=(1, 1)),
+    "winograd combined with halos": case(1, 6, 19, 21, 32, 64, residual=True, norm=NORM, halos=(1, 1)),
     "winograd of two combined": case(1, 4, 16, 17, 32, 96, residual=True, norm=NORM, halos=(1, 1)),
 }
 
@@ -45,3 +46,20 @@ def test_matches_the_reference(monkeypatch, name):
     for actual, wanted in zip(result[:3], expected[:3], strict=True):
         if actual is not None:
             assert_close(actual, wanted, TOLERANCE["float16"])
+
+
+@pytest.mark.skipif(not interpreter.has_triton, reason="needs Triton and jax-triton")
+def test_the_rows_that_two_axes_leave(monkeypatch):
+    from jaxvae.kernels.conv.hopper.with_triton import Rows
+    from jaxvae.kernels.conv.triton.tiling import Tiling
+
+    problem = case(1, 2, 5, 9, 32, 64, norm=NORM).problem("float16", SMALL_CARD)
+    tiling, rng = Tiling.of(problem), np.random.default_rng(0)
+    inputs = rng.standard_normal((tiling.products, tiling.rows, tiling.tiles, 32)).astype(np.float16)
+    filters = rng.standard_normal((tiling.products, 3, 32, 64)).astype(np.float16)
+    padded = np.pad(np.float32(inputs), [(0, 0), (1, 1), (0, 0), (0, 0)])
+    expected = sum(padded[:, tap : tap + tiling.rows] @ np.float32(filters[:, tap, None]) for tap in range(3))
+    multiply, _ = Rows.of(problem, tiling)
+    packed = jax.jit(multiply.pack)(filters)
+    emulator.install(monkeypatch)
+    assert_close(multiply(inputs, packed), expected, TOLERANCE["float16"])

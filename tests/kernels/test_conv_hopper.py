@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxvae.kernels.conv import choose
+from jaxvae.kernels.conv import choose, hopper
 from jaxvae.kernels.dispatch import Target
-from tests.kernels import cases
+from tests.kernels import cases, interpreter
 from tests.kernels.cases import CASES, H100, in_shard_map, loss, needs_mosaic_gpu, solve
 
 
@@ -33,12 +33,31 @@ def test_declines_with_a_reason(target, dtype, reason):
 
 @needs_mosaic_gpu
 @pytest.mark.parametrize("name", CASES)
-def test_lowers(name):
+def test_lowers_without_triton(monkeypatch, name):
+    monkeypatch.setattr(hopper, "_has_triton", lambda _: False)
     choice = choose(CASES[name].problem("bfloat16", H100))
     kind = next((kind for kind in ("Winograd", "Projected", "Narrow") if kind.lower() in name), "Direct")
     launches = 1 if kind != "Winograd" or "odd" in name else 2 if "combined" in name else 3
     assert type(choice.method).__name__ == kind
     assert kernels_in(solve(choice), *CASES[name].arrays("bfloat16")) == launches
+
+
+@needs_mosaic_gpu
+@pytest.mark.skipif(not interpreter.has_triton, reason="needs Triton and jax-triton")
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("minor", "Generic"),
+        ("winograd over two axes", "TwoAxes"),
+        ("wide picture", "TwoAxes"),
+        ("winograd combined", "Winograd"),
+        ("winograd combined, reflected", "Joined"),
+        ("upsample, replicated", "Measured"),
+    ],
+)
+def test_what_it_takes_from_triton(name, kind):
+    choice = choose(CASES[name].problem("bfloat16", H100))
+    assert type(choice.method).__name__ == kind
 
 
 @needs_mosaic_gpu

@@ -4,15 +4,20 @@ import os
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
+from flax import nnx
 
+import jaxvae
+from jaxvae import nn
 from jaxvae.kernels.cat_pad import reference
 from jaxvae.kernels.conv import back_end_for, choose
 from jaxvae.kernels.conv.back_end import Choice
-from jaxvae.kernels.conv.notes import Notes
+from jaxvae.kernels.conv.notes import Moments, Notes
 from jaxvae.kernels.conv.triton import TRITON
 from jaxvae.kernels.dispatch import Target
+from jaxvae.parallel.mesh import _entry
 from tests.kernels import cases, interpreter
 from tests.kernels.cases import AFTER_GROUP_NORM, NORM, VALID, case
 from tests.kernels.interpreter import A100
@@ -36,17 +41,20 @@ CASES = {
     "winograd from products": case(2, 7, 3, 5, 64, 64, norm=NORM, source=("products", 4)),
     "winograd after a group norm": case(2, 4, 3, 5, 64, 64, source="affine", halos=(1, 1), **AFTER_GROUP_NORM),
     "winograd when guided": case(2, 3, 4, 6, 64, 64, source=("guided", 2), **AFTER_GROUP_NORM),
+    "winograd, reflected": case(1, 5, 2, 3, 64, 64, lead=1, norm=NORM, border="reflect"),
+    "replicated after a group norm": case(2, 2, 2, 3, 8, 8, source="affine", bounded=True, border="replicate"),
+    "winograd of an input that is measured": case(1, 2, 1, 2, 256, 256, border="zeros"),
     "generic": case(2, 1, 13, 11, 40, 136, time_taps=1, residual=True, norm=NORM, minor=True),
     "generic, a few channels": case(1, 2, 3, 5, 3, 258, residual=True, halos=(1, 1), padding=VALID),
     "generic upsample": case(1, 2, 3, 5, 8, 12, time_taps=1, residual=True, upsample=True, minor=True),
 }
 TWO_AXES = {
-    "picture": case(2, 2, 9, 5, 32, 160, time_taps=1, source="affine", residual=True, **AFTER_GROUP_NORM),
-    "picture with halos": case(1, 1, 3, 5, 32, 32, time_taps=1, norm=NORM, halos=(1, 1), padding=VALID),
-    "video": case(2, 7, 2, 5, 160, 32, residual=True, norm=NORM, next_norm=NORM),
-    "video, one frame of history": case(1, 2, 2, 4, 32, 32, lead=1, norm=NORM),
-    "video with halos": case(1, 4, 1, 3, 32, 32, norm=NORM, halos=(1, 1)),
-    "video when guided": case(2, 3, 2, 6, 32, 32, source=("guided", 2), **AFTER_GROUP_NORM),
+    "picture": case(2, 1, 5, 3, 32, 160, time_taps=1, source="affine", residual=True, **AFTER_GROUP_NORM),
+    "picture with halos": case(1, 1, 2, 5, 32, 32, time_taps=1, norm=NORM, halos=(1, 1), padding=VALID),
+    "video": case(1, 5, 2, 3, 160, 32, residual=True, norm=NORM, next_norm=NORM),
+    "video, one frame of history": case(1, 2, 1, 4, 32, 32, lead=1, norm=NORM),
+    "video with halos": case(1, 2, 1, 3, 32, 32, norm=NORM, halos=(1, 1)),
+    "video when guided": case(2, 2, 2, 6, 32, 32, source=("guided", 2), **AFTER_GROUP_NORM),
 }
 
 
@@ -110,6 +118,36 @@ def test_a_source_is_read_in_place_of_the_input(interpreted, name):
     np.testing.assert_array_equal(solve(spoilt, weights).raw, solve(operands, weights).raw)
 
 
+def test_moments_alone(interpreted):
+    from jaxvae.kernels.conv.triton import passes
+
+    x = np.random.default_rng(0).standard_normal((2, 3, 7, 9, 136)).astype(np.float16)
+    jax.tree.map(lambda a, b: cases.assert_close(a, b, 1e-5), passes.measure(ONE_CORE, x), Moments.of(x))
+
+
+@pytest.mark.parametrize(("time_padding", "border", "interior"), [((1, 1), "reflect", True), ((3, 0), "zeros", False)])
+def test_a_layer_whole_and_in_chunks(interpreted, monkeypatch, time_padding, border, interior):
+    from jaxvae.kernels import triton_launch
+
+    modes = "replicate", border, border
+    conv = nn.Conv(64, 64, (3, 3, 3), padding=(time_padding, 1, 1), padding_mode=modes, rngs=nnx.Rngs(0))
+    layer, x = (
+        nn.Chain(nn.RMSNorm(64, silu=True), conv),
+        np.float16(np.random.default_rng(0).standard_normal((1, 5, 2, 2, 64))),
+    )
+    expected, forms, launch = layer(np.float32(x)), [], triton_launch.launch
+    monkeypatch.setattr(_entry, "_target", lambda *_: A100)
+    monkeypatch.setattr(triton_launch, "launch", lambda *args, form: forms.append(form) or launch(*args, form=form))
+
+    @jaxvae.shard
+    def in_chunks(layer, x):
+        first, state = layer.advance(x[:, :3], None, nn.Step(last=False))
+        return jax.numpy.concatenate([first, layer.advance(x[:, 3:], state, nn.Step(first=False))[0]], 1)
+
+    cases.assert_close(in_chunks(layer, x), expected, cases.TOLERANCE["float16"])
+    assert forms[0].m and (forms[0].border is not None) == interior
+
+
 @pytest.mark.parametrize(("cached", "padding"), [(2, ((2, 0), (1, 1), (1, 1))), (1, ((3, 1), (0, 2), (3, 0)))])
 def test_the_input_pass_alone_is_the_causal_cat_pad(interpreted, cached, padding):
     from jaxvae.kernels.conv.triton import passes
@@ -136,7 +174,7 @@ def compile_for(capability):
     target = Target("gpu", divmod(capability, 10), 40)
     dtype = target.fast_dtype
     multiplies = capability >= 80
-    names = ["stacked", "upsample", "winograd", "winograd from products", "winograd when guided"]
+    names = ["stacked", "upsample", "winograd", "winograd from products", "winograd when guided", "winograd, reflected"]
     chosen = [(CASES[name], choose) for name in names + ["generic"] * multiplies]
     for one, pick in [*chosen, (TWO_AXES["video" if multiplies else "picture"], over_two_axes)]:
         traced = cases.solve(pick(one.problem(dtype, target))).trace(*one.arrays(dtype))

@@ -1,18 +1,19 @@
 """The convolution of a global video: plans the windows, exchanges halos and history, and calls one device's kernel."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxvae.kernels.conv import choose
-from jaxvae.kernels.conv.notes import Affine, Notes
+from jaxvae.kernels.conv.notes import Affine, Interior, Notes
 from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, activate, join
 from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, settings
 from jaxvae.parallel.windows._blocks import fill_blocks, line, per_device, strip_filler
 from jaxvae.parallel.windows._halo import fetch, fetch_together, whole_window, window_parts
-from jaxvae.parallel.windows._window import Window, WindowPlan, plan_window
+from jaxvae.parallel.windows._window import Rows, Window, WindowPlan, plan_window
 
 
 def convolve(
@@ -68,6 +69,7 @@ def convolve(
         rows if fetched[1] else None,
         columns if fetched[2] else None,
         () if last else stream.unfinished,
+        None if any(count > 1 for count in layout.counts[TIME:]) else _border(windows),
     )
     if not time.out_size:
         empty = jnp.zeros((*exchange.out_shape(x, rows, columns), problem.out_channels), x.dtype)
@@ -83,12 +85,13 @@ def convolve(
 
     blocks = fill_blocks(x)
     # Most notes describe the video alone, without the filler or the copies that the kernel may get instead.
-    is_itself = exchange.in_place and blocks.shape == x.shape
+    is_itself = (exchange.in_place or exchange.has_interior) and blocks.shape == x.shape
     notes = notes._replace(moments=None) if is_itself else Notes(bound=notes.bound)
 
     def local(videos: tuple[Any, ...], shared: tuple[Weights, Any]) -> Result:
         (x, history, residual, notes), (weights, packed) = videos, shared
         operands, next_history = exchange.operands(x, history, weights.gain)
+        notes = notes._replace(interior=exchange.interior(x, history, weights.gain))
         result = choice.run(operands._replace(residual=residual, notes=notes), weights, packed)
         return result if exchange.kernel_remembers(operands) else result._replace(history=next_history)
 
@@ -112,6 +115,12 @@ def _for_each_device(notes: Notes) -> Notes:
     return notes._replace(source=source, bound=None if notes.bound is None else fill_blocks(repeat(notes.bound)))
 
 
+def _border(windows: tuple[Window, Window, Window]) -> str | None:
+    """The mode of a border of one pixel, if it is one that a kernel can make."""
+    rows, columns = windows[1:]
+    return rows.mode if rows == columns and rows.padding == (1, 1) and rows.mode != "circular" else None
+
+
 def _single_frame(weights: Weights, window: Window) -> tuple[Weights, Window]:
     """A lone frame meets only zeros or copies of itself, so one time tap does: its own, or the sum of all."""
     kernel = weights.kernel
@@ -132,18 +141,45 @@ class _Exchange:
     rows: WindowPlan | None
     columns: WindowPlan | None
     unfinished: tuple[int | None, ...]
+    border: str | None
+    """None unless each device has whole samples."""
 
     @property
     def in_place(self) -> bool:
         """Whether the block reaches the kernel uncopied, so that the kernel may as well apply the norm."""
-        if self.problem.minor:  # A first frame is normed here in any case, to start the history.
+        if self.problem.minor or self._is_padded_past_reach:  # A first frame is normed here, to start the history.
             return False
         alone_in_time = len(self.time.before) == 1 and not self.time.after[0]
         return alone_in_time and self.columns is None and (self.rows is None or self.rows.body is None)
 
     @property
+    def _is_padded_past_reach(self) -> bool:
+        """The kernels take no more history than their first window spans, so this goes in with the new frames."""
+        return self.problem.is_dense_3x3 and len(self.time.before[0]) >= self.problem.taps[0]
+
+    @property
+    def has_interior(self) -> bool:
+        """Whether the copy only adds what a kernel can make as it reads: a border, and repeats of the last frame."""
+        if self.in_place or self.border is None or self.problem.minor or not self.problem.is_dense_3x3:
+            return False
+        only_repeats = self.time.body is None and set(self.time.after[0]) <= {self.time.block - 1}
+        return self.time.block > 0 and only_repeats and not self._is_padded_past_reach
+
+    @property
     def normed_problem(self) -> Problem:
-        return dataclasses.replace(self.problem, normed=True)
+        return dataclasses.replace(self.problem, normed=True, has_interior=self.has_interior)
+
+    def interior(self, x: jax.Array, history: jax.Array | None, gain: jax.Array | None) -> Interior | None:
+        if self.border is None or not self.has_interior:
+            return None
+        before = self._normed_frames(x, history, gain, self.time.before)
+        return jax.lax.stop_gradient(Interior(x, before, self.border, self.problem.normed))
+
+    def _normed_frames(
+        self, x: jax.Array, history: jax.Array | None, gain: jax.Array | None, frames: Sequence[Rows]
+    ) -> jax.Array | None:
+        """Norms only these, so that XLA can drop the norm of the rest."""
+        return fetch_together([x], line(TIME), frames, lambda some: activate(self.problem, some, gain), history)
 
     def out_shape(self, x: jax.Array, rows: WindowPlan, columns: WindowPlan) -> tuple[int, ...]:
         scale = 2 if self.problem.upsample else 1
@@ -165,8 +201,13 @@ class _Exchange:
     ) -> tuple[Operands, jax.Array | None]:
         """The operands, and the next history. What the kernel makes unnecessary, XLA drops."""
         normed = activate(self.problem, x, gain)
-        next_history = self.remember(normed, history)
+        if self.has_interior:
+            next_history = self._normed_frames(x, history, gain, [self.unfinished])
+        else:
+            next_history = self.remember(normed, history)
         before, body, after = window_parts(normed, line(TIME), self.time, history)
+        if self._is_padded_past_reach:
+            before, body = None, join(TIME, before, body)
         body = join(TIME, body, after) if self.columns is None else _widened(body, after, self.columns)
         if self.columns is not None:
             before = None if before is None else whole_window(before, line(WIDTH), self.columns)

@@ -66,19 +66,23 @@ def fetch(x: jax.Array, line: Line, rows: Sequence[Rows], history: jax.Array | N
 
 
 def fetch_together(
-    arrays: Sequence[jax.Array], line: Line, rows: Sequence[Rows], combine: Callable[..., jax.Array]
+    arrays: Sequence[jax.Array],
+    line: Line,
+    rows: Sequence[Rows],
+    combine: Callable[..., jax.Array],
+    history: jax.Array | None = None,
 ) -> jax.Array | None:
     """`fetch(combine(*arrays), ...)`, with `combine`, which must treat rows alike, run on the wanted rows alone."""
     if not rows[0]:
         return None
     block = arrays[0].shape[line.axis]
-    kept = sorted({row % block for wanted in rows for row in wanted if row is not None}) or [0]
+    kept = sorted({row % block for wanted in rows for row in wanted if row is not None and row >= 0}) or [0]
 
     def renumber(row: int | None) -> int | None:
-        return None if row is None else row // block * len(kept) + kept.index(row % block)
+        return row if row is None or row < 0 else row // block * len(kept) + kept.index(row % block)
 
     edges = combine(*(_pick(x, line, [kept]) for x in arrays))
-    return fetch(edges, line, [tuple(map(renumber, wanted)) for wanted in rows])
+    return fetch(edges, line, [tuple(map(renumber, wanted)) for wanted in rows], history)
 
 
 def window_parts(

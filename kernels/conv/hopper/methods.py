@@ -14,6 +14,7 @@ from jaxvae.kernels.conv.hopper.narrow import Narrow, Projected
 from jaxvae.kernels.conv.hopper.operands import for_kernel, job_of, origin_of
 from jaxvae.kernels.conv.hopper.pipeline import Filters
 from jaxvae.kernels.conv.hopper.tiles import MEMORY_BYTES_PER_CYCLE, choose_tiles
+from jaxvae.kernels.conv.notes import Video
 from jaxvae.kernels.conv.problem import (
     Method,
     Operands,
@@ -38,9 +39,7 @@ def plan(problem: Problem) -> Method:
     wants_norm = problem.next_norm is not None and not problem.minor and not _follower_norms_for_free(problem)
     candidates: list[Direct | Winograd] = [Direct.of(problem, wants_norm=wants_norm)]
     if (m := winograd.frames_per_tile(problem)) and problem.in_channels % 32 == problem.out_channels % 32 == 0:
-        candidates.append(Winograd.of(problem, m, combines=False))
-        if problem.positions[1] % m == 0:
-            candidates.append(Winograd.of(problem, m, combines=True))
+        candidates += [Winograd.of(problem, m, combines=combines) for combines in (False, True)]
     return min(candidates, key=lambda method: method.cycles)
 
 
@@ -76,7 +75,7 @@ class Direct:
         )
         # The history is copied out of the input, and a norm that nobody has applied takes a pass.
         has_to_norm = (problem.norm is not None or problem.bounded) and not problem.normed
-        passes = 4 + (2 * problem.positions[1] if has_to_norm else 0)
+        passes = 4 + (2 * problem.positions[1] if has_to_norm or problem.has_interior else 0)
         return cls(problem, kernel, cycles + _pass_cycles(problem, passes, problem.in_channels))
 
     def pack(self, weights: Weights) -> tuple[Filters, Any]:
@@ -117,10 +116,12 @@ class Winograd:
             job_of(problem), positions=(batch, products, height, width), taps=(1, 3, 3), banks=m + 2, combines=combines
         )
         tiles, cycles = choose_tiles(job, False)
-        cycles += _pass_cycles(problem, frames + 4 + products, problem.in_channels)
-        if not combines:
-            cycles += _pass_cycles(problem, products + 1.5 * frames, problem.out_channels)
-        return cls(problem, m, (winograd_kernel.Kernel if combines else Kernel)(job, tiles, origin_of(problem)), cycles)
+        reads = 2 if winograd.is_measured(problem) else 1
+        cycles += _pass_cycles(problem, reads * frames + 4 + products, problem.in_channels)
+        if combines:
+            return cls(problem, m, winograd_kernel.Kernel(job, tiles, origin_of(problem), frames), cycles)
+        cycles += _pass_cycles(problem, products + 1.5 * frames, problem.out_channels)
+        return cls(problem, m, Kernel(job, tiles, origin_of(problem)), cycles)
 
     def pack(self, weights: Weights) -> tuple[Filters, winograd.Packed]:
         packed, kernel = winograd.pack(self.problem, (self.m, 0, 0), weights), self.kernel
@@ -128,12 +129,12 @@ class Winograd:
         return filters, packed._replace(filters=packed.filters[:0])
 
     def run(self, operands: Operands, packed: tuple[Filters, winograd.Packed]) -> Result:
-        problem, m, (filters, weights) = self.problem, self.m, packed
-        frames = problem.positions[1]
-        if operands.notes.bound is not None:
-            weights = winograd.for_operands((m, 0, 0), weights, operands)
-            if not isinstance(self.kernel, Kernel):
-                filters = self.kernel.rescaled(filters, weights.output_scale)
+        weights = winograd.for_operands((self.m, 0, 0), packed[1], operands)
+        inputs, history = self._transform(operands, weights)
+        return Result(self.multiply(inputs, packed[0], weights, operands.residual), None, history)
+
+    def _transform(self, operands: Operands, weights: winograd.Packed) -> tuple[Operands, Video | None]:
+        problem, m, x, history = self.problem, self.m, operands.x, operands.history
 
         def in_xla(video: jax.Array | None) -> Any:
             if video is None:
@@ -141,28 +142,32 @@ class Winograd:
             mixed = jnp.stack(winograd.transform_inputs(video, m, weights.input_scale, jnp.float16), 2)
             return mixed.reshape(len(video), -1, *video.shape[2:])
 
-        x, history = operands.x, operands.history
         if history is not None and history.shape[1] <= 2 and transforms.fits(x.shape) and can_update_in_place(x):
-            norm, source = None if problem.normed else problem.norm, operands.notes.source
+            norm = None if problem.normed else problem.norm
+            source = None if problem.has_interior else operands.notes.source
             video = source if norm is None and transforms.can_read(source) else x
             gain = None if norm is None else weights.gain
             mixed, history = transforms.transform_inputs((m, norm), video, history, gain, weights.input_scale)
         else:
             x = activate(problem, x, weights.gain)
             mixed, history = in_xla(join(1, history, x)), next_history(history, x)
-        inputs = for_kernel(self.kernel.job, Operands(mixed, None, in_xla(operands.above), in_xla(operands.below)))
+        return Operands(mixed, None, in_xla(operands.above), in_xla(operands.below)), history
+
+    def multiply(self, inputs: Operands, filters: Filters, weights: winograd.Packed, residual: Video | None) -> Video:
+        """The result, from transformed inputs."""
+        m, frames, dtype = self.m, self.problem.positions[1], jnp.dtype(self.problem.dtype)
+        inputs = for_kernel(self.kernel.job, inputs)
         if not isinstance(self.kernel, Kernel):
-            return Result(self.kernel(inputs._replace(residual=operands.residual), filters, x.dtype), None, history)
+            if weights.gain is None:
+                filters = self.kernel.rescaled(filters, weights.output_scale)
+            return self.kernel(inputs._replace(residual=residual), filters, dtype)
         products, _ = self.kernel(inputs, filters)
         assert products is not None
         if transforms.fits(products.shape):
-            y = transforms.transform_outputs(
-                (m, frames, x.dtype), products, weights.output_scale, weights.bias, operands.residual
-            )
-        else:
-            parts = [products[:, i :: m + 2] for i in range(m + 2)]
-            y = winograd.transform_outputs(parts, frames, weights, operands.residual, x.dtype)
-        return Result(y, None, history)
+            vectors = weights.output_scale, weights.bias
+            return transforms.transform_outputs((m, frames, dtype), products, *vectors, residual)
+        parts = [products[:, i :: m + 2] for i in range(m + 2)]
+        return winograd.transform_outputs(parts, frames, weights, residual, dtype)
 
 
 def _pass_cycles(problem: Problem, frames: float, channels: int) -> float:

@@ -12,6 +12,7 @@ from jaxvae.kernels.conv.hopper.direct_kernel import Kernel
 from jaxvae.kernels.conv.hopper.operands import for_kernel, job_of, origin_of
 from jaxvae.kernels.conv.hopper.pipeline import Filters
 from jaxvae.kernels.conv.hopper.tiles import choose_tiles
+from jaxvae.kernels.conv.hopper.transforms import in_one_row
 from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, activate, finish, join, next_history, widen
 from jaxvae.kernels.in_place import can_update_in_place
 
@@ -73,7 +74,8 @@ class Projected:
             taps = jnp.concatenate([halo[:, i : i + x.shape[1]] for i in range(3)], 4)
             return jnp.moveaxis(taps @ kernel.reshape(-1, kernel.shape[2]), 4, 2)
 
-        planes, history = projection.project(problem.norm, x, history, gain.astype(jnp.float32), kernel)
+        planes, kept = projection.project(problem.norm, *in_one_row((x, history)), gain.astype(jnp.float32), kernel)
+        planes, history = planes.reshape(*planes.shape[:3], *x.shape[2:4]), kept.reshape(history.shape)
         planes = jnp.pad(join(3, in_xla(above), planes, in_xla(below)), [(0, 0)] * 3 + [*problem.padding[1:]])
         (_, _, height, width), n = problem.positions, problem.out_channels
         first, *rest = (

@@ -6,7 +6,7 @@ as a list of pixels, give each pixel to a few lanes of a warp, and keep all of a
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +73,7 @@ def fits(shape: tuple[int, ...]) -> bool:
     return whole and shape[4] // pixels.lanes <= _MAX_CHANNELS_PER_LANE
 
 
-def can_read(source: Source | None) -> bool:
+def can_read(source: Source | None) -> TypeGuard[Affine]:
     """A block of pixels must lie in one row of a guide, and share one of its columns or have one each."""
     if not isinstance(source, Affine):
         return False
@@ -102,12 +102,34 @@ def _apply(source: Affine, refs: Any, shape: tuple[int, ...], y: jax.Array, fram
     return silu_of_twice(0.5 * y) if source.silu else y
 
 
-@stored
-@fenced
 def transform_inputs(
     settings: tuple[int, Norm | None], video: Video | Affine, history: Video, gain: jax.Array | None, scale: jax.Array
 ) -> tuple[Video, Video]:
     """For (m, norm): (batch, tiles * (m + 2), height, width, channels) in float16, and the next history."""
+    if isinstance(video, Affine) and video.guide is not None:
+        return _transform_inputs(settings, video, history, gain, scale)
+    y, kept = _transform_inputs(settings, *in_one_row((video, history)), gain, scale)
+    return y.reshape(len(y), -1, *history.shape[2:]), kept.reshape(history.shape)
+
+
+def transform_outputs(
+    settings: tuple[int, int, Any], products: Video, scale: jax.Array, bias: jax.Array, residual: Video | None
+) -> Video:
+    """For (m, frames, dtype): (batch, frames, height, width, channels), with bias and residual."""
+    y = _transform_outputs(settings, in_one_row(products), scale, bias, in_one_row(residual))
+    return y.reshape(len(y), -1, *products.shape[2:])
+
+
+def in_one_row(videos: Any) -> Any:
+    """So that pictures of one area share a kernel."""
+    return jax.tree.map(lambda x: x.reshape(*x.shape[:2], 1, -1, x.shape[4]), videos)
+
+
+@stored
+@fenced
+def _transform_inputs(
+    settings: tuple[int, Norm | None], video: Video | Affine, history: Video, gain: jax.Array | None, scale: jax.Array
+) -> tuple[Video, Video]:
     x = video.raw if isinstance(video, Affine) else video
     (m, norm), pixels, remembered = settings, _Pixels(x.shape[4]), history.shape[1]
     lead, end = 2 - remembered, x.shape[1]  # With less than two frames of history, the first window starts in `x`.
@@ -148,10 +170,9 @@ def transform_inputs(
 
 
 @stored
-def transform_outputs(
+def _transform_outputs(
     settings: tuple[int, int, Any], products: jax.Array, scale: jax.Array, bias: jax.Array, residual: Any
 ) -> jax.Array:
-    """For (m, frames, dtype): (batch, frames, height, width, channels), with bias and residual."""
     (m, frames, dtype), pixels = settings, _Pixels(products.shape[4])
 
     def winograd_outputs(products_ref: Any, scale_ref: Any, bias_ref: Any, *refs: Any) -> None:

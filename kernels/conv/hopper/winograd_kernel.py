@@ -39,6 +39,9 @@ _Pair = tuple[jax.Array, jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class Kernel(Pipeline):
+    frames: int
+    """Of the result. They need not fill the last tile."""
+
     def pack(self, packed: winograd.Packed) -> Filters:
         return self.lay_out(packed.filters[:, None], packed.output_scale, packed.bias)
 
@@ -47,8 +50,8 @@ class Kernel(Pipeline):
 
     def __call__(self, operands: Operands, filters: Filters, dtype: Any) -> jax.Array:
         """`operands` are transformed, apart from the residual."""
-        batch, products, height, width = self.job.positions
-        shape = (batch, products // self.job.banks * self._m, height, width, self.job.out_channels)
+        batch, _, height, width = self.job.positions
+        shape = (batch, self.frames, height, width, self.job.out_channels)
         residual, operands = operands.residual, operands._replace(residual=None)
         adds = residual is not None and can_update_in_place(residual)
         # The kernel is told as it runs whether to add or to overwrite, so that a block's two layers can share it.
@@ -77,6 +80,10 @@ class Kernel(Pipeline):
             tile, self.corner(), rings.vectors.buffer(tile.done), filters.extra[0] != 0, *staging, *outputs
         )
 
+        def send(slot: Any, frame: Any) -> None:
+            frame += tile.frame * m
+            output.send(slot, frame, frame < self.frames if self.frames % m else None)
+
         def add_product(sums: jax.Array, turn: jax.Array) -> jax.Array:
             sums = self.convolve(sums, tile, self._begun(tile, turn), rings)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -100,14 +107,14 @@ class Kernel(Pipeline):
         def outer(end: jax.Array, frame: jax.Array) -> jax.Array:
             for strip, y in enumerate(_strips(add_product(frame, m + end))):
                 output.finish(end, strip, y)
-            output.send(end, tile.frame * m + end * (m - 1))
+            send(end, end * (m - 1))
             return wgmma.pin(last).astype(jnp.float32) * _HEADROOM
 
         held = lax.fori_loop(0, m, inner, (nothing.astype(jnp.float16), nothing))
         queue = list(zip(*map(_strips, held), strict=True))
         queue = lax.fori_loop(0, len(queue), combine, queue)
         if m > 2:
-            pl.loop(0, 2)(lambda slot: output.send(slot, tile.frame * m + 1 + slot))
+            pl.loop(0, 2)(lambda slot: send(slot, 1 + slot))
         last, first = (jnp.concatenate(strips, 1) for strips in zip(*queue, strict=True))
         lax.fori_loop(0, 2, outer, first)
 
@@ -144,11 +151,11 @@ class _Output(NamedTuple):
         scale, bias = (per_channel(plgpu.Layout.WGMMA, vector, y.shape) for vector in vectors)
         self.matrix[self._at(slot, strip)] = (y * scale + bias).astype(self.matrix.dtype)
 
-    def send(self, slot: Any, frame: Any) -> None:
+    def send(self, slot: Any, frame: Any, exists: Any) -> None:
         tile, (strips, *shape) = self.tile, self.box.shape[2:]
         plgpu.commit_smem()
 
-        @pl.loop(0, strips)
+        @pl.loop(0, strips if exists is None else jnp.where(exists, strips, 0))
         def _(strip: jax.Array) -> None:
             starts = tile.row + self.corner[0], tile.column + self.corner[1], (tile.block * strips + strip) * _STRIP
             ends = self.box.at[self._at(slot, strip)], self.out.at[(tile.sample, frame, *map(pl.ds, starts, shape))]

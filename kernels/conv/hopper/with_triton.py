@@ -1,15 +1,20 @@
 """What the Hopper back end takes from the Triton one, where that is installed."""
 
 import dataclasses
+import math
 
 import jax
+from jaxtyping import PyTree
 
+from jaxvae.kernels.conv import winograd
 from jaxvae.kernels.conv.hopper import methods
 from jaxvae.kernels.conv.hopper.direct_kernel import Kernel
 from jaxvae.kernels.conv.hopper.operands import origin_of
 from jaxvae.kernels.conv.hopper.pipeline import Filters
 from jaxvae.kernels.conv.hopper.tiles import MEMORY_BYTES_PER_CYCLE, Job, choose_tiles
-from jaxvae.kernels.conv.problem import Method, Operands, Problem
+from jaxvae.kernels.conv.notes import Notes
+from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights
+from jaxvae.kernels.conv.triton import passes
 from jaxvae.kernels.conv.triton.direct import Generic
 from jaxvae.kernels.conv.triton.tiling import Tiling, Transformed, moved_bytes
 from jaxvae.kernels.conv.triton.two_axes import Matrices, Multiplier, TwoAxes
@@ -23,12 +28,61 @@ _WORTH_COMPILING = 0.9
 def plan(problem: Problem) -> Method:
     if Generic.suits(problem):
         return Generic(problem)
-    method, tiling = methods.plan(problem), Tiling.of(problem)
-    if tiling is None or problem.minor or not isinstance(method, methods.Direct | methods.Winograd):
-        return method
+    joins = problem.has_interior and problem.in_channels % 8 == 0
+    method = methods.plan(dataclasses.replace(problem, halos=(0, 0)) if joins else problem)
+    if two_axes := _two_axes(problem, method):
+        return two_axes
+    method = Joined(problem, method) if joins else method
+    return Measured(problem, method) if problem.measures and problem.out_channels % 8 == 0 else method
+
+
+def _two_axes(problem: Problem, rival: Method) -> TwoAxes | None:
+    tiling = Tiling.of(problem)
+    if tiling is None or problem.minor or not isinstance(rival, methods.Direct | methods.Winograd):
+        return None
     multiply, cycles = Rows.of(problem, tiling) if tiling.is_video else _matrices(problem, tiling)
     cycles += 3 * methods.LAUNCH_CYCLES + moved_bytes(problem, tiling) / MEMORY_BYTES_PER_CYCLE
-    return TwoAxes(problem, tiling, multiply) if cycles < _WORTH_COMPILING * method.cycles else method
+    measuring = 2 * math.prod(problem.positions) * problem.out_channels if problem.measures else 0
+    to_beat = _WORTH_COMPILING * (rival.cycles + measuring / MEMORY_BYTES_PER_CYCLE)
+    return TwoAxes(problem, tiling, multiply) if cycles < to_beat else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Joined:
+    """One pass makes the whole picture from its interior, for a method that was planned without halos."""
+
+    problem: Problem
+    method: Method
+
+    def pack(self, weights: Weights) -> tuple[PyTree, jax.Array | None]:
+        return self.method.pack(weights), weights.gain
+
+    def run(self, operands: Operands, packed: tuple[PyTree, jax.Array | None]) -> Result:
+        method, (own, gain) = self.method, packed
+        if not isinstance(method, methods.Winograd):
+            (picture,), history = passes.prepare(self.problem, operands, gain)
+            return method.run(Operands(picture, residual=operands.residual), own)._replace(history=history)
+        weights = winograd.for_operands((method.m, 0, 0), own[1], operands)
+        (mixed,), history = passes.prepare(
+            self.problem, operands, gain, m=method.m, interleaves=True, range_scale=weights.input_scale
+        )
+        return Result(method.multiply(Operands(mixed), own[0], weights, operands.residual), None, history)
+
+
+@dataclasses.dataclass(frozen=True)
+class Measured:
+    """Takes the next group norm's moments at the speed of memory, which XLA's reduction does not reach."""
+
+    problem: Problem
+    method: Method
+
+    def pack(self, weights: Weights) -> PyTree:
+        return self.method.pack(weights)
+
+    def run(self, operands: Operands, packed: PyTree) -> Result:
+        result = self.method.run(operands, packed)
+        assert result.raw is not None
+        return result._replace(notes=Notes(moments=passes.measure(self.problem.target, result.raw)))
 
 
 @dataclasses.dataclass(frozen=True)

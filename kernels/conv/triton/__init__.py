@@ -49,7 +49,8 @@ class _Triton(BackEnd):
             return ()
         half, widths = jnp.dtype(jnp.float16), (96, 384)
         passes = [Problem((1, 4, 12, 20), (3, 3, 3, width, width), half, target, norm=Norm()) for width in widths]
-        return passes
+        first_frame = Problem((1, 1, 12, 20), (1, 3, 3, 96, 96), half, target, norm=Norm(), minor=True)
+        return [problem for problem in (*passes, first_frame) if self.plan(problem)]
 
 
 TRITON = _Triton()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -94,7 +95,7 @@ def _convolve(
 ) -> Pictures:
     """`size` is the result's, before upsampling. The banks are the four phases of that, or one for each picture."""
     form, channels, factor = DirectForm(), filters.shape[4], 2 if upsample else 1
-    inputs = {
+    inputs: dict[str, Any] = {
         "x": x,
         "filters": filters,
         "bias": jnp.zeros(channels, jnp.float32) if bias is None else bias,

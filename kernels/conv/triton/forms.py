@@ -56,7 +56,11 @@ class InputForm(Form):
     updates_history: bool = False
     stacked: int = 1
     """Without Winograd: how many consecutive frames go side by side into the channels of each output frame."""
+    interleaves: bool = False
+    """With Winograd: a tile's inputs are consecutive frames of one video."""
     halos: tuple[int, int] = (0, 0)
+    border: str | None = None
+    """If there is one, it is made in this mode from the picture, and the last frame is repeated as needed."""
     combines: bool = False
     """The input is the previous convolution's products."""
     rms: Norm | None = None
@@ -66,12 +70,34 @@ class InputForm(Form):
     guided: bool = False
     silu: bool = False
 
+    @property
+    def replicates(self) -> bool:
+        return self.border == "replicate"
+
+    @property
+    def reflects(self) -> bool:
+        return self.border == "reflect"
+
+    @property
+    def repeats_last_frame(self) -> bool:
+        return self.border is not None
+
 
 @dataclasses.dataclass(frozen=True)
 class OutputForm(Form):
     upsample: bool = False
     measures: bool = False
     """Also write each program's sums, sums of squares and peaks."""
+
+
+@dataclasses.dataclass(frozen=True)
+class MomentsForm:
+    """A program keeps so many `loads` of (pixels, a slice of the channels) in flight."""
+
+    block_pixels: int = 8
+    block_channels: int = 128
+    loads: int = 4
+    warps: int = 4
 
 
 @dataclasses.dataclass(frozen=True)

@@ -40,6 +40,7 @@ def causal_cat_pad(
     channel = tl.arange(0, form.block_channels)[None, :]
     wanted = (pixel < out_height * out_width) & (channel < channels)
     row, column = pixel // out_width - top, pixel % out_width - left
+    row, column = _inward(row, height, form), _inward(column, width, form)
     across = wanted & (column >= 0) & (column < width)
     offsets, size = (row * width + column) * channels + channel, height * width * channels
     block = _Block(offsets, across & (row >= 0) & (row < height), size, frames, channel)
@@ -77,7 +78,11 @@ def causal_cat_pad(
                 _remember(block, next_history, fresh[i], first + i, form)
             for i in tl.static_range(form.parts):
                 mixed = combine(form.input_transform, i, window + fresh) * shrink
-                tl.store(frame_at(outs[i], sample * out_frames + tile, out_size) + out_offsets, mixed, wanted)
+                if form.interleaves:
+                    start = frame_at(out0, (sample * out_frames + tile) * form.parts + i, out_size)
+                else:
+                    start = frame_at(outs[i], sample * out_frames + tile, out_size)
+                tl.store(start + out_offsets, mixed, wanted)
             window = (fresh[form.m - 2], fresh[form.m - 1])
     else:
         for place in range(out_frames + form.stacked - 1):
@@ -95,6 +100,16 @@ def causal_cat_pad(
 
 
 @triton.jit
+def _inward(index: tl.tensor, size: tl.tensor, form: tl.constexpr) -> tl.tensor:
+    """The row or column that one in the border is a copy of."""
+    if form.replicates:
+        index = tl.minimum(tl.maximum(index, 0), size - 1)
+    if form.reflects:
+        index = tl.minimum(tl.abs(index), 2 * size - 2 - index)
+    return index
+
+
+@triton.jit
 def _old_frame(block: tl.tuple, past: tl.tuple, frame: tl.tensor, form: tl.constexpr) -> tl.tensor:
     history, _, halos = past
     y = tl.zeros(block.offsets.shape, tl.float32)
@@ -107,7 +122,9 @@ def _old_frame(block: tl.tuple, past: tl.tuple, frame: tl.tensor, form: tl.const
 def _new_frames(video: tl.tuple, past: tl.tuple, first: tl.tensor, count: tl.constexpr, form: tl.constexpr) -> tl.tuple:
     """So many frames of `x`, normed. All are read before any is used, so that the loads overlap."""
     block, inputs, product_vectors, _, _ = video
-    raw = ()
+    raw, numbers = (), ()
+    for i in tl.static_range(count):
+        numbers += (tl.minimum(first + i, block.frames - 1) if form.repeats_last_frame else first + i,)
     if form.combines:
         # A tile of the products gives exactly the frames that are asked for.
         products = ()
@@ -120,10 +137,10 @@ def _new_frames(video: tl.tuple, past: tl.tuple, first: tl.tensor, count: tl.con
             raw += (combine(form.output_transform, i, products) * product_scale + product_bias,)
     else:
         for i in tl.static_range(count):
-            raw += (read(inputs[0], first + i, block.frames, block.size, block.offsets, block.inside),)
+            raw += (read(inputs[0], numbers[i], block.frames, block.size, block.offsets, block.inside),)
     normed = ()
     for i in tl.static_range(count):
-        y = tl.where(block.inside & (first + i < block.frames), _activate(raw[i], video, first + i, form), 0)
+        y = tl.where(block.inside & (numbers[i] < block.frames), _activate(raw[i], video, numbers[i], form), 0)
         rounded = y.to(past[0].dtype.element_ty).to(tl.float32)  # As the next chunk will find it in the history.
         normed += (_with_halos(rounded, block, past[2], first + i, form),)
     return normed

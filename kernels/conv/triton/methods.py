@@ -38,7 +38,8 @@ class Direct(xla.Direct):
     def run(self, operands: Operands, packed: Weights) -> Result:
         problem, x, history = self.problem, operands.x, None
         has_to_norm = problem.norm is not None and not problem.normed
-        if problem.taps[0] > 1 or any(problem.halos) or has_to_norm or operands.notes.source is not None:
+        has_to_join = problem.taps[0] > 1 or problem.is_joined
+        if has_to_join or has_to_norm or operands.notes.source is not None:
             (x,), history = passes.prepare(problem, operands, packed.gain, stacked=problem.taps[0])
         y = xla.convolve(problem, x, packed.kernel)
         bias = jnp.zeros(problem.out_channels) if packed.bias is None else packed.bias

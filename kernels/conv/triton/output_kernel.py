@@ -54,3 +54,30 @@ def finish_convolution(
         program = (sample * tiles + tile) * tl.num_programs(0) + tl.program_id(0)
         place = program * channels + channel
         write_moments((sums, squares, peaks), (total, total_square, peak), place, channel < channels)
+
+
+@triton.jit
+def take_moments(
+    x: tl.tensor, pixels: tl.int32, octets: tl.int32, steps: tl.int32,
+    sums: tl.tensor, squares: tl.tensor, peaks: tl.tensor,
+    form: tl.constexpr,
+) -> None:  # fmt: skip
+    """For a result that another kernel has finished. The grid is (slice of channels, sample, group of pixels)."""
+    channels, sample, group = 8 * octets, tl.program_id(1), tl.program_id(2)
+    channel = tl.program_id(0) * form.block_channels + tl.arange(0, form.block_channels)[None, :]
+    pixel = tl.arange(0, form.block_pixels)[:, None]
+    x = frame_at(x, sample, tl.cast(pixels, tl.int64) * channels) + (pixel * channels + channel)
+    total = tl.zeros((form.block_pixels, form.block_channels), tl.float32)
+    total_square, peak = total, total
+
+    for step in range(steps):
+        blocks = ()  # type: tl.tuple
+        for i in tl.static_range(form.loads):
+            first = ((group * steps + step) * form.loads + i) * form.block_pixels
+            blocks += (tl.load(frame_at(x, first, channels), (first + pixel < pixels) & (channel < channels), other=0),)
+        for i in tl.static_range(form.loads):
+            y = blocks[i].to(tl.float32)
+            total, total_square, peak = total + y, total_square + y * y, tl.maximum(peak, tl.abs(y))
+
+    place = (sample * tl.num_programs(2) + group) * channels + channel
+    write_moments((sums, squares, peaks), (total, total_square, peak), place, channel < channels)

@@ -1,4 +1,4 @@
-"""The two Triton passes, as functions of arrays."""
+"""The Triton passes, as functions of arrays."""
 
 import dataclasses
 import math
@@ -10,13 +10,15 @@ from jaxtyping import Array, Float
 
 from jaxvae.kernels import triton_launch
 from jaxvae.kernels.conv.notes import Affine, Moments, Products, Video
-from jaxvae.kernels.conv.problem import Operands, Padding, Problem
-from jaxvae.kernels.conv.triton.forms import InputForm, OutputForm
+from jaxvae.kernels.conv.problem import Operands, Padding, Problem, next_history
+from jaxvae.kernels.conv.triton.forms import InputForm, MomentsForm, OutputForm
 from jaxvae.kernels.conv.triton.input_kernel import causal_cat_pad
-from jaxvae.kernels.conv.triton.output_kernel import finish_convolution
+from jaxvae.kernels.conv.triton.output_kernel import finish_convolution, take_moments
 from jaxvae.kernels.dispatch import Target
 
 _PROGRAMS_PER_CORE = 32
+_MEASURERS_PER_CORE = 8
+"""All of them run at once."""
 
 
 def cat_pad(target: Target, x: Video, history: Video | None, padding: Padding) -> Video:
@@ -34,26 +36,34 @@ def prepare(
     *,
     m: int = 0,
     stacked: int = 1,
+    interleaves: bool = False,
     range_scale: Float[Array, ""] | None = None,
 ) -> tuple[list[Video], Video | None]:
     """`[above, [history, norm(x)], below]`, and the next history.
 
-    With `m`, the result is Winograd's m + 2 inputs in float16, each with a frame for each tile. Otherwise it is one
-    video, each of whose frames has `stacked` consecutive ones in its channels.
+    With `m`, the result is Winograd's m + 2 inputs in float16, each with a frame for each tile, unless it `interleaves`
+    them. Otherwise it is one video, each of whose frames has `stacked` consecutive ones in its channels.
     """
     x, history, remembered = operands.x, operands.history, _frames(operands.history)
-    form = InputForm(x.shape[4], m, remembered, remembered > 0, stacked, problem.halos)
-    inputs: dict[str, Any] = {"x0": x, "history": history, "above": operands.above, "below": operands.below}
-    if problem.norm is not None and not problem.normed:
+    frames, interior, normed = remembered + x.shape[1], operands.notes.interior, problem.normed
+    out_frames = math.ceil((frames - 2) / m) if m else frames - stacked + 1
+    sizes = out_frames, x.shape[2] + sum(problem.halos), x.shape[3]
+    form = InputForm(x.shape[4], m, remembered, stacked=stacked, interleaves=interleaves)
+    inputs: dict[str, Any] = {"range_scale": range_scale}
+    if interior is None:
+        form = dataclasses.replace(form, updates_history=remembered > 0, halos=problem.halos)
+        inputs |= {"above": operands.above, "below": operands.below}
+    else:
+        form = dataclasses.replace(form, border=interior.border)
+        x, history, normed = interior.x, interior.history, interior.normed
+    if problem.norm is not None and not normed:
         form = dataclasses.replace(form, rms=problem.norm, scales=True, silu=problem.norm.silu)
         inputs["scale"] = jnp.asarray(gain, jnp.float32)
     form, from_source = _read_source(form, operands)
-    frames = remembered + x.shape[1]
-    out_frames = math.ceil((frames - 2) / m) if m else frames - stacked + 1
-    sizes = out_frames, x.shape[2] + sum(problem.halos), x.shape[3]
-    inputs |= from_source | {"range_scale": range_scale}
-    origin = remembered, problem.halos[0], 0
-    return _launch_input(problem.target, form, x, inputs, origin, sizes, jnp.float16 if m else x.dtype)
+    inputs |= {"x0": x, "history": history} | from_source
+    origin = remembered, problem.halos[0], (sizes[2] - x.shape[3]) // 2
+    videos, history = _launch_input(problem.target, form, x, inputs, origin, sizes, jnp.float16 if m else x.dtype)
+    return videos, history if interior is None else next_history(operands.history, operands.x)
 
 
 def finish(problem: Problem, products: Products, residual: Video | None) -> tuple[Video, Moments | None]:
@@ -79,6 +89,18 @@ def finish(problem: Problem, products: Products, residual: Video | None) -> tupl
     return y, Moments(**results).merged() if form.measures else None
 
 
+def measure(target: Target, x: Video) -> Moments:
+    """For a multiple of eight channels."""
+    form, (batch, *cells, channels) = MomentsForm(), x.shape
+    slices, pixels, stride = math.ceil(channels / form.block_channels), math.prod(cells), form.loads * form.block_pixels
+    steps = math.ceil(batch * slices * pixels / (stride * _MEASURERS_PER_CORE * target.cores))
+    groups = math.ceil(pixels / (stride * steps))
+    inputs: dict[str, Any] = {"x": x, "pixels": pixels, "octets": channels // 8, "steps": steps}
+    outputs = dict.fromkeys(Moments._fields, jax.ShapeDtypeStruct((batch, groups, 1, 1, channels), jnp.float32))
+    results = triton_launch.launch(take_moments, target, (slices, batch, groups), inputs, outputs, form=form)
+    return Moments(**results).merged()
+
+
 def _read_source(form: InputForm, operands: Operands) -> tuple[InputForm, dict[str, Any]]:
     """Lets the pass read what `x` is made from, where that spares a pass."""
     source = operands.notes.source
@@ -91,7 +113,7 @@ def _read_source(form: InputForm, operands: Operands) -> tuple[InputForm, dict[s
         guided = source.guide is not None
         return dataclasses.replace(form, shifts=True, guided=guided, silu=source.silu), inputs
     # Halo rows are cut from `x`, which has then been written in any case.
-    if isinstance(source, Products) and not any(form.halos):
+    if isinstance(source, Products) and not any(form.halos) and form.border is None:
         tiles_coincide = len(source.parts) == form.parts and (not form.m or form.remembered == 2)
         if tiles_coincide:
             parts = {f"x{i}": part for i, part in enumerate(source.parts)}
@@ -107,14 +129,13 @@ def _launch_input(
     numbers = dict(zip(names, (*x.shape[1:4], *origin, *sizes), strict=True))
     # The kernel takes the dtype that it rounds to from the history.
     history = jnp.zeros(1, x.dtype) if inputs["history"] is None else inputs["history"]
-    out = jax.ShapeDtypeStruct((len(x), *sizes, form.stacked * form.channels), dtype)
-    outputs = {"next_history": "history" if form.updates_history else None} | {
-        f"out{i}": out for i in range(form.parts)
-    }
+    count, share = (1, form.parts) if form.interleaves else (form.parts, 1)
+    out = jax.ShapeDtypeStruct((len(x), share * sizes[0], *sizes[1:], form.stacked * form.channels), dtype)
+    outputs = {"next_history": "history" if form.updates_history else None} | {f"out{i}": out for i in range(count)}
     grid = math.ceil(sizes[1] * sizes[2] / form.block_pixels), len(x)
     arguments = {"guide_height": 0, "guide_width": 0} | inputs | numbers | {"history": history}
     results = triton_launch.launch(causal_cat_pad, target, grid, arguments, outputs, form=form)
-    return [results[f"out{i}"] for i in range(form.parts)], results.get("next_history")
+    return [results[f"out{i}"] for i in range(count)], results.get("next_history")
 
 
 def _vectors(products: Products) -> dict[str, Any]:

@@ -8,7 +8,7 @@ to compile grows with the cube of what is unrolled, and so one compilation serve
 """
 
 # Triton unrolls a loop by growing a tuple, and allows no annotation that would tell mypy so.
-# mypy: disable-error-code="assignment"
+# mypy: disable-error-code="assignment, misc"
 
 import collections
 

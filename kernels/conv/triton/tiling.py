@@ -70,7 +70,9 @@ def moved_bytes(problem: Problem, tiling: Tiling) -> float:
     """By the two passes, and in making the filters, which are four times the kernel's size."""
     positions, inputs, outputs = math.prod(problem.positions), problem.in_channels, problem.out_channels
     history = 4 * positions / tiling.length if tiling.is_video else 0
-    joining = 2 * positions + history if any(problem.halos) else 0
+    joining = 2 * positions + history if problem.is_joined else 0
+    measuring = positions if winograd.is_measured(problem) else 0
     filters = 2 * tiling.products * (3 if tiling.is_video else 1) * inputs * outputs
-    before, after = positions + history + joining + tiling.positions, tiling.positions + 1.5 * positions
+    before = measuring + positions + history + joining + tiling.positions
+    after = tiling.positions + 1.5 * positions
     return 2 * (before * inputs + after * outputs + filters)

@@ -53,7 +53,7 @@ class TwoAxes:
     def run(self, operands: Operands, packed: tuple[PyTree, winograd.Packed]) -> Result:
         filters, weights = packed
         weights = winograd.for_operands(self.tiling.tile, weights, operands)
-        if any(self.problem.halos):  # The ordinary pass joins them.
+        if self.problem.is_joined:  # By the ordinary pass.
             (joined,), history = passes.prepare(self.problem, operands, weights.gain)
             inputs = self._transform(TransformForm(), {"x": joined}, weights)
         else:
