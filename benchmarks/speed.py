@@ -53,6 +53,7 @@ def measure(name: str, variants: list[str], bench: Bench, arguments: argparse.Na
 def worker(name: str, variants: list[str], arguments: argparse.Namespace, pipe: Any) -> None:
     """Waits for its turn, and then sends each row as it is measured."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ["JAXVAE_WORKERS"] = "0"  # The works are lowered side by side as it is.
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
     try:
         bench = Bench((WORKS | CPU_WORKS)[name])

@@ -77,7 +77,7 @@ class _Launch(NamedTuple):
     versions: tuple[str, str] = (triton.__version__, jax_triton.__version__)
 
 
-@functools.partial(stored, compile_ahead=False)
+@functools.partial(stored, kin=lambda launch: (launch.kernel, launch.form))
 @fenced
 def _call(launch: _Launch, arrays: dict[str, jax.Array | None]) -> list[jax.Array]:
     nothing, numbers = jnp.zeros(1), dict(launch.numbers)

@@ -10,6 +10,7 @@ if jax.__version_info__ < (0, 11):
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _FLAGS)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAXVAE_WORKERS", "0")  # Tests run side by side as it is.
 os.environ["JAXVAE_COMPILE_CACHE"] = "0"  # Tests leave the user's cache folder alone.
 
 jax.config.update("jax_num_cpu_devices", 8)

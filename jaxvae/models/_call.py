@@ -14,7 +14,7 @@ import numpy as np
 from jaxvae.kernels.conv import back_end_for
 from jaxvae.models._chunks import run_chunks
 from jaxvae.models._network import Finish, Fixed, Network
-from jaxvae.models._programs import Site
+from jaxvae.models._programs import Site, uncollected
 from jaxvae.models._route import Route, Source
 from jaxvae.models._tiled import TiledRoute, Tiling, dealt, run_tiles
 from jaxvae.models._tiles import Grid, Tiles
@@ -90,9 +90,16 @@ class Call:
         self, site: Site, work: Steps | Tiling, weights: Weights, source: Source, state: Any
     ) -> Route | TiledRoute:
         """The programs with which the host drives `work`. They have started to compile."""
-        if isinstance(work, Tiling):
-            return TiledRoute(site, work, self.finish, weights, source)
-        return Route(site, work.network, work.schedule, self.finish, weights, source, self.scheduler.vae.dtype, state)
+        dtype = self.scheduler.vae.dtype
+        route: Route | TiledRoute
+        with uncollected():
+            if isinstance(work, Tiling):
+                route = TiledRoute(site, work, self.finish, weights, source)
+            else:
+                route = Route(site, work.network, work.schedule, self.finish, weights, source, dtype, state)
+            for program in reversed(list(route.programs())):  # The steady step has the kernels that compile longest.
+                program.start()
+        return route
 
     def traced(self, work: Steps | Tiling, fixed: Fixed, x: jax.Array | np.ndarray, state: Any) -> tuple[Any, Any]:
         place = self.place

@@ -4,7 +4,9 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import gc
 import math
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -97,7 +99,7 @@ class Site:
 class Program:
     """`fn`, which returns arrays to split as the site says. It is traced at once, and compiled on another thread.
 
-    Tracing holds Python's lock and reads the calling thread's settings, so more threads would not help it.
+    Tracing and lowering hold Python's lock and read the calling thread's settings, so more threads would not help them.
     """
 
     def __init__(
@@ -108,24 +110,32 @@ class Program:
 
         program.__name__ = getattr(fn, "func", fn).__name__  # As profiles and logs show it.
         jitted = jax.jit(program, donate_argnums=() if donated is None else donated)
-        self._lowered = jitted.lower(*(shapes.tree for shapes in arguments))
-        self.results = jax.tree.map(lambda y: jax.ShapeDtypeStruct(y.shape, y.dtype), self._lowered.out_info)
-        self._attempt: concurrent.futures.Future[jax.stages.Compiled] | None = self._start()
+        self._traced = jitted.trace(*(shapes.tree for shapes in arguments))
+        self.results = jax.tree.map(lambda y: jax.ShapeDtypeStruct(y.shape, y.dtype), self._traced.out_info)
+        self._attempt: concurrent.futures.Future[jax.stages.Compiled] | None = None
+        self._lock = threading.Lock()
+
+    def start(self) -> concurrent.futures.Future[jax.stages.Compiled]:
+        """Lowers it, within the site's block, and starts to compile it."""
+        with self._lock:
+            if self._attempt is None:
+                compiler = concurrent.futures.ThreadPoolExecutor(1, "jaxvae-compile")
+                self._attempt = compiler.submit(self._lowered.compile)
+                compiler.shutdown(wait=False)
+            return self._attempt
 
     def wait(self) -> jax.stages.Compiled:
         """A failure, such as a passing lack of memory, is not kept: the next call tries again."""
-        attempt = self._attempt or self._start()
+        attempt = self._attempt or self.start()
         self._attempt = attempt if attempt.exception() is None else None
         return attempt.result()
 
     def __call__(self, *arrays: Any) -> Any:
         return self.wait()(*arrays)
 
-    def _start(self) -> concurrent.futures.Future[jax.stages.Compiled]:
-        compiler = concurrent.futures.ThreadPoolExecutor(1, "jaxvae-compile")
-        attempt = compiler.submit(self._lowered.compile)
-        compiler.shutdown(wait=False)
-        return attempt
+    @functools.cached_property
+    def _lowered(self) -> jax.stages.Lowered:
+        return self._traced.lower()
 
 
 @functools.lru_cache(_KEPT_HELPERS)
@@ -137,6 +147,18 @@ def helper(
 
 
 register_backend_cache(helper, "jaxvae's helpers")  # So that `jax.clear_caches` drops them too.
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """Tracing makes objects by the million and keeps them, so Python would spend a tenth of it looking for garbage."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _entered(mesh: Any) -> contextlib.AbstractContextManager[None]:

@@ -53,7 +53,7 @@ class _Move(NamedTuple):
 
 
 class Route:
-    """The programs of one call. Making it starts to compile those that are new."""
+    """The programs of one call. Making it traces those that are new."""
 
     def __init__(
         self,

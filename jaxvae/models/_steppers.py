@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.backend import register_backend_cache
 
+from jaxvae.kernels.conv import back_end_for
+from jaxvae.kernels.store import about_to_lower
 from jaxvae.models._hoist import Hoisted, hoist
 from jaxvae.models._jax_caches import forget_traces
 from jaxvae.models._network import Fixed, Network
@@ -30,7 +32,14 @@ def stepper_for(
 ) -> Stepper:
     if stepper_for.cache_info().misses % KEPT_STEPS == 0:
         forget_traces()
+    back_end = back_end_for(site.place.target, x.tree.dtype, network.implementation)
+    with about_to_lower(back_end.modules):
+        return _traced(site, network, weights, x, state, first, last)
 
+
+def _traced(
+    site: Site, network: Network, weights: Weights, x: Shapes, state: Shapes, first: bool, last: bool
+) -> Stepper:
     def advance(arrays: list[jax.Array], x: jax.Array, state: Any) -> tuple[jax.Array, Any]:
         return network.step(Fixed(*jax.tree.unflatten(weights.structure, arrays)), x, state, first=first, last=last)
 

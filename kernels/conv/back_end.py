@@ -20,6 +20,8 @@ class BackEnd(abc.ABC):
 
     name: str
     """What `implementation=` calls it."""
+    modules: tuple[str, ...] = ()
+    """What a process must import to lower its kernels, if it has any."""
 
     def require(self, target: Target, dtype: DTypeLike) -> None:  # noqa: B027
         """Raises `Declined`, with the reason, where the back end does not apply."""

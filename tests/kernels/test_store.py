@@ -1,6 +1,10 @@
 """Lowered kernels that are kept beside JAX's persistent cache."""
 
+import functools
+import os
 import queue
+import re
+import signal
 import threading
 
 import jax
@@ -8,11 +12,13 @@ import numpy as np
 import pytest
 
 from jaxvae.kernels import store as _store
+from jaxvae.kernels import workers
 from jaxvae.kernels.conv import choose
 from jaxvae.kernels.conv.triton import TRITON
 from jaxvae.kernels.dispatch import default_target
 from tests.kernels import cases, suite
 from tests.kernels.cases import CASES, H100, needs_mosaic_gpu, solve
+from tests.kernels.stand_in import add_process_id
 
 
 @pytest.fixture
@@ -114,7 +120,36 @@ def test_on_a_gpu_only_new_kernels_are_compiled_ahead(cache, traces, compiled):
     assert compiled() == [(3,), (7,)]
 
 
-def test_shapes_alone_neither_lower_nor_compile(cache, compiled):
+def test_a_worker_lowers_a_kernel_and_leaves_to_us_what_it_cannot(compiled, monkeypatch):
+    monkeypatch.setenv("JAXVAE_WORKERS", "1")
+    offers, submit = [], workers.submit
+    monkeypatch.setattr(workers, "submit", lambda *task: offers.append(submit(*task)) or offers[-1])
+    with _store.about_to_lower(["tests.kernels.stand_in"]):
+        theirs, ours = (
+            jax.jit(functools.partial(add_process_id, only)).trace(np.ones(3, np.int32)) for only in (None, os.getpid())
+        )
+    assert [type(offer.exception(60)) for offer in offers] == [type(None), RuntimeError]
+    texts = [traced.lower(lowering_platforms=("cuda",)).as_text() for traced in (theirs, ours)]
+    (worker,), (this,) = (map(int, re.findall(r"constant dense<(\d+)>", text)) for text in texts)
+    assert this == os.getpid() != worker and compiled() == [(3,), (3,)]
+
+    os.kill(worker, signal.SIGKILL)
+    assert workers.result(workers.submit(os.getpid, ())) is None
+
+
+@pytest.mark.parametrize(("cores", "count"), [(2, 0), (4, 2), (64, 8)])
+def test_workers_follow_the_cores_unless_they_are_chosen(monkeypatch, cores, count):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores), raising=False)
+    monkeypatch.delenv("JAXVAE_WORKERS")
+    assert workers.count() == count
+    monkeypatch.setenv("JAXVAE_WORKERS", "-1")
+    with pytest.raises(ValueError, match="JAXVAE_WORKERS='-1' must be a number"):
+        workers.count()
+
+
+def test_shapes_alone_neither_lower_nor_compile(cache, compiled, monkeypatch):
+    monkeypatch.setenv("JAXVAE_WORKERS", "1")
+    monkeypatch.delattr(workers, "submit")
     y = jax.eval_shape(lambda x: _store.stored(lambda factor, x: x * factor)(2.0, x), np.ones(3, np.float32))
     assert y.shape == (3,) and compiled() == [] and not list(cache.iterdir())
 

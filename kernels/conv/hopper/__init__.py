@@ -20,6 +20,7 @@ _PROVEN_JAX = ("0.11.2",)
 
 class _Hopper(BackEnd):
     name = "mosaic_gpu"
+    modules = ("jaxvae.kernels.conv.hopper.methods", "jaxvae.kernels.triton_launch")
 
     def require(self, target: Target, dtype: DTypeLike) -> None:
         require_mosaic_gpu(target)

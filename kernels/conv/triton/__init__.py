@@ -22,6 +22,7 @@ MAX_CHANNELS = 4096
 
 class _Triton(BackEnd):
     name = "triton"
+    modules = ("jaxvae.kernels.triton_launch",)
 
     def require(self, target: Target, dtype: DTypeLike) -> None:
         require_triton(target, dtype)
