@@ -52,7 +52,8 @@ class _Memory:
         self._names, values = _attributes(modules)
         self._identities = list(map(id, values))
         places = {identity: place for place, identity in enumerate(self._identities)}
-        self._places, self._parts_structure = [places[id(part)] for part in parts], jax.tree.structure(parts)
+        self._places = [places[id(part)] for part in parts]
+        self._parts_structure: Any = jax.tree.structure(parts)
         # While the other values live, nothing else can take on their identities.
         weighty = set(map(id, (*modules, *parts)))
         self._static = [value for value in values if id(value) not in weighty]
@@ -67,7 +68,7 @@ class _Memory:
             return None
         leaves, structure = jax.tree.flatten([values[place] for place in self._places])
         is_same = all(map(operator.is_, leaves, map(operator.call, self._leaves)))
-        return self.flat(leaves) if is_same and structure == self._parts_structure else None
+        return self.flat(leaves) if is_same and self._parts_structure == structure else None
 
     def flat(self, leaves: list[jax.Array]) -> Flat:
         return Flat(self._structure, leaves, [leaves[i] for i in self._kinds], self._derived)
@@ -93,5 +94,5 @@ def _modules_and_parts(model: nnx.Module) -> tuple[list[nnx.Module], list[Any]]:
 
 def _attributes(modules: list[Any]) -> tuple[list[str], list[Any]]:
     """The names and the values of them all, without a loop in Python."""
-    tables = list(map(vars, modules))
+    tables: list[Any] = list(map(vars, modules))
     return list(itertools.chain(*tables)), list(itertools.chain(*map(dict.values, tables)))

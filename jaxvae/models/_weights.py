@@ -48,7 +48,7 @@ class Weights(NamedTuple):
         if condition is not None:
             weights, arrays = cls.of(site, model.structure, leaves, site.put(condition))
             return weights, Values(arrays, {})
-        weights = model.derived.get(site)
-        if weights is None:
-            weights = model.derived[site] = cls.of(site, model.structure, leaves, None)[0]
-        return weights, Values(leaves, model.derived)
+        known = model.derived.get(site)
+        if known is None:
+            known = model.derived[site] = cls.of(site, model.structure, leaves, None)[0]
+        return known, Values(leaves, model.derived)
