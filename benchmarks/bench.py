@@ -12,9 +12,9 @@ Row = dict[str, Any]
 
 
 def median_seconds(fn: Callable[[], Any]) -> float:
-    """Of at least 3 warm runs, and more while they take under 2 seconds together."""
+    """Of at least 3 warm runs, and more while they take under a second together."""
     times: list[float] = []
-    while len(times) < 3 or sum(times) < 2:
+    while len(times) < 3 or sum(times) < 1:
         start = time.perf_counter()
         fn()
         times.append(time.perf_counter() - start)
@@ -45,6 +45,7 @@ class Bench:
         frames = latents and (latents - 1) * self.sizes.time_ratio + 1
         self.checked_in, self.checked_out = (frames, latents) if work.direction == "encode" else (latents, frames)
         self._on_device: dict[str, tuple[Any, Any]] = {}
+        self._working_bytes: dict[str, int] = {}
 
     def _ours(self, variant: str) -> tuple[Any, Any, dict[str, Any]]:
         """The model, the input and the options of a call."""
@@ -63,22 +64,22 @@ class Bench:
             self._on_device[dtype] = jax.block_until_ready((vae, jax.device_put(self.x.astype(dtype))))
         return *self._on_device[dtype], options
 
-    def lower(self, variant: str) -> None:
-        """Lowers the kernels, which is most of the wait and needs no device. Later calls find them ready."""
-        import jax
+    def compile(self, variant: str) -> None:
+        """Compiles what the variant will run, and notes the compiler's figure for its memory."""
+        import jaxvae
 
-        vae, x, options = self._ours(variant)
+        vae, _, options = self._ours(variant)
         options.pop("jit", None)
-        if options.pop("step", False):
-            x, options = x[:, :3], options | {"chunk": 1}
-        jax.jit(lambda vae, x: getattr(vae, self.work.direction)(x, **options)).lower(vae, x)
+        options |= {"stream": True, "chunk": 1} if options.pop("step", False) else {}
+        vae.compile([self.pixels], direction=self.work.direction, **options)
+        plan = jaxvae.plan(vae, self.pixels, direction=self.work.direction, **options)
+        self._working_bytes[variant] = plan.working_bytes
 
     def jaxvae(self, variant: str, profile: bool) -> tuple[Row, Any]:
         """Our figures, and our result unless it is one step's."""
         import jax
         import numpy as np
 
-        import jaxvae
         from benchmarks.kernel_times import kernel_times
 
         (vae, x, options), direction = self._ours(variant), self.work.direction
@@ -95,11 +96,7 @@ class Bench:
 
         y = call()
         y = None if is_step else np.asarray((y.mean if direction == "encode" else y)[:, : self.checked_out], np.float32)
-        row: Row = {"seconds": median_seconds(call)}
-        stream = {"stream": True, "chunk": 1} if is_step else {}
-        row["working_gib"] = (
-            jaxvae.plan(vae, self.pixels, direction=direction, **options | stream).working_bytes / 2**30
-        )
+        row: Row = {"seconds": median_seconds(call), "working_gib": self._working_bytes[variant] / 2**30}
         if vae.is_video and not is_step and self.pixels[1] > 1:
             row["frames_a_second"] = self.pixels[1] / row["seconds"]
         if profile:

@@ -2,7 +2,7 @@
 
     python -m benchmarks.speed [WORK[:VARIANT,...] ...] [--json FILE] [--profile] [--skip-diffusers-times]
 
-Each work has a process of its own, so that memory is returned. The processes build their models and lower their kernels
+Each work has a process of its own, so that memory is returned. A few processes at a time build and compile their models
 side by side, and then take turns on the device. Input and output stay on the device; times are medians.
 
 It fails if, in half precision, jaxvae's error against float32 is larger than diffusers'.
@@ -51,14 +51,15 @@ def measure(name: str, variants: list[str], bench: Bench, arguments: argparse.Na
 
 
 def worker(name: str, variants: list[str], arguments: argparse.Namespace, pipe: Any) -> None:
-    """Waits for its turn, and then sends each row as it is measured."""
+    """Sends None when it is ready, waits for its turn, and then sends each row as it is measured."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     os.environ["JAXVAE_WORKERS"] = "0"  # The works are lowered side by side as it is.
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
     try:
         bench = Bench((WORKS | CPU_WORKS)[name])
         for variant in variants:
-            bench.lower(variant)
+            bench.compile(variant)
+        pipe.send(None)
         pipe.recv()
         for row in measure(name, variants, bench, arguments):
             pipe.send(row)
@@ -72,10 +73,25 @@ def take_turn(process: Any, pipe: Any) -> Iterator[Row]:
         pipe.send("go")
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            yield pipe.recv()
+            if (row := pipe.recv()) is not None:
+                yield row
     process.join()
     if process.exitcode:
         yield {"work": process.name, "failure": f"Its process ended with status {process.exitcode}.\n"}
+
+
+def run_together(chosen: list[tuple[str, list[str]]], arguments: argparse.Namespace) -> Iterator[Row]:
+    context, workers = multiprocessing.get_context("spawn"), []
+    for name, variants in chosen:
+        ours, theirs = context.Pipe()
+        process = context.Process(target=worker, args=(name, variants, arguments, theirs), name=name, daemon=True)
+        process.start()
+        theirs.close()
+        workers.append((process, ours))
+    for _, pipe in workers:
+        pipe.poll(None)  # Nothing is timed while another compiles.
+    for process, pipe in workers:
+        yield from take_turn(process, pipe)
 
 
 COLUMNS = {
@@ -105,6 +121,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument("--profile", action="store_true", help="list the kernels that take the time")
     parser.add_argument("--skip-diffusers-times", action="store_true", help="run diffusers only for the errors")
+    parser.add_argument("--at-once", type=int, default=8, help="works whose models share the device's memory")
     arguments = parser.parse_args()
     chosen = []
     for name, _, listed in (text.partition(":") for text in arguments.works or WORKS):
@@ -115,16 +132,10 @@ def main() -> None:
             parser.error(f"{name} has no variants {sorted(unknown)}; choose from {list(works[name].variants)}")
         chosen.append((name, variants))
 
-    context, workers, rows = multiprocessing.get_context("spawn"), [], []
-    for name, variants in chosen:
-        ours, theirs = context.Pipe()
-        process = context.Process(target=worker, args=(name, variants, arguments, theirs), name=name, daemon=True)
-        process.start()
-        theirs.close()
-        workers.append((process, ours))
+    rows = []
     print(" " * 24, *(f" {name}" for name in COLUMNS))
-    for process, pipe in workers:
-        for row in take_turn(process, pipe):
+    for first in range(0, len(chosen), arguments.at_once):
+        for row in run_together(chosen[first : first + arguments.at_once], arguments):
             show(row)
             rows.append(row)
             if arguments.json:

@@ -22,7 +22,7 @@ def test_measures_a_call_and_a_step(monkeypatch):
     variants = {"default": {}, "step": {"step": True}}
     bench = Bench(Work("wan2.1", "decode", (9, 8, 12), 2, variants, dtype="float32"))
     for variant in variants:
-        bench.lower(variant)
+        bench.compile(variant)
     arguments = argparse.Namespace(skip_diffusers_times=True, profile=False)
     whole, step = speed.measure("tiny", list(variants), bench, arguments)
     assert whole["error"] < 1e-4 and "error" not in step

@@ -31,7 +31,15 @@ def plan(problem: Problem) -> Method | None:
     method = xla.plan(problem)
     if isinstance(method, xla.Winograd):
         return Winograd(problem, method.m)
-    return Narrow(problem) if isinstance(method, xla.Narrow) else Direct(problem)
+    if isinstance(method, xla.Narrow):
+        return Narrow(problem)
+    return Direct(problem) if _passes_spare_anything(problem) else None
+
+
+def _passes_spare_anything(problem: Problem) -> bool:
+    """Otherwise they would only part the bias from the activation that XLA fuses it with."""
+    has_norm = problem.norm is not None or problem.bounded or problem.next_norm is not None or problem.measures
+    return has_norm or problem.taps[0] > 1 or problem.is_joined or problem.upsample
 
 
 class Direct(xla.Direct):
