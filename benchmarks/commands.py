@@ -144,7 +144,8 @@ def report_coding(folder: Path, model: str, size: Size) -> None:
     print(f"{describe(source, size)} on {runs['encode']['device']}, with a warm compilation cache")
     for name, run in runs.items():
         parts = f"{run['wall'] - run['seconds']:.1f} s starting and loading, {run['compile_seconds']:.1f} s compiling"
-        print(f"  {name} {run['wall']:.1f} s in all: {parts}; peak memory {run['peak']}")
+        found = f"{run['cache_hits']} of {run['compilations']} programs were in the cache"
+        print(f"  {name} {run['wall']:.1f} s in all: {parts}; {found}; peak memory {run['peak']}")
     print(f"  reading the video alone {seconds(lambda: sum(1 for _ in VideoReader(source))):.1f} s")
     reader = VideoReader(target)
     frames = np.stack(list(reader))

@@ -1,8 +1,36 @@
-"""`python -m jaxvae`."""
+"""The `jaxvae` program, and `python -m jaxvae`: `jaxvae.cli.main` in a process that is its own."""
 
+import gc
 import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
-from jaxvae.cli import main
+_CODING_COMMANDS = ("encode", "decode", "roundtrip")
+# The first two may divide the CPU, which can be done only before JAX starts. Help needs no device.
+_OPTIONS_TO_PARSE_FIRST = ("--mesh", "--devices", "--help", "-h")
+
+
+def takes_default_device(arguments: Sequence[str]) -> bool:
+    """Whether that is plain before the arguments are parsed."""
+    has_files = len(arguments) >= 3
+    is_coding = has_files and arguments[0] in _CODING_COMMANDS
+    return is_coding and not any(argument.startswith(_OPTIONS_TO_PARSE_FIRST) for argument in arguments)
+
+
+def run() -> int:
+    """An accelerator takes a second or more to start, so it does that while the rest is imported."""
+    gc.disable()  # What imports make lives to the end. Searching it for garbage, now and later, is time lost.
+    import jax
+
+    with ThreadPoolExecutor(1, "jaxvae-start") as pool:
+        starting = pool.submit(jax.devices) if takes_default_device(sys.argv[1:]) else None
+        from jaxvae.cli import main
+    if starting:
+        starting.result()  # JAX reports a failure only once, and would then go on with the CPU.
+    gc.freeze()
+    gc.enable()
+    return main()
+
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run())

@@ -2,7 +2,9 @@
 
 import difflib
 import itertools
+import os
 from collections.abc import Collection, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,8 @@ from jaxvae.models import VAE
 
 _ALIGNMENT = 64  # bytes, as XLA's CPU back end needs
 _TILE = (8, 128)  # input and output channels
+_MOST_THREADS = 8
+_ELEMENTS_WORTH_A_THREAD = 2**17
 _MOST_LISTED = 12
 
 
@@ -57,27 +61,28 @@ def check_fits(model: nnx.Module, tensors: Tensors, where: str = "the checkpoint
 def fill(model: nnx.Module, tensors: Tensors, mesh: Mesh | None, *, runs_in_float16: bool = False) -> None:
     """Gives the model `tensors`, which fit it. They are read one at a time, and it changes only once all are placed."""
     placed: dict[int, tuple[str, Slot, jax.Array]] = {}
-    for name, slot in slots(model).items():
-        if name not in tensors:
-            continue
-        value = _prepared(slot, name, tensors[name], runs_in_float16)
-        if earlier := placed.get(id(slot.variable)):
-            if not np.array_equal(earlier[2], value, equal_nan=True):
-                raise CheckpointError(
-                    f"The model has one variable for {earlier[0]} and {name}, but they differ. Give each its own."
-                )
-            continue
-        # Waiting keeps host copies from piling up behind a slow transfer.
-        placed[id(slot.variable)] = name, slot, _place(value, slot.variable.get_value(), mesh).block_until_ready()
+    with ThreadPoolExecutor(_MOST_THREADS, "jaxvae-load") as pool:
+        for name, slot in slots(model).items():
+            if name not in tensors:
+                continue
+            value = _packed(_arranged(slot, name, tensors[name], runs_in_float16), slot.variable.dtype, pool)
+            if earlier := placed.get(id(slot.variable)):
+                if not np.array_equal(earlier[2], value, equal_nan=True):
+                    raise CheckpointError(
+                        f"The model has one variable for {earlier[0]} and {name}, but they differ. Give each its own."
+                    )
+                continue
+            # Waiting keeps host copies from piling up behind a slow transfer.
+            placed[id(slot.variable)] = name, slot, _place(value, slot.variable.get_value(), mesh).block_until_ready()
     for _, slot, array in placed.values():
         slot.variable.set_value(array)
 
 
-def _prepared(slot: Slot, name: str, tensor: LazyTensor, runs_in_float16: bool) -> np.ndarray:
+def _arranged(slot: Slot, name: str, tensor: LazyTensor, runs_in_float16: bool) -> np.ndarray:
     arranged = slot.arrange(tensor)
     if slot.variable.dtype == np.float16 or (runs_in_float16 and isinstance(slot.variable, nnx.Param)):
         _check_float16(_spelling(name, tensor), arranged)
-    return _packed(arranged, slot.variable.dtype)
+    return arranged
 
 
 def _is_float(slot: Slot) -> bool:
@@ -93,7 +98,7 @@ def _check_float16(name: str, values: np.ndarray) -> None:
         )
 
 
-def _packed(view: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _packed(view: np.ndarray, dtype: np.dtype, pool: Executor) -> np.ndarray:
     """A contiguous copy in `dtype`, aligned so that CPU devices share it instead of each making their own."""
     size = view.size * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
@@ -104,8 +109,19 @@ def _packed(view: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return copy
     # A kernel's axes are reversed on the way. Tiles that stay in the cache make that several times faster.
     rows, columns = _TILE
-    for j, i in itertools.product(range(0, view.shape[-1], columns), range(0, view.shape[-2], rows)):
-        copy[..., i : i + rows, j : j + columns] = view[..., i : i + rows, j : j + columns]
+    corners = list(itertools.product(range(0, view.shape[-1], columns), range(0, view.shape[-2], rows)))
+
+    def copy_tiles(share: list[tuple[int, int]]) -> None:
+        for j, i in share:
+            copy[..., i : i + rows, j : j + columns] = view[..., i : i + rows, j : j + columns]
+
+    # A matrix's tiles are so small that threads would only queue for Python's lock.
+    has_taps = view.size > view.shape[-2] * view.shape[-1]
+    threads = min(view.size // _ELEMENTS_WORTH_A_THREAD, os.cpu_count() or 1, _MOST_THREADS)
+    if has_taps and threads > 1:
+        list(pool.map(copy_tiles, (corners[first::threads] for first in range(threads))))
+    else:
+        copy_tiles(corners)
     return copy
 
 

@@ -15,7 +15,6 @@ from jaxvae.cli._report import note, one_line
 
 PROGRAM_BYTES = 2**30
 KERNEL_BYTES = 2**28
-_WORTH_KEEPING_SECONDS = 0.2
 
 
 def options(
@@ -40,7 +39,7 @@ def _caching_in(folder: Path) -> Iterator[None]:
     ours = {
         "jax_compilation_cache_dir": str(folder),
         "jax_compilation_cache_max_size": PROGRAM_BYTES,
-        "jax_persistent_cache_min_compile_time_secs": _WORTH_KEEPING_SECONDS,
+        "jax_persistent_cache_min_compile_time_secs": 0.0,  # A run has several small ones, which add up.
     }
     theirs = {name: jax.config.values[name] for name in ours}
     _apply(ours)

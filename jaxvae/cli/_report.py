@@ -14,6 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 _COMPILED = "/jax/core/compile/backend_compile_duration"
+_FOUND = "/jax/compilation_cache/cache_hits"
 _LOWERED = "/jax/core/compile/jaxpr_to_mlir_module_duration"
 
 
@@ -22,6 +23,8 @@ class Timing:
     seconds: float = 0.0
     compile_seconds: float = 0.0
     compilations: int = 0
+    cache_hits: int = 0
+    """How many of those were read from the compilation cache."""
 
     def __str__(self) -> str:
         return f"{self.seconds:.1f} s, of which {self.compile_seconds:.1f} s compiling"
@@ -29,17 +32,24 @@ class Timing:
 
 @contextmanager
 def timed() -> Iterator[Timing]:
-    timing, start, spans = Timing(), time.perf_counter(), []
+    timing, start, spans, events = Timing(), time.perf_counter(), [], []
 
     def listen(event: str, start_time: float, end_time: float, **kwargs: Any) -> None:
         if event in (_COMPILED, _LOWERED):
             spans.append((start_time, end_time, event))
 
+    def count(event: str, **kwargs: Any) -> None:
+        if event == _FOUND:
+            events.append(event)
+
     jax.monitoring.register_event_time_span_listener(listen)
+    jax.monitoring.register_event_listener(count)
     try:
         yield timing
     finally:
         jax.monitoring.unregister_event_time_span_listener(listen)
+        jax.monitoring.unregister_event_listener(count)
+        timing.cache_hits = len(events)
         timing.seconds, reached = time.perf_counter() - start, 0.0
         for begin, end, event in sorted(spans):  # Programs compile side by side, and that time counts once.
             timing.compilations += event == _COMPILED

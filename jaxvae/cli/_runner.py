@@ -42,7 +42,7 @@ class Runner:
         """uint8 frames to float32 latent frames, which are the posterior's mean."""
         *_, height, width, _ = self.pixel_shape()
         border = ((0, height - self.size[1]), (0, width - self.size[2]), (0, 0))
-        padded = (np.pad(frame, border, mode="edge") for frame in frames)
+        padded = (np.pad(frame, border, mode="edge") for frame in frames) if np.any(border) else iter(frames)
         return self._fetch("encode", self._dispatch("encode", padded), _checked_mean)
 
     def decode(self, latents: Iterable[np.ndarray]) -> Frames:

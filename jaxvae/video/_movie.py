@@ -120,7 +120,7 @@ class Movie:
     def _decoded(
         self, decoder: av.VideoCodecContext, packets: Iterator[av.Packet], threads: int
     ) -> Iterator[av.VideoFrame]:
-        # These are threads within a frame, PyAV's default. With one for each frame, errors near the end are lost.
+        # These are threads within a frame, PyAV's default. With one for each frame, some damage goes unnoticed.
         decoder.options, decoder.thread_count = dict(_DECODER_OPTIONS), threads
         count = 0
         for packet in chain(packets, [None]):  # None drains the decoder.

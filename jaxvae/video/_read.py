@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import islice
@@ -18,9 +18,12 @@ from jaxvae.video._clip import Clip, as_rate, check_size
 from jaxvae.video._movie import Movie
 from jaxvae.video._pictures import Pictures, is_picture
 from jaxvae.video._timeline import Timeline, nearest
+from jaxvae.video.overlap import ahead
 from jaxvae.video.paths import PathLike, check_input
 
 Source = Movie | Pictures
+
+_DECODED_AHEAD = 4  # frames
 
 
 def open_source(path: Path) -> Source:
@@ -61,13 +64,16 @@ class Excerpt:
         return min(count, self.frames or count)
 
     def read(self, *, alpha: bool, threads: int = 0) -> Iterator[np.ndarray]:
-        """Its frames in 8-bit RGB or RGBA. No `threads` means every core."""
+        """Its frames in 8-bit RGB or RGBA. No `threads` means every core. Several decode and convert side by side."""
         limit, resampling, source = self.frames, [], self.source
         if self.fps is not None and replace(self, frames=None).expected_frames == 1:
             limit = 1  # The filter would repeat a still picture, and give nothing for less than half a frame.
         elif self.fps is not None:
             resampling = [("fps", f"fps={self.fps}")]
-        with closing(self._stored_frames(alpha, threads)) as stored:
+        with (
+            closing(self._stored_frames(alpha, threads)) as frames,
+            nullcontext(frames) if threads == 1 else ahead(frames, _DECODED_AHEAD) as stored,
+        ):
             chosen = islice(_filters.filtered(stored, resampling, self.timeline.unit, threads=1), limit)
             try:
                 for frame in _filters.in_rgb(
@@ -99,7 +105,7 @@ class Excerpt:
 class VideoReader:
     """The frames of a video file, a picture or a folder of pictures. Iterating gives `(height, width, 3)` uint8 RGB.
 
-    Only one frame is held at a time, and each iteration starts afresh. A folder's pictures are taken in the natural
+    Only a few frames are held at a time, and each iteration starts afresh. A folder's pictures are taken in the natural
     order of their names, so `2.png` comes before `10.png`.
 
     Args:

@@ -4,6 +4,7 @@ import functools
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -71,9 +72,12 @@ def test_a_narrow_model_in_the_authors_layout_needs_no_config(tmp_path, table):
             vae.denormalize(np.ones((1,) * (3 + vae.is_video) + (vae.latent_channels,), np.float32))
 
 
-def test_kernels_wider_than_a_tile_are_copied_whole():
-    kernel = reference.random(131, 11, 2, 3).transpose(2, 3, 1, 0)
-    np.testing.assert_array_equal(_packed(kernel, np.dtype("float16")), kernel.astype(np.float16), strict=True)
+@pytest.mark.parametrize("inputs", [11, 411], ids=["one thread", "several"])
+def test_kernels_wider_than_a_tile_are_copied_whole(inputs):
+    kernel = reference.random(131, inputs, 2, 3).transpose(2, 3, 1, 0)
+    with ThreadPoolExecutor(2) as pool:
+        packed = _packed(kernel, np.dtype("float16"), pool)
+    np.testing.assert_array_equal(packed, kernel.astype(np.float16), strict=True)
 
 
 def test_a_folder_from_diffusers_gives_the_same_model_as_the_module(folder):

@@ -10,11 +10,18 @@ import numpy as np
 import pytest
 
 import jaxvae
+from jaxvae.__main__ import takes_default_device
 from jaxvae.video import read_video
 from tests.planning.models import random_model
 from tests.video.test_latents import VERSION_1
 
 COMMAND = [sys.executable, "-m", "jaxvae"]
+
+
+def test_devices_start_early_only_where_no_option_can_change_them():
+    assert takes_default_device(["encode", "a.mp4", "a.safetensors", "--model", "demo"])
+    for line in ("decode a b --mesh=height=2", "roundtrip a b --devices 2", "encode a b -h", "cache a b", "demo", ""):
+        assert not takes_default_device(line.split()), line
 
 
 def test_plan_pads_the_size_and_agrees_with_the_function(facts, model):

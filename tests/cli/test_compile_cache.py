@@ -7,6 +7,7 @@ import jax
 import pytest
 
 from jaxvae.cli import _compile_cache, _main
+from jaxvae.cli._report import timed
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="XDG_CACHE_HOME moves the cache folder on Linux")
 
@@ -19,24 +20,17 @@ def cache(monkeypatch, tmp_path):
         jax.jit(lambda x: x * 3 + 11)(1.0)
 
     monkeypatch.setattr(_main, "convert", convert)
-    monkeypatch.setattr(_compile_cache, "_WORTH_KEEPING_SECONDS", 0.0)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.delenv("JAXVAE_COMPILE_CACHE")
     return tmp_path / "jaxvae" / "programs"
 
 
 def test_a_second_run_finds_the_program_and_the_settings_come_back(run, cache):
-    events, before = [], dict(jax.config.values)
-
-    def listen(event, **_):
-        events.append(event.rpartition("/")[2])
-
-    assert run("convert") == (0, "", "")
-    assert len(list(cache.glob("*-cache"))) == 1
-    jax.monitoring.register_event_listener(listen)
-    outcome = run("convert")
-    jax.monitoring.unregister_event_listener(listen)
-    assert outcome == (0, "", "") and "cache_hits" in events
+    before = dict(jax.config.values)
+    for hits in (0, 1):
+        with timed() as timing:
+            assert run("convert") == (0, "", "")
+        assert (timing.compilations, timing.cache_hits, len(list(cache.glob("*-cache")))) == (1, hits, 1)
     assert dict(jax.config.values) == before
 
 

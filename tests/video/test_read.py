@@ -336,5 +336,5 @@ def test_a_picture_at_the_limit_is_accepted(tmp_path):
 
 
 def test_importing_jaxvae_needs_neither_av_nor_typer():
-    code = "import sys, jaxvae; sys.exit(any(name in sys.modules for name in ('av', 'typer')))"
+    code = "import sys; from jaxvae import *; sys.exit(any(name in sys.modules for name in ('av', 'typer')))"
     assert subprocess.run([sys.executable, "-c", code], timeout=300).returncode == 0
