@@ -1,7 +1,7 @@
 """Shortens the wait for kernels, by exporting each on its own.
 
 JAX looks a program up in its persistent cache only after lowering it, and lowering the kernels is most of what a warm
-start then costs. So exports are kept in the cache's folder, and later processes read them from there.
+start then costs. So exports are kept on the shelf, and later processes read them from there.
 
 On a cold start Python would lower a program's kernels one after another, and XLA would compile them likewise. So
 workers export them side by side, and each is then compiled at once, on a thread of its own; Mosaic remembers it, and
@@ -18,10 +18,8 @@ import collections
 import contextlib
 import contextvars
 import functools
-import hashlib
 import importlib
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
@@ -29,13 +27,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jaxlib.version
 from jax import export
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 
-from jaxvae.files import atomic_write
-from jaxvae.kernels import workers
+from jaxvae.kernels import shelf, workers
 from jaxvae.kernels.autodiff import varying_axes
 
 _WORTH_WORKERS = 8
@@ -59,7 +55,7 @@ def stored(kernel: Callable[..., Any], *, kin: Callable[[Any], Hashable] | None 
     @functools.partial(jax.jit, static_argnums=0)
     @functools.wraps(kernel)
     def call(settings: Any, *arrays: Any) -> Any:
-        (leaves, structure), folder, mesh = jax.tree.flatten(arrays), _folder(), jax.sharding.get_abstract_mesh()
+        (leaves, structure), folder, mesh = jax.tree.flatten(arrays), shelf.folder(), jax.sharding.get_abstract_mesh()
         # An export knows one device only, and forgets which axes of a mesh its values vary over.
         alone = (mesh.empty or mesh.are_all_axes_manual) and not any(map(varying_axes, leaves))
         if not alone or not (folder or (_has_gpu() and (kin is None or workers.count()))):
@@ -74,7 +70,7 @@ def stored(kernel: Callable[..., Any], *, kin: Callable[[Any], Hashable] | None 
 @contextlib.contextmanager
 def about_to_lower(modules: Sequence[str]) -> Iterator[None]:
     """For tracing what is sure to be lowered, with kernels from `modules`. Workers start on each as it is traced."""
-    folder = _folder()
+    folder = shelf.folder()
     if modules and _has_gpu() and not (folder and folder.exists()):
         _start_workers(tuple(modules))
     before = _WILL_LOWER.set(True)
@@ -97,7 +93,7 @@ class _Order(NamedTuple):
     types: list[jax.ShapeDtypeStruct]
 
     def key(self) -> str:
-        return hashlib.sha256(repr((_versions(), jax.config.values["jax_enable_x64"], *self)).encode()).hexdigest()
+        return shelf.name_for(repr((jax.config.values["jax_enable_x64"], *self)))
 
     def trace(self, kernel: Callable[..., Any]) -> tuple[ClosedJaxpr, Any]:
         def flat(*leaves: jax.Array) -> Any:
@@ -131,7 +127,7 @@ class _Export:
     def __init__(self, kernel: Callable[..., Any], order: _Order, path: Path | None, kin: Hashable) -> None:
         self._order, self._path, self._kin = order, path, kin
         self._offer: Future[bytearray] | None = None
-        self._exported, self._lock = _read(path), threading.Lock()
+        self._exported, self._lock = shelf.read(path), threading.Lock()
         if self._exported is not None:
             self.results, self.result_structure = list(self._exported.out_avals), self._exported.out_tree
             return
@@ -154,7 +150,7 @@ class _Export:
         if self._exported is None:
             _offer_the_others()
             self._take(self._offer)
-        exported = self._exported or self._settle(_read(self._path) or self._export())
+        exported = self._exported or self._settle(shelf.read(self._path) or self._export())
         return jax.tree.leaves(exported.call(*leaves))
 
     def _take(self, offer: Future[bytearray] | None) -> None:
@@ -170,7 +166,7 @@ class _Export:
         """The first export to arrive is the one that is used."""
         with self._lock:
             if self._exported is None:
-                self._exported = _kept(self._path, exported)
+                self._exported = shelf.keep(self._path, exported)
                 if self._kin is None and _has_gpu():
                     arguments = self._exported, self._order.types
                     threading.Thread(target=_compile, args=arguments, name="jaxvae-compile", daemon=False).start()
@@ -205,43 +201,3 @@ def _compile(exported: export.Exported, types: list[jax.ShapeDtypeStruct]) -> No
     """Nobody waits for this. If it fails, so will the program itself, with the same error."""
     options: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False}
     jax.jit(exported.call).lower(*types).compile(options)
-
-
-def _folder() -> Path | None:
-    cache = jax.config.values["jax_compilation_cache_dir"]
-    usable = cache and "://" not in str(cache) and jax.config.values["jax_enable_compilation_cache"]
-    return Path(cache) / "jaxvae" if usable else None
-
-
-@functools.cache
-def _versions() -> tuple[str, ...]:
-    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    return jax.__version__, jaxlib.version.__version__, hashlib.sha256(source).hexdigest()
-
-
-def _read(path: Path | None) -> export.Exported | None:
-    """A file is its data's digest and then the data. One that is missing or damaged is made again."""
-    with contextlib.suppress(OSError):
-        content = path.read_bytes() if path else b""
-        if content[:32] == hashlib.sha256(content[32:]).digest():
-            return export.deserialize(bytearray(content[32:]))
-    return None
-
-
-def _kept(path: Path | None, exported: export.Exported) -> export.Exported:
-    """Stores the export, unless another has been stored meanwhile, and gives the one that later processes will read.
-
-    Two exports of a kernel differ in their source locations, and a program is found again only with the same bytes.
-    """
-    if path is None:
-        return exported
-    if first := _read(path):
-        return first
-    data = exported.serialize()
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path) as draft:
-            draft.write_bytes(hashlib.sha256(data).digest() + data)
-    except OSError as error:
-        warnings.warn(f"Could not keep a kernel in {path.parent}, so it will be lowered again: {error}", stacklevel=1)
-    return export.deserialize(data)

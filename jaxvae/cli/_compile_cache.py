@@ -12,6 +12,7 @@ import typer
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxvae.cli._report import note, one_line
+from jaxvae.models.traces import keeping_traces
 
 PROGRAM_BYTES = 2**30
 KERNEL_BYTES = 2**28
@@ -24,6 +25,8 @@ def options(
     ] = True,
 ) -> None:
     """Those that come before a command's name. A cache that the user has set up for JAX is left as it is."""
+    if compile_cache:
+        context.with_resource(keeping_traces())
     if compile_cache and jax.config.values["jax_compilation_cache_dir"] is None:
         try:
             folder = platformdirs.user_cache_path("jaxvae", ensure_exists=True)
@@ -57,7 +60,7 @@ def _apply(settings: dict[str, object]) -> None:
 
 
 def _trim(kernels: Path) -> None:
-    """JAX's limit does not count the lowered kernels that lie beside its programs. The oldest go first."""
+    """JAX's limit does not count the lowered kernels and steps that lie beside its programs. The oldest go first."""
     with suppress(OSError):  # Another command may be at the same work.
         files = sorted((path for path in kernels.glob("*") if path.is_file()), key=lambda path: -path.stat().st_mtime)
         for path, total in zip(files, itertools.accumulate(path.stat().st_size for path in files), strict=True):

@@ -11,13 +11,17 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+from jax import export
 from jax.extend.backend import register_backend_cache
 from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 
+from jaxvae.kernels import shelf
 from jaxvae.models._jax_caches import settings_in_force
+from jaxvae.models.traces import Slot
 from jaxvae.parallel.mesh import Layout, Placement, entered
 
 _KEPT_HELPERS = 256
+_NO_SLOT = Slot()
 
 
 class Shapes(NamedTuple):
@@ -103,14 +107,21 @@ class Program:
     """
 
     def __init__(
-        self, site: Site, fn: Callable[..., Any], *arguments: Shapes, donated: int | None = None, **choices: Any
+        self,
+        site: Site,
+        fn: Callable[..., Any],
+        *arguments: Shapes,
+        donated: int | None = None,
+        slot: Slot = _NO_SLOT,
+        **choices: Any,
     ) -> None:
-        def program(*arrays: Any) -> Any:
+        def entering(*arrays: Any) -> Any:
             return site.place.enter(lambda *arrays: (fn(*arrays), None), **choices)(*arrays)[0]
 
-        program.__name__ = getattr(fn, "func", fn).__name__  # As profiles and logs show it.
-        jitted = jax.jit(program, donate_argnums=() if donated is None else donated)
-        self._traced = jitted.trace(*(shapes.tree for shapes in arguments))
+        self._name, self._donated = getattr(fn, "func", fn).__name__, () if donated is None else donated
+        self._arguments, self._slot = arguments, slot
+        self._jitted = self._jit(slot.found.call if slot.found else entering)
+        self._traced = self._jitted.trace(*(shapes.tree for shapes in arguments))
         self.results = jax.tree.map(lambda y: jax.ShapeDtypeStruct(y.shape, y.dtype), self._traced.out_info)
         self._attempt: concurrent.futures.Future[jax.stages.Compiled] | None = None
         self._lock = threading.Lock()
@@ -135,7 +146,20 @@ class Program:
 
     @functools.cached_property
     def _lowered(self) -> jax.stages.Lowered:
-        return self._traced.lower()
+        if self._slot.path is None or self._slot.found:
+            return self._traced.lower()
+        # What is compiled must be what later processes will read, or they would not find it in JAX's cache.
+        arguments = [shapes.tree for shapes in self._arguments]
+        unchecked = [export.DisabledSafetyCheck.custom_call("ALL")]  # The slot's name holds the versions.
+        exported = export.export(self._jitted, disabled_checks=unchecked)(*arguments)
+        return self._jit(shelf.keep(self._slot.path, exported).call).lower(*arguments)
+
+    def _jit(self, fn: Callable[..., Any]) -> Any:
+        def program(*arrays: Any) -> Any:
+            return fn(*arrays)
+
+        program.__name__ = self._name  # As profiles and logs show it.
+        return jax.jit(program, donate_argnums=self._donated)
 
 
 @functools.lru_cache(_KEPT_HELPERS)

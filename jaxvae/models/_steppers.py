@@ -9,11 +9,13 @@ from jax.extend.backend import register_backend_cache
 
 from jaxvae.kernels.conv import back_end_for
 from jaxvae.kernels.store import about_to_lower
+from jaxvae.models import traces
 from jaxvae.models._hoist import Hoisted, hoist
 from jaxvae.models._jax_caches import forget_traces
 from jaxvae.models._network import Fixed, Network
 from jaxvae.models._programs import Program, Shapes, Site
 from jaxvae.models._weights import KEPT_BYTES, Weights
+from jaxvae.models.traces import Slot
 from jaxvae.parallel.mesh import using
 
 KEPT_STEPS = 64
@@ -33,21 +35,16 @@ def stepper_for(
     if stepper_for.cache_info().misses % KEPT_STEPS == 0:
         forget_traces()
     back_end = back_end_for(site.place.target, x.tree.dtype, network.implementation)
-    with about_to_lower(back_end.modules):
-        return _traced(site, network, weights, x, state, first, last)
+    is_hoisted = not (first or last) or (first and last and _is_quick(site, weights))
+    slots = [Slot()] * (1 + is_hoisted)
+    if site.place.mesh is None and site.place.target.platform == jax.default_backend():  # What an export is for.
+        slots = traces.slots(len(slots), back_end.name, site, network, weights, x, state, first, last)
 
-
-def _traced(
-    site: Site, network: Network, weights: Weights, x: Shapes, state: Shapes, first: bool, last: bool
-) -> Stepper:
     def advance(arrays: list[jax.Array], x: jax.Array, state: Any) -> tuple[jax.Array, Any]:
         return network.step(Fixed(*jax.tree.unflatten(weights.structure, arrays)), x, state, first=first, last=last)
 
     def lone_step(arrays: list[jax.Array], _: None, x: jax.Array, state: Any) -> tuple[jax.Array, Any]:
         return advance(arrays, x, state)
-
-    if (first or last) and not (first and last and _is_quick(site, weights)):
-        return Stepper(Program(site, lone_step, weights.shapes, site.shapes(None), x, state, **network.choices))
 
     halves: list[Hoisted] = []
 
@@ -60,11 +57,15 @@ def _traced(
     def steady_step(*arrays: Any) -> tuple[jax.Array, Any]:
         return halves[0].step(*arrays)
 
-    prepare = Program(site.replicated, prepare_weights, weights.shapes, **network.choices)
-    prepared = site.replicated.shapes(prepare.results)
-    return Stepper(
-        Program(site, steady_step, weights.shapes, prepared, x, state, donated=3, **network.choices), prepare
-    )
+    program = functools.partial(Program, **network.choices)
+    with about_to_lower(() if slots[0].found else back_end.modules):
+        if not is_hoisted:
+            return Stepper(program(site, lone_step, weights.shapes, site.shapes(None), x, state, slot=slots[0]))
+        prepare = program(site.replicated, prepare_weights, weights.shapes, slot=slots[0])
+        prepared = site.replicated.shapes(prepare.results)
+        return Stepper(
+            program(site, steady_step, weights.shapes, prepared, x, state, donated=3, slot=slots[1]), prepare
+        )
 
 
 def _is_quick(site: Site, weights: Weights) -> bool:

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 import pytest
 
+from jaxvae.kernels import shelf, workers
 from jaxvae.kernels import store as _store
-from jaxvae.kernels import workers
 from jaxvae.kernels.conv import choose
 from jaxvae.kernels.conv.triton import TRITON
 from jaxvae.kernels.dispatch import default_target
@@ -64,7 +64,7 @@ def test_the_first_export_to_be_stored_is_the_one_that_every_program_holds(cache
 
 def test_other_source_or_another_jax_does_not_reuse_it(cache, traces, monkeypatch):
     lowered(traces)
-    monkeypatch.setattr(_store, "_versions", lambda: ("other",))
+    monkeypatch.setattr(shelf, "_versions", lambda: ("other",))
     lowered(traces)
     assert len(traces) == 2
 
@@ -173,7 +173,7 @@ def test_the_convolutions_kernels_are_kept(cache):
 @pytest.mark.gpu
 def test_kept_kernels_give_the_right_values(tmp_path, monkeypatch):
     cases.skip_without_hopper()
-    monkeypatch.setattr(_store, "_folder", lambda: tmp_path)
+    monkeypatch.setattr(shelf, "folder", lambda: tmp_path)
     for _ in range(2):
         jax.clear_caches()
         cases.check(CASES["winograd"], choose(CASES["winograd"].problem("bfloat16", default_target())), "bfloat16")

@@ -12,8 +12,11 @@ import pytest
 from flax import nnx
 
 import jaxvae
-from jaxvae.models import _flat, _jax_caches, _programs, _route, _steppers, calls
+from jaxvae.kernels import shelf
+from jaxvae.models import _flat, _jax_caches, _programs, _route, _steppers, calls, traces
 from jaxvae.models._hoist import hoist
+from jaxvae.models._network import Network
+from jaxvae.models.config import Config
 from tests import reference
 from tests.models.checks import decoded, encoded, stream
 from tests.reference import assert_exact, mesh, random, tiny
@@ -209,6 +212,24 @@ def test_a_picture_is_decoded_from_prepared_weights_on_a_gpu(monkeypatch):
     (model, vae), z = tiny("taesd"), random(1, 1, 3, 4)
     assert_exact(vae.decode(z), decoded(model, z))
     assert _flat.flatten(vae).derived["decode"]
+
+
+def test_the_commands_keep_a_step_for_its_model_and_options_alone(monkeypatch, tmp_path):
+    monkeypatch.setattr(shelf, "folder", lambda: tmp_path)
+    monkeypatch.setattr(_route, "stepper_for", _steppers.stepper_for.__wrapped__)  # As in a new process each time.
+    (model, vae), z = tiny("taesd"), random(1, 1, 2, 4)
+    with traces.keeping_traces():
+        y = vae.decode(z)
+        assert_exact(y, decoded(model, z))
+        monkeypatch.delattr(Network, "step")
+        np.testing.assert_array_equal(vae.decode(z), y)
+        other = jax.tree.map(lambda weight: weight, vae)
+        other.config = Config({**vae.config, "act_fn": "silu"})
+        for call in (lambda: vae.decode(z, precision="high"), lambda: vae.decode(z[:, :, :1]), lambda: other.decode(z)):
+            with pytest.raises(AttributeError, match="step"):
+                call()
+    with pytest.raises(AttributeError, match="step"):
+        vae.decode(z)
 
 
 @pytest.mark.slow
