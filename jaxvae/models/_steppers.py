@@ -1,6 +1,7 @@
 """The compiled steps of a network. Only the most recently used are kept."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -57,7 +58,7 @@ def stepper_for(
     def steady_step(*arrays: Any) -> tuple[jax.Array, Any]:
         return halves[0].step(*arrays)
 
-    program = functools.partial(Program, **network.choices)
+    program: Callable[..., Program] = functools.partial(Program, **network.choices)
     with about_to_lower(() if slots[0].found else back_end.modules):
         if not is_hoisted:
             return Stepper(program(site, lone_step, weights.shapes, site.shapes(None), x, state, slot=slots[0]))
