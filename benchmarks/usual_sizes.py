@@ -1,6 +1,7 @@
 """Prints the memory in which each family decodes its usual size on one device, by the compiler's own figures.
 
     python -m benchmarks.usual_sizes [FAMILY ...] [--dtype bfloat16] [--implementation xla] [--budget 15] [--jobs 4]
+    python -m benchmarks.usual_sizes --gpu-spec h100_sxm.txtpb --implementation xla    # needs jax[cuda], but no GPU
 
 A family takes the first of these that fits the budget: the default call, `chunk=1`, `tiles=True`. Nothing runs and no
 weights are made. The exit status is 1 if a family does not fit at all.
@@ -11,6 +12,7 @@ import concurrent.futures
 import functools
 import multiprocessing
 import os
+from pathlib import Path
 
 USUAL = {
     "wan2.1": (81, 720, 1280),
@@ -37,10 +39,16 @@ def measure(arguments: argparse.Namespace, name: str) -> tuple[str, bool]:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     import jax
     from flax import nnx
+    from jax.experimental import topologies
 
     import jaxvae
     from tests import reference
 
+    devices = None
+    if arguments.gpu_spec:
+        spec = arguments.gpu_spec.read_text()
+        devices = topologies.get_topology_desc(platform="cuda", target_config=spec, topology="1x1x1").devices
+    mesh = devices and jax.sharding.Mesh(devices, ("batch",))
     config = reference.config(name, published=True)
     vae = nnx.eval_shape(lambda: jaxvae.models.build(config, dtype=arguments.dtype, rngs=nnx.Rngs(0)))
     shape, tried = (1, *USUAL[name], vae.pixel_channels), []
@@ -50,7 +58,7 @@ def measure(arguments: argparse.Namespace, name: str) -> tuple[str, bool]:
     for options in [*untiled, {"tiles": True}]:
         label = ", ".join(f"`{key}={value}`" for key, value in options.items()) or "default"
         try:
-            plan = jaxvae.plan(vae, shape, implementation=arguments.implementation, **options)
+            plan = jaxvae.plan(vae, shape, mesh=mesh, implementation=arguments.implementation, **options)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
@@ -69,6 +77,7 @@ def main() -> None:
     parser.add_argument("families", nargs="*", default=list(USUAL), help=f"of {', '.join(USUAL)}")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--implementation", help="a back end; by default the fastest")
+    parser.add_argument("--gpu-spec", type=Path, help="compiles for the GPU that this file of XLA's describes")
     parser.add_argument("--budget", type=float, default=15, help="in GB")
     parser.add_argument("--jobs", type=int, default=1, help="families to compile side by side")
     arguments = parser.parse_args()
