@@ -1,18 +1,23 @@
 """Times what a user waits for in a new process with an empty compilation cache, on random weights.
 
-    python -m benchmarks.first_call [WORK ...] [--runs 3] [--cores 2] [--implementation xla] [--training] [--json FILE]
+    python -m benchmarks.first_call [WORK[:BACK_END] ...] [--runs 3] [--cores 2] [--together] [--training] [--json FILE]
 
 A run makes the work's first call, then first calls at other lengths, then one with the picture turned on its side. It
 also times the warm call, whose speed and memory must not pay for these. The clock starts with the weights and the input
 on the device, and stops when the result is ready there.
+
+With --together, runs go side by side, each on --cores of its own, and make only the first call. They share the device,
+on which XLA times its candidates, so each may wait somewhat longer than it would alone.
 """
 
 import argparse
 import concurrent.futures
+import functools
 import json
 import math
 import multiprocessing
 import os
+import queue
 import statistics
 import time
 from collections.abc import Callable
@@ -52,7 +57,7 @@ def seconds(call: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def first_calls(work: Work, implementation: str | None) -> Figures:
+def first_calls(work: Work, implementation: str | None, *, only_first: bool = False) -> Figures:
     import jax
     import numpy as np
 
@@ -70,7 +75,10 @@ def first_calls(work: Work, implementation: str | None) -> Figures:
         return "x".join(map(str, size))
 
     call, (*frames, height, width) = call_at(work.size), work.size
-    figures = {f"first call, {label(work.size)}": seconds(call), "the same, warm": median_seconds(call)}
+    figures = {f"first call, {label(work.size)}": seconds(call)}
+    if only_first:
+        return figures
+    figures["the same, warm"] = median_seconds(call)
     if peak := (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use"):
         figures["peak GiB so far, with XLA's trials"] = peak / 2**30
     if frames and vae.streaming_refusal(work.direction) is None:
@@ -99,40 +107,64 @@ def training(work: Work, implementation: str | None) -> Figures:
     return {"compiling a training step": seconds(lambda: jax.jit(jax.value_and_grad(loss)).lower(vae, x).compile())}
 
 
-def hold_to(cores: int | None) -> None:
+def hold_to(cores: int | None, first: int = 0) -> None:
     """Runs in the new process, before JAX starts its threads."""
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if cores:
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[first : first + cores])
+
+
+def in_a_new_process(cores: int, free: queue.SimpleQueue[int], measure: Callable[[], Figures]) -> Figures:
+    """`free` holds the first of each group of cores that is not in use."""
+    first, context = free.get(), multiprocessing.get_context("spawn")
+    try:
+        with concurrent.futures.ProcessPoolExecutor(1, context, hold_to, (cores, first)) as process:
+            return process.submit(measure).result()
+    finally:
+        free.put(first)
 
 
 def main() -> None:
-    works = WORKS | CPU_WORKS
+    works, cores = WORKS | CPU_WORKS, sorted(os.sched_getaffinity(0))
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("works", nargs="*", default=["wan2.1-480p"], help=f"of {', '.join(works)}")
     parser.add_argument("--runs", type=int, default=3, help="fresh processes for each work")
-    parser.add_argument("--cores", type=int, help="hold each process to so many")
-    parser.add_argument("--implementation", help="a back end; by default the fastest")
+    parser.add_argument("--cores", type=int, default=len(cores), help="hold each process to so many")
+    parser.add_argument("--together", action="store_true", help="as many runs at once as there are cores for")
     parser.add_argument("--training", action="store_true", help="compile a training step of 17x256x256 instead")
     parser.add_argument("--json", type=Path, help="also write the results here")
     arguments = parser.parse_args()
-    if unknown := set(arguments.works) - set(works):
+    if unknown := {text.partition(":")[0] for text in arguments.works} - set(works):
         parser.error(f"unknown works {sorted(unknown)}; choose from {list(works)}")
+    if not 1 <= arguments.cores <= len(cores):
+        parser.error(f"--cores {arguments.cores} must be from 1 to {len(cores)}, which is what this machine has")
 
-    measure = training if arguments.training else first_calls
-    context, results = multiprocessing.get_context("spawn"), {}
-    for name in arguments.works:
-        runs = results[name] = []
-        for _ in range(arguments.runs):
-            with concurrent.futures.ProcessPoolExecutor(1, context, hold_to, (arguments.cores,)) as process:
-                runs.append(process.submit(measure, works[name], arguments.implementation).result())
-        print(f"{name}: seconds, as the median and then each run")
-        for row in runs[0]:
-            values = [run[row] for run in runs]
-            print(f"  {row:36}", *(f"{value:8.3f}" for value in (statistics.median(values), *values)), flush=True)
-        if arguments.json:
-            arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+    at_once = len(cores) // arguments.cores if arguments.together else 1
+    free: queue.SimpleQueue[int] = queue.SimpleQueue()
+    for i in range(at_once):
+        free.put(i * arguments.cores)
+    measure = training if arguments.training else functools.partial(first_calls, only_first=arguments.together)
+    results, started = {}, {}
+    with concurrent.futures.ThreadPoolExecutor(at_once) as threads:
+        for text in arguments.works:
+            name, _, back_end = text.partition(":")
+            one_run = functools.partial(measure, works[name], back_end or None)
+            in_turn = functools.partial(in_a_new_process, arguments.cores, free, one_run)
+            started[text] = [threads.submit(in_turn) for _ in range(arguments.runs)]
+        for text, futures in started.items():
+            if errors := [error for future in futures if (error := future.exception())]:
+                print(f"{text} failed: {errors[0]!r}", flush=True)
+                continue
+            runs = results[text] = [future.result() for future in futures]
+            print(f"{text} on {arguments.cores} cores: seconds, as the median and then each run")
+            for row in runs[0]:
+                values = [run[row] for run in runs]
+                print(f"  {row:36}", *(f"{value:8.3f}" for value in (statistics.median(values), *values)), flush=True)
+            if arguments.json:
+                arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+    if len(results) < len(started):
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

@@ -92,3 +92,21 @@ def test_every_way_of_cutting_covers_the_clip_once(scheduler, name, chunk):
             assert not any(leg.filler or leg.last for leg in legs[:-1])
             assert not cutter.pace.looks_ahead or (legs[-1].last and not legs[-1].filler)
             assert sum(leg.frames * leg.times for leg in legs) <= cutter.room(frames)
+
+
+@pytest.mark.parametrize(
+    ("name", "direction", "lengths"),
+    [
+        ("wan2.1", "decode", range(1, 200)),
+        ("wan2.1", "encode", range(1, 200, 4)),
+        ("cogvideox", "decode", range(3, 200, 2)),
+        ("cogvideox", "encode", range(9, 200, 8)),
+        ("ltx-2", "encode", range(1, 200, 8)),
+        ("hunyuan-video-1.5", "decode", range(1, 30)),
+    ],
+)
+def test_two_steps_serve_every_length(scheduler, name, direction, lengths):
+    cutter = scheduler((480, 832), name, direction)
+    rooms = {cutter.slots(cutter.room(frames)) for frames in lengths}
+    steps = {(leg.frames, leg.first, leg.last) for frames in lengths for leg in whole(cutter, frames).legs}
+    assert len(steps) == 2 and len(rooms) == 1
