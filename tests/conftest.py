@@ -1,5 +1,6 @@
-"""Eight CPU devices for the meshes, and a compiler that favours its own speed."""
+"""Eight CPU devices for the meshes, and a compiler and a garbage collector that favour their own speed."""
 
+import gc
 import os
 
 import jax
@@ -14,3 +15,10 @@ os.environ.setdefault("JAXVAE_WORKERS", "0")  # Tests run side by side as it is.
 os.environ["JAXVAE_COMPILE_CACHE"] = "0"  # Tests leave the user's cache folder alone.
 
 jax.config.update("jax_num_cpu_devices", 8)
+
+# Importing and tracing make millions of small objects, which Python would otherwise search for garbage over and over.
+gc.set_threshold(100_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()

@@ -4,10 +4,13 @@
 checks addresses, masks and arithmetic, but not the compiler.
 """
 
+import contextlib
+import dataclasses
 import importlib.metadata
 import importlib.util
 import os
 import threading
+from unittest import mock
 
 import jax
 import numpy as np
@@ -32,6 +35,30 @@ def _pointer(array):
     return tl.tensor(TensorHandle(np.array([array.ctypes.data], np.uint64), kind), kind)
 
 
+@contextlib.contextmanager
+def _without_idle_work():
+    """For one launch, of which a third would go to these two.
+
+    The interpreter patches the language anew at each call of a function, and it looks for overflows in each sum of
+    integers, only to drop the answer.
+    """
+    from triton.runtime import interpreter
+
+    patch, builder, scopes = interpreter._patch_lang, interpreter.interpreter_builder, {}
+
+    def once_for_each_module(fn):
+        if fn.__module__ not in scopes:
+            scopes[fn.__module__] = patch(fn)
+        return scopes[fn.__module__]
+
+    options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    with (
+        mock.patch.object(interpreter, "_patch_lang", once_for_each_module),
+        mock.patch.object(builder, "options", options),
+    ):
+        yield
+
+
 def _triton_call(*arguments, kernel, out_shape, grid, input_output_aliases, form, **_):
     import triton.language as tl
 
@@ -43,7 +70,7 @@ def _triton_call(*arguments, kernel, out_shape, grid, input_output_aliases, form
         pointers = map(_pointer, arrays)
         # Under NumPy 2.4 and later, the interpreter cannot count a loop up to a size that is not a constant.
         inputs = [tl.constexpr(int(x)) if isinstance(x, int) else next(pointers) for x in arguments]
-        with _one_at_a_time, np.errstate(over="ignore"):
+        with _one_at_a_time, _without_idle_work(), np.errstate(over="ignore"):
             kernel[grid](*inputs, *map(_pointer, outputs), form=form.form)
         return outputs
 
