@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
-from jaxvae.kernels.autodiff import with_gradient_of
+from jaxvae.kernels.autodiff import Backward, differentiated_as, with_gradient_of
 from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights
 from jaxvae.kernels.dispatch import Target
 
@@ -53,23 +53,24 @@ class Choice:
 
     back_end: BackEnd
     method: Method
+    backward: Backward | None = None
+    """Kernels for the backward pass. Without them, it is the twin's or the method's own."""
 
     # Behind `jit`, the many layers of one shape share a trace, and a kernel is compiled once.
     @functools.partial(jax.jit, static_argnums=0)
     def pack(self, weights: Weights) -> PyTree:
-        has_twin = self.back_end.twin(self.method.problem) is not None
-        return self.method.pack(lax.stop_gradient(weights) if has_twin else weights)
+        return self.method.pack(weights if self._twin is None else lax.stop_gradient(weights))
 
     @functools.partial(jax.jit, static_argnums=0)
     def run(self, operands: Operands, weights: Weights, packed: PyTree) -> Result:
         """Runs the method on `packed = pack(weights)`."""
-        problem = self.method.problem
-        twin = self.back_end.twin(problem)
+        problem, twin = self.method.problem, self._twin
         if twin is None:
             return self.method.run(operands, packed)
 
         def by_kernel(operands: Operands, _: Weights, packed: PyTree) -> Result:
-            return jax.custom_batching.sequential_vmap(self.method.run)(operands, packed)
+            run = self.method.run if twin is self.method else jax.custom_batching.sequential_vmap(self.method.run)
+            return run(operands, packed)
 
         def by_twin(operands: Operands, weights: Weights, _: PyTree) -> Result:
             result = twin.run(operands, twin.pack(weights))
@@ -77,7 +78,21 @@ class Choice:
                 return result
             return result._replace(activated=problem.next_norm(result.raw, weights.next_gain))
 
-        return with_gradient_of(by_twin, by_kernel, operands, weights, packed)
+        run = functools.partial(with_gradient_of, by_twin, by_kernel, backward=self.backward)
+        may_drop_raw = problem.next_norm is not None and not problem.keep_raw
+        if may_drop_raw and self.backward is not None and jax.eval_shape(run, operands, weights, packed).raw is None:
+            return differentiated_as(self._keeping_raw, run, operands, weights, packed)
+        return run(operands, weights, packed)
+
+    @property
+    def _twin(self) -> Method | None:
+        return self.back_end.twin(self.method.problem) or (None if self.backward is None else self.method)
+
+    def _keeping_raw(self, operands: Operands, weights: Weights, _: PyTree) -> Result:
+        """The same results, by a method that also writes `raw`, which the gradient of the next norm needs."""
+        method = self.back_end.plan(dataclasses.replace(self.method.problem, keep_raw=True))
+        assert method is not None
+        return dataclasses.replace(self, method=method).solve(operands, weights)._replace(raw=None)
 
     def solve(self, operands: Operands, weights: Weights) -> Result:
         return self.run(operands, weights, self.pack(weights))

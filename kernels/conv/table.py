@@ -4,7 +4,7 @@ import functools
 
 from jax.typing import DTypeLike
 
-from jaxvae.kernels.conv import trust
+from jaxvae.kernels.conv import backward, trust
 from jaxvae.kernels.conv.back_end import BackEnd, Choice
 from jaxvae.kernels.conv.hopper import HOPPER
 from jaxvae.kernels.conv.problem import Problem
@@ -36,5 +36,5 @@ def choose(problem: Problem, implementation: str | None = None) -> Choice:
     # A half-precision model may keep a projection in float32, which is no reason to refuse it the kernels.
     dtype = problem.dtype if problem.is_dense_3x3 or problem.is_half else problem.target.fast_dtype
     back_end = back_end_for(problem.target, dtype, implementation)
-    method = back_end.plan(problem)
-    return Choice(XLA, XLA.plan(problem)) if method is None else Choice(back_end, method)
+    method, gradient = back_end.plan(problem), backward.plan(back_end, problem)
+    return Choice(XLA, XLA.plan(problem), gradient) if method is None else Choice(back_end, method, gradient)

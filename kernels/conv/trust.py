@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import warnings
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -25,7 +26,12 @@ def require(back_end: BackEnd, target: Target) -> None:
 
 @functools.cache
 def _fault(back_end: BackEnd, target: Target) -> str | None:
-    trials = back_end.trials(target)
+    trials = [functools.partial(_try, back_end, problem) for problem in back_end.trials(target)]
+    return first_fault(repr(back_end.name), target, trials)
+
+
+def first_fault(kernels: str, target: Target, trials: Sequence[Callable[[jax.Device], None]]) -> str | None:
+    """Runs the trials on a device of that kind, and warns of the first that raises."""
     if not trials:
         return None
     device = next((device for device in jax.local_devices() if Target.of(device) == target), None)
@@ -33,13 +39,13 @@ def _fault(back_end: BackEnd, target: Target) -> str | None:
         return None
     # The caller may be inside `jit`, `vmap` or a mesh. JAX keeps all of those for each thread, so new ones are free.
     with concurrent.futures.ThreadPoolExecutor(len(trials)) as threads:
-        runs = [threads.submit(_try, back_end, problem, device) for problem in trials]
+        runs = [threads.submit(trial, device) for trial in trials]
     errors = [error for run in runs if (error := run.exception())]
     if not errors:
         return None
     fault = f"{type(errors[0]).__name__}: {errors[0]}"
     warnings.warn(
-        f"jaxvae's {back_end.name!r} kernels failed their check against XLA with JAX {jax.__version__} on {target}, so "
+        f"jaxvae's {kernels} kernels failed their check against XLA with JAX {jax.__version__} on {target}, so "
         f"they will not be used. Results stay right, but come more slowly. The fault was {fault}",
         RuntimeWarning,
         stacklevel=1,
@@ -50,19 +56,22 @@ def _fault(back_end: BackEnd, target: Target) -> str | None:
 def _try(back_end: BackEnd, problem: Problem, device: jax.Device) -> None:
     method = back_end.plan(problem)
     assert method is not None
-    arrays = jax.device_put(_random_arrays(problem), device)
+    arrays = jax.device_put(random_arrays(problem), device)
     actual = jax.jit(Choice(back_end, method).solve)(*arrays)
     expected = jax.jit(Choice(XLA, Direct(problem)).solve)(*arrays)
     for name in "raw", "history":
-        if getattr(expected, name) is None:
-            continue
-        ours, theirs = (np.asarray(getattr(result, name), np.float32) for result in (actual, expected))
-        error = np.abs(ours - theirs).max() / np.abs(theirs).max()
-        if not error <= _TOLERANCE:
-            raise ArithmeticError(f"a convolution of {problem.kernel_shape} is off by {error:.2g} of its largest value")
+        if getattr(expected, name) is not None:
+            compare(f"a convolution of {problem.kernel_shape}", getattr(actual, name), getattr(expected, name))
 
 
-def _random_arrays(problem: Problem) -> tuple[Operands, Weights]:
+def compare(what: str, actual: jax.Array, expected: jax.Array) -> None:
+    ours, theirs = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
+    error = np.abs(ours - theirs).max() / np.abs(theirs).max()
+    if not error <= _TOLERANCE:
+        raise ArithmeticError(f"{what} is off by {error:.2g} of its largest value")
+
+
+def random_arrays(problem: Problem) -> tuple[Operands, Weights]:
     rng = np.random.default_rng(0)
     batch, frames, height, width = problem.positions
     inputs, outputs, past = problem.in_channels, problem.out_channels, problem.taps[0] - 1

@@ -149,9 +149,15 @@ def _input_scale(tile: Tile, length: jax.Array) -> jax.Array:
     return _power_of_two(_INPUT_BOUND, growth * length)
 
 
-def _power_of_two(bound: float, size: jax.Array) -> jax.Array:
+def cotangent_scale(m: int, length: jax.Array) -> jax.Array:
+    """The same for the backward pass, whose input is mixed by Aᵀ and may be as small as a loss makes it."""
+    growth = float(np.abs(transforms(m).outputs).sum(0).max())
+    return _power_of_two(_INPUT_BOUND, growth * length, least=2.0**-90)
+
+
+def _power_of_two(bound: float, size: jax.Array, least: float = 2.0**-40) -> jax.Array:
     """The largest power of two that keeps `size` within `bound`."""
-    most = bound / jnp.maximum(jax.lax.stop_gradient(size), 2.0**-40)
+    most = bound / jnp.maximum(jax.lax.stop_gradient(size), least)
     return (most.view(jnp.int32) & 0x7F800000).view(jnp.float32)  # The exponent's bits; `frexp` is slow to compile.
 
 

@@ -83,3 +83,17 @@ def install(monkeypatch):
         pytest.skip("needs Triton 3.6, jax-triton and TRITON_INTERPRET=1")
     monkeypatch.setattr("jaxvae.kernels.triton_launch.jax_triton.triton_call", _triton_call)
     monkeypatch.setattr("triton.language.constexpr.__rmod__", lambda self, other: other % self.value, raising=False)
+    _let_loops_take_computed_bounds(monkeypatch)
+
+
+def _let_loops_take_computed_bounds(monkeypatch):
+    """The interpreter holds a number as an array of one element, of which NumPy 2.4 no longer makes an `int`."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def patched(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patched)

@@ -1,0 +1,94 @@
+"""Kernels for the convolution's backward pass: the problems that they take, and their check before first use."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxvae.kernels.conv import trust
+from jaxvae.kernels.conv.back_end import BackEnd, Choice
+from jaxvae.kernels.conv.hopper import HOPPER
+from jaxvae.kernels.conv.notes import Video
+from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights
+from jaxvae.kernels.conv.triton import MAX_CHANNELS, TRITON
+from jaxvae.kernels.conv.xla import XLA
+from jaxvae.kernels.conv.xla.methods import Direct
+from jaxvae.kernels.dispatch import Declined, Target, require_triton
+from jaxvae.kernels.norm import Norm
+
+_LARGE = 2**35
+"""Multiplications from which a layer gains more by faster kernels of its own than compiling them costs."""
+_MAX_GRID = 2**16 - 1
+"""Programs along the second and third axes of a grid."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """One problem's backward pass. It imports, checks and traces nothing until a gradient is taken."""
+
+    problem: Problem
+    back_end: BackEnd
+    is_large: bool
+
+    def keep(self, results: Result) -> Video | None:
+        return None if results.activated is None else results.raw
+
+    def is_sound(self) -> bool:
+        return _fault(self.back_end, self.problem.target) is None
+
+    def __call__(self, args: Any, kept: Any, cotangents: Result, wanted: Any) -> Any:
+        from jaxvae.kernels.conv.backward.gradient import Gradient  # Triton takes a while to import.
+
+        return Gradient(self.problem, self.back_end, self.is_large)(args, kept, cotangents, wanted)
+
+
+def plan(back_end: BackEnd, problem: Problem) -> Kernels | None:
+    """The backward pass under that back end, also for what it leaves to XLA; None where JAX's own is to be used."""
+    if back_end not in (HOPPER, TRITON) or not _covers(problem):
+        return None
+    try:
+        require_triton(problem.target, problem.dtype)
+    except Declined:
+        return None
+    return Kernels(problem, back_end, math.prod(problem.positions) * math.prod(problem.kernel_shape) >= _LARGE)
+
+
+def _covers(problem: Problem) -> bool:
+    is_plain = problem.dilation == (1, 1, 1) and problem.groups == 1 and set(problem.strides) <= {1, 2}
+    has_matrix_units = problem.is_half and problem.target.capability >= (8, 0)  # Triton does not use older cards'.
+    channels, (batch, frames, *sides) = max(problem.in_channels, problem.out_channels), problem.out_positions
+    # The kernels count the elements under all time taps in 32 bits.
+    windows = zip(sides, problem.strides[1:], problem.taps[1:], strict=True)
+    reach = problem.taps[0] * math.prod(size * stride + taps for size, stride, taps in windows) * (channels + 7)
+    fits = channels <= MAX_CHANNELS and max(reach, 2 * math.prod(problem.kernel_shape)) < 2**31
+    return is_plain and has_matrix_units and fits and batch * (2 * frames + problem.taps[0]) <= _MAX_GRID
+
+
+@functools.cache
+def _fault(back_end: BackEnd, target: Target) -> str | None:
+    """Between them the trials reach every kernel. As for the forward pass, a set-up that has been run needs none."""
+    if not (back_end.trials(target) or TRITON.trials(target)):
+        return None
+    half = jnp.dtype(jnp.float16)
+    trials = [
+        Kernels(Problem((1, 4, 12, 20), (3, 3, 3, width, width), half, target, norm=Norm()), back_end, is_large)
+        for width, is_large in ((96, True), (64, False))
+    ]
+    return trust.first_fault("backward", target, [functools.partial(_try, kernels) for kernels in trials])
+
+
+def _try(kernels: Kernels, device: jax.Device) -> None:
+    problem = kernels.problem
+
+    def both(operands: Operands, weights: Weights) -> Any:
+        results, pull_back = jax.vjp(Choice(XLA, Direct(problem)).solve, operands, weights)
+        wanted = jax.tree.map(lambda _: True, (operands, weights, None))
+        return kernels((operands, weights, None), None, results, wanted)[:2], pull_back(results)
+
+    actual, expected = jax.jit(both)(*jax.device_put(trust.random_arrays(problem), device))
+    for part, name in (0, "x"), (0, "history"), (1, "kernel"), (1, "gain"):
+        what = f"the gradient of the {name} for a convolution of {problem.kernel_shape}"
+        trust.compare(what, getattr(actual[part], name), getattr(expected[part], name))
