@@ -85,11 +85,11 @@ class Sides:
     def jaxvae(self, profile: bool) -> tuple[Row, Gradients]:
         import jax
 
-        import jaxvae
         from benchmarks.kernel_times import kernel_times
+        from jaxvae.checkpoints import state_dict
 
         _, gradient = jax.device_get(self.program(*self._arguments(self.work.checked_frames)))
-        gradients = jaxvae.state_dict(gradient) if self.work.trains else {"z": gradient[:, : self.checked_latents]}
+        gradients = state_dict(gradient) if self.work.trains else {"z": gradient[:, : self.checked_latents]}
         arguments = self._arguments(self.work.size[0])
 
         def call() -> Any:
@@ -126,7 +126,7 @@ class Sides:
 
         device, trains = "cuda" if self.on_gpu else "cpu", self.work.trains
         dtype = torch.bfloat16 if half and not trains else torch.float32
-        model = copy.deepcopy(self.model).to(device, dtype).requires_grad_(trains)
+        model = reference.cast(copy.deepcopy(self.model).to(device), dtype).requires_grad_(trains)
         video = reference.to_torch(self.video[:, :frames]).contiguous().to(device)
         z = reference.to_torch(self.z[:, :latents]).contiguous().to(device, dtype).requires_grad_()
         inputs = dict(model.named_parameters()) if trains else {"z": z}
