@@ -31,7 +31,7 @@ class Backward(Protocol):
         """Whether it may be used. Asked only when a gradient is taken."""
 
     def __call__(self, args: Any, kept: Any, cotangents: Any, wanted: Any) -> Any:
-        """The gradients of those `args` whose flag in `wanted` is set. None stands for zeros, coming in and going out."""
+        """The gradients of those `args` whose flag in `wanted` is set. None stands for zeros, both in and out."""
 
 
 def with_gradient_of(

@@ -66,7 +66,9 @@ def run_chunks(network: Network, schedule: Schedule, fixed: Fixed, x: jax.Array,
 
     if head:
         out = write(out, y, 0)
-    if count:
+    if count == 1:  # A loop takes seconds to differentiate.
+        out, state = body(jnp.int32(0), (out, state))
+    elif count:
         loop = _checkpointed_loop if network.remat else functools.partial(lax.fori_loop, 0)
         out, state = loop(count, body, (out, state))
     if tail is not None:

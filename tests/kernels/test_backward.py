@@ -17,7 +17,7 @@ from jaxvae.kernels.conv.problem import Operands, Problem, Result
 from jaxvae.kernels.conv.reference import REFERENCE, Reference
 from jaxvae.kernels.conv.triton import TRITON
 from jaxvae.kernels.dispatch import Declined, Target, default_target
-from tests.kernels import cases, interpreter
+from tests.kernels import cases, emulator, interpreter
 from tests.kernels.cases import AFTER_GROUP_NORM, NORM, TOLERANCE, VALID, assert_close, case
 from tests.kernels.interpreter import A100
 
@@ -49,7 +49,7 @@ class Geometry:
 
 
 CASES = {
-    "fused": case(2, 3, 3, 5, 8, 12, residual=True, norm=NORM, next_norm=NORM),
+    "fused": case(2, 2, 2, 3, 8, 12, residual=True, norm=NORM, next_norm=NORM),
     "one frame with halos": case(1, 1, 2, 3, 4, 5, norm=NORM, halos=(1, 1), padding=VALID),
     "one frame, normed": case(1, 1, 2, 3, 8, 8, norm=NORM, normed=True),
     "wide picture": case(1, 1, 9, 17, 136, 96, time_taps=1),
@@ -59,8 +59,8 @@ CASES = {
     "halved picture": Geometry((1, 6, 7), (1, 3, 3, 8, 8), (1, 2, 2), ((0, 0), (0, 1), (0, 1))),
     "halved time": Geometry((5, 2, 3), (3, 1, 1, 8, 16), (2, 1, 1), past=1),
     "projection": Geometry((2, 2, 3), (1, 1, 1, 40, 6)),
-    "winograd": case(2, 8, 1, 9, 32, 96, residual=True, norm=NORM),
-    "winograd of two with halos": case(1, 2, 2, 3, 96, 32, norm=NORM, halos=(1, 1)),
+    "winograd": case(2, 8, 1, 2, 32, 32, residual=True, norm=NORM),
+    "winograd of two with halos": case(1, 2, 2, 3, 32, 32, norm=NORM, halos=(1, 1)),
     "winograd after a group norm": case(1, 4, 2, 3, 32, 32, source="affine", **AFTER_GROUP_NORM),
 }
 AT_FULL_WIDTH = {
@@ -145,6 +145,19 @@ def test_matches_the_reference(launched, name):
     check(with_kernels(problem, is_large=True), problem, CASES[name].arrays("float16"))
     assert {"transposed_conv", "correlate"} <= launched
     assert ("gather_tiles" in launched) == ("winograd" in name)
+
+
+@pytest.mark.parametrize("frames", [2, 3], ids=["winograd", "direct"])
+def test_hoppers_convolution_gives_a_large_layers_input_gradient(launched, monkeypatch, frames):
+    one = case(1, frames, 2, 3, 32, 64, norm=NORM)
+    problem, arrays = one.problem("float16", SMALL_HOPPER), one.arrays("float16")
+    cotangents = random_cotangents(jax.eval_shape(truth(problem), *arrays))
+    cotangents = jax.tree.map(np.float16, cotangents._replace(history=None))
+    expected, _ = gradients(truth(problem), arrays, cotangents)
+    emulator.install(monkeypatch)
+    args = jax.device_put((*arrays, None))
+    actual, *_ = backward.Kernels(problem, HOPPER, True)(args, None, cotangents, jax.tree.map(lambda _: False, args))
+    assert_all_close(actual[:2], expected[:2], 2 * TOLERANCE["float16"])
 
 
 def test_a_method_that_drops_raw_keeps_it_for_the_gradient(launched):
@@ -253,7 +266,13 @@ def test_faulty_kernels_are_found_at_the_first_gradient_and_not_used(monkeypatch
 @pytest.mark.skipif(not interpreter.has_triton, reason="needs Triton and jax-triton")
 @pytest.mark.parametrize(
     "change",
-    [{"groups": 2}, {"dilation": (1, 2, 2)}, {"strides": (1, 3, 3)}, {"dtype": "float32"}, {"target": Target("gpu", (7, 5))}],
+    [
+        {"groups": 2},
+        {"dilation": (1, 2, 2)},
+        {"strides": (1, 3, 3)},
+        {"dtype": "float32"},
+        {"target": Target("gpu", (7, 5))},
+    ],
 )
 def test_other_problems_keep_xlas_gradient(change):
     problem = CASES["projection"].problem("float16", A100)
@@ -309,6 +328,15 @@ class TestOnACard:
     def test_keeps_bfloat16s_range(self, back_end, scale):
         one = AT_FULL_WIDTH["winograd"]
         check(*on_a_card(one, back_end), one.arrays("bfloat16"), scale)
+
+    def test_a_few_large_channels_leave_the_others_their_digits(self, back_end):
+        one, sizes = AT_FULL_WIDTH["winograd"], np.where(np.arange(96) % 50, 1, 30).astype("bfloat16")
+        (fn, problem), (operands, weights) = on_a_card(one, back_end), one.arrays("bfloat16")
+        arrays = operands, weights._replace(gain=weights.gain * sizes)
+        cotangents = random_cotangents(jax.eval_shape(fn, *arrays))
+        cotangents = cotangents._replace(raw=cotangents.raw * sizes)
+        actual, expected = (gradients(one, arrays, cotangents)[1].kernel for one in (fn, truth(problem)))
+        assert_close(actual[..., 1:50, 1:50], expected[..., 1:50, 1:50], 2 * TOLERANCE["bfloat16"])
 
     def test_passes_its_trials_under_a_jax_that_has_not_been_run(self, back_end, monkeypatch):
         on_a_card(CASES["fused"], back_end)

@@ -41,7 +41,7 @@ class Gradient:
         )
         bias = lax.collapse(cotangent, 0, 4).sum(0, jnp.float32)
         of_operands = Operands(pulled.x, pulled.history, above, below, residual=cotangent)
-        return of_operands, Weights(kernel, bias, pulled.gain, next_gain), None
+        return of_operands, Weights._make((kernel, bias, pulled.gain, next_gain)), None
 
     def _keeps_size(self, operands: Operands) -> bool:
         """Whether this is a 3x3 convolution with a whole history and a border of one pixel."""

@@ -1,7 +1,10 @@
-"""The backward pass's trips through memory: the gradient of the RMS norm and SiLU, and Winograd's transposed transforms.
+"""The backward pass's trips through memory: the gradient of the RMS norm and SiLU, and Winograd's transforms.
 
-Those that differentiate the norm also rebuild its result for the kernel's gradient, so the forward pass need not keep it.
+Those that differentiate the norm also rebuild its result for the kernel's gradient, so that it need not be kept.
 """
+
+# Triton unrolls a loop by growing a tuple, and allows no annotation that would tell mypy so.
+# mypy: disable-error-code="assignment"
 
 import triton
 import triton.language as tl

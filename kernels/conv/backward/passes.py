@@ -1,7 +1,7 @@
 """The passes over memory, as functions of arrays."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +62,7 @@ def norm_gradient(
 def spread_tiles(target: Target, m: int, cotangent: Video, scale: jax.Array) -> Video:
     """The cotangents of Winograd's products, m + 2 for every m frames, times `scale` and in float16."""
     (batch, frames, *frame), form = cotangent.shape, SpreadForm(m)
-    inputs = {"cotangent": cotangent, "scale": scale.reshape(1), "octets": math.prod(frame) // OCTET}
+    inputs: dict[str, Any] = {"cotangent": cotangent, "scale": scale.reshape(1), "octets": math.prod(frame) // OCTET}
     outputs = {"spread": jax.ShapeDtypeStruct((batch, frames // m * (m + 2), *frame), jnp.float16)}
     grid = math.ceil(math.prod(frame) / form.block), batch * frames // m
     return launch(pass_kernels.spread_tiles, target, grid, inputs, outputs, form=form)["spread"]

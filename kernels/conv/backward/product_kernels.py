@@ -3,6 +3,9 @@
 Neither has a size, a tap or a stride compiled in, so one compilation serves every layer of a model.
 """
 
+# Triton unrolls a loop by growing a tuple, and allows no annotation that would tell mypy so.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +43,7 @@ def transposed_conv(
     sizes |= _along_axes(taps=taps, origin=origin, shift=shifts) | {"stride": stride, "banks": banks}
     grid = form.tiles(shape[1] * shape[2], kernel.shape[3]), len(video), shape[0]
     outputs = {"out": jax.ShapeDtypeStruct((len(video), *shape, kernel.shape[3]), video.dtype)}
-    inputs = {"video": video, "kernel": kernel, **sizes}
+    inputs: dict[str, Any] = {"video": video, "kernel": kernel, **sizes}
     return launch(product_kernels.transposed_conv, target, grid, inputs, outputs, form=form)["out"][..., :channels]
 
 
@@ -72,7 +73,7 @@ def correlate(
     patches, tiles = sizes["batch"] * other.shape[1] * patches_per_frame, form.tiles(rows, columns)
     steps = _steps_per_share(patches, tiles * banks, form.resident * target.cores)
     shares = math.ceil(patches / steps)
-    inputs = {"video": video, "other": other, **sizes, "steps": steps}
+    inputs: dict[str, Any] = {"video": video, "other": other, **sizes, "steps": steps}
     outputs = {"out": jax.ShapeDtypeStruct((shares, banks * rows * columns), jnp.float32)}
     sums = launch(product_kernels.correlate, target, (tiles, banks, shares), inputs, outputs, form=form)["out"].sum(0)
     sums = sums.reshape(banks * taps[0], taps[1], taps[2], video.shape[4], other.shape[4])

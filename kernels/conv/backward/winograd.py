@@ -74,7 +74,9 @@ class Transposed:
         from jaxvae.kernels.conv.hopper import direct_kernel, tiles  # Pallas takes a while to import.
 
         batch, frames, height, width, channels = spread.shape
-        job = tiles.Job((batch, frames, height, width), (1, 3, 3), channels, filters.shape[4], target.cores, banks=banks)
+        job = tiles.Job(
+            (batch, frames, height, width), (1, 3, 3), channels, filters.shape[4], target.cores, banks=banks
+        )
         convolve = direct_kernel.Kernel(job, tiles.choose_tiles(job, False)[0], (-1, -1))
         raw, _ = convolve(Operands(spread), convolve.pack(filters[:, None]))
         assert raw is not None
