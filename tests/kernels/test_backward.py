@@ -1,6 +1,7 @@
 """The backward pass's kernels: in Triton's interpreter, compiled for each architecture, and on a card."""
 
 import dataclasses
+import functools
 import os
 import subprocess
 import sys
@@ -9,7 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
+import jaxvae
+from jaxvae import nn
 from jaxvae.kernels.conv import backward, choose, trust
 from jaxvae.kernels.conv.back_end import Choice
 from jaxvae.kernels.conv.hopper import HOPPER
@@ -17,6 +21,8 @@ from jaxvae.kernels.conv.problem import Operands, Problem, Result
 from jaxvae.kernels.conv.reference import REFERENCE, Reference
 from jaxvae.kernels.conv.triton import TRITON
 from jaxvae.kernels.dispatch import Declined, Target, default_target
+from jaxvae.parallel.mesh import _entry
+from tests import reference
 from tests.kernels import cases, emulator, interpreter
 from tests.kernels.cases import AFTER_GROUP_NORM, NORM, TOLERANCE, VALID, assert_close, case
 from tests.kernels.interpreter import A100
@@ -237,6 +243,20 @@ def test_under_other_transformations(launched, name):
     assert ("transposed_conv" in launched) == (name != "forward mode")
 
 
+def test_a_residual_block_split_by_height_with_remat(launched, monkeypatch):
+    monkeypatch.setattr(_entry, "_target", lambda *_: A100)
+    block = nn.Residual(nn.RMSNorm(8, silu=True), nn.CausalConv(8, 8, (2, 3, 3), rngs=nnx.Rngs(0)))
+    x = reference.random(1, 2, 3, 2, 8).astype("float16")
+
+    def gradient(**options):
+        step = grad(lambda block, x: jnp.sin(block(x).astype("float32")).sum())
+        return jaxvae.shard(step, **options)(block, x)
+
+    actual = gradient(mesh=reference.mesh(height=2), remat=True)
+    assert_all_close(actual, gradient(implementation="reference"), 2 * TOLERANCE["float16"])
+    assert {"transposed_conv", "correlate", "norm_gradient"} <= launched
+
+
 @pytest.fixture
 def unproven(monkeypatch):
     """Makes this machine's device pass for a card on which the kernels have never run."""
@@ -246,8 +266,10 @@ def unproven(monkeypatch):
     backward._fault.cache_clear()
 
 
-@pytest.mark.slow
-def test_the_trials_pass_and_reach_every_kernel(launched, unproven):
+def test_the_trials_reach_every_kernel(launched, unproven, monkeypatch):
+    """They are only traced here, and run on a card."""
+    monkeypatch.setattr(jax, "jit", lambda fn: functools.partial(jax.eval_shape, fn))
+    monkeypatch.setattr(trust, "compare", lambda *_: None)
     assert backward._fault(TRITON, A100) is None
     assert launched == {"norm_gradient", "spread_tiles", "gather_tiles", "transposed_conv", "correlate"}
 
