@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 Arrays = Sequence[jax.Array]
@@ -77,6 +77,23 @@ def differentiated_as(other: Callable[..., Any], fn: Callable[..., Any], *args: 
     return op(*args)
 
 
+def opaque(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """`kernel` for `with_gradient_of`: mapped one example at a time, and with the mutable arrays that it makes hidden.
+
+    JAX cannot lower a `custom_jvp` in which it sees those.
+    """
+
+    def call(*args: Any) -> Any:
+        program, results = jax.make_jaxpr(kernel, return_shape=True)(*args)
+        if program.effects:
+            leaves = _sealed.bind(*jax.tree.leaves(args), program=program)
+        else:
+            leaves = jaxpr_as_fun(program)(*jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(results), leaves)
+
+    return jax.custom_batching.sequential_vmap(call)
+
+
 def varying_axes(x: jax.Array) -> frozenset[Any]:
     return frozenset(jax.typeof(x).manual_axis_type.varying)
 
@@ -128,7 +145,7 @@ class _Call:
 
         if self.backward is None or not self.backward.is_sound():
             return by_reference(saved, cotangents)
-        return with_gradient_of(by_reference, jax.custom_batching.sequential_vmap(by_kernels), saved, cotangents)
+        return with_gradient_of(by_reference, opaque(by_kernels), saved, cotangents)
 
     def _by_reference(self, args: Any, selected: Arrays) -> Arrays:
         results = _of_selected(self.reference, self.wanted, args)(selected)
@@ -203,6 +220,16 @@ def _batch(axis: Any, operands: Arrays, dimensions: Sequence[int | None], *, lin
     batched = _Linear(count, push_forward, mapped(linear.pull_back), types)
     return _tangent.bind(*operands[:count], *tangents, linear=batched), [0] * len(types)
 
+
+def _run(*leaves: jax.Array, program: ClosedJaxpr) -> Arrays:
+    return jaxpr_as_fun(program)(*leaves)
+
+
+_sealed = Primitive("sealed_kernel")
+_sealed.multiple_results = True
+_sealed.def_impl(_run)
+_sealed.def_abstract_eval(lambda *_, program: program.out_avals)
+mlir.register_lowering(_sealed, mlir.lower_fun(_run))
 
 _tangent = Primitive("kernel_tangent")
 _tangent.multiple_results = True

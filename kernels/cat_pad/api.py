@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from jaxvae.kernels.autodiff import with_gradient_of
+from jaxvae.kernels.autodiff import opaque, with_gradient_of
 from jaxvae.kernels.cat_pad import reference
 from jaxvae.kernels.conv.triton import MAX_CHANNELS
 from jaxvae.kernels.dispatch import Declined, Target, default_target, require_mosaic_gpu, require_triton, select
@@ -59,7 +59,7 @@ def _run(x: jax.Array, cache: jax.Array | None, padding: reference.Padding, modu
     if module == "reference":
         return plain(x, cache)
     kernel = functools.partial(importlib.import_module(f"jaxvae.kernels.cat_pad.{module}").cat_pad, padding=padding)
-    return with_gradient_of(plain, jax.custom_batching.sequential_vmap(kernel), x, cache)
+    return with_gradient_of(plain, opaque(kernel), x, cache)
 
 
 def _pairs(padding: Sequence[int | Sequence[int]]) -> reference.Padding:

@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
-from jaxvae.kernels.autodiff import Backward, differentiated_as, with_gradient_of
+from jaxvae.kernels.autodiff import Backward, differentiated_as, opaque, with_gradient_of
 from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights
 from jaxvae.kernels.dispatch import Target
 
@@ -69,7 +69,7 @@ class Choice:
             return self.method.run(operands, packed)
 
         def by_kernel(operands: Operands, _: Weights, packed: PyTree) -> Result:
-            run = self.method.run if twin is self.method else jax.custom_batching.sequential_vmap(self.method.run)
+            run = self.method.run if twin is self.method else opaque(self.method.run)
             return run(operands, packed)
 
         def by_twin(operands: Operands, weights: Weights, _: PyTree) -> Result:
