@@ -22,7 +22,6 @@ import importlib
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -126,7 +125,7 @@ class _Export:
 
     def __init__(self, kernel: Callable[..., Any], order: _Order, path: Path | None, kin: Hashable) -> None:
         self._order, self._path, self._kin = order, path, kin
-        self._offer: Future[bytearray] | None = None
+        self._offer: workers.Offer | None = None
         self._exported, self._lock = shelf.read(path), threading.Lock()
         if self._exported is not None:
             self.results, self.result_structure = list(self._exported.out_avals), self._exported.out_tree
@@ -153,8 +152,8 @@ class _Export:
         exported = self._exported or self._settle(shelf.read(self._path) or self._export())
         return jax.tree.leaves(exported.call(*leaves))
 
-    def _take(self, offer: Future[bytearray] | None) -> None:
-        if data := workers.result(offer):
+    def _take(self, offer: Any) -> None:
+        if data := offer and offer.outcome():
             self._settle(export.deserialize(data))
 
     def _export(self) -> export.Exported:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 from unittest import mock
@@ -19,6 +20,14 @@ from jaxvae.kernels.store import stored
 # jax-triton blanks TRITON_CACHE_DIR as it is imported, which would break the caller's use of Triton through PyTorch.
 with mock.patch.dict(os.environ):
     import jax_triton
+
+# Triton's first look at an argument imports PyTorch, if it can, only to know its tensors. That takes seconds.
+if "torch" not in sys.modules:
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        triton.runtime.jit.mangle_type(0)
+    finally:
+        del sys.modules["torch"]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -56,20 +56,28 @@ def start(modules: Sequence[str]) -> None:
         worker.wake(modules)
 
 
-def submit(task: Callable[[], Any], modules: Sequence[str], kin: Hashable = None) -> Future[Any]:
+class Offer(Future[Any]):
+    def __init__(self, specialist: "_Worker | None") -> None:
+        super().__init__()
+        self._specialist = specialist
+
+    def outcome(self) -> Any:
+        """None if the caller has to do the work itself. It waits for what has begun, and for a worker that has kin."""
+        if not (self._specialist and self._specialist.is_ready):
+            self.cancel()
+        with contextlib.suppress(CancelledError):
+            return None if self.exception() else self.result()
+
+
+def submit(task: Callable[[], Any], modules: Sequence[str], kin: Hashable = None) -> Offer:
     """Offers `task`, which needs `modules`, to a worker. Those of one `kin` go to the same, whose caches they share."""
     team = _team(count())
     worker = min(team.workers, key=lambda worker: worker.unfinished)
     worker = worker if kin is None else team.kin.setdefault(kin, worker)
-    future: Future[Any] = Future()
+    future = Offer(None if kin is None else worker)
     worker.tasks.put((future, task))
     worker.wake(modules)
     return future
-
-
-def result(future: Future[Any] | None) -> Any:
-    """None if the caller has to do the work itself."""
-    return None if future is None or future.cancel() or future.exception() else future.result()
 
 
 def serve(descriptor: int, modules: Sequence[str]) -> None:
@@ -87,6 +95,7 @@ def serve(descriptor: int, modules: Sequence[str]) -> None:
         except Exception as error:
             connection.send((None, repr(error)))
         gc.collect()
+        gc.freeze()  # What has lasted is not looked through again.
 
 
 class _Worker:
@@ -94,7 +103,7 @@ class _Worker:
 
     def __init__(self) -> None:
         self.tasks: queue.Queue[tuple[Future[Any], Callable[[], Any]]] = queue.Queue()
-        self._is_awake = threading.Lock()
+        self._is_awake, self.is_ready = threading.Lock(), False
 
     @property
     def unfinished(self) -> int:
@@ -112,6 +121,7 @@ class _Worker:
             ending.callback(process.kill)
             theirs.close()
             ours.recv()
+            self.is_ready = True
             for _ in range(_MOST_TASKS):
                 self._hand_over(ours, *self.tasks.get(timeout=_IDLE_SECONDS))
 
@@ -129,6 +139,7 @@ class _Worker:
             self.tasks.task_done()
 
     def _rest(self) -> None:
+        self.is_ready = False
         with contextlib.suppress(queue.Empty):
             while True:
                 self.tasks.get_nowait()[0].cancel()
@@ -143,6 +154,8 @@ class _Team:
 
 
 _team = functools.cache(_Team)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_team.cache_clear)  # A child has none of the threads.
 
 
 def _process(descriptor: int, modules: Sequence[str]) -> subprocess.Popen[bytes]:

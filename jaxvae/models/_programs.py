@@ -7,7 +7,7 @@ import functools
 import gc
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +22,9 @@ from jaxvae.parallel.mesh import Layout, Placement, entered
 
 _KEPT_HELPERS = 256
 _NO_SLOT = Slot()
+
+UNTUNED = {"xla_gpu_autotune_level": 0}
+"""For a program that takes little of a call's time. While XLA times candidates for one, all other compilations wait."""
 
 
 class Shapes(NamedTuple):
@@ -113,6 +116,7 @@ class Program:
         *arguments: Shapes,
         donated: int | None = None,
         slot: Slot = _NO_SLOT,
+        gpu_options: Mapping[str, Any] = UNTUNED,
         **choices: Any,
     ) -> None:
         def entering(*arrays: Any) -> Any:
@@ -120,6 +124,7 @@ class Program:
 
         self._name, self._donated = getattr(fn, "func", fn).__name__, () if donated is None else donated
         self._arguments, self._slot = arguments, slot
+        self._options = dict(gpu_options) if site.place.target.capability else None
         self._jitted = self._jit(slot.found.call if slot.found else entering)
         self._traced = self._jitted.trace(*(shapes.tree for shapes in arguments))
         self.results = jax.tree.map(lambda y: jax.ShapeDtypeStruct(y.shape, y.dtype), self._traced.out_info)
@@ -131,7 +136,7 @@ class Program:
         with self._lock:
             if self._attempt is None:
                 compiler = concurrent.futures.ThreadPoolExecutor(1, "jaxvae-compile")
-                self._attempt = compiler.submit(self._lowered.compile)
+                self._attempt = compiler.submit(self._lowered.compile, self._options)
                 compiler.shutdown(wait=False)
             return self._attempt
 

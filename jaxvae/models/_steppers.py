@@ -58,15 +58,13 @@ def stepper_for(
     def steady_step(*arrays: Any) -> tuple[jax.Array, Any]:
         return halves[0].step(*arrays)
 
-    program: Callable[..., Program] = functools.partial(Program, **network.choices)
+    step: Callable[..., Program] = functools.partial(Program, site, gpu_options=back_end.xla_options, **network.choices)
     with about_to_lower(() if slots[0].found else back_end.modules):
         if not is_hoisted:
-            return Stepper(program(site, lone_step, weights.shapes, site.shapes(None), x, state, slot=slots[0]))
-        prepare = program(site.replicated, prepare_weights, weights.shapes, slot=slots[0])
+            return Stepper(step(lone_step, weights.shapes, site.shapes(None), x, state, slot=slots[0]))
+        prepare = Program(site.replicated, prepare_weights, weights.shapes, slot=slots[0], **network.choices)
         prepared = site.replicated.shapes(prepare.results)
-        return Stepper(
-            program(site, steady_step, weights.shapes, prepared, x, state, donated=3, slot=slots[1]), prepare
-        )
+        return Stepper(step(steady_step, weights.shapes, prepared, x, state, donated=3, slot=slots[1]), prepare)
 
 
 def _is_quick(site: Site, weights: Weights) -> bool:

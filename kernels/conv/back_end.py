@@ -3,7 +3,9 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
 
 import jax
 from jax import lax
@@ -22,6 +24,8 @@ class BackEnd(abc.ABC):
     """What `implementation=` calls it."""
     modules: tuple[str, ...] = ()
     """What a process must import to lower its kernels, if it has any."""
+    xla_options: Mapping[str, Any] = MappingProxyType({})
+    """For compiling the steps that jaxvae drives itself."""
 
     def require(self, target: Target, dtype: DTypeLike) -> None:  # noqa: B027
         """Raises `Declined`, with the reason, where the back end does not apply."""

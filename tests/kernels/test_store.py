@@ -5,6 +5,8 @@ import os
 import queue
 import re
 import signal
+import subprocess
+import sys
 import threading
 
 import jax
@@ -134,7 +136,7 @@ def test_a_worker_lowers_a_kernel_and_leaves_to_us_what_it_cannot(compiled, monk
     assert this == os.getpid() != worker and compiled() == [(3,), (3,)]
 
     os.kill(worker, signal.SIGKILL)
-    assert workers.result(workers.submit(os.getpid, ())) is None
+    assert workers.submit(os.getpid, (), "kin").outcome() is None
 
 
 @pytest.mark.parametrize(("cores", "count"), [(2, 0), (4, 2), (64, 8)])
@@ -152,6 +154,15 @@ def test_shapes_alone_neither_lower_nor_compile(cache, compiled, monkeypatch):
     monkeypatch.delattr(workers, "submit")
     y = jax.eval_shape(lambda x: _store.stored(lambda factor, x: x * factor)(2.0, x), np.ones(3, np.float32))
     assert y.shape == (3,) and compiled() == [] and not list(cache.iterdir())
+
+
+def test_triton_is_spared_importing_pytorch(tmp_path):
+    pytest.importorskip("jax_triton")
+    (tmp_path / "torch.py").write_text("print('imported')\nTensor = object")
+    script = "from jaxvae.kernels.triton_launch import triton; print(triton.runtime.jit.mangle_type(2)); import torch"
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": path}, text=True)
+    assert output.split() == ["i32", "imported"]
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """The back end for Hopper GPUs: convolutions of our own, in Pallas (Mosaic GPU)."""
 
 from collections.abc import Sequence
+from types import MappingProxyType
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +17,15 @@ from jaxvae.kernels.norm import Norm
 
 _PROVEN_JAX = ("0.11.2",)
 """The versions under which the GPU tests have passed."""
+_FEWER_CANDIDATES = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_experimental_enable_fusion_autotuner": False}
+"""Little is left to XLA, and its candidates for that little would take longer to compile than all our kernels do.
+Another XLA may not know these options."""
 
 
 class _Hopper(BackEnd):
     name = "mosaic_gpu"
     modules = ("jaxvae.kernels.conv.hopper.methods", "jaxvae.kernels.triton_launch")
+    xla_options = MappingProxyType(_FEWER_CANDIDATES if jax.__version__ in _PROVEN_JAX else {})
 
     def require(self, target: Target, dtype: DTypeLike) -> None:
         require_mosaic_gpu(target)
