@@ -78,11 +78,18 @@ def _triton_call(*arguments, kernel, out_shape, grid, input_output_aliases, form
     return jax.pure_callback(run, types, *(argument for argument in arguments if not isinstance(argument, int)))
 
 
+def _tanh(x):
+    import triton.language as tl
+
+    return 2 / (1 + tl.exp(-2 * x)) - 1
+
+
 def install(monkeypatch):
     if not is_on or not importlib.metadata.version("triton").startswith("3.6."):
         pytest.skip("needs Triton 3.6, jax-triton and TRITON_INTERPRET=1")
     monkeypatch.setattr("jaxvae.kernels.triton_launch.jax_triton.triton_call", _triton_call)
     monkeypatch.setattr("triton.language.constexpr.__rmod__", lambda self, other: other % self.value, raising=False)
+    monkeypatch.setattr("jaxvae.kernels.conv.triton.blocks.quick_tanh", _tanh)  # It cannot read assembly.
     _let_loops_take_computed_bounds(monkeypatch)
 
 

@@ -29,7 +29,7 @@ def per_channel(ref: tl.tensor, channel: tl.tensor, inside: tl.tensor) -> tl.ten
 def combine(transform: tl.constexpr, row: tl.constexpr, blocks: tl.tuple) -> tl.tensor:
     """That row of `transform @ blocks`."""
     total = tl.zeros(blocks[0].shape, tl.float32)
-    for i in tl.static_range(len(blocks)):
+    for i in tl.static_range(len(transform[row])):
         if transform[row][i] != 0:
             total += transform[row][i] * blocks[i]
     return total
@@ -38,6 +38,17 @@ def combine(transform: tl.constexpr, row: tl.constexpr, blocks: tl.tuple) -> tl.
 @triton.jit
 def silu(y: tl.tensor) -> tl.tensor:
     return tl.fdiv(y, 1 + tl.exp(-y))
+
+
+@triton.jit
+def silu_of_twice(half: tl.tensor) -> tl.tensor:
+    """In one special-function step, which is as exact as half precision."""
+    return half + half * quick_tanh(half)
+
+
+@triton.jit
+def quick_tanh(x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit

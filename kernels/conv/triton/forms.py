@@ -104,15 +104,30 @@ class MomentsForm:
 class TileForm:
     """For Winograd over two axes. A program holds a slice of the channels of a tile that is four columns wide."""
 
-    block_channels: int = 128
+    m: int
+    """Lines in a tile."""
+    vector: int = 4
+    """Channels of a thread."""
     warps: int = 1
 
     @property
+    def block_channels(self) -> int:
+        return self.vector * _THREADS_PER_WARP * self.warps
+
+    @property
     def input_transform(self) -> Matrix:
-        return _matrices(4)[0]
+        return _matrices(self.m)[0]
 
     @property
     def output_transform(self) -> Matrix:
+        return _matrices(self.m)[1]
+
+    @property
+    def across_inputs(self) -> Matrix:
+        return _matrices(4)[0]
+
+    @property
+    def across_outputs(self) -> Matrix:
         return _matrices(4)[1]
 
 

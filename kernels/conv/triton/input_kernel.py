@@ -14,7 +14,7 @@ import collections
 import triton
 import triton.language as tl
 
-from jaxvae.kernels.conv.triton.blocks import combine, frame_at, per_channel, read, silu
+from jaxvae.kernels.conv.triton.blocks import combine, frame_at, per_channel, read, silu, silu_of_twice
 
 _Block = collections.namedtuple("_Block", "offsets inside size frames channel")
 """Where a program's pixels lie in a frame of `x`, which of them do, and how large `x` is."""
@@ -140,14 +140,14 @@ def _new_frames(video: tl.tuple, past: tl.tuple, first: tl.tensor, count: tl.con
             raw += (read(inputs[0], numbers[i], block.frames, block.size, block.offsets, block.inside),)
     normed = ()
     for i in tl.static_range(count):
-        y = tl.where(block.inside & (numbers[i] < block.frames), _activate(raw[i], video, numbers[i], form), 0)
+        y = tl.where(block.inside & (numbers[i] < block.frames), _activate(raw[i], video, numbers[i], past[0], form), 0)
         rounded = y.to(past[0].dtype.element_ty).to(tl.float32)  # As the next chunk will find it in the history.
         normed += (_with_halos(rounded, block, past[2], first + i, form),)
     return normed
 
 
 @triton.jit
-def _activate(y: tl.tensor, video: tl.tuple, frame: tl.tensor, form: tl.constexpr) -> tl.tensor:
+def _activate(y: tl.tensor, video: tl.tuple, frame: tl.tensor, history: tl.tensor, form: tl.constexpr) -> tl.tensor:
     block, _, _, vectors, guide = video
     if form.rms is not None:
         squares = tl.maximum(tl.sum(y * y, 1, keep_dims=True), form.rms.floor)
@@ -161,7 +161,7 @@ def _activate(y: tl.tensor, video: tl.tuple, frame: tl.tensor, form: tl.constexp
         scale = read(guide[0], frame, block.frames, guide[2], guide[3], block.inside)
         y = y * scale + read(guide[1], frame, block.frames, guide[2], guide[3], block.inside)
     if form.silu:
-        y = silu(y)
+        y = silu(y) if history.dtype.element_ty.primitive_bitwidth > 16 else silu_of_twice(0.5 * y)
     return y
 
 

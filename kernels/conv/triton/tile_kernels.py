@@ -3,8 +3,9 @@
 Both see their array as (sample, line, row, column, channel). A video's lines are its frames. A picture's lines are its
 rows, and it has one `row`. Transformed, that is (product, row, sample, tile of lines, tile of columns, channel).
 
-Only a tile's six columns are unrolled, and a loop takes the lines with their coefficients from a table. Triton's time
-to compile grows with the cube of what is unrolled, and so one compilation serves every size and both heights of tile.
+A program is one warp, and moves a whole tile at once as a block of (channels, columns, lines). Each thread holds all of
+the tile for a few channels, so a transform only renames its registers. Blocks have eight columns or lines where six are
+meant; the assembler drops the work on the other two. One load for each of them would compile ten times more slowly.
 """
 
 # Triton unrolls a loop by growing a tuple, and allows no annotation that would tell mypy so.
@@ -15,7 +16,7 @@ import collections
 import triton
 import triton.language as tl
 
-from jaxvae.kernels.conv.triton.blocks import combine, frame_at, silu
+from jaxvae.kernels.conv.triton.blocks import combine, silu_of_twice
 
 _Place = collections.namedtuple("_Place", "sample row column channel length rows width channels")
 """A program's sample, row, first column and channels; and the array's sizes."""
@@ -24,192 +25,175 @@ _Place = collections.namedtuple("_Place", "sample row column channel length rows
 @triton.jit
 def transform_tiles(
     x: tl.tensor, history: tl.tensor, factors: tl.tensor, scale: tl.tensor, shift: tl.tensor,
-    guide_scale: tl.tensor, guide_shift: tl.tensor, range_scale: tl.tensor, table: tl.tensor,
-    length: tl.int32, rows: tl.int32, width: tl.int32, octets: tl.int32, guide_rows: tl.int32, guide_width: tl.int32,
-    remembered: tl.int32, front: tl.int32, left: tl.int32, out_length: tl.int32, out_width: tl.int32,
-    m: tl.int32, stretch: tl.int32,
+    guide_scale: tl.tensor, guide_shift: tl.tensor, range_scale: tl.tensor,
+    length: tl.int32, rows: tl.int32, width: tl.int32, vectors: tl.int32, guide_rows: tl.int32, guide_width: tl.int32,
+    remembered: tl.int32, front: tl.int32, left: tl.int32, tiles: tl.int32, across: tl.int32, stretch: tl.int32,
     out: tl.tensor,
     form: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program walks along `stretch` lines, for one tile of columns and one slice of channels.
+    """A program walks along a `stretch` of tiles, for one tile of columns and one slice of channels.
 
-    The first tile starts `front` lines and `left` columns before `x`. Channels are counted in eights, which tells the
-    compiler that they are aligned. `factors` are the inverse root mean squares of the positions.
+    The first tile starts `front` lines and `left` columns before `x`. Channels are counted in a thread's `vectors`, so
+    the compiler knows of just that alignment. `factors` are the inverse root mean squares of the positions.
     """
-    channels = 8 * octets
-    slices, tiles, across = tl.cdiv(channels, form.block_channels), tl.cdiv(out_length, m), tl.cdiv(out_width, 4)
-    channel = tl.program_id(0) % slices * form.block_channels + tl.arange(0, form.block_channels)
+    channels = form.vector * vectors
+    slices = tl.cdiv(channels, form.block_channels)
+    channel = tl.program_id(0) % slices * form.block_channels + tl.arange(0, form.block_channels)[:, None, None]
     column_tile, sample = tl.program_id(0) // slices, tl.program_id(2)
     row, first = tl.program_id(1) % rows, tl.program_id(1) // rows * stretch
     place = _Place(sample, row, 4 * column_tile - left, channel, length, rows, width, channels)
     gain = tl.load(scale + sample * channels + channel, channel < channels, other=0)
     offset = tl.load(shift + sample * channels + channel, channel < channels, other=0)
-    guide = (guide_scale, guide_shift, guide_rows, guide_width)
     shrink = tl.load(range_scale)
-    tiles_in_a_product = rows * tl.num_programs(2) * tiles * across
-    out += channel
+    video = (x, factors, gain, offset, (guide_scale, guide_shift, guide_rows, guide_width), shrink)
 
-    window = ()
-    for _ in tl.static_range(36):
-        window += (tl.zeros(channel.shape, tl.float32),)
-    ahead = _read_line(x, history, factors, remembered, place, first - front, True, form)
-    for step in range(stretch + 2):
-        line, raw = first - front + step, ahead
-        ahead = _read_line(x, history, factors, remembered, place, line + 1, step <= stretch, form)
-        values = ()
-        for j in tl.static_range(6):
-            values += (raw[0][j].to(tl.float32),)
-        if (line >= 0) & (line < length):
-            values = _activate(values, raw[1], gain, offset, guide, place, line, form)
-        mixed = ()
-        for j in tl.static_range(6):
-            mixed += (combine(form.input_transform, j, values),)
-        window = window[6:] + mixed
+    start = first * form.m - front
+    old_place = _Place(sample, row, place.column, channel, remembered, rows, width, channels)
+    pixels, exists = _pixels(old_place, start + remembered, 2, 6)
+    earlier = tl.load(history + channel + pixels * channels, exists & (channel < channels), other=0) * shrink
+    if start + 2 > 0:
+        earlier += _activated(video, place, start, 2, form)
+    window = _unstack(_mix_columns(form.across_inputs, earlier))
 
-        tile = (first + step - 1) // m - 1
-        if (step > m) & ((step - 1) % m == 0) & (tile < tiles):
-            number = ((row * tl.num_programs(2) + sample) * tiles + tile) * across + column_tile
-            for i in range(m + 2):
-                weights = ()
-                for k in tl.static_range(6):
-                    weights += (tl.load(table + 6 * i + k) * shrink,)
-                for j in tl.static_range(6):
-                    total = weights[0] * window[j]
-                    for k in tl.static_range(1, 6):
-                        total += weights[k] * window[6 * k + j]
-                    start = frame_at(out, (6 * i + j) * tiles_in_a_product + number, channels)
-                    tl.store(start, total, channel < channels)
+    for step in tl.range(stretch, disable_licm=True):  # Addresses that were hoisted would take too many registers.
+        tile = first + step
+        if tile < tiles:
+            lines = _activated(video, place, tile * form.m + 2 - front, form.m, form)
+            fresh = _unstack(_mix_columns(form.across_inputs, lines))
+            offsets, is_product = _products(place, tile, tiles, across, column_tile, tl.num_programs(2), form)
+            tl.store(out + channel + offsets, _mix(form.input_transform, window + fresh), is_product)
+            window = (fresh[form.m - 2], fresh[form.m - 1])
 
 
 @triton.jit
-def _read_line(
-    x: tl.tensor, history: tl.tensor, factors: tl.tensor, remembered: tl.tensor, place: tl.tuple, line: tl.tensor,
-    wanted: tl.tensor, form: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Six columns as they lie, with zeros outside the video; and their factors. Negative lines are the history's."""
-    is_old = line < 0
-    frame = tl.where(is_old, (place.sample + 1) * remembered, place.sample * place.length) + line
-    first = (frame * place.rows + place.row) * place.width + place.column
-    start = frame_at(tl.where(is_old, history, x), first, place.channels) + place.channel
-    exists = wanted & (line >= -remembered) & (line < place.length)
-    values, inverses = (), ()
-    for j in tl.static_range(6):
-        inside = exists & (place.column + j >= 0) & (place.column + j < place.width)
-        values += (tl.load(start + j * place.channels, inside & (place.channel < place.channels), other=0),)
-        if form.norms:
-            inverses += (tl.load(factors + first + j, inside & (line >= 0), other=0),)
-    return values, inverses
-
-
-@triton.jit
-def _activate(
-    values: tl.tuple, inverses: tl.tuple, gain: tl.tensor, offset: tl.tensor, guide: tl.tuple, place: tl.tuple,
-    line: tl.tensor, form: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    results = ()
-    for j in tl.static_range(6):
-        column, y = place.column + j, values[j]
-        inside = (column >= 0) & (column < place.width)
-        if form.norms:
-            y *= inverses[j]
-        y = y * gain + offset
-        if form.guided:
-            guide_row = (place.sample * place.length + line) * guide[2] + place.row // (place.rows // guide[2])
-            pixel = guide_row * guide[3] + column // (place.width // guide[3])
-            mask = inside & (place.channel < place.channels)
-            y *= tl.load(frame_at(guide[0], pixel, place.channels) + place.channel, mask, other=0).to(tl.float32)
-            y += tl.load(frame_at(guide[1], pixel, place.channels) + place.channel, mask, other=0).to(tl.float32)
-        if form.silu:
-            y = silu(y)
-        results += (tl.where(inside, y, 0),)
-    return results
+def _activated(
+    video: tl.tuple, place: tl.tuple, first: tl.tensor, count: tl.constexpr, form: tl.constexpr
+) -> tl.tensor:
+    """So many lines of six columns, normed and scaled to float16's range, with zeros outside the video."""
+    x, factors, gain, offset, guide, shrink = video
+    pixels, exists = _pixels(place, first, count, 6)
+    inside = exists & (place.channel < place.channels)
+    y = tl.load(x + place.channel + pixels * place.channels, inside, other=0).to(tl.float32)
+    if form.norms:
+        y *= tl.load(factors + pixels, exists, other=0)
+    y = y * gain + offset
+    if form.guided:
+        line = place.sample * place.length + first + tl.arange(0, count)[None, None, :]
+        column = (place.column + tl.arange(0, 8)[None, :, None]) // (place.width // guide[3])
+        guide_pixels = (line * guide[2] + place.row // (place.rows // guide[2])) * guide[3] + column
+        offsets = guide_pixels * place.channels
+        y *= tl.load(guide[0] + place.channel + offsets, inside, other=0).to(tl.float32)
+        y += tl.load(guide[1] + place.channel + offsets, inside, other=0).to(tl.float32)
+    if form.silu:
+        y = silu_of_twice(0.5 * y)
+    return y * tl.where(exists, shrink, 0)
 
 
 @triton.jit
 def finish_tiles(
-    products: tl.tensor, product_scale: tl.tensor, product_bias: tl.tensor, residual: tl.tensor, table: tl.tensor,
-    length: tl.int32, rows: tl.int32, width: tl.int32, octets: tl.int32, residual_length: tl.int32,
-    m: tl.int32, count: tl.int32, measured_channels: tl.int32, squared_length: tl.int32,
+    products: tl.tensor, product_scale: tl.tensor, product_bias: tl.tensor, residual: tl.tensor,
+    length: tl.int32, rows: tl.int32, width: tl.int32, vectors: tl.int32, tiles: tl.int32, across: tl.int32,
+    count: tl.int32, adds: tl.int32, measures: tl.int32, sums_squares: tl.int32,
     out: tl.tensor, sums: tl.tensor, squares: tl.tensor, peaks: tl.tensor, position_squares: tl.tensor,
     form: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program finishes `count` tiles of one sample, for one slice of channels.
 
-    It also writes its share of the moments, and of each position's sum of squares. A size of zero turns either off.
+    If asked, it adds the residual, and writes its share of the moments and of each position's sum of squares.
     """
-    channels, sample = 8 * octets, tl.program_id(1)
-    slices, tiles, across = tl.cdiv(channels, form.block_channels), tl.cdiv(length, m), tl.cdiv(width, 4)
+    channels, sample = form.vector * vectors, tl.program_id(1)
+    slices = tl.cdiv(channels, form.block_channels)
     part, group = tl.program_id(0) % slices, tl.program_id(0) // slices
-    channel = part * form.block_channels + tl.arange(0, form.block_channels)
+    channel = part * form.block_channels + tl.arange(0, form.block_channels)[:, None, None]
     is_channel, zeros = channel < channels, tl.zeros(channel.shape, tl.float32)
-    scale, bias = (
-        tl.load(product_scale + channel, is_channel, other=0),
-        tl.load(product_bias + channel, is_channel, other=0),
-    )
-    tiles_in_a_product = rows * tl.num_programs(1) * tiles * across
+    scale = tl.load(product_scale + channel, is_channel, other=0)
+    bias = tl.load(product_bias + channel, is_channel, other=0)
     total, total_square, peak = zeros, zeros, zeros
 
-    for step in range(count):
+    for step in tl.range(count, disable_licm=True):
         item = group * count + step
         row, tile, column_tile = item // (tiles * across), item // across % tiles, item % across
         if row < rows:
             place = _Place(sample, row, 4 * column_tile, channel, length, rows, width, channels)
-            number = ((row * tl.num_programs(1) + sample) * tiles + tile) * across + column_tile
-            skips = _read_skips(residual, place, tile * m, residual_length)
-            queue = _interpolate(products + channel, table, number, tiles_in_a_product, channels, is_channel, m, form)
-            for i in range(m):
-                line, skip = tile * m + i, skips
-                skips = _read_skips(residual, place, line + 1, tl.minimum(residual_length, (tile + 1) * m))
-                first = ((sample * length + line) * rows + row) * width + place.column
-                for j in tl.static_range(4):
-                    exists = (line < length) & (place.column + j < width)
-                    rounded = (queue[j] * scale + bias + skip[j].to(tl.float32)).to(out.dtype.element_ty)
-                    tl.store(frame_at(out, first + j, channels) + channel, rounded, exists & is_channel)
-                    y = tl.where(exists, rounded.to(tl.float32), 0)
-                    total, total_square, peak = total + y, total_square + y * y, tl.maximum(peak, tl.abs(y))
-                    if squared_length:
-                        tl.store(position_squares + (first + j) * slices + part, tl.sum(y * y), exists)
-                queue = queue[4:] + queue[:4]
+            offsets, is_product = _products(place, tile, tiles, across, column_tile, tl.num_programs(1), form)
+            parts = tl.load(products + channel + offsets, is_product, other=0)
+            pixels, exists = _pixels(place, tile * form.m, form.m, 4)
+            out_offsets, inside = pixels * channels, exists & is_channel
+            skips = tl.load(residual + channel + out_offsets, inside & (adds != 0), other=0)
 
-    slot = (sample * (tl.num_programs(0) // slices) + group) * channels + channel
-    tl.store(sums + slot, total, channel < measured_channels)
-    tl.store(squares + slot, total_square, channel < measured_channels)
-    tl.store(peaks + slot, peak, channel < measured_channels)
+            lines = _mix(form.output_transform, _unstack(parts.to(tl.float32)))
+            y = _mix_columns(form.across_outputs, lines)
+            rounded = (y * scale + bias + skips.to(tl.float32)).to(out.dtype.element_ty)
+            tl.store(out + channel + out_offsets, rounded, inside)
+            y = tl.where(exists, rounded.to(tl.float32), 0)
+            if measures:
+                total += tl.sum(tl.sum(y, 2, keep_dims=True), 1, keep_dims=True)
+                total_square += tl.sum(tl.sum(y * y, 2, keep_dims=True), 1, keep_dims=True)
+                peak = tl.maximum(peak, tl.max(tl.max(tl.abs(y), 2, keep_dims=True), 1, keep_dims=True))
+            if sums_squares:
+                tl.store(position_squares + (pixels * slices + part), tl.sum(y * y, 0, keep_dims=True), exists)
+
+    if measures:
+        slot = (sample * (tl.num_programs(0) // slices) + group) * channels + channel
+        tl.store(sums + slot, total, is_channel)
+        tl.store(squares + slot, total_square, is_channel)
+        tl.store(peaks + slot, peak, is_channel)
 
 
 @triton.jit
-def _interpolate(
-    products: tl.tensor, table: tl.tensor, number: tl.tensor, tiles_in_a_product: tl.tensor, channels: tl.tensor,
-    is_channel: tl.tensor, m: tl.tensor, form: tl.constexpr,
+def _pixels(place: tl.tuple, first: tl.tensor, lines: tl.constexpr, columns: tl.constexpr) -> tl.tuple:
+    """The numbers of a block's positions, and which of them exist."""
+    line, nth = first + tl.arange(0, lines)[None, None, :], tl.arange(0, 4 if columns == 4 else 8)[None, :, None]
+    column = place.column + nth
+    exists = (nth < columns) & (column >= 0) & (column < place.width) & ((line >= 0) & (line < place.length))
+    return ((place.sample * place.length + line) * place.rows + place.row) * place.width + column, exists
+
+
+@triton.jit
+def _products(
+    place: tl.tuple, tile: tl.tensor, tiles: tl.tensor, across: tl.tensor, column_tile: tl.tensor, samples: tl.tensor,
+    form: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Four lines of four columns, from one tile's products. Each six are read while those before are combined."""
-    totals, ahead = (), ()
-    for _ in tl.static_range(16):
-        totals += (tl.zeros(is_channel.shape, tl.float32),)
-    for j in tl.static_range(6):
-        ahead += (tl.load(frame_at(products, j * tiles_in_a_product + number, channels), is_channel, other=0),)
-    for k in range(m + 2):
-        parts, later = (), ()
-        for j in tl.static_range(6):
-            parts += (ahead[j].to(tl.float32),)
-            start = frame_at(products, (6 * k + 6 + j) * tiles_in_a_product + number, channels)
-            later += (tl.load(start, is_channel & (k <= m), other=0),)
-        line, added = (), ()
-        for j in tl.static_range(4):
-            line += (combine(form.output_transform, j, parts),)
-        for i in tl.static_range(4):
-            weight = tl.load(table + 6 * i + k)
-            for j in tl.static_range(4):
-                added += (totals[4 * i + j] + weight * line[j],)
-        totals, ahead = added, later
-    return totals
+    """Where a tile lies in a transformed array, and which of the block's elements do."""
+    line, column = tl.arange(0, 2 * form.m)[None, None, :], tl.arange(0, 8)[None, :, None]
+    number = ((place.row * samples + place.sample) * tiles + tile) * across + column_tile
+    in_a_product = place.rows * samples * tiles * across * place.channels
+    offsets = (6 * line + column) * in_a_product + number * place.channels
+    return offsets, (line < form.m + 2) & (column < 6) & (place.channel < place.channels)
 
 
 @triton.jit
-def _read_skips(residual: tl.tensor, place: tl.tuple, line: tl.tensor, end: tl.tensor) -> tl.tuple:
-    first = ((place.sample * place.length + line) * place.rows + place.row) * place.width + place.column
-    skips = ()
-    for j in tl.static_range(4):
-        inside = (line < end) & (place.column + j < place.width) & (place.channel < place.channels)
-        skips += (tl.load(frame_at(residual, first + j, place.channels) + place.channel, inside, other=0),)
-    return skips
+def _mix(transform: tl.constexpr, parts: tl.tuple) -> tl.tensor:
+    """`transform @ parts` along the last axis of one block, which the last result fills up to a power of two."""
+    mixed = ()
+    for i in tl.static_range(len(transform)):
+        mixed += (combine(transform, i, parts),)
+    if len(transform) == 6:
+        mixed += (mixed[5], mixed[5])
+    for _ in tl.static_range(3):
+        if len(mixed) > 1:
+            pairs = ()
+            for i in tl.static_range(len(mixed) // 2):
+                pair = tl.join(mixed[i], mixed[i + len(mixed) // 2])
+                pairs += (pair.reshape(pair.shape[0], pair.shape[1], 2 * pair.shape[2]),)
+            mixed = pairs
+    return mixed[0]
+
+
+@triton.jit
+def _unstack(block: tl.tensor) -> tl.tuple:
+    """Along the last axis, of up to eight."""
+    parts = (block,)
+    for _ in tl.static_range(3):
+        if len(parts) < block.shape[2]:
+            evens, odds = (), ()
+            for i in tl.static_range(len(parts)):
+                even, odd = tl.split(parts[i].reshape(block.shape[0], block.shape[1], parts[i].shape[2] // 2, 2))
+                evens, odds = evens + (even,), odds + (odd,)  # noqa: RUF005
+            parts = evens + odds
+    return parts
+
+
+@triton.jit
+def _mix_columns(transform: tl.constexpr, block: tl.tensor) -> tl.tensor:
+    return _mix(transform, _unstack(block.permute(0, 2, 1))).permute(0, 2, 1)

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxvae.kernels import triton_launch
 from jaxvae.kernels.conv import winograd
@@ -24,7 +23,7 @@ def transform(problem: Problem, tiling: Tiling, form: TransformForm, arrays: dic
     (batch, frames, height, width, channels), guide = x.shape, arrays.get("guide_scale")
     remembered = 0 if history is None else history.shape[1]
     length, rows, front = (frames, height, remembered) if tiling.is_video else (height, 1, problem.padding[1][0])
-    slices, tiles_along = math.ceil(channels / form.block_channels), math.ceil(tiling.length / tiling.m)
+    slices, tiles_along = math.ceil(channels / form.block_channels), tiling.along
     # A walk starts by reading two lines that another has read, so it is as long as keeps the card full.
     walks = slices * tiling.across * rows * tiling.samples
     stretch = min(max(1, walks * tiles_along // (_PROGRAMS_PER_CORE * problem.target.cores)), tiles_along, 8)
@@ -38,14 +37,13 @@ def transform(problem: Problem, tiling: Tiling, form: TransformForm, arrays: dic
         "history": jnp.zeros(1, x.dtype) if history is None else history,
         "scale": per_sample(arrays.get("scale"), 1),
         "shift": per_sample(arrays.get("shift"), 0),
-        "table": _table(winograd.transforms(tiling.m).inputs, right=True),
-        **{"length": length, "rows": rows, "width": width, "octets": channels // 8},
+        **{"length": length, "rows": rows, "width": width, "vectors": channels // form.vector},
         **{
             "guide_rows": 0 if guide is None else guide.shape[2],
             "guide_width": 0 if guide is None else guide.shape[3],
         },
         **{"remembered": remembered, "front": front, "left": problem.padding[2][0]},
-        **{"out_length": tiling.length, "out_width": tiling.width, "m": tiling.m, "stretch": stretch * tiling.m},
+        **{"tiles": tiling.along, "across": tiling.across, "stretch": stretch},
     }
     out = jax.ShapeDtypeStruct((tiling.products, rows, tiling.tiles, channels), jnp.float16)
     return triton_launch.launch(transform_tiles, problem.target, grid, inputs, {"out": out}, form=form)["out"]
@@ -55,7 +53,7 @@ def finish(
     problem: Problem, tiling: Tiling, products: Transformed, weights: winograd.Packed, residual: Video | None
 ) -> tuple[Video, Notes]:
     """The convolution's result, with what the norm that follows needs to know of it."""
-    form, channels = TileForm(), problem.out_channels
+    form, channels = TileForm(tiling.m), problem.out_channels
     slices, tiles = math.ceil(channels / form.block_channels), tiling.rows * tiling.tiles // tiling.samples
     # A program's moments take as much room as six pixels, so it covers many, as long as the card stays full.
     share = slices * tiles * tiling.samples // (_PROGRAMS_PER_CORE * problem.target.cores)
@@ -64,11 +62,9 @@ def finish(
     inputs: dict[str, Any] = {
         **{"products": products, "product_scale": weights.output_scale, "product_bias": weights.bias},
         "residual": jnp.zeros(1, problem.dtype) if residual is None else residual.astype(problem.dtype),
-        "table": _table(winograd.transforms(tiling.m).outputs, right=False),
-        **{"length": tiling.length, "rows": tiling.rows, "width": tiling.width, "octets": channels // 8},
-        **{"residual_length": 0 if residual is None else tiling.length, "m": tiling.m, "count": count},
-        "measured_channels": channels if problem.measures else 0,
-        "squared_length": 0 if problem.next_norm is None else tiling.length,
+        **{"length": tiling.length, "rows": tiling.rows, "width": tiling.width, "vectors": channels // form.vector},
+        **{"tiles": tiling.along, "across": tiling.across, "count": count, "adds": int(residual is not None)},
+        **{"measures": int(problem.measures), "sums_squares": int(problem.next_norm is not None)},
     }
     partial = jax.ShapeDtypeStruct((batch, tiling.samples // batch, groups, 1, channels), jnp.float32)
     squares = jax.ShapeDtypeStruct((*problem.positions, slices), jnp.float32)
@@ -81,9 +77,3 @@ def finish(
     results = triton_launch.launch(finish_tiles, problem.target, grid, inputs, outputs, form=form)
     moments = Moments(*(results[name] for name in Moments._fields)).merged() if problem.measures else None
     return results["out"], Notes(moments=moments, squares=results.get("position_squares"))
-
-
-def _table(transform: np.ndarray, *, right: bool) -> jax.Array:
-    """A transform in a corner of six by six zeros: the top left, or else the top right."""
-    rows, columns = 6 - transform.shape[0], 6 - transform.shape[1]
-    return jnp.asarray(np.pad(transform, ((0, rows), (columns, 0) if right else (0, columns))), jnp.float32)

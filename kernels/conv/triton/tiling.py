@@ -12,7 +12,7 @@ from jaxvae.kernels.conv.problem import Problem
 _COLUMNS = 4
 """Of a tile."""
 _MAX_ELEMENTS = 2**31
-"""Of the transformed input and the products together. More would set the peak of memory."""
+"""Of the transformed input and the products together. More would set the peak of memory, and pass 32-bit offsets."""
 
 Transformed = Float[Array, "product row tile channels"]
 
@@ -52,13 +52,17 @@ class Tiling(NamedTuple):
         return (self.m + 2) * (_COLUMNS + 2)
 
     @property
+    def along(self) -> int:
+        return math.ceil(self.length / self.m)
+
+    @property
     def across(self) -> int:
         return math.ceil(self.width / _COLUMNS)
 
     @property
     def tiles(self) -> int:
         """In one row, over all samples."""
-        return self.samples * math.ceil(self.length / self.m) * self.across
+        return self.samples * self.along * self.across
 
     @property
     def positions(self) -> int:

@@ -55,7 +55,7 @@ class TwoAxes:
         weights = winograd.for_operands(self.tiling.tile, weights, operands)
         if self.problem.is_joined:  # By the ordinary pass.
             (joined,), history = passes.prepare(self.problem, operands, weights.gain)
-            inputs = self._transform(TransformForm(), {"x": joined}, weights)
+            inputs = self._transform(TransformForm(self.tiling.m), {"x": joined}, weights)
         else:
             inputs, history = self._norm_and_transform(operands, weights)
         products = self.multiply(inputs, filters)
@@ -64,14 +64,14 @@ class TwoAxes:
 
     def _norm_and_transform(self, operands: Operands, weights: winograd.Packed) -> tuple[Transformed, Video | None]:
         problem, x, history, source = self.problem, operands.x, operands.history, operands.notes.source
-        form, arrays = TransformForm(), {"x": x, "history": history}
+        form, arrays = TransformForm(self.tiling.m), {"x": x, "history": history}
         if problem.norm is not None and not problem.normed:
             squares = operands.notes.squares
             squares = jnp.square(x.astype(jnp.float32)).sum(-1) if squares is None else squares.sum(-1)
-            form = TransformForm(norms=True, silu=problem.norm.silu)
+            form = TransformForm(self.tiling.m, norms=True, silu=problem.norm.silu)
             arrays |= {"factors": problem.norm.inverse_rms_of(squares, x.shape[-1]), "scale": weights.gain}
         elif isinstance(source, Affine) and (source.guide is None or self.tiling.is_video):
-            form = TransformForm(guided=source.guide is not None, silu=source.silu)
+            form = TransformForm(self.tiling.m, guided=source.guide is not None, silu=source.silu)
             arrays |= {"x": source.raw, "scale": source.scale[:, 0, 0, 0], "shift": source.shift[:, 0, 0, 0]}
             if source.guide is not None:
                 arrays |= {"guide_scale": source.guide.scale, "guide_shift": source.guide.shift}
