@@ -9,7 +9,7 @@ from flax import nnx
 from jaxvae.nn._conv import Conv
 from jaxvae.nn._norm import RMSNorm
 from jaxvae.nn._remat import rematerialised
-from jaxvae.nn.adapter import LayerLike, as_layer
+from jaxvae.nn.adapter import Adapter, LayerLike, as_layer
 from jaxvae.nn.layer import FusedLayer, Opening, Signal, State, Step, add_shortcut, feed, fuses, is_whole
 from jaxvae.parallel.mesh import TIME, settings
 from jaxvae.parallel.windows import delay, held_frames
@@ -20,7 +20,7 @@ class Chain(FusedLayer):
 
     A name may hold a list of layers, or None. Any function or module will do as a layer: it sees images as images,
     and may change the rank. An `RMSNorm` next to a `Conv`, even across nested chains, is offered to the
-    convolution's kernel, as is the addition that ends a `Residual`.
+    convolution's kernel, as are `jax.nn.relu` after it and the addition that ends a `Residual`.
 
     >>> rngs = nnx.Rngs(0)
     >>> trunk = nn.Chain(nn.Conv(3, 8, (3, 3), rngs=rngs), jax.nn.relu, lambda x: x.mean((1, 2)))
@@ -143,11 +143,23 @@ class _Link(NamedTuple):
     layer: Any
     norm: RMSNorm | None = None
 
+    @property
+    def is_relu(self) -> bool:
+        return isinstance(self.layer, Adapter) and self.layer.fn is jax.nn.relu
+
     def opening(self) -> Opening:
+        if self.is_relu:
+            return Opening(needs_raw=False, is_relu=True)
         if self.norm is None:
             return self.layer._opening() if fuses(self.layer) else Opening()
         kernel_shape = (1, *self.layer.kernel.shape)[-5:]
         return Opening(self.norm._norm, self.norm._gain, needs_raw=False, kernel_shape=kernel_shape)
 
-    def run(self, *args: Any) -> tuple[Signal, State]:
-        return self.layer._feed(*args) if self.norm is None else self.layer._feed(*args, norm=self.norm)
+    def run(
+        self, signal: Signal, state: State, step: Step, following: Opening, residual: jax.Array | None
+    ) -> tuple[Signal, State]:
+        if self.is_relu:
+            y = jax.nn.relu(signal.raw) if signal.activated is None else signal.activated
+            return Signal(add_shortcut(y, residual, step)), None
+        options = {} if self.norm is None else {"norm": self.norm}
+        return self.layer._feed(signal, state, step, following, residual, **options)

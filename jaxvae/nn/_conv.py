@@ -140,6 +140,7 @@ class Conv(FusedLayer):
             next_kernel_shape=following.kernel_shape,
             keep_raw=following.needs_raw,
             measures=following.measures and jnp.dtype(dtype).itemsize == 2,
+            rectifies=following.is_relu and not following.needs_raw,
             precision=self.precision or jax.default_matmul_precision.value,
         )
         return Signal(raw, activated, notes), state

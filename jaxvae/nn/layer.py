@@ -50,7 +50,7 @@ class TooFewFrames(ValueError):
 
 
 class Signal(NamedTuple):
-    """What passes along a chain: a layer's result and, if it was fused in, that result after the next layer's norm."""
+    """What passes along a chain: a layer's result and, if it was fused in, that after the next layer's norm or ReLU."""
 
     raw: Any
     activated: jax.Array | None = None
@@ -72,6 +72,7 @@ class Opening(NamedTuple):
     """Of the convolution after that norm."""
     measures: bool = False
     """It needs its input's moments."""
+    is_relu: bool = False
 
 
 class Layer(nnx.Module):

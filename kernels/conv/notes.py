@@ -92,6 +92,15 @@ def _(primals: tuple[Video, Moments], tangents: tuple[Video, Moments]) -> tuple[
     return primals[1], jax.jvp(Moments.of, primals[:1], tangents[:1])[1]
 
 
+@jax.custom_jvp
+def known_relu(y: Video) -> Video:
+    """A ReLU with its derivative, where a kernel has applied it already."""
+    return y
+
+
+known_relu.defjvps(lambda tangent, _, y: jnp.where(y > 0, tangent, 0))
+
+
 class Notes(NamedTuple):
     source: Source | None = None
     bound: Float[Array, "batch 1 1 1 1"] | None = None

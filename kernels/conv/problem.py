@@ -57,6 +57,8 @@ class Problem:
     """The notes on `x` have an interior."""
     measures: bool = False
     """A group norm follows, which can use the result's moments."""
+    rectifies: bool = False
+    """Only a ReLU reads `raw`, so a method may apply it already. That changes neither its result nor its gradient."""
     precision: jax.lax.PrecisionLike = None
     minor: bool = False
     """A small part of the program's work, such as a clip's first frame: worth few and plain kernels."""
@@ -146,6 +148,11 @@ class Method(Protocol):
     def run(self, operands: Operands, packed: PyTree) -> Result: ...
 
 
+def has_rectified(method: Method) -> bool:
+    """A method may say so, which spares the ReLU its pass."""
+    return getattr(method, "rectifies", False)
+
+
 def activate(problem: Problem, x: Video, gain: Float[Array, " channels"] | None, *, apart: bool = False) -> Video:
     """`x` as the kernel should see it. `apart` keeps XLA from fusing the norm with its neighbours."""
     if problem.norm is None or problem.normed:
@@ -161,6 +168,17 @@ def activate(problem: Problem, x: Video, gain: Float[Array, " channels"] | None,
 def join(axis: int, *parts: Video | None) -> Video:
     """Concatenates the parts that are there."""
     return jnp.concatenate([part for part in parts if part is not None], axis)
+
+
+def stacked(problem: Problem, operands: Operands, x: Video) -> Video:
+    """The whole picture round a normed `x`, with the frames under the time taps side by side in the channels."""
+    video = join(2, operands.above, join(1, operands.history, x), operands.below)
+    return join(4, *(video[:, tap : tap + problem.positions[1]] for tap in range(problem.taps[0])))
+
+
+def stacked_kernel(kernel: jax.Array) -> jax.Array:
+    """With its time taps side by side in the input channels."""
+    return jnp.concatenate(jnp.unstack(kernel), 2)[None]
 
 
 def widen(x: Any, channels: int) -> Any:

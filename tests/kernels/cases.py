@@ -9,7 +9,7 @@ import pytest
 
 from jaxvae.kernels.conv import choose, winograd
 from jaxvae.kernels.conv.notes import Affine, Guide, Interior, Moments, Notes, Products
-from jaxvae.kernels.conv.problem import Operands, Problem, Weights
+from jaxvae.kernels.conv.problem import Operands, Problem, Weights, has_rectified
 from jaxvae.kernels.dispatch import Target, default_target
 from jaxvae.kernels.norm import Norm
 
@@ -120,7 +120,11 @@ CASES = {
     "activated only": case(1, 1, 170, 200, 32, 192, next_norm=Norm(epsilon=1e-3, silu=False), keep_raw=False),
     "first frame": case(2, 1, 9, 11, 64, 160, time_taps=1, residual=True, norm=NORM),
     "minor": case(1, 1, 33, 20, 96, 96, time_taps=1, residual=True, norm=NORM, next_norm=NORM, minor=True),
-    "odd channels": case(1, 2, 5, 7, 3, 10, residual=True, next_norm=NORM),
+    "odd channels": case(1, 2, 5, 7, 7, 10, residual=True, next_norm=NORM),
+    "stacked": case(2, 4, 45, 77, 3, 96, halos=(1, 1), next_norm=NORM),
+    "rectified": case(2, 1, 45, 77, 64, 64, time_taps=1, residual=True, rectifies=True),
+    "sixteens": case(1, 1, 170, 200, 144, 144, time_taps=1, residual=True, next_norm=NORM),
+    "upsample onto a residual": case(2, 2, 19, 23, 64, 48, time_taps=1, residual=True, upsample=True),
     "narrow": case(2, 2, 37, 21, 96, 3),
     "narrow with halos": case(1, 2, 37, 21, 40, 3, halos=(1, 1), padding=VALID),
     "projected": case(2, 5, 24, 40, 96, 3, norm=NORM),
@@ -185,6 +189,8 @@ def check(case, choice, dtype, **draw):
     result, expected = solve(choice)(operands, weights), truth(case, operands, weights)
     assert result.raw is not None or (result.activated is not None and not choice.method.problem.keep_raw)
     assert (result.history is None) == (expected.history is None)
+    if has_rectified(choice.method):
+        expected = expected._replace(raw=jax.nn.relu(expected.raw))
     for actual, wanted in zip(result[:3], expected[:3], strict=True):
         if actual is not None:
             assert actual.dtype == dtype

@@ -89,6 +89,12 @@ class AtFullWidth:
     def test_vmap_gives_every_result_and_spares_the_callers_arrays(self, back_end, name):
         check_vmap(back_end, CASES[name])
 
+    def test_the_input_may_be_its_own_residual(self, back_end):
+        own = case(1, 1, 300, 400, 64, 64, time_taps=1)
+        (operands, weights), choice = own.arrays("bfloat16"), choice_of(back_end, own, "bfloat16")
+        y = jax.jit(lambda x: choice.solve(cases.Operands(-x, residual=-x), weights).raw)(-operands.x)
+        assert_close(y, cases.truth(own, operands._replace(residual=operands.x), weights).raw, TOLERANCE["bfloat16"])
+
     def test_right_to_the_last_row_past_two_to_the_31_elements(self, back_end):
         large, last = (case(1, frames, 720, 1280, 96, 96, norm=NORM, normed=True) for frames in (28, 1))
         _, weights = case(1, 1, 1, 1, 96, 96, norm=NORM).arrays("bfloat16")

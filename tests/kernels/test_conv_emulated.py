@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from jaxvae.kernels.conv.hopper import methods
+from jaxvae.kernels.conv.notes import known_relu
 from jaxvae.kernels.dispatch import Target
 from tests.kernels import cases, emulator, interpreter
 from tests.kernels.cases import NORM, TOLERANCE, VALID, assert_close, case
@@ -16,6 +17,8 @@ CASES = {
     "fused": case(2, 3, 19, 21, 40, 96, residual=True, norm=NORM, next_norm=NORM),
     "several channel blocks": case(1, 1, 9, 11, 32, 320, time_taps=1, residual=True),
     "odd channels": case(1, 2, 5, 7, 3, 10, residual=True, next_norm=NORM),
+    "rectified": case(1, 1, 9, 11, 48, 144, time_taps=1, residual=True, rectifies=True),
+    "upsample onto a residual": case(1, 1, 5, 7, 32, 48, time_taps=1, residual=True, upsample=True),
     "narrow": case(1, 2, 37, 21, 32, 3, norm=NORM),
     "minor": case(1, 1, 9, 11, 32, 32, time_taps=1, residual=True, norm=NORM, next_norm=NORM, minor=True),
     "narrow with halos": case(1, 2, 37, 9, 32, 3, halos=(1, 1), padding=VALID),
@@ -42,6 +45,8 @@ def test_matches_the_reference(monkeypatch, name):
         method = methods.plan(problem)
     result = method.run(operands, jax.jit(method.pack)(weights))
     assert (result.activated is not None) == (name in ("fused", "halos", "upsample"))
+    if name == "rectified":
+        expected = expected._replace(raw=np.maximum(expected.raw, 0))
     assert (result.raw is None) == (name == "halos")
     for actual, wanted in zip(result[:3], expected[:3], strict=True):
         if actual is not None:
@@ -63,3 +68,9 @@ def test_the_rows_that_two_axes_leave(monkeypatch):
     packed = jax.jit(multiply.pack)(filters)
     emulator.install(monkeypatch)
     assert_close(multiply(inputs, packed), expected, TOLERANCE["float16"])
+
+
+def test_a_relu_that_the_kernel_has_applied_keeps_its_gradient():
+    y, tangent = np.float32([-1, 0, 2]), np.float32([3, 4, 5])
+    actual = jax.jvp(known_relu, (np.maximum(y, 0),), (tangent,))
+    np.testing.assert_array_equal(actual, jax.jvp(jax.nn.relu, (y,), (tangent,)))

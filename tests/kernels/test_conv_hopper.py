@@ -36,7 +36,7 @@ def test_declines_with_a_reason(target, dtype, reason):
 def test_lowers_without_triton(monkeypatch, name):
     monkeypatch.setattr(hopper, "_has_triton", lambda _: False)
     choice = choose(CASES[name].problem("bfloat16", H100))
-    kind = next((kind for kind in ("Winograd", "Projected", "Narrow") if kind.lower() in name), "Direct")
+    kind = next((kind for kind in ("Winograd", "Projected", "Narrow", "Stacked") if kind.lower() in name), "Direct")
     launches = 1 if kind != "Winograd" or "odd" in name else 2 if "combined" in name else 3
     assert type(choice.method).__name__ == kind
     assert kernels_in(solve(choice), *CASES[name].arrays("bfloat16")) == launches

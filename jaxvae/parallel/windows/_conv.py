@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxvae.kernels.conv import choose
-from jaxvae.kernels.conv.notes import Affine, Interior, Notes
-from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, activate, join
+from jaxvae.kernels.conv.notes import Affine, Interior, Notes, known_relu
+from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, activate, has_rectified, join
 from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, settings
 from jaxvae.parallel.windows._blocks import fill_blocks, line, per_device, strip_filler
 from jaxvae.parallel.windows._halo import fetch, fetch_together, whole_window, window_parts
@@ -97,6 +97,8 @@ def convolve(
 
     result = per_device(local, (blocks, history, residual, _for_each_device(notes)), (weights, choice.pack(weights)))
     raw, activated = (None if y is None else strip_filler(y, shape) for y in result[:2])
+    if raw is not None and has_rectified(choice.method):
+        activated = known_relu(raw)
     notes = jax.lax.stop_gradient(result.notes)
     notes = notes._replace(moments=notes.moments and notes.moments.merged())
     has_filler = result.raw is not None and result.raw.shape[:4] != shape

@@ -1,9 +1,11 @@
-"""The direct convolution for Hopper, with bias, residual and the next norm.
+"""The direct convolution for Hopper, with bias, residual and the next norm or ReLU.
 
-The residual rides the same rings as the input, and is added by multiplying it with an identity.
+The copy engine adds the result to the residual, in place. Where the kernel needs that sum itself, the residual instead
+rides the same rings as the input, and is added by multiplying it with an identity.
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -16,6 +18,7 @@ from jaxvae.kernels.conv.hopper.pipeline import MULTIPLIERS, Filters, Pipeline, 
 from jaxvae.kernels.conv.hopper.registers import normalize, per_channel
 from jaxvae.kernels.conv.hopper.wgmma import WINDOW
 from jaxvae.kernels.conv.problem import Operands
+from jaxvae.kernels.in_place import can_update_in_place, fenced
 from jaxvae.kernels.norm import Norm
 from jaxvae.kernels.store import stored
 
@@ -27,26 +30,49 @@ _PIECE = 64
 class Kernel(Pipeline):
     next_norm: Norm | None = None
     keep_raw: bool = True
+    rectifies: bool = False
+    adds: bool = False
 
     def pack(self, kernel: jax.Array, bias: Any = None, next_gain: Any = None) -> Filters:
         depth, channels = self.job.depth, self.tiles.channels
         identity = jnp.eye(channels, channels + -channels % depth, dtype=kernel.dtype).reshape(channels, -1, depth)
         return self.lay_out(kernel, bias, next_gain)._replace(extra=identity.swapaxes(0, 1))
 
-    @stored
     def __call__(self, operands: Operands, filters: Filters) -> tuple[jax.Array | None, jax.Array | None]:
         """(raw, activated). Halos are one row each, and channel counts are multiples of 8."""
+        residual, needs_sum = operands.residual, self.next_norm is not None or self.rectifies
+        if residual is None or needs_sum or residual.dtype != operands.x.dtype or not can_update_in_place(residual):
+            return self._write(operands, filters)
+        return self._add(operands._replace(residual=None), filters, residual), None
+
+    @stored
+    def _write(self, operands: Operands, filters: Filters) -> tuple[jax.Array | None, jax.Array | None]:
         job, dtype = self.job, operands.x.dtype
         batch, frames, height, width = job.positions
-        view = (batch * frames, height, job.phases, width, job.phases * job.out_channels)
         if operands.residual is not None:
-            operands = operands._replace(residual=operands.residual.reshape(view))
-        wanted, strip = (self.keep_raw, self.next_norm is not None), min(self.tiles.channels, 32)
-        staging = self.staging((2 * MULTIPLIERS, self.tiles.store_channels // strip), _PIECE // WINDOW, strip, dtype)
-        out_type = [jax.ShapeDtypeStruct(view, dtype)] * sum(wanted)
-        results = self.launch("causal_conv", operands, filters, out_type, staging)
+            operands = operands._replace(residual=operands.residual.reshape(self._view))
+        wanted = self.keep_raw, self.next_norm is not None
+        out_type = [jax.ShapeDtypeStruct(self._view, dtype)] * sum(wanted)
+        results = self.launch("causal_conv", operands, filters, out_type, self._staging(dtype))
         results = [y.reshape(batch, frames, height * job.phases, width * job.phases, -1) for y in results]
         return results[0] if wanted[0] else None, results[-1] if wanted[1] else None
+
+    @stored
+    @fenced
+    def _add(self, operands: Operands, filters: Filters, residual: jax.Array) -> jax.Array:
+        out, adding = jax.new_ref(residual.reshape(self._view)), dataclasses.replace(self, adds=True)
+        adding.launch("causal_conv", operands, filters, [out], self._staging(residual.dtype))
+        return jax.freeze(out).reshape(residual.shape)
+
+    @property
+    def _view(self) -> tuple[int, ...]:
+        """Of a result, in which each phase of an upsampling is a box."""
+        (batch, frames, height, width), phases = self.job.positions, self.job.phases
+        return batch * frames, height, phases, width, phases * self.job.out_channels
+
+    def _staging(self, dtype: Any) -> Any:
+        strip = math.gcd(self.tiles.channels, 32)
+        return self.staging((2 * MULTIPLIERS, self.tiles.store_channels // strip), _PIECE // WINDOW, strip, dtype)
 
     def _begun(self, tile: Tile, operands: Operands, filters: Filters) -> tuple[Progress, Progress, int]:
         """The loads before this tile's convolution, those before its residual, and how many the residual takes."""
@@ -102,12 +128,13 @@ class Kernel(Pipeline):
                 plgpu.commit_smem()
                 for i in range(strips):
                     region = self._region(tile, (row + piece * rows, column, first + i * strip), box.shape[2:])
-                    plgpu.copy_smem_to_gmem(box.at[slot, i], outputs[output].at[region], commit_group=False)
+                    ends = box.at[slot, i], outputs[output].at[region]
+                    plgpu.copy_smem_to_gmem(*ends, commit_group=False, reduction_op="add" if self.adds else None)
                 plgpu.commit_smem_to_gmem_group()
 
         def finish(piece: jax.Array, waiting: list[jax.Array]) -> list[jax.Array]:
             if self.keep_raw:
-                send(waiting[0], 0, piece)
+                send(jnp.maximum(waiting[0], 0.0) if self.rectifies else waiting[0], 0, piece)
             if self.next_norm is not None:
                 gain = per_channel(plgpu.Layout.WGMMA, next_gain, waiting[0].shape)
                 send(normalize(self.next_norm, waiting[0], gain, plgpu.Layout.WGMMA), len(outputs) - 1, piece)

@@ -25,6 +25,8 @@ from jaxvae.kernels.conv.problem import (
     finish,
     join,
     next_history,
+    stacked,
+    stacked_kernel,
     widen,
 )
 from jaxvae.kernels.in_place import can_update_in_place
@@ -36,6 +38,8 @@ def plan(problem: Problem) -> Method:
     if 3 * problem.out_channels <= 16 and not problem.upsample:
         narrow = Narrow.of(problem)
         return Projected(problem, narrow) if Projected.suits(problem) else narrow
+    if Stacked.suits(problem):
+        return Stacked.of(problem)
     wants_norm = problem.next_norm is not None and not problem.minor and not _follower_norms_for_free(problem)
     candidates: list[Direct | Winograd] = [Direct.of(problem, wants_norm=wants_norm)]
     if (m := winograd.frames_per_tile(problem)) and problem.in_channels % 32 == problem.out_channels % 32 == 0:
@@ -70,13 +74,16 @@ class Direct:
         fusable = wants_norm and job.out_channels == problem.out_channels
         tiles, cycles = choose_tiles(job, fusable)
         fused = fusable and tiles.channels == job.out_channels
-        kernel = Kernel(
-            job, tiles, origin_of(problem), problem.next_norm if fused else None, problem.keep_raw or not fused
-        )
+        next_norm, keep_raw = (problem.next_norm, problem.keep_raw) if fused else (None, True)
+        kernel = Kernel(job, tiles, origin_of(problem), next_norm, keep_raw, problem.rectifies and not problem.minor)
         # The history is copied out of the input, and a norm that nobody has applied takes a pass.
         has_to_norm = (problem.norm is not None or problem.bounded) and not problem.normed
-        passes = 4 + (2 * problem.positions[1] if has_to_norm or problem.has_interior else 0)
+        passes = 2 * (problem.taps[0] - 1) + (2 * problem.positions[1] if has_to_norm or problem.has_interior else 0)
         return cls(problem, kernel, cycles + _pass_cycles(problem, passes, problem.in_channels))
+
+    @property
+    def rectifies(self) -> bool:
+        return self.kernel.rectifies
 
     def pack(self, weights: Weights) -> tuple[Filters, Any]:
         kernel = weights.kernel[None]
@@ -97,6 +104,31 @@ class Direct:
         raw, activated = self.kernel(inputs._replace(residual=widen(residual, job.out_channels)), filters)
         raw = None if raw is None else finish(raw[..., : self.problem.out_channels], None, late, x.dtype)
         return Result(raw, activated, next_history(operands.history, x))
+
+
+@dataclasses.dataclass(frozen=True)
+class Stacked:
+    """For a first layer, whose few channels are widened in any case: its time taps fill that room."""
+
+    problem: Problem
+    picture: Method
+
+    @staticmethod
+    def suits(problem: Problem) -> bool:
+        return problem.taps[0] > 1 and problem.taps[0] * problem.in_channels <= 16
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Stacked":
+        shape = (1, 3, 3, problem.taps[0] * problem.in_channels, problem.out_channels)
+        return cls(problem, plan(dataclasses.replace(problem, kernel_shape=shape, halos=(0, 0), norm=None)))
+
+    def pack(self, weights: Weights) -> tuple[Any, Any]:
+        return self.picture.pack(weights._replace(kernel=stacked_kernel(weights.kernel), gain=None)), weights.gain
+
+    def run(self, operands: Operands, packed: tuple[Any, Any]) -> Result:
+        x = activate(self.problem, operands.x, packed[1])
+        result = self.picture.run(Operands(stacked(self.problem, operands, x), residual=operands.residual), packed[0])
+        return result._replace(history=next_history(operands.history, x))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ def job_of(problem: Problem) -> Job:
         problem.positions,
         problem.taps,
         in_channels=problem.in_channels + -problem.in_channels % 8,
-        out_channels=16 if n <= 16 else n + -n % 32,
+        out_channels=n + -n % (16 if n <= 256 else 32),  # A tile can span up to 256.
         cores=problem.target.cores,
         halos=problem.halos == (1, 1),
     )

@@ -23,7 +23,7 @@ class Job:
     taps: tuple[int, int, int]
     in_channels: int
     out_channels: int
-    """A multiple of 32, or 16."""
+    """A multiple of 16."""
     cores: int
     phases: int = 1
     """Per side: 2 for folded upsampling, whose four kernels write interleaved outputs."""
@@ -59,7 +59,7 @@ class Tiles(NamedTuple):
     @property
     def store_channels(self) -> int:
         """Channels that go out through shared memory at a time."""
-        return next(n for n in (96, 64, 32, 16) if self.channels % n == 0)
+        return next(n for n in (96, 64, 32, 48, 16) if self.channels % n == 0)
 
     def patch(self, job: Job) -> tuple[int, int]:
         """Rows and columns of the tile with its border. The copy engine needs each row to start on 128 bytes."""
@@ -86,7 +86,8 @@ def choose_tiles(job: Job, norm_follows: bool) -> tuple[Tiles, float]:
 
 
 def _candidates(job: Job) -> Iterator[Tiles]:
-    for channels in (16,) if job.out_channels == 16 else range(32, 257, 32):
+    step = math.gcd(job.out_channels, 32)
+    for channels in range(step, 257, step):
         for pixels in (512, 384, 256, 128):
             sums = pixels * channels * (2 if job.combines else 1)
             if job.out_channels % channels or sums > 256 * _ACCUMULATOR_REGISTERS:

@@ -10,7 +10,17 @@ from jaxtyping import Array, Float
 
 from jaxvae.kernels import triton_launch
 from jaxvae.kernels.conv import upsampling
-from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, activate, join, next_history, widen
+from jaxvae.kernels.conv.problem import (
+    Operands,
+    Problem,
+    Result,
+    Weights,
+    activate,
+    next_history,
+    stacked,
+    stacked_kernel,
+    widen,
+)
 from jaxvae.kernels.conv.triton.direct_kernel import convolve_pictures
 from jaxvae.kernels.conv.triton.forms import DirectForm
 from jaxvae.kernels.conv.triton.tiling import Transformed
@@ -39,7 +49,7 @@ class Generic:
         return can_multiply(problem) and problem.is_slight and problem.taps[0] * widest * pixels < 2**30
 
     def pack(self, weights: Weights) -> Weights:
-        problem, kernel = self.problem, jnp.concatenate(jnp.unstack(weights.kernel), 2)[None]
+        problem, kernel = self.problem, stacked_kernel(weights.kernel)
         if problem.upsample:
             kernel = upsampling.fold_kernel(kernel)
             kernel = jnp.moveaxis(kernel.reshape(*kernel.shape[1:4], 4, -1), 3, 0)
@@ -48,14 +58,11 @@ class Generic:
         return Weights(kernel, _aligned(bias.astype(jnp.float32)), weights.gain)
 
     def run(self, operands: Operands, packed: Weights) -> Result:
-        problem, frames = self.problem, self.problem.positions[1]
+        problem, residual = self.problem, operands.residual
         x = activate(problem, operands.x, packed.gain)
-        video = join(2, operands.above, join(1, operands.history, x), operands.below)
-        stacked = join(4, *(video[:, tap : tap + frames] for tap in range(problem.taps[0])))
-        residual = operands.residual
         y = _convolve(
             problem.target,
-            jax.lax.collapse(_aligned(stacked), 0, 2),
+            jax.lax.collapse(_aligned(stacked(problem, operands, x)), 0, 2),
             packed.kernel,
             (problem.padding[1][0], problem.padding[2][0]),
             problem.positions[2:],

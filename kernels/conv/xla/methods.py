@@ -23,6 +23,7 @@ from jaxvae.kernels.conv.problem import (
     finish,
     join,
     next_history,
+    stacked_kernel,
 )
 from jaxvae.kernels.conv.xla import cpu_gradient
 
@@ -52,7 +53,7 @@ class Direct:
             kernel = upsampling.fold_kernel(kernel)
             kernel = kernel.reshape(*kernel.shape[:4], -1)
         if self._stacks_taps:
-            kernel = jnp.concatenate(jnp.unstack(kernel), 2)[None]
+            kernel = stacked_kernel(kernel)
         return weights._replace(kernel=_laid_out(self.problem, kernel.astype(self.problem.dtype)))
 
     def run(self, operands: Operands, packed: Weights) -> Result:
