@@ -208,6 +208,8 @@ def _differentiate(operands: Arrays, tangents: Sequence[Any], *, linear: _Linear
 
 def _batch(axis: Any, operands: Arrays, dimensions: Sequence[int | None], *, linear: _Linear) -> Any:
     """Every tangent gets the batch in front, so that the transpose sums over it where a tangent had none."""
+    if all(dimension is None for dimension in dimensions):
+        return _tangent.bind(*operands, linear=linear), [None] * len(linear.types)
     count = linear.saved
     pairs = zip(operands[count:], dimensions[count:], strict=True)
     tangents = [batching.bdim_at_front(x, dimension, axis.size, axis.explicit_mesh_axis) for x, dimension in pairs]

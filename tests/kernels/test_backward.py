@@ -26,6 +26,7 @@ from tests import reference
 from tests.kernels import cases, emulator, interpreter
 from tests.kernels.cases import AFTER_GROUP_NORM, NORM, TOLERANCE, VALID, assert_close, case
 from tests.kernels.interpreter import A100
+from tests.kernels.test_autodiff import TRANSFORMS, grad
 
 SMALL_HOPPER = Target("gpu", (9, 0), 2)
 """Has Hopper's tiles, and so few multiprocessors that a program takes several steps."""
@@ -196,51 +197,19 @@ def test_frozen_weights_cost_no_product(launched, is_large):
     assert "transposed_conv" in launched and "correlate" not in launched
 
 
-def on_two_devices(loss):
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), "samples")
-    each = jax.shard_map(
-        lambda *args: loss(*args)[None], mesh=mesh, in_specs=(jax.P("samples"), jax.P()), out_specs=jax.P("samples")
-    )
-    return lambda *args: each(*args).sum()
-
-
-def mapped(fn):
-    return lambda x, weights: jax.vmap(fn, (0, None))(x[:, None], weights)
-
-
-def gradient_penalty(loss):
-    return lambda *args: jnp.square(jax.grad(loss)(*args).astype("float32")).sum()
-
-
-def grad(loss):
-    return jax.grad(loss, (0, 1))
-
-
-TRANSFORMS = {
-    "mesh": lambda loss: grad(on_two_devices(loss)),
-    "vmap of grad": lambda loss: mapped(grad(loss)),
-    "grad of vmap": lambda loss: grad(lambda *args: mapped(loss)(*args).sum()),
-    "remat": lambda loss: grad(jax.checkpoint(loss)),
-    "forward mode": lambda loss: lambda *args: jax.jvp(loss, args, args)[1],
-    "forward over reverse": lambda loss: lambda *args: jax.jvp(grad(loss), args, args)[1],
-    "reverse over reverse": lambda loss: grad(gradient_penalty(loss)),
-}
-
-
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("name", ["vmap of grad", "reverse over reverse"])
 def test_under_other_transformations(launched, name):
-    one = case(2, 1, 2, 3, 8, 8, time_taps=1, norm=NORM)
-    operands, weights = one.arrays("float16")
+    one = case(1, 1, 2, 3, 8, 8, time_taps=1, norm=NORM)
+    problem, (operands, weights) = one.problem("float16", A100), one.arrays("float16")
 
-    def transformed(solver):
+    def transformed(fn):
         def loss(x, weights):
-            problem = dataclasses.replace(one.problem("float16", A100), positions=x.shape[:4])
-            return jnp.square(solver(problem)(Operands(x), weights).raw.astype("float32")).mean()
+            return jnp.square(fn(Operands(x), weights).raw.astype("float32")).mean()
 
         return jax.jit(TRANSFORMS[name](loss))(operands.x, weights)
 
-    assert_all_close(transformed(with_kernels), transformed(truth), 4 * TOLERANCE["float16"])
-    assert ("transposed_conv" in launched) == (name != "forward mode")
+    assert_all_close(transformed(with_kernels(problem)), transformed(truth(problem)), 4 * TOLERANCE["float16"])
+    assert "transposed_conv" in launched
 
 
 def test_a_residual_block_split_by_height_with_remat(launched, monkeypatch):
