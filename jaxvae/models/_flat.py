@@ -13,6 +13,9 @@ import jax
 from flax import nnx
 from jax.core import Tracer
 
+# Flax's own readers of these are written in Python, and would take half of the time.
+_VALUE, _METADATA = operator.attrgetter("_raw_value"), operator.attrgetter("_var_metadata")
+
 
 class Flat(NamedTuple):
     structure: Any
@@ -49,26 +52,36 @@ class _Memory:
 
         modules, parts = _modules_and_parts(model)
         self._modules = [weakref.ref(module) for module in modules]
-        self._names, values = _attributes(modules)
-        self._identities = list(map(id, values))
-        places = {identity: place for place, identity in enumerate(self._identities)}
-        self._places = [places[id(part)] for part in parts]
-        self._parts_structure: Any = jax.tree.structure(parts)
-        # While the other values live, nothing else can take on their identities.
+        values = [value for module in modules for value in vars(module).values()]
+        places = {id(value): place for place, value in enumerate(values)}
+        self._variables = [places[id(part)] for part in parts if _is_plain_variable(part)]
+        self._others = [places[id(part)] for part in parts if not _is_plain_variable(part)]
+        *contents, metadata = self._contents(modules)
+        self._known = (*contents, list(map(dict, metadata)))
+        # While these live, and the modules and the leaves do, nothing else can take on their identities.
         weighty = set(map(id, (*modules, *parts)))
         self._static = [value for value in values if id(value) not in weighty]
 
     def recall(self) -> Flat | None:
         """None if anything in the model has changed."""
         modules = list(map(operator.call, self._modules))
-        if any(map(operator.is_, modules, itertools.repeat(None))):
+        leaves: list[Any] = list(map(operator.call, self._leaves))
+        if any(map(operator.is_, itertools.chain(modules, leaves), itertools.repeat(None))):
             return None
-        names, values = _attributes(modules)
-        if names != self._names or list(map(id, values)) != self._identities:
+        try:
+            return self.flat(leaves) if self._contents(modules) == self._known else None
+        except (IndexError, AttributeError):  # A variable is no longer where it was.
             return None
-        leaves, structure = jax.tree.flatten([values[place] for place in self._places])
-        is_same = all(map(operator.is_, leaves, map(operator.call, self._leaves)))
-        return self.flat(leaves) if is_same and self._parts_structure == structure else None
+
+    def _contents(self, modules: list[Any]) -> tuple[Any, ...]:
+        """All that flattening would read, without a loop in Python."""
+        tables: list[Any] = list(map(vars, modules))
+        values = list(itertools.chain(*map(dict.values, tables)))
+        variables = list(map(values.__getitem__, self._variables))
+        others, structure = jax.tree.flatten(list(map(values.__getitem__, self._others)))
+        identities = list(map(id, itertools.chain(values, map(_VALUE, variables), others)))
+        names, types = list(itertools.chain(*tables)), list(map(type, variables))
+        return names, identities, types, structure, list(map(_METADATA, variables))
 
     def flat(self, leaves: list[jax.Array]) -> Flat:
         return Flat(self._structure, leaves, [leaves[i] for i in self._kinds], self._derived)
@@ -92,7 +105,5 @@ def _modules_and_parts(model: nnx.Module) -> tuple[list[nnx.Module], list[Any]]:
     return modules, [part for part in parts if id(part) not in bookkeeping]
 
 
-def _attributes(modules: list[Any]) -> tuple[list[str], list[Any]]:
-    """The names and the values of them all, without a loop in Python."""
-    tables: list[Any] = list(map(vars, modules))
-    return list(itertools.chain(*tables)), list(itertools.chain(*map(dict.values, tables)))
+def _is_plain_variable(part: Any) -> bool:
+    return isinstance(part, nnx.Variable) and isinstance(_VALUE(part), jax.Array)

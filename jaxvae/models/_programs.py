@@ -16,6 +16,7 @@ from jax.extend.backend import register_backend_cache
 from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 
 from jaxvae.kernels import shelf
+from jaxvae.kernels.assembly import assemble_when_compiled
 from jaxvae.models._jax_caches import settings_in_force
 from jaxvae.models.traces import Slot
 from jaxvae.parallel.mesh import Layout, Placement, entered
@@ -123,7 +124,7 @@ class Program:
             return site.place.enter(lambda *arrays: (fn(*arrays), None), **choices)(*arrays)[0]
 
         self._name, self._donated = getattr(fn, "func", fn).__name__, () if donated is None else donated
-        self._arguments, self._slot = arguments, slot
+        self._arguments, self._slot, self._target = arguments, slot, site.place.target
         self._options = dict(gpu_options) if site.place.target.capability else None
         self._jitted = self._jit(slot.found.call if slot.found else entering)
         self._traced = self._jitted.trace(*(shapes.tree for shapes in arguments))
@@ -151,8 +152,13 @@ class Program:
 
     @functools.cached_property
     def _lowered(self) -> jax.stages.Lowered:
-        if self._slot.path is None or self._slot.found:
+        if self._slot.path is None:
             return self._traced.lower()
+        lowered = self._traced.lower() if self._slot.found else self._lowered_as_kept()
+        assemble_when_compiled(lowered, self._target)
+        return lowered
+
+    def _lowered_as_kept(self) -> jax.stages.Lowered:
         # What is compiled must be what later processes will read, or they would not find it in JAX's cache.
         arguments = [shapes.tree for shapes in self._arguments]
         unchecked = [export.DisabledSafetyCheck.custom_call("ALL")]  # The slot's name holds the versions.

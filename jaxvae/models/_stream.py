@@ -1,6 +1,7 @@
 """What a stream carries from one call to the next."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 from jax import export
 
+from jaxvae.models.config import Config
 from jaxvae.models.options import is_count
 from jaxvae.parallel.mesh import Layout
 
@@ -27,7 +29,7 @@ class StreamKind(NamedTuple):
 
     @classmethod
     def of(cls, vae: "VAE", direction: str, shape: tuple[int, ...], split: Layout) -> "StreamKind":
-        model = json.dumps([vae.family, vae.config], default=_plain, sort_keys=True)
+        model = _described(vae.family, vae.config)
         return cls(direction, (shape[0], *shape[-3:-1]), vae.dtype.name, split, model)
 
 
@@ -46,6 +48,11 @@ class StreamState:
     max_frames: int | None = dataclasses.field(default=None, metadata={"static": True})
     frames: Any = None
     """How many have been fed; counted only against `max_frames`."""
+
+
+@functools.lru_cache(64)
+def _described(family: str, config: Config) -> str:
+    return json.dumps([family, config], default=_plain, sort_keys=True)
 
 
 def _plain(value: Any) -> Any:

@@ -15,6 +15,7 @@ import pytest
 
 from jaxvae.kernels import shelf, workers
 from jaxvae.kernels import store as _store
+from jaxvae.kernels.assembly import assemble_when_compiled
 from jaxvae.kernels.conv import choose
 from jaxvae.kernels.conv.triton import TRITON
 from jaxvae.kernels.dispatch import default_target
@@ -163,6 +164,16 @@ def test_triton_is_spared_importing_pytorch(tmp_path):
     path = os.pathsep.join([str(tmp_path), *sys.path])
     output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": path}, text=True)
     assert output.split() == ["i32", "imported"]
+
+
+@pytest.mark.parametrize(("version", "call"), [("0.11.2", "triton_kernel_call_ffi"), ("9.9", "triton_kernel_call")])
+def test_triton_is_assembled_with_its_program_only_where_that_has_been_run(monkeypatch, version, call):
+    x = jax.ShapeDtypeStruct((3,), np.float32)
+    kernel = jax.ffi.ffi_call("triton_kernel_call", x, custom_call_api_version=2, legacy_backend_config="described")
+    program = jax.jit(kernel).lower(x)
+    monkeypatch.setattr(jax, "__version__", version)
+    assemble_when_compiled(program, H100)
+    assert f"@{call}(" in program.as_text() and ('opaque = "described"' in program.as_text()) == call.endswith("ffi")
 
 
 @pytest.mark.gpu

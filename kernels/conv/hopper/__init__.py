@@ -17,7 +17,11 @@ from jaxvae.kernels.norm import Norm
 
 _PROVEN_JAX = ("0.11.2",)
 """The versions under which the GPU tests have passed."""
-_FEWER_CANDIDATES = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_experimental_enable_fusion_autotuner": False}
+_FEWER_CANDIDATES = {
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_experimental_enable_fusion_autotuner": False,
+    "xla_gpu_blas_max_algorithms": 4,
+}
 """Little is left to XLA, and its candidates for that little would take longer to compile than all our kernels do.
 Another XLA may not know these options."""
 

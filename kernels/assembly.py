@@ -1,0 +1,34 @@
+"""Moves the assembling of Triton's kernels from a program's first run to its compilation, which JAX can keep.
+
+jax-triton 0.3 hands PTX to a call that assembles it at the first launch: about a second in every process, whatever is
+in the cache. JAX has a second call, which takes the same description and leaves the machine code in the executable. It
+assembles again for each program, so it pays only where programs are kept.
+"""
+
+from typing import Any
+
+import jax
+from jax.extend.mlir import ir
+
+from jaxvae.kernels.dispatch import Target
+
+_PROVEN = (("0.11.2", "Hopper"),)
+"""JAX does not promise that the two calls agree. These are the versions and cards on which they were seen to."""
+
+
+def assemble_when_compiled(lowered: jax.stages.Lowered, target: Target) -> None:
+    """Changes `lowered` in place."""
+    if (jax.__version__, target.architecture) in _PROVEN:
+        module: Any = lowered.compiler_ir()
+        with module.context:
+            module.operation.walk(_redirect)
+
+
+def _redirect(operation: Any) -> Any:
+    attributes = operation.attributes
+    if operation.name == "stablehlo.custom_call" and attributes["call_target_name"].value == "triton_kernel_call":
+        attributes["call_target_name"] = ir.StringAttr.get("triton_kernel_call_ffi")
+        attributes["mhlo.backend_config"] = ir.DictAttr.get({"opaque": attributes["backend_config"]})
+        attributes["backend_config"] = ir.StringAttr.get("")
+        attributes["api_version"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 1)
+    return ir.WalkResult.ADVANCE
