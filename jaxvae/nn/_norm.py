@@ -150,8 +150,8 @@ class GroupNorm(FusedLayer):
             moments = Moments.of(x.astype(wide) - estimate, pooled)
         else:
             estimate, moments = jnp.zeros((), wide), known_moments(x, moments)
-        offset = over_groups(moments.sums) / count
-        variance = jnp.maximum(over_groups(moments.squares) / count - offset * offset, 0)
+        offset, mean_square = over_groups(jnp.stack([moments.sums, moments.squares])) / count
+        variance = jnp.maximum(mean_square - offset * offset, 0)
         mean, factor = estimate + offset, lax.rsqrt(variance + self.epsilon) * scale
         y = (x.astype(wide) - mean) * factor + bias
         if factor.shape[TIME] > 1:

@@ -80,6 +80,16 @@ class Moments(NamedTuple):
         sums, squares = self.sums.sum(parts, keepdims=True), self.squares.sum(parts, keepdims=True)
         return Moments(sums, squares, self.peaks.max(parts, keepdims=True))
 
+    def merged_at_once(self) -> "Moments":
+        """The same in one launch, for parts that all lie on one device."""
+
+        def merge(a: Moments, b: Moments) -> Moments:
+            return Moments(a.sums + b.sums, a.squares + b.squares, jnp.maximum(a.peaks, b.peaks))
+
+        zero = jnp.zeros((), self.sums.dtype)
+        whole = jax.lax.reduce(self, Moments(zero, zero, zero), merge, (1, 2, 3))
+        return Moments(*(y[:, None, None, None] for y in whole))
+
 
 @jax.custom_jvp
 def known_moments(x: Video, moments: Moments) -> Moments:

@@ -126,6 +126,7 @@ CASES = {
     "sixteens": case(1, 1, 170, 200, 144, 144, time_taps=1, residual=True, next_norm=NORM),
     "upsample onto a residual": case(2, 2, 19, 23, 64, 48, time_taps=1, residual=True, upsample=True),
     "narrow": case(2, 2, 37, 21, 96, 3),
+    "narrow, in patches": case(1, 2, 37, 21, 128, 12, norm=NORM),
     "narrow with halos": case(1, 2, 37, 21, 40, 3, halos=(1, 1), padding=VALID),
     "projected": case(2, 5, 24, 40, 96, 3, norm=NORM),
     "projected at an odd size": case(2, 2, 37, 21, 96, 3, norm=NORM),

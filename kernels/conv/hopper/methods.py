@@ -35,7 +35,7 @@ LAUNCH_CYCLES = 8000
 
 
 def plan(problem: Problem) -> Method:
-    if 3 * problem.out_channels <= 16 and not problem.upsample:
+    if Narrow.suits(problem):
         narrow = Narrow.of(problem)
         return Projected(problem, narrow) if Projected.suits(problem) else narrow
     if Stacked.suits(problem):

@@ -24,16 +24,23 @@ class Narrow:
     problem: Problem
     kernel: Kernel
 
+    @staticmethod
+    def suits(problem: Problem) -> bool:
+        """Pixels; or, where three time taps make it worth one more rounding, patches of four."""
+        most = 12 if problem.taps[0] == 3 and problem.in_channels >= 128 else 5
+        return problem.out_channels <= most and not problem.upsample
+
     @classmethod
     def of(cls, problem: Problem) -> "Narrow":
         batch, frames, height, width = problem.positions
         positions = (batch, frames, height, width + 2 - sum(problem.padding[2]))
-        job = dataclasses.replace(job_of(problem), positions=positions, taps=(problem.taps[0], 3, 1))
+        job = job_of(dataclasses.replace(problem, kernel_shape=(*problem.kernel_shape[:4], 3 * problem.out_channels)))
+        job = dataclasses.replace(job, positions=positions, taps=(problem.taps[0], 3, 1))
         return cls(problem, Kernel(job, choose_tiles(job, False)[0], (origin_of(problem)[0], 0)))
 
     def pack(self, weights: Weights) -> tuple[Filters, Any, Any]:
         kernel = jnp.concatenate(jnp.split(weights.kernel.astype(self.problem.dtype), 3, 2), 4)
-        return self.kernel.pack(widen(kernel[None], 16)), weights.bias, weights.gain
+        return self.kernel.pack(widen(kernel[None], self.kernel.job.out_channels)), weights.bias, weights.gain
 
     def run(self, operands: Operands, packed: tuple[Filters, Any, Any]) -> Result:
         problem, (filters, bias, gain) = self.problem, packed

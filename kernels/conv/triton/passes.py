@@ -86,7 +86,7 @@ def finish(problem: Problem, products: Products, residual: Video | None) -> tupl
     outputs = {"out": out, **dict.fromkeys(Moments._fields, partial)}
     results = triton_launch.launch(finish_convolution, problem.target, grid, inputs, outputs, form=form)
     y = results.pop("out")
-    return y, Moments(**results).merged() if form.measures else None
+    return y, Moments(**results).merged_at_once() if form.measures else None
 
 
 def measure(target: Target, x: Video) -> Moments:
@@ -98,7 +98,7 @@ def measure(target: Target, x: Video) -> Moments:
     inputs: dict[str, Any] = {"x": x, "pixels": pixels, "octets": channels // 8, "steps": steps}
     outputs = dict.fromkeys(Moments._fields, jax.ShapeDtypeStruct((batch, groups, 1, 1, channels), jnp.float32))
     results = triton_launch.launch(take_moments, target, (slices, batch, groups), inputs, outputs, form=form)
-    return Moments(**results).merged()
+    return Moments(**results).merged_at_once()
 
 
 def _read_source(form: InputForm, operands: Operands) -> tuple[InputForm, dict[str, Any]]:

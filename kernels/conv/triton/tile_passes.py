@@ -75,5 +75,5 @@ def finish(
     }
     grid = slices * groups, tiling.samples
     results = triton_launch.launch(finish_tiles, problem.target, grid, inputs, outputs, form=form)
-    moments = Moments(*(results[name] for name in Moments._fields)).merged() if problem.measures else None
+    moments = Moments(*(results[name] for name in Moments._fields)).merged_at_once() if problem.measures else None
     return results["out"], Notes(moments=moments, squares=results.get("position_squares"))

@@ -60,11 +60,14 @@ class Direct:
         problem = self.problem
         x = activate(problem, operands.x, packed.gain)
         y = convolve(problem, _picture(problem, operands, x), packed.kernel, stack=self._stacks_taps)
-        history = next_history(operands.history, x)
+        history, bias = next_history(operands.history, x), packed.bias
+        if problem.taps[1:] == (1, 1) and operands.residual is None and bias is not None and bias.dtype == y.dtype:
+            # With no conversion between them, XLA has cuBLAS add the bias, which spares a pass and a rounding.
+            y, bias = y + lax.broadcast_to_rank(bias, y.ndim), None
         if problem.target.platform == "gpu" and history is not None:
             y, history = lax.optimization_barrier((y, history))  # or XLA keeps all of `x` until the chunk's end
         y = upsampling.interleave(y) if problem.upsample else y
-        return Result(finish(y, packed.bias, operands.residual, x.dtype), None, history)
+        return Result(finish(y, bias, operands.residual, x.dtype), None, history)
 
     @property
     def _stacks_taps(self) -> bool:
