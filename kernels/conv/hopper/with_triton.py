@@ -21,7 +21,7 @@ from jaxvae.kernels.conv.triton.two_axes import Matrices, Multiplier, TwoAxes
 
 _PRODUCTS_PER_CYCLE = 1700
 """That cuBLAS gets from a multiprocessor, of the 2048 at its peak."""
-_WORTH_COMPILING = 0.9
+_WORTH_COMPILING = 0.93
 """Two axes bring kernels and larger filters, so they must take at most this share of the time."""
 
 
