@@ -69,14 +69,19 @@ def stored(kernel: Callable[..., Any], *, kin: Callable[[Any], Hashable] | None 
 @contextlib.contextmanager
 def about_to_lower(modules: Sequence[str]) -> Iterator[None]:
     """For tracing what is sure to be lowered, with kernels from `modules`. Workers start on each as it is traced."""
-    folder = shelf.folder()
-    if modules and _has_gpu() and not (folder and folder.exists()):
-        _start_workers(tuple(modules))
+    get_ready(modules)
     before = _WILL_LOWER.set(True)
     try:
         yield
     finally:
         _WILL_LOWER.reset(before)
+
+
+def get_ready(modules: Sequence[str]) -> None:
+    """For kernels from `modules` that are likely to be lowered soon. This lowers nothing."""
+    folder = shelf.folder()
+    if modules and _has_gpu() and not (folder and folder.exists()):
+        _start_workers(tuple(modules))
 
 
 _start_workers = functools.cache(workers.start)

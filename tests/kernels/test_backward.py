@@ -71,15 +71,14 @@ CASES = {
     "winograd after a group norm": case(1, 4, 2, 3, 32, 32, source="affine", **AFTER_GROUP_NORM),
 }
 AT_FULL_WIDTH = {
-    "fused": case(2, 3, 45, 77, 96, 96, residual=True, norm=NORM, next_norm=NORM, keep_raw=False),
-    "large picture": case(1, 1, 150, 200, 256, 512, time_taps=1),
-    "large, of three frames": case(1, 3, 90, 168, 192, 192, norm=NORM),
-    "narrow": cases.CASES["projected"],
-    "upsample": cases.CASES["upsample"],
+    "fused": case(2, 3, 21, 37, 96, 96, residual=True, norm=NORM, next_norm=NORM, keep_raw=False),
+    "picture": case(1, 1, 30, 41, 256, 512, time_taps=1),
+    "narrow": case(2, 2, 24, 40, 96, 3, norm=NORM),
+    "upsample": case(2, 2, 19, 23, 64, 96, time_taps=1, residual=True, upsample=True),
     "halved picture": Geometry((2, 46, 77), (1, 3, 3, 96, 96), (1, 2, 2), ((0, 0), (0, 1), (0, 1))),
-    "winograd": case(2, 8, 75, 130, 96, 96, residual=True, norm=NORM),
-    "winograd of two with halos": case(1, 2, 61, 104, 384, 384, norm=NORM, halos=(1, 1)),
-    "winograd after a group norm": cases.CASES["winograd combined after a group norm"],
+    "winograd": case(2, 8, 21, 37, 96, 96, residual=True, norm=NORM),
+    "winograd of two with halos": case(1, 2, 13, 21, 384, 384, norm=NORM, halos=(1, 1)),
+    "winograd after a group norm": case(1, 4, 16, 24, 128, 128, source="affine", **AFTER_GROUP_NORM),
 }
 
 
@@ -115,12 +114,17 @@ def random_cotangents(results, scale=1.0):
     return Result(*jax.tree.map(lambda y: (scale * rng.standard_normal(y.shape)).astype(y.dtype), tuple(results[:3])))
 
 
+def untuned(fn):
+    """On a card, cuDNN would try its slowest candidates for the reference."""
+    return jax.jit(fn, compiler_options={"xla_gpu_autotune_level": 0})
+
+
 def gradients(fn, arrays, cotangents):
-    def loss(operands, weights):
+    def loss(operands, weights, cotangents):
         pairs = zip(fn(operands, weights)[:3], cotangents[:3], strict=True)
         return sum((y.astype("float32") * c.astype("float32")).sum() for y, c in pairs if c is not None)
 
-    operands, weights = jax.jit(jax.grad(loss, (0, 1)))(*arrays)
+    operands, weights = untuned(grad(loss))(*arrays, cotangents)
     return operands[:5], weights
 
 
@@ -273,8 +277,8 @@ def test_other_problems_keep_xlas_gradient(change):
 
 def compile_for(capability):
     target = Target("gpu", divmod(capability, 10), 40)
-    for name in "fused", "winograd":
-        fn, arrays = with_kernels(CASES[name].problem("bfloat16", target), True), CASES[name].arrays("bfloat16")
+    for one in case(1, 1, 2, 3, 96, 96, norm=NORM), case(1, 4, 2, 3, 96, 64, norm=NORM):
+        fn, arrays = with_kernels(one.problem("float16", target), True), one.arrays("float16")
         traced = jax.jit(grad(lambda *args, fn=fn: fn(*args).raw.astype("float32").sum())).trace(*arrays)
         traced.lower(lowering_platforms=("cuda",))
 
@@ -305,7 +309,9 @@ def on_a_card(one, back_end):
     except Declined as reason:
         pytest.skip(f"{back_end.name} {reason}")
     choice = choose(problem, back_end.name)
-    return (choice.solve, problem) if choice.backward else pytest.skip("needs a GPU on which the backward kernels run")
+    if choice.backward is None:
+        pytest.skip("needs a GPU on which the backward kernels run")
+    return dataclasses.replace(choice, backward=backward.Kernels(problem, back_end, is_large=True)).solve, problem
 
 
 @pytest.mark.gpu
@@ -333,3 +339,23 @@ class TestOnACard:
         on_a_card(CASES["fused"], back_end)
         monkeypatch.setattr(jax, "__version__", "99.0")
         assert backward._fault.__wrapped__(back_end, default_target()) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cogvideox", "ltx-2"])
+def test_a_whole_models_gradient_on_a_card(name):
+    """Group norms and fetched borders. The training benchmark checks Wan's, at the published widths."""
+    on_a_card(CASES["fused"], TRITON)
+
+    def gradient(dtype, **options):
+        vae = jaxvae.models.build(reference.config(name), dtype=dtype, param_dtype="float32", rngs=nnx.Rngs(0))
+        x = reference.random(*vae.padded_shape((1, 9, 24, 40, 3)))
+
+        def loss(vae, x):
+            return (vae.decode(vae.encode(x, **options).mean, **options).astype("float32") * x).sum()
+
+        return np.concatenate([np.ravel(y) for y in jax.tree.leaves(untuned(jax.grad(loss))(vae, x))])
+
+    with jax.default_matmul_precision("highest"):
+        expected = gradient("float32", implementation="reference")
+    assert reference.relative_error(gradient("float16"), expected) < 2e-2

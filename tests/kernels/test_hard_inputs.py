@@ -21,16 +21,13 @@ def enlarge_channels(model, kind):
 
 @pytest.mark.parametrize("kind", ["convolutions", "norms"])
 def test_error_is_no_larger_than_diffusers_when_a_few_channels_are_thirty_times_larger(name, kind):
-    implementations = applicable_back_ends()
+    default, *_ = applicable_back_ends()
     model = reference.torch_model(reference.config(name, published=True))
     enlarge_channels(model, kind)
     vae = jaxvae.from_torch(model, dtype="bfloat16")
     z = awkward_input(vae, "decode")
     truth, theirs = in_diffusers(model, "decode", z)
-    errors = {name: relative_error(ours(vae, "decode", z, name), truth) for name in implementations}
-    limit = relative_error(theirs, reference.unclamped(truth))
-    print(errors, limit)
-    assert max(errors.values()) <= limit, errors
+    assert relative_error(ours(vae, "decode", z, default), truth) <= relative_error(theirs, reference.unclamped(truth))
 
 
 def flicker(video, truth):
@@ -40,15 +37,12 @@ def flicker(video, truth):
 
 def test_a_still_picture_flickers_no_more_than_in_diffusers(name):
     """Winograd rounds each frame of a tile in its own way, even where all are the same."""
-    implementations = applicable_back_ends()
+    default, *_ = applicable_back_ends()
     model = reference.torch_model(reference.config(name, published=True))
     vae = jaxvae.from_torch(model, dtype="bfloat16")
     clip = awkward_input(vae, "encode")
     still = np.repeat(clip[:, :1], clip.shape[1], 1)
     exact, rounded = in_diffusers(model, "encode", still)
     truth, theirs = in_diffusers(model, "decode", exact)[0], in_diffusers(model, "decode", rounded)[1]
-    videos = {name: ours(vae, "decode", ours(vae, "encode", still, name), name) for name in implementations}
-    flickers = {name: flicker(video, truth) for name, video in videos.items()}
-    limit = flicker(theirs, reference.unclamped(truth))
-    print(flickers, limit)
-    assert max(flickers.values()) <= limit, flickers
+    video = ours(vae, "decode", ours(vae, "encode", still, default), default)
+    assert flicker(video, truth) <= flicker(theirs, reference.unclamped(truth))

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxvae.kernels import store
 from jaxvae.kernels.conv import trust
 from jaxvae.kernels.conv.back_end import BackEnd, Choice
 from jaxvae.kernels.conv.hopper import HOPPER
@@ -42,6 +43,7 @@ class Kernels:
     def __call__(self, args: Any, kept: Any, cotangents: Result, wanted: Any) -> Any:
         from jaxvae.kernels.conv.backward.gradient import Gradient  # Triton takes a while to import.
 
+        store.get_ready(self.back_end.modules)
         return Gradient(self.problem, self.back_end, self.is_large)(args, kept, cotangents, wanted)
 
 
@@ -75,7 +77,7 @@ def _fault(back_end: BackEnd, target: Target) -> str | None:
     half = jnp.dtype(jnp.float16)
     trials = [
         Kernels(Problem((1, 4, 12, 20), (3, 3, 3, width, width), half, target, norm=Norm()), back_end, is_large)
-        for width, is_large in ((96, True), (64, False))
+        for width, is_large in ((96, True), (128, False))
     ]
     return trust.first_fault("backward", target, [functools.partial(_try, kernels) for kernels in trials])
 

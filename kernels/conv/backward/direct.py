@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
-from jaxvae.kernels.conv.back_end import BackEnd
 from jaxvae.kernels.conv.backward import products
 from jaxvae.kernels.conv.backward.products import Kernel
 from jaxvae.kernels.conv.notes import Video
@@ -29,14 +28,15 @@ def picture_gradient(problem: Problem, cotangent: Video, kernel: Kernel, start: 
     )
 
 
-def mirrored(back_end: BackEnd, problem: Problem, cotangent: Video, kernel: Kernel) -> Video:
-    """The gradient of `x` where the picture keeps its size: the same convolution run backwards, by the back end.
+def mirrored(problem: Problem, cotangent: Video, kernel: Kernel) -> Video:
+    """The gradient of `x` where the picture keeps its size: the same convolution run backwards, by Hopper's kernel.
 
     The zeros then come after the cotangent, which therefore poses as the history.
     """
+    from jaxvae.kernels.conv.hopper.methods import Direct  # Pallas takes a while to import.
+
     flipped = jnp.flip(kernel, (0, 1, 2)).swapaxes(3, 4)
-    method = back_end.plan(Problem(problem.positions, flipped.shape, problem.dtype, problem.target))
-    assert method is not None
+    method = Direct.of(Problem(problem.positions, flipped.shape, problem.dtype, problem.target), wants_norm=False)
     zeros = jnp.zeros((len(cotangent), problem.taps[0] - 1, *cotangent.shape[2:]), cotangent.dtype)
     operands = Operands(zeros, cotangent) if zeros.size else Operands(cotangent)
     raw = method.run(operands, method.pack(Weights(flipped))).raw

@@ -54,14 +54,17 @@ class ProductForm:
         return math.ceil(rows / self.rows) * math.ceil(columns / self.columns)
 
 
-def for_input_gradient() -> ProductForm:
-    return ProductForm()
+_DEEP = ProductForm(depth=64, stages=3)
+"""Half as many steps. Two programs of it need Hopper's shared memory."""
+
+
+def for_input_gradient(target: Target, depth: int) -> ProductForm:
+    return _DEEP if target.architecture == "Hopper" and depth % _DEEP.depth == 0 else ProductForm()
 
 
 def for_kernel_gradient(target: Target, columns: int) -> ProductForm:
-    """Only Hopper has the shared memory for larger tiles. Three taps of 96 channels fill the first of them."""
     if target.architecture != "Hopper":
-        return ProductForm()
-    if columns % 288 == 0:
+        return ProductForm(warps=8 if target.architecture == "Blackwell" else 4)  # There, four run out of registers.
+    if columns == 288:  # Three taps of 96 channels, which would leave a quarter of the usual tiles empty.
         return ProductForm(128, 256, 32, depth=64, warps=8, resident=1)
-    return ProductForm(256, 128, depth=64, warps=8, resident=1)
+    return _DEEP

@@ -72,7 +72,7 @@ class Gradient:
         """The gradient of each part of the picture comes as an array of its own, so that none has to be cut out."""
         problem, x, history, top = self.problem, operands.x, operands.history, self.problem.halos[0]
         if self.back_end is HOPPER and self.is_large and self._keeps_size(operands):
-            of_y = direct.mirrored(HOPPER, problem, cotangent, weights.kernel)
+            of_y = direct.mirrored(problem, cotangent, weights.kernel)
         else:
             start = 0 if history is None else history.shape[1], top, 0
             of_y = direct.picture_gradient(problem, cotangent, weights.kernel, start, x)

@@ -83,7 +83,9 @@ def gather_tiles(
     """Given a `range_scale`, it also rebuilds Winograd's transformed inputs, times that and in float16."""
     (batch, frames, height, width, channels), rebuilds = x.shape, range_scale is not None
     programs, steps = _share_out(target, batch, math.ceil(height * width / form.block_pixels))
-    arrays = {"x": x, "history": history, "products": products, "product_scale": product_scale}
+    arrays = {"x": x, "products": products, "product_scale": product_scale}
+    # Were the history kept without need, the forward pass could not update it in place.
+    arrays["history"] = history if rebuilds else jnp.zeros(1, history.dtype)
     arrays["gain"] = product_scale if gain is None else gain.astype(jnp.float32)
     arrays["late"] = jnp.zeros(1, x.dtype) if late is None else late
     arrays["range_scale"] = product_scale if range_scale is None else range_scale.reshape(1)

@@ -36,7 +36,7 @@ def transposed_conv(
 
     `shape` is the result's frames, rows and columns. `stride` is that of rows and columns, and hops are 1 or 2.
     """
-    channels, form = kernel.shape[3], forms.for_input_gradient()
+    channels, form = kernel.shape[3], forms.for_input_gradient(target, kernel.shape[4])
     video, kernel = _in_octets(video, 4), _in_octets(kernel.astype(video.dtype), 3, 4)
     taps, shifts = (len(kernel) // banks, *kernel.shape[1:3]), [hop - 1 for hop in hops]
     sizes = _sizes("", video) | {"out_height": shape[1], "out_width": shape[2], "out_octets": kernel.shape[3] // OCTET}
