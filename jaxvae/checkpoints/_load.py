@@ -1,6 +1,8 @@
 """Builds a VAE of one of the families round the weights of a Hub id, a folder, a file or a live module."""
 
+import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 from jax.sharding import Mesh
@@ -55,10 +57,27 @@ def load(
         FileNotFoundError: Nothing is there.
         CheckpointError: A `ValueError`. The checkpoint is damaged, would run code, or is not a supported VAE.
     """
-    _check_options(dtype, param_dtype, precision, mesh)  # before gigabytes are downloaded
+    numbers = {"dtype": dtype, "param_dtype": param_dtype, "precision": precision}
     location = {"revision": revision, "subfolder": subfolder, "variant": variant, "filename": filename}
-    checkpoint = read_checkpoint(source, family=family, config=config, prefix=prefix, **location)
-    return _filled(checkpoint, dtype, param_dtype, precision, mesh)
+    vae, read_weights = load_later(
+        source, mesh=mesh, family=family, config=config, prefix=prefix, **numbers, **location
+    )
+    read_weights()
+    return vae
+
+
+def load_later(
+    source: str | os.PathLike[str],
+    *,
+    dtype: Any,
+    param_dtype: Any = None,
+    precision: Any = None,
+    mesh: Mesh | None = None,
+    **selection: Any,
+) -> tuple[ConfiguredVAE, Callable[[], None]]:
+    """`load` in two parts: a model of shapes, which can be compiled, and a function that reads its weights in."""
+    _check_options(dtype, param_dtype, precision, mesh)  # before gigabytes are downloaded
+    return _unfilled(read_checkpoint(source, **selection), dtype, param_dtype, precision, mesh)
 
 
 def from_torch(
@@ -76,7 +95,8 @@ def from_torch(
     config = {**live_config(module, cls), "_class_name": class_name}
     checkpoint = interpret(Located(Contents(tensors_of(module)), config, f"the {class_name}"), prefix="")
     paddings = changed_paddings(module, cls)
-    vae = _filled(checkpoint, dtype, param_dtype, precision, mesh)
+    vae, read_weights = _unfilled(checkpoint, dtype, param_dtype, precision, mesh)
+    read_weights()
     apply_paddings(vae, paddings)
     return vae
 
@@ -88,7 +108,9 @@ def _check_options(dtype: Any, param_dtype: Any, precision: Any, mesh: Mesh | No
     check_mesh(mesh)
 
 
-def _filled(checkpoint: Checkpoint, dtype: Any, param_dtype: Any, precision: Any, mesh: Mesh | None) -> ConfiguredVAE:
+def _unfilled(
+    checkpoint: Checkpoint, dtype: Any, param_dtype: Any, precision: Any, mesh: Mesh | None
+) -> tuple[ConfiguredVAE, Callable[[], None]]:
     config, tensors = checkpoint.config, checkpoint.tensors
     with blaming(checkpoint.where):
         # A config that is only a little too large gets the list of what is missing.
@@ -96,5 +118,4 @@ def _filled(checkpoint: Checkpoint, dtype: Any, param_dtype: Any, precision: Any
         vae = abstract_model(config, dtype=dtype, param_dtype=param_dtype, precision=precision, most_tensors=most)
     check_fits(vae, tensors, checkpoint.where)
     runs_in_float16 = vae.dtype == "float16" and not record_for(config).overflows_float16(vae.config)
-    fill(vae, tensors, mesh, runs_in_float16=runs_in_float16)
-    return vae
+    return vae, functools.cache(functools.partial(fill, vae, tensors, mesh, runs_in_float16=runs_in_float16))

@@ -55,7 +55,8 @@ def cache(
     inputs = caching.Inputs(source)
     if distributed:
         jax.distributed.initialize(shutdown_timeout_seconds=_WAIT_FOR_OTHERS)
-    vae, axes, devices = load_model(model, loading, running)
+    vae, axes, devices, read_weights = load_model(model, loading, running)
+    read_weights()
     if axes is None or running.mesh is None:
         axes = {"batch": running.devices or jax.local_device_count()}
     if math.prod(axes.values()) > jax.local_device_count():

@@ -8,7 +8,7 @@ from typing import Annotated
 import numpy as np
 from typer import Argument
 
-from jaxvae.cli._job import Target, depth, has_alpha, job, protect_inputs, runner_for, summary
+from jaxvae.cli._job import Target, depth, has_alpha, job, protect_inputs, reading_depth, runner_for, summary
 from jaxvae.cli._options import FileFormat, Json, Loading, Model, Reading, Running
 from jaxvae.cli._report import Fidelity, note, report
 from jaxvae.cli._setup import DIRECTIONS, load_model
@@ -49,7 +49,7 @@ def roundtrip(
     with (
         job("roundtrip", runner, DIRECTIONS, running) as (runner, timing, show),
         video_writer(target, reader.clip, alpha=reader.alpha, audio=reader) as write,
-        ahead(reader, depth(reader.clip)) as source_frames,
+        ahead(reader, reading_depth(reader.clip)) as source_frames,
         behind(finish, depth(reader.clip)) as finish_later,
     ):
         for frame in runner.decode(runner.encode(remembered(source_frames))):
@@ -82,7 +82,10 @@ def encode(
     check_output(target)
     runner = runner_for(load_model(model, loading, running), running, reader.expected_frames, reader.clip)
     reader.alpha = has_alpha(runner)
-    writer = Writer(runner.vae, format or ("comfyui" if target.suffix.lower() == ".latent" else "jaxvae"))
+    format = format or ("comfyui" if target.suffix.lower() == ".latent" else "jaxvae")
+    if format != "jaxvae":
+        runner.read_weights()  # Some families keep their latents' statistics among them.
+    writer = Writer(runner.vae, format)
 
     def counted(source_frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         nonlocal frames
@@ -93,7 +96,7 @@ def encode(
     with (
         job("encode", runner, ["encode"], running) as (runner, timing, show),
         writer.appending(target, reader.clip, model) as write,
-        ahead(reader, depth(reader.clip)) as source_frames,
+        ahead(reader, reading_depth(reader.clip)) as source_frames,
         behind(write, depth(reader.clip)) as write_later,
     ):
         for latent in runner.encode(counted(source_frames)):

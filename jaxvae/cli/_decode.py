@@ -105,6 +105,7 @@ def _open_foreign(source: Path, model: str | None, meaning: Meaning, load: Calla
     if model is None:
         raise ValueError(f"{source} is from another tool, and does not name its model; pass --model")
     loaded = load(model)
+    loaded.read_weights()  # Some families keep their latents' statistics among them.
     latents, header = file.latents(loaded.vae, layout=meaning.layout, normalized=meaning.normalized, item=meaning.item)
     return _Opened(model, loaded, header, latents.reshape(-1, *latents.shape[-3:]))
 

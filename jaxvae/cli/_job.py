@@ -20,8 +20,8 @@ Target = Annotated[
     Argument(metavar="OUT", help="A .mp4, .mov, .webm, .mkv, .gif, .png or .jpg; with no suffix, a folder of frames."),
 ]
 
-# The most that waits between the model and the thread that reads for it, or the one that writes.
-_WAITING_FRAMES, _WAITING_BYTES = 64, 256 << 20
+# The most that waits between the model and a thread that works for it.
+_WAITING_FRAMES, _WAITING_BYTES = 64, 192 << 20
 
 
 def protect_inputs(target: Path, sources: list[Path], model: str, loading: Loading) -> None:
@@ -36,6 +36,11 @@ def has_alpha(runner: Runner) -> bool:
 
 def depth(clip: Clip) -> int:
     return max(min(_WAITING_FRAMES, _WAITING_BYTES // (3 * clip.height * clip.width)), 1)
+
+
+def reading_depth(clip: Clip) -> int:
+    """A video may decode more slowly than an accelerator encodes it, so it gets a long start while programs load."""
+    return 3 * depth(clip)
 
 
 def runner_for(loaded: Loaded, running: Running, frames: int, clip: Clip) -> Runner:

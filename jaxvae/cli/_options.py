@@ -50,8 +50,10 @@ class Loading:
     prefix: Annotated[str | None, _text("Checkpoint", "What the VAE's tensors start with in a larger file.")] = None
 
     def load(self, source: str, **settings: Any) -> VAE:
-        given = {name: value for name, value in vars(self).items() if value is not None}
-        return checkpoints.load(source, **given, **settings)
+        return checkpoints.load(source, **vars(self), **settings)
+
+    def load_later(self, source: str, **settings: Any) -> tuple[VAE, Callable[[], None]]:
+        return checkpoints.load_later(source, **vars(self), **settings)
 
     def files(self, source: str) -> list[Path]:
         """The files of the model, which no output may replace."""

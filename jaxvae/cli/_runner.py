@@ -25,6 +25,7 @@ class Runner:
     """A model set up for one clip, which it takes frame by frame, as a stream, or whole.
 
     Attributes:
+        read_weights: Must be called before the model runs. Later calls do nothing.
         size: The clip's frames, height and width, before padding. When encoding, the frames are an estimate.
         chunks: The chunk for "encode" and for "decode". To an image model it is frames per step and device.
         options: The model's other keywords, for each direction.
@@ -32,6 +33,7 @@ class Runner:
     """
 
     vae: VAE
+    read_weights: Callable[[], None]
     size: tuple[int, int, int]
     mesh: Mesh | None
     chunks: dict[str, int | None]
@@ -74,7 +76,9 @@ class Runner:
         run = functools.partial(getattr(self.vae, direction), tiles=self.tiles, **options)
         if self.mode(direction) == "streamed":
             yield from self._stream(direction, frames, {**options, "chunk": self.chunks[direction]})
-        elif self.mode(direction) == "whole":
+            return
+        self.read_weights()
+        if self.mode(direction) == "whole":
             clip = list(frames)
             yield run(self._put(clip, self._valid(direction, len(clip))), chunk=self.chunks[direction]), None
         else:
@@ -86,6 +90,7 @@ class Runner:
         shape = self.pixel_shape() if direction == "encode" else self.vae.latent_shape(self.pixel_shape())
         scheduler = calls.scheduler_for(self.vae, direction, shape, options)
         calls.rehearse(self.vae, direction, shape, stream=True, options=options)  # They compile side by side.
+        self.read_weights()
         step = functools.partial(getattr(self.vae, f"{direction}_step"), **options)
         size, flushes, ratio = scheduler.size, scheduler.pace.looks_ahead, self.vae.time_ratio
         state, fed = None, 0
@@ -110,7 +115,8 @@ class Runner:
     def _put(self, block: list[np.ndarray], length: int) -> jax.Array:
         """Frames on the devices, the last repeated up to `length`. Pixels travel as uint8."""
         stacked = np.stack(block + block[-1:] * (length - len(block)))
-        x = self._place.put(stacked.reshape(*frame_axes(self.vae), *stacked.shape[1:]))
+        x: Any = stacked.reshape(*frame_axes(self.vae), *stacked.shape[1:])
+        x = x if self.mesh is None else self._place.put(x)
         return _from_uint8(x) if x.dtype == np.uint8 else x
 
     def _fetch(self, direction: str, results: Iterator[tuple[Any, int | None]], finish: Callable[..., Any]) -> Frames:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -25,24 +25,29 @@ _BYTES_PER_PIXEL_AT_MOST = 8192
 
 
 class Loaded(NamedTuple):
-    """A model, and the devices for it. `axes` is None if the mesh is to be chosen for the clip."""
+    """A model, and the devices for it. `axes` is None if the mesh is to be chosen for the clip.
+
+    Its weights are shapes until the first call of `read_weights`, so that programs can be compiled while they are read.
+    """
 
     vae: VAE
     axes: dict[str, int] | None
     devices: list[Any]
+    read_weights: Callable[[], None]
 
 
 def load_model(model: str, loading: Loading, running: Running) -> Loaded:
     if running.memory is not None:
         parse_bytes(running.memory)  # Every option is checked before a download starts.
     axes, devices = requested(running.mesh, running.devices)
-    vae = loading.load(model, dtype=running.dtype or default_dtype(devices[0]), precision=running.precision)
-    return Loaded(vae, axes, devices)
+    dtype = running.dtype or default_dtype(devices[0])
+    vae, read_weights = loading.load_later(model, dtype=dtype, precision=running.precision)
+    return Loaded(vae, axes, devices, read_weights)
 
 
 def make_runner(loaded: Loaded, running: Running, size: tuple[int, int, int]) -> Runner:
     """Places the model, for a clip of `size`: frames, height and width."""
-    vae, axes, devices = loaded
+    vae, axes, devices, read_weights = loaded
     if axes is None:
         height, width = (math.ceil(side / vae.space_ratio) for side in size[1:])
         axes = choose_axes(size[0] if vae.is_framewise else 1, height, width, len(devices))
@@ -51,10 +56,13 @@ def make_runner(loaded: Loaded, running: Running, size: tuple[int, int, int]) ->
         reason = "takes frames singly, so use batch" if absent == "time" else "takes one clip, so use time"
         raise ValueError(f"--mesh cannot split {absent} here: {vae.family} {reason}, height or width")
     mesh = make_mesh(axes, devices)
-    vae = Placement.find(mesh, None, vae).replicate(vae)
+    if mesh is not None:
+        read_weights()
+        vae = Placement.find(mesh, None, vae).replicate(vae)
     shared: dict[str, Any] = {"implementation": running.implementation}
     options = {"encode": shared, "decode": {**shared, "timestep": running.timestep}}
-    return Runner(vae, size, mesh, dict.fromkeys(DIRECTIONS, running.chunk), options, running.tiles or None)
+    chunks = dict.fromkeys(DIRECTIONS, running.chunk)
+    return Runner(vae, read_weights, size, mesh, chunks, options, running.tiles or None)
 
 
 def plan_run(runner: Runner, direction: str, budget: int | None = None) -> Plan:

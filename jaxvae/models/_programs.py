@@ -18,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_shard
 from jaxvae.kernels import shelf
 from jaxvae.kernels.assembly import assemble_when_compiled
 from jaxvae.models._jax_caches import settings_in_force
-from jaxvae.models.traces import Slot
+from jaxvae.models.traces import Slot, are_kept
 from jaxvae.parallel.mesh import Layout, Placement, entered
 
 _KEPT_HELPERS = 256
@@ -64,6 +64,9 @@ class Site:
         """Programs must be made and called within this block."""
         committed = (x for x in arrays if place.mesh is None and isinstance(x, jax.Array) and x.committed)
         device = next((next(iter(x.devices())) for x in committed), None)
+        # JAX commits the results of a kept trace. A stream's later steps must not become other programs for that.
+        if are_kept() and device == (jax.default_device.value or jax.local_devices()[0]):
+            device = None
         with jax.default_device(device) if device else _entered(place.mesh):
             yield cls(place, device, settings_in_force())
 

@@ -32,6 +32,10 @@ def keeping_traces() -> Iterator[None]:
         _IS_ON.clear()
 
 
+def are_kept() -> bool:
+    return _IS_ON.is_set() and shelf.folder() is not None
+
+
 class Slot(NamedTuple):
     """Where a program is kept, and what was found there."""
 
@@ -42,7 +46,7 @@ class Slot(NamedTuple):
 def slots(count: int, *inputs: Any) -> list[Slot]:
     """For programs that are traced together, from `inputs`. They are found all together or not at all."""
     folder = shelf.folder()
-    if folder is None or not _IS_ON.is_set():
+    if folder is None or not are_kept():
         return [Slot()] * count
     description = re.sub(r" at 0x[0-9a-f]+", "", repr((_versions(), inputs)))
     paths = [folder / shelf.name_for(f"{index} of {count}: {description}") for index in range(count)]
