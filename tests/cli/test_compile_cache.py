@@ -1,5 +1,6 @@
 """The commands' compilation cache, in a cache folder of the test's own."""
 
+import functools
 import os
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 
 from jaxvae.cli import _compile_cache, _main
 from jaxvae.cli._report import timed
+from jaxvae.models import _route, _steppers
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="XDG_CACHE_HOME moves the cache folder on Linux")
 
@@ -56,3 +58,18 @@ def test_a_folder_that_cannot_be_made_does_not_stop_a_command(run, cache):
     cache.parent.write_text("a file")
     outcome = run("convert")
     assert outcome.status == 0 and outcome.err.count("\n") == 1 and "will not be kept" in outcome.err
+
+
+def test_a_stream_runs_the_steps_that_were_compiled_before_its_weights_were_read(
+    facts, cache, clip, model, monkeypatch
+):
+    made = []
+
+    @functools.cache
+    def stepper_for(*key):
+        made.append(key[-2:])
+        return _steppers.stepper_for.__wrapped__(*key)
+
+    monkeypatch.setattr(_route, "stepper_for", stepper_for)
+    facts("encode", clip, "z", "--model", model)
+    assert made == [(True, False), (False, False)]
