@@ -61,7 +61,7 @@ def make_runner(loaded: Loaded, running: Running, size: tuple[int, int, int]) ->
         vae = Placement.find(mesh, None, vae).replicate(vae)
     shared: dict[str, Any] = {"implementation": running.implementation}
     options = {"encode": shared, "decode": {**shared, "timestep": running.timestep}}
-    chunks = dict.fromkeys(DIRECTIONS, running.chunk)
+    chunks: dict[str, int | None] = dict.fromkeys(DIRECTIONS, running.chunk)
     return Runner(vae, read_weights, size, mesh, chunks, options, running.tiles or None)
 
 
