@@ -143,7 +143,7 @@ def report_coding(folder: Path, model: str, size: Size) -> None:
     runs["decode"] = Command("decode", latents, target).result()
     print(f"{describe(source, size)} on {runs['encode']['device']}, with a warm compilation cache")
     for name, run in runs.items():
-        parts = f"{run['wall'] - run['seconds']:.1f} s starting and loading, {run['compile_seconds']:.1f} s compiling"
+        parts = f"{run['wall'] - run['seconds']:.1f} s starting, {run['compile_seconds']:.1f} s compiling"
         found = f"{run['cache_hits']} of {run['compilations']} programs were in the cache"
         print(f"  {name} {run['wall']:.1f} s in all: {parts}; {found}; peak memory {run['peak']}")
     print(f"  reading the video alone {seconds(lambda: sum(1 for _ in VideoReader(source))):.1f} s")
@@ -186,6 +186,7 @@ def benchmark(folder: Path, args: argparse.Namespace) -> None:
     if "cache" in args.only:
         caching.process.stdout.readline()
         report_cache(caching, folder, args.clip)
+    del os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"]  # From here on a command has the device to itself, as a user's has.
     if "coding" in args.only:
         report_coding(folder, model, args.long)
     if "memory" in args.only:
