@@ -12,9 +12,9 @@ Row = dict[str, Any]
 
 
 def median_seconds(fn: Callable[[], Any]) -> float:
-    """Of at least 3 warm runs, and more while they take under a second together."""
+    """Of at least 3 warm runs, and more while they take under 2 seconds together."""
     times: list[float] = []
-    while len(times) < 3 or sum(times) < 1:
+    while len(times) < 3 or sum(times) < 2:
         start = time.perf_counter()
         fn()
         times.append(time.perf_counter() - start)
