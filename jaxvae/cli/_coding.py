@@ -49,7 +49,7 @@ def roundtrip(
     with (
         job("roundtrip", runner, DIRECTIONS, running) as (runner, timing, show),
         video_writer(target, reader.clip, alpha=reader.alpha, audio=reader) as write,
-        ahead(reader, reading_depth(reader.clip)) as source_frames,
+        ahead(reader, depth(reader.clip)) as source_frames,
         behind(finish, depth(reader.clip)) as finish_later,
     ):
         for frame in runner.decode(runner.encode(remembered(source_frames))):
