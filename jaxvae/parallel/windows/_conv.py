@@ -93,7 +93,13 @@ def convolve(
         operands, next_history = exchange.operands(x, history, weights.gain)
         notes = notes._replace(interior=exchange.interior(x, history, weights.gain))
         result = choice.run(operands._replace(residual=residual, notes=notes), weights, packed)
-        return result if exchange.kernel_remembers(operands) else result._replace(history=next_history)
+        if exchange.kernel_remembers(operands):
+            return result
+        if exchange.has_interior and next_history is not None and choice.back_end.twin(problem) is not None:
+            # Or XLA makes every layer's history at the chunk's end, and keeps all their inputs until then.
+            videos, next_history = jax.lax.optimization_barrier((result[:2], next_history))
+            result = result._replace(raw=videos[0], activated=videos[1])
+        return result._replace(history=next_history)
 
     result = per_device(local, (blocks, history, residual, _for_each_device(notes)), (weights, choice.pack(weights)))
     raw, activated = (None if y is None else strip_filler(y, shape) for y in result[:2])
