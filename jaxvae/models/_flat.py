@@ -24,6 +24,8 @@ class Flat(NamedTuple):
     """A few of the leaves, which tell all that there is to know of where they lie."""
     derived: dict[Any, Any]
     """A place for what follows from the leaves. It is emptied as soon as one of them is freed."""
+    identity: object = None
+    """Stands for this model with these arrays, if it is remembered."""
 
 
 def flatten(model: nnx.Module) -> Flat:
@@ -35,14 +37,24 @@ def flatten(model: nnx.Module) -> Flat:
     # Only JAX's own arrays keep their values for as long as they live.
     if not all(isinstance(leaf, jax.Array) and not isinstance(leaf, Tracer) for leaf in leaves):
         return Flat(structure, leaves, leaves, {})
-    memory = _MEMORIES[id(model)] = _Memory(model, structure, leaves)
+    # Old weights that are still held may be swapped back in, again and again.
+    is_fickle = memory is not None and (memory.is_fickle or memory.leaves() is not None)
+    memory = _MEMORIES[id(model)] = _Memory(model, structure, leaves, is_fickle=is_fickle)
     return memory.flat(leaves)
+
+
+def as_last_seen(model: nnx.Module) -> Flat | None:
+    """What `flatten` gave last time, unchecked; or None if there is reason to think that it has changed."""
+    memory = _MEMORIES.get(id(model))
+    leaves = None if memory is None or memory.is_fickle else memory.leaves()
+    return None if memory is None or leaves is None else memory.flat(leaves)
 
 
 class _Memory:
     """Of one model with one set of arrays."""
 
-    def __init__(self, model: nnx.Module, structure: Any, leaves: list[jax.Array]) -> None:
+    def __init__(self, model: nnx.Module, structure: Any, leaves: list[jax.Array], *, is_fickle: bool) -> None:
+        self.is_fickle, self._identity = is_fickle, object()
         key, memories = id(model), _MEMORIES
         derived: dict[Any, Any] = {}
         self._model = weakref.ref(model, lambda _: memories.pop(key, None))
@@ -62,11 +74,13 @@ class _Memory:
         weighty = set(map(id, (*modules, *parts)))
         self._static = [value for value in values if id(value) not in weighty]
 
+    def leaves(self) -> list[jax.Array] | None:
+        return _alive(self._leaves)
+
     def recall(self) -> Flat | None:
         """None if anything in the model has changed."""
-        modules = list(map(operator.call, self._modules))
-        leaves: list[Any] = list(map(operator.call, self._leaves))
-        if any(map(operator.is_, itertools.chain(modules, leaves), itertools.repeat(None))):
+        modules, leaves = _alive(self._modules), self.leaves()
+        if modules is None or leaves is None:
             return None
         try:
             return self.flat(leaves) if self._contents(modules) == self._known else None
@@ -84,11 +98,17 @@ class _Memory:
         return names, identities, types, structure, list(map(_METADATA, variables))
 
     def flat(self, leaves: list[jax.Array]) -> Flat:
-        return Flat(self._structure, leaves, [leaves[i] for i in self._kinds], self._derived)
+        return Flat(self._structure, leaves, [leaves[i] for i in self._kinds], self._derived, self._identity)
 
 
 _MEMORIES: dict[int, _Memory] = {}
 """By `id`, since a subclass may define equality."""
+
+
+def _alive(references: list[Any]) -> list[Any] | None:
+    """None unless they all are."""
+    values = list(map(operator.call, references))
+    return None if any(map(operator.is_, values, itertools.repeat(None))) else values
 
 
 def _modules_and_parts(model: nnx.Module) -> tuple[list[nnx.Module], list[Any]]:

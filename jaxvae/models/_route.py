@@ -110,6 +110,18 @@ class Route:
                 del y, operands  # or they would be held through the next step
         return out if self._is_whole else self._site.put(out), state
 
+    def runs_like(self, other: Any) -> bool:
+        """Whether `other` calls the very same programs in the same way."""
+        return isinstance(other, Route) and self._course == other._course
+
+    @property
+    def _course(self) -> tuple[Any, ...]:
+        return self._site, self._source, self._copy, self._origin, self._moves
+
+    @property
+    def is_on_one_device(self) -> bool:
+        return self._site.place.mesh is None
+
     def programs(self) -> Iterator[Program]:
         moves = ((take, *stepper, write, move_on) for _, take, stepper, write, move_on in self._moves)
         return filter(None, itertools.chain((self._copy, self._origin), *moves))

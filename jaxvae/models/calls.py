@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh
 from jaxvae.models import _clipped
 from jaxvae.models._call import Call
 from jaxvae.models._flat import Flat, flatten
+from jaxvae.models._head_start import HeadStart
 from jaxvae.models._network import Finish, Fixed
 from jaxvae.models._programs import Site
 from jaxvae.models._route import Source, Use
@@ -41,6 +42,7 @@ def run(
 ) -> tuple[Any, StreamState]:
     """One call or one step of a stream, on an input whose size the caller has checked."""
     x = float_array(x)
+    head_start = HeadStart.of(vae, direction, x, {**options, **more}) if state is None and last else HeadStart()
     arrays = _Arrays.of(vae, x, state)
     call = Call.of(vae, direction, x.shape, arrays.telling, options, **more)
     pace = call.scheduler.pace
@@ -56,7 +58,8 @@ def run(
     if pace.clips:
 
         def in_one_call(call: Call, clips: Any) -> Any:
-            return _execute(call, clips, dataclasses.replace(stream, layers=None), arrays, starts=True, ends=True)[0]
+            fresh = dataclasses.replace(stream, layers=None)
+            return _execute(call, clips, fresh, arrays, HeadStart(), starts=True, ends=True)[0]
 
         result, after = _clipped.advance(pace.clips, call, in_one_call, x, stream, last=last)
         return _no_frames(call, x.shape) if result is None else result, after
@@ -68,11 +71,13 @@ def run(
     stream = dataclasses.replace(stream, waiting=(), started=True, finished=last)
     if not frames and not pace.looks_ahead:
         return _no_frames(call, x.shape), dataclasses.replace(stream, layers=None)
-    result, layers = _execute(call, x, stream, arrays, starts=starts, ends=last)
+    result, layers = _execute(call, x, stream, arrays, head_start, starts=starts, ends=last)
     return result, dataclasses.replace(stream, layers=None if last else layers)
 
 
-def _execute(call: Call, x: Any, stream: StreamState, arrays: _Arrays, *, starts: bool, ends: bool) -> tuple[Any, Any]:
+def _execute(
+    call: Call, x: Any, stream: StreamState, arrays: _Arrays, head_start: HeadStart, *, starts: bool, ends: bool
+) -> tuple[Any, Any]:
     """The result, and the layers' next state."""
     on_host = not _is_traced(call.place, [*arrays.telling, stream.condition])
     work = call.work(x.shape, starts=starts, ends=ends, max_frames=stream.max_frames, on_host=on_host)
@@ -80,7 +85,10 @@ def _execute(call: Call, x: Any, stream: StreamState, arrays: _Arrays, *, starts
         return call.traced(work, Fixed(call.scheduler.vae, stream.condition), x, stream.layers)
     with Site.of(call.place, arrays.telling) as site:
         weights, values = Weights.placed(site.replicated, arrays.model, stream.condition)
-        return _drive(call, call.route(site, work, weights, _source(x), stream.layers), values, x, stream)
+        route = call.route(site, work, weights, _source(x), stream.layers)
+        result = head_start.result(route, values) or _drive(call, route, values, x, stream)
+        head_start.remember(route, arrays.model, values)
+        return result
 
 
 class Rehearsal(NamedTuple):

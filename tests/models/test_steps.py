@@ -15,7 +15,7 @@ import jaxvae
 from jaxvae.kernels import shelf
 from jaxvae.models import _flat, _jax_caches, _programs, _route, _steppers, calls, traces
 from jaxvae.models._hoist import hoist
-from jaxvae.models._network import Network
+from jaxvae.models._network import Finish, Network
 from jaxvae.models.config import Config
 from tests import reference
 from tests.models.checks import decoded, encoded, stream
@@ -175,6 +175,31 @@ def test_prepared_weights_last_as_long_as_the_weights_and_no_longer(vae, monkeyp
     held = [weakref.ref(x) for x in (*jax.tree.leaves(own), *_flat.flatten(own).derived["decode"][prepare])]
     del own
     assert not any(reference() is not None for reference in held)
+
+
+def test_a_repeated_call_starts_before_it_is_checked_and_a_wrong_start_is_dropped(vae, monkeypatch):
+    own, z = jax.tree.map(jnp.array, vae), Z[:, :3]
+    before, kept = own.decode(z), jax.tree.map(lambda weight: weight, nnx.state(own))
+    events, run, flatten = [], _route.Route.run, calls.flatten
+    monkeypatch.setattr(_route.Route, "run", lambda *x: events.append("run") or run(*x))
+    monkeypatch.setattr(calls, "flatten", lambda model: events.append("check") or flatten(model))
+
+    def decode(*order, **options):
+        events.clear()
+        y = own.decode(z, **options)
+        assert tuple(events) == order
+        return y
+
+    np.testing.assert_array_equal(decode("run", "check"), before)
+    with monkeypatch.context() as patch:  # The same model and options, and yet other programs.
+        patch.setattr("jaxvae.models._call.Finish", lambda *_: Finish(as_uint8=True))
+        assert decode("run", "check", "run").dtype == np.uint8
+    np.testing.assert_array_equal(decode("run", "check", "run"), before)
+    nnx.update(own, jax.tree.map(lambda weight: weight / 2, kept))
+    assert_exact(decode("run", "check", "run"), decoded(_halved(tiny("wan2.1")[0]), z))
+    nnx.update(own, kept)  # A model whose weights are swapped is not guessed at again.
+    for _ in range(2):
+        np.testing.assert_array_equal(decode("check", "run"), before)
 
 
 class _Layers(nnx.Module):
