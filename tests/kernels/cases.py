@@ -147,7 +147,7 @@ CASES = {
     "winograd combined, with frames to spare": case(2, 7, 96, 120, 128, 128, residual=True, norm=NORM),
     "winograd combined, reflected": case(1, 11, 96, 120, 128, 128, residual=True, norm=NORM, lead=1, border="reflect"),
     "winograd of an input that is measured": case(1, 7, 32, 48, 512, 1024, residual=True, lead=1, border="zeros"),
-    "winograd over two axes": case(1, 8, 45, 154, 512, 512, residual=True, norm=NORM, next_norm=NORM),
+    "winograd over two axes": case(1, 8, 46, 154, 512, 512, residual=True, norm=NORM, next_norm=NORM),
     "upsample, replicated": case(2, 3, 19, 23, 64, 96, upsample=True, border="replicate", measures=True),
     "winograd combined after a group norm": case(2, 8, 96, 120, 128, 128, source="affine", **AFTER_GROUP_NORM),
     "winograd combined when guided": case(2, 4, 96, 120, 256, 128, source=("guided", 4), **AFTER_GROUP_NORM),
