@@ -140,9 +140,8 @@ def check(fn, problem, arrays, scale=1.0):
 
 
 @pytest.fixture
-def launched(monkeypatch):
+def launched(in_triton, monkeypatch):
     """Interprets the kernels, and collects their names."""
-    interpreter.install(monkeypatch)
     from jaxvae.kernels import triton_launch
 
     names, call = set(), triton_launch._call

@@ -58,13 +58,8 @@ TWO_AXES = {
 }
 
 
-@pytest.fixture
-def interpreted(monkeypatch):
-    interpreter.install(monkeypatch)
-
-
 @pytest.mark.parametrize("name", CASES)
-def test_matches_the_reference(interpreted, name):
+def test_matches_the_reference(in_triton, name):
     choice = choose(CASES[name].problem("float16", A100))
     assert choice.back_end.name == "triton"
     assert (type(choice.method).__name__ == "Winograd") == ("winograd" in name)
@@ -86,7 +81,7 @@ def over_two_axes(problem, m=None):
 
 
 @pytest.mark.parametrize("name", TWO_AXES)
-def test_two_axes_match_the_reference(interpreted, name):
+def test_two_axes_match_the_reference(in_triton, name):
     problem = TWO_AXES[name].problem("float16", ONE_CORE)
     result = cases.check(TWO_AXES[name], over_two_axes(problem), "float16")
     assert (result.notes.moments is not None) == problem.measures
@@ -94,13 +89,13 @@ def test_two_axes_match_the_reference(interpreted, name):
 
 
 @pytest.mark.parametrize("name", ["picture", "video"])
-def test_bfloat16s_larger_tile_rounds_less_than_bfloat16(interpreted, name):
+def test_bfloat16s_larger_tile_rounds_less_than_bfloat16(in_triton, name):
     arrays = TWO_AXES[name].arrays("float16")
     result = cases.solve(over_two_axes(TWO_AXES[name].problem("float16", A100), m=4))(*arrays)
     cases.assert_close(result.raw, cases.truth(TWO_AXES[name], *arrays).raw, 2.0**-9)
 
 
-def test_two_axes_take_the_norms_sums_from_the_notes(interpreted):
+def test_two_axes_take_the_norms_sums_from_the_notes(in_triton):
     small = TWO_AXES["video, one frame of history"]
     (operands, weights), solve = small.arrays("float16"), cases.solve(over_two_axes(small.problem("float16", A100)))
     squares = np.square(np.float32(operands.x)).reshape(*operands.x.shape[:4], 2, -1).sum(-1)
@@ -111,14 +106,14 @@ def test_two_axes_take_the_norms_sums_from_the_notes(interpreted):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if CASES[name].source])
-def test_a_source_is_read_in_place_of_the_input(interpreted, name):
+def test_a_source_is_read_in_place_of_the_input(in_triton, name):
     operands, weights = CASES[name].arrays("float16")
     solve = cases.solve(choose(CASES[name].problem("float16", A100)))
     spoilt = operands._replace(x=np.full_like(operands.x, np.nan))
     np.testing.assert_array_equal(solve(spoilt, weights).raw, solve(operands, weights).raw)
 
 
-def test_moments_alone(interpreted):
+def test_moments_alone(in_triton):
     from jaxvae.kernels.conv.triton import passes
 
     x = np.random.default_rng(0).standard_normal((2, 3, 7, 9, 136)).astype(np.float16)
@@ -126,7 +121,7 @@ def test_moments_alone(interpreted):
 
 
 @pytest.mark.parametrize(("time_padding", "border", "interior"), [((1, 1), "reflect", True), ((3, 0), "zeros", False)])
-def test_a_layer_whole_and_in_chunks(interpreted, monkeypatch, time_padding, border, interior):
+def test_a_layer_whole_and_in_chunks(in_triton, monkeypatch, time_padding, border, interior):
     from jaxvae.kernels import triton_launch
 
     modes = "replicate", border, border
@@ -149,7 +144,7 @@ def test_a_layer_whole_and_in_chunks(interpreted, monkeypatch, time_padding, bor
 
 
 @pytest.mark.parametrize(("cached", "padding"), [(2, ((2, 0), (1, 1), (1, 1))), (1, ((3, 1), (0, 2), (3, 0)))])
-def test_the_input_pass_alone_is_the_causal_cat_pad(interpreted, cached, padding):
+def test_the_input_pass_alone_is_the_causal_cat_pad(in_triton, cached, padding):
     from jaxvae.kernels.conv.triton import passes
 
     x, cache = (np.random.default_rng(n).standard_normal((2, n, 3, 5, 6), np.float32) for n in (3, cached))

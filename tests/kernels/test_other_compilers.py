@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 from jaxvae.kernels.cat_pad import reference
-from jaxvae.kernels.conv import choose, winograd
+from jaxvae.kernels.conv import Choice, choose, winograd
+from jaxvae.kernels.conv.xla import XLA
 from tests.kernels.cases import H100, NORM, TOLERANCE, assert_close, case, check
 from tests.kernels.tpu import WITHOUT_A_TPU
 
@@ -64,7 +65,8 @@ def test_winograd_transforms_interpreted(interpreted, frames, past):
 @pytest.mark.parametrize("halos", [{}, {"halos": (1, 1)}])
 def test_projection_interpreted(interpreted, halos):
     narrow = case(2, 3, 8, 16, 32, 3, residual=True, norm=NORM, **halos)
-    check(narrow, choose(narrow.problem("float16", H100)), "float16")
+    method = choose(narrow.problem("float16", H100)).method
+    check(narrow, Choice(XLA, method), "float16")  # A kernel's derivative has no place for the interpreter's effects.
 
 
 @pytest.mark.slow

@@ -100,8 +100,7 @@ def narrow_model(name):
         ("cogvideox", (1, 3, 2, 1), {"height": 2}, Affine),
     ],
 )
-def test_a_decoder_and_its_gradient_in_tritons_interpreter(monkeypatch, name, latents, axes, source):
-    interpreter.install(monkeypatch)
+def test_a_decoder_and_its_gradient_in_tritons_interpreter(in_triton, monkeypatch, name, latents, axes, source):
     monkeypatch.setattr(_entry, "_target", lambda *_: interpreter.A100)
     monkeypatch.setattr(backward, "plan", lambda *_: None)  # A model's backward kernels take minutes to interpret.
     sources, run = set(), Choice.run

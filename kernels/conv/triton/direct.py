@@ -101,7 +101,9 @@ def _convolve(
     banked: bool = False,
 ) -> Pictures:
     """`size` is the result's, before upsampling. The banks are the four phases of that, or one for each picture."""
-    form, channels, factor = DirectForm(), filters.shape[4], 2 if upsample else 1
+    # Tensor memory's sums pass through registers all at once, which four warps cannot hold.
+    form = DirectForm(warps=8 if target.capability[0] == 10 else 4)
+    channels, factor = filters.shape[4], 2 if upsample else 1
     inputs: dict[str, Any] = {
         "x": x,
         "filters": filters,
