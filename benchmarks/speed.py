@@ -121,7 +121,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument("--profile", action="store_true", help="list the kernels that take the time")
     parser.add_argument("--skip-diffusers-times", action="store_true", help="run diffusers only for the errors")
-    parser.add_argument("--at-once", type=int, default=8, help="works whose models share the device's memory")
+    parser.add_argument("--at-once", type=int, default=4, help="works whose models share the device's memory")
     arguments = parser.parse_args()
     chosen = []
     for name, _, listed in (text.partition(":") for text in arguments.works or WORKS):
