@@ -145,7 +145,7 @@ class _Link(NamedTuple):
 
     @property
     def is_relu(self) -> bool:
-        return isinstance(self.layer, Adapter) and self.layer.fn is jax.nn.relu
+        return type(self.layer) is Adapter and self.layer.fn is jax.nn.relu  # A subclass may do more.
 
     def opening(self) -> Opening:
         if self.is_relu:

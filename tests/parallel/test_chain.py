@@ -10,6 +10,7 @@ from jax import numpy as jnp
 
 import jaxvae
 from jaxvae import nn
+from jaxvae.nn.adapter import Adapter
 from tests.parallel.helpers import assert_exact, collectives, make_mesh, noise
 
 
@@ -37,6 +38,15 @@ def test_a_subclass_is_not_bypassed(method):
     doubled = type("Doubled", (nn.Conv,), {method: lambda self, x, *rest: getattr(nn.Conv, method)(self, 2 * x, *rest)})
     norm, x = nn.RMSNorm(3), noise(1, 4, 4, 3)
     assert_exact(nn.Chain(norm, doubled(3, 3, (3, 3), rngs=nnx.Rngs(0)))(x), 2 * conv()(norm(x)))
+
+
+def test_a_layer_round_a_relu_is_not_bypassed():
+    class Doubled(Adapter):
+        def advance(self, x, state, step):
+            return super().advance(2 * x, state, step)
+
+    x = noise(1, 4, 4, 3)
+    assert_exact(nn.Chain(conv(), Doubled(jax.nn.relu))(x), 2 * jax.nn.relu(conv()(x)))
 
 
 def test_a_shortcut_of_another_size_is_refused():
