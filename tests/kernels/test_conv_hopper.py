@@ -9,7 +9,7 @@ import pytest
 from jaxvae.kernels.conv import choose, hopper
 from jaxvae.kernels.dispatch import Target
 from tests.kernels import cases, interpreter
-from tests.kernels.cases import CASES, H100, in_shard_map, loss, needs_mosaic_gpu, solve
+from tests.kernels.cases import AFTER_GROUP_NORM, CASES, H100, case, in_shard_map, loss, needs_mosaic_gpu, solve
 
 
 def kernels_in(fn, *args):
@@ -58,6 +58,14 @@ def test_lowers_without_triton(monkeypatch, name):
 def test_what_it_takes_from_triton(name, kind):
     choice = choose(CASES[name].problem("bfloat16", H100))
     assert type(choice.method).__name__ == kind
+
+
+@needs_mosaic_gpu
+@pytest.mark.skipif(not interpreter.has_triton, reason="needs Triton and jax-triton")
+@pytest.mark.parametrize(("side", "kind"), [(128, "Measured"), (256, "TwoAxes")])
+def test_a_picture_smaller_than_two_axes_filters_keeps_the_direct_kernel(side, kind):
+    wide = case(1, 1, side, side, 512, 512, time_taps=1, source="affine", **AFTER_GROUP_NORM)
+    assert type(choose(wide.problem("bfloat16", H100)).method).__name__ == kind
 
 
 @needs_mosaic_gpu

@@ -23,6 +23,8 @@ _PRODUCTS_PER_CYCLE = 1700
 """That cuBLAS gets from a multiprocessor, of the 2048 at its peak."""
 _WORTH_COMPILING = 0.93
 """Two axes bring kernels and larger filters, so they must take at most this share of the time."""
+_WORTH_KEEPING = 0.67
+"""The same, for a picture that is smaller than those filters, which then make much of a call's memory."""
 
 
 def plan(problem: Problem) -> Method:
@@ -43,7 +45,9 @@ def _two_axes(problem: Problem, rival: Method) -> TwoAxes | None:
     multiply, cycles = Rows.of(problem, tiling) if tiling.is_video else _matrices(problem, tiling)
     cycles += 3 * methods.LAUNCH_CYCLES + moved_bytes(problem, tiling) / MEMORY_BYTES_PER_CYCLE
     measuring = 2 * math.prod(problem.positions) * problem.out_channels if problem.measures else 0
-    to_beat = _WORTH_COMPILING * (rival.cycles + measuring / MEMORY_BYTES_PER_CYCLE)
+    filters_outweigh = not tiling.is_video and tiling.products * problem.out_channels > math.prod(problem.positions)
+    share = _WORTH_KEEPING if filters_outweigh else _WORTH_COMPILING
+    to_beat = share * (rival.cycles + measuring / MEMORY_BYTES_PER_CYCLE)
     return TwoAxes(problem, tiling, multiply) if cycles < to_beat else None
 
 
