@@ -7,10 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-MAX_SCORES = 40 * 2**20
-"""Scores held at a time: 160 MiB in float32. The 60x104 latents of a 480p frame just fit, and need no loop."""
+MAX_SCORES = 64 * 2**20
+"""Scores held at a time: 256 MiB in float32. The 60x104 latents of a 480p frame fit, and need no loop."""
+MAX_NORMALIZED_KEYS = 2**13
+"""Over more keys XLA's softmax falls well below the speed of memory, so its sums are left to the matrix product."""
 MAX_KEYS = 2**15
 """Longer key sequences are visited in blocks too, with a running softmax."""
+_ALIGNMENT = 8
+"""That the matrix units want of a dimension."""
 
 
 def attention(
@@ -37,19 +41,22 @@ def attention(
         numbers = (jnp.zeros(queries, jnp.int32), jnp.zeros(keys, jnp.int32)) if key_block < keys else (None, None)
     else:
         numbers = (q_frames, k_frames)
-    query_block = _even_block(queries, max(MAX_SCORES // key_block, 8))
+    query_block = _even_block(queries, max(MAX_SCORES // key_block, _ALIGNMENT))
     never = jnp.iinfo(jnp.int32).max
 
     def one_sample(sample: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
         q, k, v = sample
         q_numbers, k_numbers = numbers
         key_blocks = (_blocks(k, key_block), _blocks(v, key_block), _blocks(k_numbers, key_block, never))
+        v_and_ones = jnp.pad(v, ((0, 0), (0, _ALIGNMENT)), constant_values=1)
 
         @jax.checkpoint
         def one_block(block: tuple[jax.Array, jax.Array]) -> jax.Array:
-            if key_block == keys:
-                return _attend(block[0], k, v, block[1], k_numbers)
-            return _attend_in_blocks(*block, key_blocks)
+            if key_block < keys:
+                return _attend_in_blocks(*block, key_blocks)
+            if keys > MAX_NORMALIZED_KEYS:
+                return _attend_then_normalize(block[0], k, v_and_ones, block[1], k_numbers)
+            return _attend(block[0], k, v, block[1], k_numbers)
 
         y = lax.map(one_block, (_blocks(q, query_block), _blocks(q_numbers, query_block, never)))
         return y.reshape(-1, y.shape[-1])[:queries]
@@ -58,9 +65,9 @@ def attention(
 
 
 def _even_block(size: int, limit: int) -> int:
-    """A block size near `limit` or below that wastes little, kept a multiple of 8 for the matrix units."""
+    """A block size near `limit` or below that wastes little, and is aligned."""
     count = math.ceil(size / limit)
-    return size if count == 1 else 8 * math.ceil(size / count / 8)
+    return size if count == 1 else _ALIGNMENT * math.ceil(size / count / _ALIGNMENT)
 
 
 def _blocks(x: jax.Array | None, block: int, filler: int = 0) -> jax.Array | None:
@@ -82,6 +89,16 @@ def _attend(
     q: jax.Array, k: jax.Array, v: jax.Array, q_frames: jax.Array | None = None, k_frames: jax.Array | None = None
 ) -> jax.Array:
     return jax.nn.softmax(_scores(q, k, q_frames, k_frames)).astype(v.dtype) @ v
+
+
+def _attend_then_normalize(
+    q: jax.Array, k: jax.Array, v_and_ones: jax.Array, q_frames: jax.Array | None, k_frames: jax.Array | None
+) -> jax.Array:
+    scores = _scores(q, k, q_frames, k_frames)
+    weights = jnp.exp(scores - lax.stop_gradient(scores).max(1, keepdims=True))
+    y = jnp.dot(weights.astype(v_and_ones.dtype), v_and_ones, preferred_element_type=scores.dtype)
+    weighted, total = y[:, :-_ALIGNMENT], y[:, -1:]
+    return (weighted / total).astype(v_and_ones.dtype)
 
 
 def _attend_in_blocks(q: jax.Array, q_frames: jax.Array, key_blocks: Any) -> jax.Array:

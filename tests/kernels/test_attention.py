@@ -17,11 +17,12 @@ def dense(q, k, v, q_frames, k_frames):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("max_keys", [64, 16])
+@pytest.mark.parametrize(("max_keys", "max_normalized_keys"), [(64, 64), (64, 16), (16, 16)])
 @jax.default_matmul_precision("highest")
-def test_values_and_gradients(monkeypatch, causal, max_keys):
+def test_values_and_gradients(monkeypatch, causal, max_keys, max_normalized_keys):
     monkeypatch.setattr(xla, "MAX_SCORES", 200)
     monkeypatch.setattr(xla, "MAX_KEYS", max_keys)
+    monkeypatch.setattr(xla, "MAX_NORMALIZED_KEYS", max_normalized_keys)
     rng = np.random.default_rng(0)
     arrays = [2 * rng.standard_normal((2, count, 6), np.float32) for count in (27, 45, 45)]
     frames = (jnp.arange(27) // 9 + 1, jnp.arange(45) // 9) if causal else (None, None)
