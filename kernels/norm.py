@@ -27,7 +27,9 @@ class Norm:
         # A reciprocal root keeps gradients finite at zero, where dividing by a floored norm does not.
         return lax.rsqrt(jnp.maximum(squares, self.floor) * (1 / channels) + self.epsilon)
 
-    def __call__(self, x: jax.Array, gain: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, gain: jax.Array, factors: jax.Array | None = None) -> jax.Array:
+        """`factors` are the `inverse_rms` of `x`, where that is known already."""
         y = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-        y = y * self.inverse_rms(y)[..., None] * lax.broadcast_to_rank(gain.astype(y.dtype), y.ndim)
+        factors = self.inverse_rms(y) if factors is None else factors
+        y = y * factors[..., None] * lax.broadcast_to_rank(gain.astype(y.dtype), y.ndim)
         return (jax.nn.silu(y) if self.silu else y).astype(x.dtype)

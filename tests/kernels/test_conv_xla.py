@@ -37,6 +37,15 @@ def test_halving_on_a_gpu_needs_no_padded_copy(size):
     assert_close(solve(choose(problem, "xla"))(*arrays).raw, solve(choose(problem, "reference"))(*arrays).raw, 1e-5)
 
 
+def test_halving_time_on_a_gpu_needs_no_joined_copy():
+    halving = case(2, 7, 3, 5, 4, 5, lead=1, strides=(2, 1, 1), **HIGHEST)
+    arrays, problem = halving.arrays("float32"), halving.problem("float32", A100)
+    problem = dataclasses.replace(problem, positions=(2, 4, 3, 5))
+    ours, expected = (solve(choose(problem, name)) for name in ("xla", "reference"))
+    assert "concatenate[dimension=1]" not in str(jax.make_jaxpr(ours)(*arrays))
+    jax.tree.map(lambda a, b: assert_close(a, b, 1e-5), ours(*arrays), expected(*arrays))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_narrow(dtype):
     narrow = case(2, 3, 5, 7, 24, 3, residual=True, norm=NORM, halos=(1, 1), **HIGHEST)

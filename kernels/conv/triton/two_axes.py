@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxvae.kernels.conv import winograd
 from jaxvae.kernels.conv.notes import Affine, Video
-from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, activate, next_history
+from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, next_history
 from jaxvae.kernels.conv.triton import passes, tile_passes
 from jaxvae.kernels.conv.triton.forms import TransformForm
 from jaxvae.kernels.conv.triton.tiling import Tiling, Transformed
@@ -64,7 +64,8 @@ class TwoAxes:
 
     def _norm_and_transform(self, operands: Operands, weights: winograd.Packed) -> tuple[Transformed, Video | None]:
         problem, x, history, source = self.problem, operands.x, operands.history, operands.notes.source
-        form, arrays = TransformForm(self.tiling.m), {"x": x, "history": history}
+        form = TransformForm(self.tiling.m)
+        arrays: dict[str, Any] = {"x": x, "history": history}
         if problem.norm is not None and not problem.normed:
             squares = operands.notes.squares
             squares = jnp.square(x.astype(jnp.float32)).sum(-1) if squares is None else squares.sum(-1)
@@ -80,10 +81,12 @@ class TwoAxes:
             return inputs, None
         # Programs read their neighbours' columns, so the history is left to XLA. Made after the pass, it can take the
         # old one's place; and made before the products, it lets `x` go.
-        last = x[:, -history.shape[1] :]
+        kept = slice(-history.shape[1], None)
+        last = x[:, kept]
         if form.norms:
+            assert problem.norm is not None and weights.gain is not None
             inputs, x = lax.optimization_barrier((inputs, x))
-            last = activate(problem, x[:, -history.shape[1] :], weights.gain)
+            last = problem.norm(x[:, kept], weights.gain, arrays["factors"][:, kept])
         return lax.optimization_barrier((inputs, next_history(history, last)))
 
     def _transform(self, form: TransformForm, arrays: dict[str, Any], weights: winograd.Packed) -> Transformed:

@@ -120,8 +120,18 @@ class Winograd:
 
 def _picture(problem: Problem, operands: Operands, x: jax.Array) -> jax.Array:
     """`x` with its history, its halos and the padding in time."""
-    picture = join(2, operands.above, join(1, operands.history, x), operands.below)
-    return jnp.pad(picture, ((0, 0), problem.padding[0], (0, 0), (0, 0), (0, 0)))
+    history = operands.history
+    if history is not None and problem.strides[0] > 1 and problem.target.platform == "gpu":
+        # Before strided slices XLA would write a concatenation out, and slowly. Padding it fuses with them.
+        video = _pad_time(history, 0, x.shape[1]) + _pad_time(x, history.shape[1], 0)
+    else:
+        video = join(1, history, x)
+    picture = join(2, operands.above, video, operands.below)
+    return _pad_time(picture, *problem.padding[0])
+
+
+def _pad_time(video: jax.Array, before: int, after: int) -> jax.Array:
+    return jnp.pad(video, ((0, 0), (before, after), (0, 0), (0, 0), (0, 0)))
 
 
 def _laid_out(problem: Problem, kernel: jax.Array) -> jax.Array:
