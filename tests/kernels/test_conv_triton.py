@@ -1,5 +1,6 @@
 """The Triton back end with no card: run in Triton's interpreter, and compiled for each architecture."""
 
+import math
 import os
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from jaxvae.kernels.conv import back_end_for, choose
 from jaxvae.kernels.conv.back_end import Choice
 from jaxvae.kernels.conv.notes import Moments, Notes
 from jaxvae.kernels.conv.triton import TRITON
+from jaxvae.kernels.conv.xla import methods as xla
 from jaxvae.kernels.dispatch import Target
 from jaxvae.parallel.mesh import _entry
 from tests.kernels import cases, interpreter
@@ -46,6 +48,7 @@ CASES = {
     "winograd of an input that is measured": case(1, 2, 1, 2, 256, 256, border="zeros"),
     "generic": case(2, 1, 13, 11, 40, 136, time_taps=1, residual=True, norm=NORM, minor=True),
     "generic, a few channels": case(1, 2, 3, 5, 3, 258, residual=True, halos=(1, 1), padding=VALID),
+    "generic, rectified": case(2, 1, 13, 11, 40, 24, time_taps=1, residual=True, rectifies=True),
     "generic upsample": case(1, 2, 3, 5, 8, 12, time_taps=1, residual=True, upsample=True, minor=True),
 }
 TWO_AXES = {
@@ -66,6 +69,28 @@ def test_matches_the_reference(in_triton, name):
     assert (type(choice.method).__name__ == "Generic") == ("generic" in name)
     result = cases.check(CASES[name], choice, "float16")
     assert (result.notes.moments is not None) == choice.method.problem.measures
+    assert (np.min(result.raw) == 0) == ("rectified" in name)
+
+
+@pytest.mark.parametrize(
+    "options", [{"norm": NORM, "residual": True}, {"upsample": True, "border": "replicate"}], ids=["normed", "upsample"]
+)
+def test_what_cudnn_takes_in_slices_is_not_stacked_whole(in_triton, monkeypatch, options):
+    from jaxvae.kernels import triton_launch
+
+    long = case(1, 6, 3, 5, 8, 4, **options)
+    problem, forms, launch = long.problem("float16", A100), [], triton_launch.launch
+    monkeypatch.setattr(xla, "MAX_ELEMENTS", math.prod(problem.positions) * 3 * problem.in_channels - 1)
+    monkeypatch.setattr(triton_launch, "launch", lambda *args, form: forms.append(form) or launch(*args, form=form))
+    cases.check(long, choose(problem), "float16")
+    assert forms[0].stacked == 1
+
+
+@pytest.mark.skipif(not interpreter.has_triton, reason="needs Triton and jax-triton")
+@pytest.mark.parametrize(("options", "kind"), [(AFTER_GROUP_NORM, "TwoAxes"), ({}, "Direct")])
+def test_a_wide_picture_takes_two_axes_only_after_a_norm(options, kind):
+    wide = case(1, 1, 256, 256, 512, 512, time_taps=1, **options)
+    assert type(choose(wide.problem("bfloat16", A100)).method).__name__ == kind
 
 
 def over_two_axes(problem, m=None):
@@ -170,7 +195,7 @@ def compile_for(capability):
     dtype = target.fast_dtype
     multiplies = capability >= 80
     names = ["stacked", "upsample", "winograd", "winograd from products", "winograd when guided", "winograd, reflected"]
-    chosen = [(CASES[name], choose) for name in names + ["generic"] * multiplies]
+    chosen = [(CASES[name], choose) for name in names + ["generic", "generic, rectified"] * multiplies]
     for one, pick in [*chosen, (TWO_AXES["video" if multiplies else "picture"], over_two_axes)]:
         traced = cases.solve(pick(one.problem(dtype, target))).trace(*one.arrays(dtype))
         assert "triton_kernel_call" in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -22,7 +22,7 @@ from jaxvae.kernels.conv.problem import (
     widen,
 )
 from jaxvae.kernels.conv.triton.direct_kernel import convolve_pictures
-from jaxvae.kernels.conv.triton.forms import DirectForm
+from jaxvae.kernels.conv.triton.forms import RECTIFYING, DirectForm
 from jaxvae.kernels.conv.triton.tiling import Transformed
 from jaxvae.kernels.dispatch import Target
 
@@ -37,16 +37,29 @@ def can_multiply(problem: Problem) -> bool:
     return problem.is_half and problem.target.capability >= (8, 0)
 
 
+def _fits(problem: Problem) -> bool:
+    pixels, widest = math.prod(problem.out_positions[2:]), max(problem.in_channels, problem.out_channels)
+    return can_multiply(problem) and problem.taps[0] * widest * pixels < 2**30
+
+
 @dataclasses.dataclass(frozen=True)
 class Generic:
-    """For layers that take less time in a whole clip than a kernel of their own would take to compile."""
+    """For layers that take less time in a whole clip than a kernel of their own would take to compile.
+
+    It also takes a narrow layer before a ReLU, where the pass that it spares outweighs cuDNN's quicker products.
+    """
 
     problem: Problem
+    rectifies: bool = False
 
     @staticmethod
     def suits(problem: Problem) -> bool:
-        pixels, widest = math.prod(problem.out_positions[2:]), max(problem.in_channels, problem.out_channels)
-        return can_multiply(problem) and problem.is_slight and problem.taps[0] * widest * pixels < 2**30
+        return problem.is_slight and _fits(problem)
+
+    @staticmethod
+    def spares_a_pass(problem: Problem) -> bool:
+        is_narrow = max(problem.in_channels, problem.out_channels) <= RECTIFYING.block_channels
+        return problem.rectifies and is_narrow and _fits(problem)
 
     def pack(self, weights: Weights) -> Weights:
         problem, kernel = self.problem, stacked_kernel(weights.kernel)
@@ -69,6 +82,7 @@ class Generic:
             bias=packed.bias,
             residual=None if residual is None else jax.lax.collapse(_aligned(residual.astype(x.dtype)), 0, 2),
             upsample=problem.upsample,
+            rectifies=self.rectifies,
         )
         raw = y[..., : problem.out_channels].reshape(*problem.out_positions, -1)
         return Result(raw, None, next_history(operands.history, x))
@@ -99,10 +113,11 @@ def _convolve(
     residual: Pictures | None = None,
     upsample: bool = False,
     banked: bool = False,
+    rectifies: bool = False,
 ) -> Pictures:
     """`size` is the result's, before upsampling. The banks are the four phases of that, or one for each picture."""
     # Tensor memory's sums pass through registers all at once, which four warps cannot hold.
-    form = DirectForm(warps=8 if target.capability[0] == 10 else 4)
+    form = RECTIFYING if rectifies else DirectForm(warps=8 if target.capability[0] == 10 else 4)
     channels, factor = filters.shape[4], 2 if upsample else 1
     inputs: dict[str, Any] = {
         "x": x,

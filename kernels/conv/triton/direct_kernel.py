@@ -46,4 +46,6 @@ def convolve_pictures(
     total += tl.load(bias + out_channel, out_channel < out_channels, other=0)
     has_skip = (out_row < out_height) & (out_channel < 8 * residual_octets)
     total += tl.load(frame_at(residual, picture, size) + offsets, has_skip, other=0).to(tl.float32)
+    if form.rectifies:
+        total = tl.maximum(total, 0, tl.PropagateNan.ALL)
     tl.store(frame_at(out, picture, size) + offsets, total, (out_row < out_height) & (out_channel < out_channels))

@@ -92,12 +92,15 @@ class OutputForm(Form):
 
 @dataclasses.dataclass(frozen=True)
 class MomentsForm:
-    """A program keeps so many `loads` of (pixels, a slice of the channels) in flight."""
+    """A program keeps so many `loads` of (pixels, a slice of the channels) in flight.
 
-    block_pixels: int = 8
+    It has one warp, because gathering the sums of several takes longer than reading a small layer.
+    """
+
+    block_pixels: int = 2
     block_channels: int = 128
-    loads: int = 4
-    warps: int = 4
+    loads: int = 16
+    warps: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,6 +151,11 @@ class DirectForm:
     depth: int = 32
     stages: int = 4
     warps: int = 4
+    rectifies: bool = False
+
+
+RECTIFYING = DirectForm(block_channels=64, depth=64, stages=3, rectifies=True)
+"""For up to 64 channels, with a ReLU."""
 
 
 @functools.cache

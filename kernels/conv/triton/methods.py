@@ -1,6 +1,7 @@
 """The Triton back end's methods: a pass, cuDNN's two-dimensional convolutions, and a second pass."""
 
 import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
@@ -24,16 +25,19 @@ def plan(problem: Problem) -> Method | None:
         return None
     tiling = Tiling.of(problem)
     if tiling and min(problem.in_channels, problem.out_channels) >= _TWO_AXES_CHANNELS[tiling.is_video]:
-        if not tiling.is_video:
+        # With no norm for the first pass to take over, and a third pass for the range, a picture is quicker in cuDNN.
+        if not tiling.is_video and not winograd.is_measured(problem):
             return two_axes.TwoAxes(problem, tiling, two_axes.Matrices())
-        if direct.can_multiply(problem):
+        if tiling.is_video and direct.can_multiply(problem):
             return two_axes.TwoAxes(problem, tiling, direct.Rows(problem))
     method = xla.plan(problem)
     if isinstance(method, xla.Winograd):
         return Winograd(problem, method.m)
     if isinstance(method, xla.Narrow):
         return Narrow(problem)
-    return Direct(problem) if _passes_spare_anything(problem) else None
+    if _passes_spare_anything(problem):
+        return Direct(problem)
+    return direct.Generic(problem, rectifies=True) if direct.Generic.spares_a_pass(problem) else None
 
 
 def _passes_spare_anything(problem: Problem) -> bool:
@@ -47,9 +51,11 @@ class Direct(xla.Direct):
         problem, x, history = self.problem, operands.x, None
         has_to_norm = problem.norm is not None and not problem.normed
         has_to_join = problem.taps[0] > 1 or problem.is_joined
+        # What cuDNN must take in slices is stacked slice by slice, or the whole stack would set the peak of memory.
+        is_sliced = math.prod(problem.positions) * problem.taps[0] * problem.in_channels > xla.MAX_ELEMENTS
         if has_to_join or has_to_norm or operands.notes.source is not None:
-            (x,), history = passes.prepare(problem, operands, packed.gain, stacked=problem.taps[0])
-        y = xla.convolve(problem, x, packed.kernel)
+            (x,), history = passes.prepare(problem, operands, packed.gain, stacked=1 if is_sliced else problem.taps[0])
+        y = xla.convolve(problem, x, packed.kernel, stack=is_sliced)
         bias = jnp.zeros(problem.out_channels) if packed.bias is None else packed.bias
         return _finish(problem, [y], jnp.ones(problem.out_channels), bias, operands.residual, history)
 

@@ -62,7 +62,10 @@ def take_moments(
     sums: tl.tensor, squares: tl.tensor, peaks: tl.tensor,
     form: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For a result that another kernel has finished. The grid is (slice of channels, sample, group of pixels)."""
+    """For a result that another kernel has finished. The grid is (slice of channels, sample, group of pixels).
+
+    The programs sweep it from its end, which is still in the L2 cache, and so leave its start there for the next pass.
+    """
     channels, sample, group = 8 * octets, tl.program_id(1), tl.program_id(2)
     channel = tl.program_id(0) * form.block_channels + tl.arange(0, form.block_channels)[None, :]
     pixel = tl.arange(0, form.block_pixels)[:, None]
@@ -73,7 +76,7 @@ def take_moments(
     for step in range(steps):
         blocks = ()  # type: tl.tuple
         for i in tl.static_range(form.loads):
-            first = ((group * steps + step) * form.loads + i) * form.block_pixels
+            first = (((steps - 1 - step) * tl.num_programs(2) + group) * form.loads + i) * form.block_pixels
             blocks += (tl.load(frame_at(x, first, channels), (first + pixel < pixels) & (channel < channels), other=0),)
         for i in tl.static_range(form.loads):
             y = blocks[i].to(tl.float32)
