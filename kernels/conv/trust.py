@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxvae.kernels.conv.back_end import BackEnd, Choice
-from jaxvae.kernels.conv.problem import Operands, Problem, Weights
+from jaxvae.kernels.conv.notes import Affine, Moments, Notes
+from jaxvae.kernels.conv.problem import Operands, Problem, Weights, has_rectified
 from jaxvae.kernels.conv.xla import XLA
 from jaxvae.kernels.conv.xla.methods import Direct
 from jaxvae.kernels.dispatch import Declined, Target
@@ -59,12 +61,18 @@ def _try(back_end: BackEnd, problem: Problem, device: jax.Device) -> None:
     arrays = jax.device_put(random_arrays(problem), device)
     actual = jax.jit(Choice(back_end, method).solve)(*arrays)
     expected = jax.jit(Choice(XLA, Direct(problem)).solve)(*arrays)
-    for name in "raw", "history":
-        if getattr(expected, name) is not None:
-            compare(f"a convolution of {problem.kernel_shape}", getattr(actual, name), getattr(expected, name))
+    what, raw = f"a convolution of {problem.kernel_shape}", np.asarray(expected.raw, np.float32)
+    compare(what, actual.raw, np.maximum(raw, 0) if has_rectified(method) else raw)
+    if expected.history is not None:
+        compare(f"the history of {what}", actual.history, expected.history)
+    if actual.notes.moments is not None:
+        positions = 1, 2, 3
+        moments = raw.sum(positions), np.square(raw).sum(positions), np.abs(raw).max(positions)
+        for name, ours, theirs in zip(Moments._fields, actual.notes.moments, moments, strict=True):
+            compare(f"one of the {name} of {what}", np.reshape(np.asarray(ours), theirs.shape), theirs)
 
 
-def compare(what: str, actual: jax.Array, expected: jax.Array) -> None:
+def compare(what: str, actual: ArrayLike, expected: ArrayLike) -> None:
     ours, theirs = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
     error = np.abs(ours - theirs).max() / np.abs(theirs).max()
     if not error <= _TOLERANCE:
@@ -82,7 +90,14 @@ def random_arrays(problem: Problem) -> tuple[Operands, Weights]:
     operands = Operands(
         x=draw(batch, frames, height, width, inputs),
         history=draw(batch, past, height, width, inputs) if past else None,
-        residual=draw(batch, frames, height, width, outputs),
+        residual=draw(*problem.out_positions, outputs),
     )
+    if problem.bounded:  # As a group norm and its SiLU leave it.
+        scale, shift = rng.standard_normal((2, batch, 1, 1, 1, inputs), np.float32)
+        normed = np.asarray(operands.x, np.float32) * scale + shift
+        x = normed / (1 + np.exp(-normed))
+        bound = np.linalg.norm(x, axis=4, keepdims=True).max((1, 2, 3), keepdims=True)
+        notes = Notes(Affine(operands.x, scale, shift), bound)
+        operands = operands._replace(x=x.astype(problem.dtype), notes=notes)
     kernel = draw(*problem.kernel_shape, scale=float(np.prod(problem.kernel_shape[:4])) ** -0.5)
     return operands, Weights(kernel, bias=draw(outputs), gain=draw(inputs), next_gain=draw(outputs))

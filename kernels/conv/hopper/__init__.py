@@ -55,13 +55,16 @@ class _Hopper(BackEnd):
 
     def trials(self, target: Target) -> Sequence[Problem]:
         """Between them, these reach every kernel that views shared memory in a way that JAX does not promise."""
-        if jax.__version__ in _PROVEN_JAX:
-            return ()
         half = jnp.dtype(jnp.float16)
+        # Only this back end launches Triton's kernel for moments, so Triton's own trials miss it.
+        measured = Problem((1, 1, 24, 40), (1, 3, 3, 64, 64), half, target, measures=True)
+        borrowed = (measured,) if _has_triton(measured) and TRITON.trials(target) else ()
+        if jax.__version__ in _PROVEN_JAX:
+            return borrowed
         direct = Problem((1, 1, 24, 40), (3, 3, 3, 64, 96), half, target, next_norm=Norm())
         winograd = Problem((1, 4, 120, 208), (3, 3, 3, 192, 192), half, target, norm=Norm())
         projected = Problem((1, 2, 24, 40), (3, 3, 3, 96, 3), half, target, norm=Norm())
-        return direct, winograd, projected
+        return direct, winograd, projected, *borrowed
 
 
 def _has_triton(problem: Problem) -> bool:

@@ -1,5 +1,6 @@
 """The back end for any NVIDIA GPU: Triton moves the data, in one pass on either side, and cuDNN multiplies."""
 
+import functools
 import importlib.metadata
 from collections.abc import Sequence
 
@@ -45,13 +46,22 @@ class _Triton(BackEnd):
         return chunk_for_winograd(pixels)
 
     def trials(self, target: Target) -> Sequence[Problem]:
+        """Between them, these reach every kernel that the card will use, after either kind of norm."""
         versions = map(importlib.metadata.version, ("triton", "jax-triton"))
         if (target.architecture, jax.__version__, *versions) in _PROVEN:
             return ()
-        half, widths = jnp.dtype(jnp.float16), (96, 384)
-        passes = [Problem((1, 4, 12, 20), (3, 3, 3, width, width), half, target, norm=Norm()) for width in widths]
-        first_frame = Problem((1, 1, 12, 20), (1, 3, 3, 96, 96), half, target, norm=Norm(), minor=True)
-        return [problem for problem in (*passes, first_frame) if self.plan(problem)]
+        half = jnp.dtype(jnp.float16)
+        video = functools.partial(Problem, (1, 4, 12, 20), dtype=half, target=target)
+        picture = functools.partial(Problem, (1, 1, 12, 20), dtype=half, target=target)
+        problems = (
+            video((3, 3, 3, 96, 96), norm=Norm()),
+            video((3, 3, 3, 384, 384), norm=Norm()),
+            picture((1, 3, 3, 96, 96), norm=Norm(), minor=True),
+            picture((1, 3, 3, 256, 256), bounded=True, measures=True),
+            picture((1, 3, 3, 128, 128), bounded=True, measures=True, upsample=True),
+            picture((1, 3, 3, 64, 64), rectifies=True),
+        )
+        return [problem for problem in problems if self.plan(problem)]
 
 
 TRITON = _Triton()

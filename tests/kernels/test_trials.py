@@ -1,0 +1,98 @@
+"""The check before first use, on cards where it is all that has ever run: what it reaches, and what it catches."""
+
+import dataclasses
+
+import jax
+import pytest
+
+from jaxvae.kernels.conv import trust
+from jaxvae.kernels.conv.back_end import Choice
+from jaxvae.kernels.conv.hopper import HOPPER
+from jaxvae.kernels.conv.triton import TRITON
+from jaxvae.kernels.dispatch import Target
+from tests.kernels import cases, interpreter
+from tests.kernels.interpreter import A100
+
+pytestmark = pytest.mark.skipif(not interpreter.has_triton, reason="needs Triton and jax-triton")
+
+T4 = Target("gpu", (7, 5), 40)
+PASSES = {"causal_cat_pad", "finish_convolution", "transform_tiles", "finish_tiles"}
+
+
+@pytest.fixture(autouse=True)
+def fresh_traces():
+    """The tests replace `launch`, which a kept trace would not call."""
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def launches(back_end, target, monkeypatch):
+    from jaxvae.kernels import triton_launch
+
+    seen, launch = [], triton_launch.launch
+
+    def noting(kernel, *arguments, form):
+        seen.append((kernel.__name__, form))
+        return launch(kernel, *arguments, form=form)
+
+    monkeypatch.setattr(triton_launch, "launch", noting)
+    for problem in back_end.trials(target):
+        jax.eval_shape(Choice(back_end, back_end.plan(problem)).solve, *trust.random_arrays(problem))
+    return seen
+
+
+@pytest.mark.parametrize(("target", "multiplies"), [(T4, False), (A100, True)], ids=["T4", "A100"])
+def test_tritons_reach_every_kernel_after_either_norm(target, multiplies, monkeypatch):
+    seen = launches(TRITON, target, monkeypatch)
+    assert {name for name, _ in seen} == PASSES | ({"convolve_pictures"} if multiplies else set())
+    switches = {name for _, form in seen for name, value in dataclasses.asdict(form).items() if value}
+    assert {"rms", "shifts", "measures", "upsample"} <= switches
+    assert ("rectifies" in switches) == multiplies
+
+
+@cases.needs_mosaic_gpu
+def test_hoppers_reach_the_kernel_that_triton_never_launches(monkeypatch):
+    monkeypatch.setattr("jaxvae.kernels.conv.triton._PROVEN", ())
+    assert "take_moments" in {name for name, _ in launches(HOPPER, cases.H100, monkeypatch)}
+
+
+def small_trial(is_it):
+    (problem,) = filter(is_it, TRITON.trials(A100))
+    return dataclasses.replace(problem, positions=(1, 1, 3, 5))
+
+
+KINDS = {
+    "two axes": lambda problem: problem.measures and not problem.upsample,
+    "upsample": lambda problem: problem.upsample,
+    "relu": lambda problem: problem.rectifies,
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_sound_kernels_pass_and_a_wrong_result_does_not(in_triton, kind, monkeypatch):
+    problem, device = small_trial(KINDS[kind]), jax.devices()[0]
+    trust._try(TRITON, problem, device)
+    spoil(monkeypatch, "out")
+    with pytest.raises(ArithmeticError, match=r"^a convolution of .* is off by"):
+        trust._try(TRITON, problem, device)
+
+
+@pytest.mark.parametrize("moment", ["sums", "squares", "peaks"])
+def test_wrong_moments_are_caught(in_triton, moment, monkeypatch):
+    spoil(monkeypatch, moment)
+    with pytest.raises(ArithmeticError, match=f"one of the {moment} of a convolution"):
+        trust._try(TRITON, small_trial(KINDS["upsample"]), jax.devices()[0])
+
+
+def spoil(monkeypatch, output):
+    """Makes every kernel's output of that name a twentieth too large."""
+    from jaxvae.kernels import triton_launch
+
+    launch = triton_launch.launch
+
+    def spoilt(*arguments, form):
+        return {name: 1.05 * y if name == output else y for name, y in launch(*arguments, form=form).items()}
+
+    monkeypatch.setattr(triton_launch, "launch", spoilt)
+    jax.clear_caches()
