@@ -63,7 +63,10 @@ class HubRepository:
                 self.label, name, revision=self._revision, local_files_only=self._failure is not None
             )
         except errors.LocalEntryNotFoundError as error:
-            self._failure = self._failure or error
+            # A mirror's 404 lacks the Hub's error code, so the client reports it as a failure to connect.
+            cause = error.__cause__
+            if not (isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404):
+                self._failure = self._failure or error
             return None
         except errors.EntryNotFoundError:
             return None

@@ -33,6 +33,7 @@ class Hub(http.server.HTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.root, self.branches, self.downloads = root, {"main": FIRST}, []
         self.after_download = lambda: None
+        self.is_mirror = False
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -52,7 +53,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
             entries = [{"type": "file", "path": path, "size": 1, "oid": commit} for path in files]
             return self.answer(200, body=json.dumps(entries).encode())
         if not folder.joinpath(*file).is_file():
-            return self.answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+            return self.answer(
+                404, {} if self.server.is_mirror else {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
+            )
         body = folder.joinpath(*file).read_bytes()
         if self.command == "GET":
             self.server.downloads.append("/".join(file))
@@ -107,6 +110,12 @@ def test_only_the_vaes_files_are_downloaded_and_only_once(hub, monkeypatch):
         assert checkpoint.config == narrow_config("wan2.1")
         assert_same_tensors(checkpoint.tensors, narrow_weights("wan2.1"))
     assert hub.downloads == ["vae/config.json", "vae/diffusion_pytorch_model.safetensors"]
+
+
+def test_a_mirror_whose_404_has_no_error_code(hub):
+    hub.is_mirror = True
+    write_folder(hub.root / FIRST)
+    assert_same_tensors(read_checkpoint(REPO).tensors, narrow_weights("wan2.1"))
 
 
 def test_revision_subfolder_and_sharded_variant(hub, monkeypatch):
