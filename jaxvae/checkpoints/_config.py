@@ -7,7 +7,8 @@ from jaxvae.checkpoints._select import OWN_MODEL, plausible_families
 from jaxvae.checkpoints.errors import CheckpointError
 from jaxvae.families import by_class, families, record_for
 from jaxvae.families.common.evidence import Evidence, Fields, Unknown
-from jaxvae.families.common.record import Family
+from jaxvae.families.common.record import Family, Match
+from jaxvae.models.config import LOOK_ALIKES
 
 
 def is_vae_config(config: Mapping[str, Any]) -> bool:
@@ -34,23 +35,56 @@ def named_family(name: str) -> Family:
     return records[name]
 
 
-def settle_family(evidence: Evidence, stated: Mapping[str, Any], name: str | None, where: str) -> Family:
-    """Takes the word of a `stated` config, or else the caller's `family=`, or else the tensors'."""
+def settle_family(
+    evidence: Evidence, stated: Mapping[str, Any], name: str | None, where: str, *, is_firm: bool
+) -> Family:
+    """Returns the family that the `stated` config, the caller's `family=` or the tensors point to.
+
+    A config `is_firm` unless it is the one that `convert` left in the file, or its own family was a guess. The caller
+    may overrule any other, and is asked if the file's name contradicts it.
+    """
     class_name = stated.get("_class_name")
     by_authors = [family for family in families().values() if class_name in family.authors_configs]
     said = None if class_name is None else by_authors[0] if by_authors else record_for(stated)
     if name is None:
-        return said or plausible_families(evidence, where)[0]
+        return said if said and is_firm else _unprompted_family(evidence, said, where)
     family, plausible = named_family(name), plausible_families(evidence, where)
     if family not in plausible:
         raise CheckpointError(
             f"family={name!r} was given, but {where} holds a {plausible[0].name} VAE. Leave family= out."
         )
-    if said not in (None, family):
+    if is_firm and said not in (None, family):
         raise CheckpointError(
             f"family={name!r} was given, but the config of {where} says {class_name}. Leave family= out."
         )
     return family
+
+
+def _unprompted_family(evidence: Evidence, said: Family | None, where: str) -> Family:
+    plausible = plausible_families(evidence, where)
+    best = plausible[0].match(evidence)
+    if said is None and best == Match.POSSIBLE:
+        names = [each for family in plausible for each in (family.name, *_releases_for(family, evidence))]
+        raise CheckpointError(
+            f"{where} does not say which model it holds, and its tensors fit models that give different results. "
+            f"Choose with {' or '.join(f'family={each!r}' for each in names)}."
+        )
+    if said is not None and said.match(evidence) < best == Match.EVIDENT:
+        raise CheckpointError(
+            f"The metadata of {where} says that it holds a {said.name} VAE, but its name says {plausible[0].name}. "
+            f"Choose with family={said.name!r} or family={plausible[0].name!r}."
+        )
+    return said or plausible[0]
+
+
+def _releases_for(family: Family, evidence: Evidence) -> list[str]:
+    return [name for name, scaling in family.releases.items() if scaling.applies_to(family.infer(evidence))]
+
+
+def look_alikes(evidence: Evidence, family: Family) -> list[str]:
+    """Returns the names of the other families that a file fits as well as it fits `family`."""
+    match = family.match(evidence)
+    return [other.name for other in families().values() if other is not family and other.match(evidence) == match]
 
 
 def settle_config(
@@ -72,14 +106,22 @@ def settle_config(
         name: The caller's `family=`.
         where: Names the checkpoint in errors.
     """
-    if stated.get("_class_name") == family.class_name:
-        config = dict(stated)
+    class_name = stated.get("_class_name")
+    if class_name == family.class_name:
+        config = {field: value for field, value in stated.items() if name is None or field != LOOK_ALIKES}
     else:
         config = {"_class_name": family.class_name, **family.infer(evidence)}
-        if name in (None, family.name):
-            release = family.release(evidence, config)
-            name = release if release and family.releases[release].applies_to(config) else family.name
-        config |= family.authors_configs[stated["_class_name"]](stated) if "_class_name" in stated else stated
+        release = family.release(evidence, config) if name in (None, family.name) else None
+        if release and family.releases[release].applies_to(config):
+            name = release
+        elif name is None and family.scaling and family.scaling.fits_encoder(config):
+            name = family.name
+        if class_name is None:
+            config |= stated
+        elif class_name in family.authors_configs:
+            config |= family.authors_configs[class_name](stated)
+        else:  # The caller chose a look-alike, which keeps the scaling that the file records.
+            config |= {field: stated.get(field) for field, value in config.items() if value is None}
     if name is not None:
         config = _with_scaling(config, family, name, overrides, where)
     config |= overrides
@@ -110,4 +152,5 @@ def _with_scaling(config: Fields, family: Family, name: str, overrides: Mapping[
                 f"family={name!r} has the {field} {value}, but the config of {where} says {config[field]}. "
                 "Leave family= out, or change the value with config=."
             )
-    return config | {field: value for field, value in published.items() if config.get(field) is None}
+    tiles = {field: value for field, value in scaling.tiles.items() if not config.get(field)}
+    return config | tiles | {field: value for field, value in published.items() if config.get(field) is None}

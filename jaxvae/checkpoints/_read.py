@@ -6,16 +6,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxvae.checkpoints._config import check_class, named_family, settle_config, settle_family
+import numpy as np
+
+from jaxvae.checkpoints._config import check_class, look_alikes, named_family, settle_config, settle_family
 from jaxvae.checkpoints._folding import folded
 from jaxvae.checkpoints._rewriting import renamed
 from jaxvae.checkpoints._rows import with_saved_rows
 from jaxvae.checkpoints._select import check_halves, check_variant, select_vae
 from jaxvae.checkpoints._sources import Located, locate
 from jaxvae.checkpoints.errors import CheckpointError, blaming
-from jaxvae.checkpoints.formats import Contents, Tensors, read_json
+from jaxvae.checkpoints.formats import Contents, Tensors, parse_json, read_json
 from jaxvae.families.common.evidence import Evidence
 from jaxvae.families.common.record import Family
+from jaxvae.models.config import LOOK_ALIKES
+
+CONFIG_KEY = "jaxvae_config"
+"""A single file that jaxvae wrote keeps the model's whole config under this key of its metadata."""
 
 ConfigOption = Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -55,12 +61,22 @@ def interpret(
     contents, where, stated, overrides = located.contents, located.where, located.config, overrides or {}
     if "_class_name" in overrides:  # The caller's is a whole config.
         stated, overrides = dict(overrides), {}
-    vae = select_vae(contents.tensors, where, prefix)
+    is_firm = "_class_name" in stated and not (family and stated.get(LOOK_ALIKES))
+    if "_class_name" not in stated:
+        stated = _recorded_config(contents, where) | stated
+    selected = select_vae(contents.tensors, where, prefix)
+    filename = located.files[0].name if located.files else os.path.basename(where)
     with blaming(where):
-        record = settle_family(_evidence(vae, contents), stated, family, where)
-        vae = with_saved_names(vae, contents, record, where)
+        found = _evidence(selected, contents, filename)
+        record = settle_family(found, stated, family, where, is_firm=is_firm)
+        _check_not_ignored(overrides, record)
+        if "_class_name" not in stated:
+            stated = _fields_in_tensors(selected, record) | stated
+            if family is None and (others := look_alikes(found, record)):
+                stated[LOOK_ALIKES] = others
+        vae = with_saved_names(selected, contents, record, where)
         vae = folded(vae, output_axis=lambda name: 0, kept=lambda name: False).tensors
-        evidence = dataclasses.replace(_evidence(vae, contents), filename=os.path.basename(where))
+        evidence = _evidence(vae, contents, filename)
         config = settle_config(evidence, record, stated=stated, overrides=overrides, name=family, where=where)
         vae = with_saved_rows(vae, record, config).tensors
     return Checkpoint(config, vae, where)
@@ -70,15 +86,42 @@ def with_saved_names(vae: Tensors, contents: Contents, family: Family, where: st
     """Gives the tensors that were selected from `contents` the names that their family saves them under."""
     check_variant(vae, family, where)
     table = family.rename(_evidence(vae, contents))
-    vae = renamed(vae, lambda name: None if name in family.unused else table(name)).tensors
+    skipped = family.unused | family.config_tensors
+    vae = renamed(vae, lambda name: None if name in skipped else table(name)).tensors
     if not family.halves_load_alone:
         check_halves(vae, where)
     return vae
 
 
-def _evidence(vae: Tensors, contents: Contents) -> Evidence:
+def _evidence(vae: Tensors, contents: Contents, filename: str = "") -> Evidence:
     shapes, neighbours = ({name: tensor.shape for name, tensor in each.items()} for each in (vae, contents.tensors))
-    return Evidence(shapes, neighbours, contents.metadata)
+    return Evidence(shapes, neighbours, contents.metadata, filename)
+
+
+def _recorded_config(contents: Contents, where: str) -> dict[str, Any]:
+    """Returns the config that `convert` left in a single file's metadata, if there is one."""
+    if CONFIG_KEY not in contents.metadata:
+        return {}
+    config = parse_json(contents.metadata[CONFIG_KEY], f"The config in the metadata of {where}")
+    check_class(config, f"The metadata of {where}")
+    return config
+
+
+def _fields_in_tensors(tensors: Tensors, family: Family) -> dict[str, Any]:
+    """Reads the config fields that a file keeps as tensors. A rounded copy of published values gives way to those."""
+    fields = {}
+    for name in sorted(family.config_tensors & tensors.keys()):
+        values = np.asarray(tensors[name]).ravel()
+        published = family.scaling.fields.get(name, ()) if family.scaling else ()
+        is_published = np.array_equal(values, np.asarray(published, np.float32).astype(values.dtype))
+        fields[name] = list(published) if is_published else values.astype(np.float64).tolist()
+    return fields
+
+
+def _check_not_ignored(overrides: Mapping[str, Any], family: Family) -> None:
+    for field, value in overrides.items():
+        if value is not None and field in family.ignored:
+            raise CheckpointError(f"config= sets {field}, which has no effect on a {family.name} model. Leave it out.")
 
 
 def _overrides(config: ConfigOption) -> Mapping[str, Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-import warnings
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +14,20 @@ from safetensors.numpy import save_file
 
 from jaxvae.checkpoints._config import is_vae_config
 from jaxvae.checkpoints._slots import export
-from jaxvae.checkpoints._sources import CONFIG_NAME, WEIGHTS_STEM
-from jaxvae.checkpoints.errors import CheckpointError
+from jaxvae.checkpoints._sources import CONFIG_NAME, WEIGHTS_STEM, WEIGHTS_SUFFIXES
+from jaxvae.checkpoints.changes import check_unchanged
+from jaxvae.checkpoints.errors import CheckpointError, listing
 from jaxvae.checkpoints.formats import read_json
 from jaxvae.families import record_of
-from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.files import atomic_write
 from jaxvae.models import VAE
 
 _FORMAT_VERSION = "0.43.0"  # the diffusers release whose format is written
 _WEIGHTS_NAME = f"{WEIGHTS_STEM}.safetensors"
 _INDEX_NAME = f"{_WEIGHTS_NAME}.index.json"
+_SHARD_NAME = re.compile(rf"{WEIGHTS_STEM}-\d{{5}}-of-\d{{5}}\.safetensors")
+# A loader pairs any file of such a name with the config.json beside it. They include variants such as fp16.
+_ANY_WEIGHTS_NAME = re.compile(r"(diffusion_)?pytorch_model([.-].*)?\.(safetensors|bin|pt|json)")
 
 
 class OccupiedError(FileExistsError, ValueError):
@@ -43,7 +46,8 @@ def save(vae: VAE, folder: str | os.PathLike[str], *, overwrite: bool = False) -
         overwrite: Replace a VAE that the folder already holds. Any other kind of model is never replaced.
 
     Raises:
-        FileExistsError: Also a `ValueError`. The folder holds a model.
+        FileExistsError: Also a `ValueError`. The folder holds a model, or a second copy of one that would go stale.
+        ValueError: The model was changed in a way that its config does not hold, such as a padding mode.
     """
     if isinstance(vae, nnx.Module) and record_of(vae) is None:
         raise ValueError(
@@ -54,9 +58,7 @@ def save(vae: VAE, folder: str | os.PathLike[str], *, overwrite: bool = False) -
         raise ValueError(f"save takes a jaxvae model and then a folder, but got a {type(vae).__name__} first.")
     target = Path(os.path.realpath(os.path.expanduser(folder)))
     _check_target(target, overwrite)
-    if isinstance(vae, ConfiguredVAE) and vae._not_in_config:
-        message = f"diffusers' format has no place for {vae._not_in_config}, so the saved model has the usual ones."
-        warnings.warn(message, stacklevel=2)
+    check_unchanged(vae)
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.nullcontext(target) if target.is_dir() else atomic_write(target, folder=True) as place:
@@ -69,18 +71,45 @@ def save(vae: VAE, folder: str | os.PathLike[str], *, overwrite: bool = False) -
 def _check_target(target: Path, overwrite: bool) -> None:
     if target.exists() and not target.is_dir():
         raise OccupiedError(f"{target} is a file, but a model is saved as a folder. Choose another name.")
+    if target.suffix.lower() in (*WEIGHTS_SUFFIXES, ".gguf") and not target.is_dir():
+        raise ValueError(
+            f"{target} is named like a weights file, but a model is saved as a folder. Leave {target.suffix} out. "
+            "For one file, run `jaxvae convert MODEL vae.safetensors`."
+        )
     if (target / "vae" / CONFIG_NAME).exists():
         raise OccupiedError(f"{target} is a pipeline, whose VAE is read from {target / 'vae'}. Save there instead.")
-    if not any(os.path.lexists(target / name) for name in (CONFIG_NAME, _WEIGHTS_NAME, _INDEX_NAME)):
+    weights = {path.name for path in target.glob("*") if _ANY_WEIGHTS_NAME.fullmatch(path.name)}
+    if not weights and not os.path.lexists(target / CONFIG_NAME):
         return
-    with contextlib.suppress(FileNotFoundError, CheckpointError):
-        if is_vae_config(read_json(target / CONFIG_NAME)):
-            if overwrite:
-                return
-            raise OccupiedError(f"{target} already holds a model. Choose another folder, or pass overwrite=True.")
-    raise OccupiedError(
-        f"{target} holds a {CONFIG_NAME} or weights that are not known to be a VAE's. Choose another folder."
-    )
+    if not is_vae_config(_json_or_nothing(target / CONFIG_NAME)):
+        raise OccupiedError(
+            f"{target} holds a {CONFIG_NAME} or weights that are not known to be a VAE's. Choose another folder."
+        )
+    if not overwrite:
+        raise OccupiedError(f"{target} already holds a model. Choose another folder, or pass overwrite=True.")
+    if copies := sorted(weights - {_WEIGHTS_NAME, _INDEX_NAME, *_shards(target)}):
+        raise OccupiedError(
+            f"{target} also holds {listing(copies, 4)}, which would go on loading as the old weights under the new "
+            "config. Move or delete that first, or choose another folder."
+        )
+
+
+def _shards(folder: Path) -> list[str]:
+    """Returns the names of the shards that the folder's index lists."""
+    files = _json_or_nothing(folder / _INDEX_NAME).get("weight_map")
+    return sorted(filter(_SHARD_NAME.fullmatch, set(map(str, files.values())))) if isinstance(files, dict) else []
+
+
+def _json_or_nothing(path: Path) -> dict[str, Any]:
+    try:
+        return read_json(path)
+    except (FileNotFoundError, CheckpointError):
+        return {}
+
+
+def config_json(vae: VAE) -> dict[str, Any]:
+    """Returns the model's config as a checkpoint holds it."""
+    return json.loads(json.dumps({**vae.config, "_diffusers_version": _FORMAT_VERSION}, default=_plain))
 
 
 def _write(vae: VAE, folder: Path) -> None:
@@ -88,11 +117,10 @@ def _write(vae: VAE, folder: Path) -> None:
 
     Links are replaced, not followed: in a copy of a folder from the Hub's cache, they point at files that others share.
     """
-    config = {**vae.config, "_diffusers_version": _FORMAT_VERSION}
     weights = folder / _WEIGHTS_NAME
     with contextlib.ExitStack() as waiting:
         config_draft = waiting.enter_context(atomic_write(folder / CONFIG_NAME, follow_link=False))
-        config_draft.write_text(json.dumps(config, indent=2, sort_keys=True, default=_plain) + "\n")
+        config_draft.write_text(json.dumps(config_json(vae), indent=2, sort_keys=True) + "\n")
         before = _identity(weights)
         try:
             with atomic_write(weights, follow_link=False) as draft:
@@ -101,8 +129,8 @@ def _write(vae: VAE, folder: Path) -> None:
             if _identity(weights) != before:
                 waiting.close()
                 # diffusers would prefer the replaced model's shards to the new file.
-                for stale in (folder / _INDEX_NAME, *folder.glob(f"{WEIGHTS_STEM}-?????-of-?????.safetensors")):
-                    stale.unlink(missing_ok=True)
+                for stale in (_INDEX_NAME, *_shards(folder)):
+                    (folder / stale).unlink(missing_ok=True)
 
 
 def _identity(file: Path) -> int | None:

@@ -46,6 +46,18 @@ def select_vae(tensors: Tensors, where: str, prefix: str | None = None) -> Tenso
     return vae
 
 
+def holds_only_a_vae(tensors: Tensors) -> bool:
+    """Returns whether a file's tensors are those of one VAE, with no other model beside or around it."""
+    prefixes = _prefixes(tensors)
+    if len(prefixes) != 1 or not all(name.startswith(prefixes[0]) for name in tensors):
+        return False
+    evidence = Evidence({name: tensor.shape for name, tensor in select_vae(tensors, "").items()})
+    is_mixed = any(
+        re.search("|".join(_OTHER_MODELS), name) and not name.startswith(_HALVES) for name in evidence.shapes
+    )
+    return not is_mixed and any(family.match(evidence) for family in families().values())
+
+
 def plausible_families(evidence: Evidence, where: str) -> list[Family]:
     """The families that the tensors may belong to, the likeliest first."""
     matches = {family: family.match(evidence) for family in families().values()}

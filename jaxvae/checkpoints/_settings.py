@@ -84,8 +84,6 @@ def apply_paddings(vae: ConfiguredVAE, paddings: Paddings) -> None:
             raise CheckpointError(
                 f"{name} has padding_mode={modes[-1]!r}, which jaxvae cannot copy. {error}"
             ) from error
-    if paddings:
-        vae._not_in_config = f"the padding_mode of {len(paddings)} convolutions"
 
 
 def _has_new_padding_mode(part: Any, original: Any) -> bool:

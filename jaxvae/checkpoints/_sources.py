@@ -16,7 +16,7 @@ CONFIG_NAME = "config.json"
 WEIGHTS_STEM = "diffusion_pytorch_model"
 
 _DEMO = Path(__file__).parent.parent / "data" / "demo"
-_SUFFIXES = (".safetensors", ".sft", ".pth", ".pt", ".bin", ".ckpt")
+WEIGHTS_SUFFIXES = (".safetensors", ".sft", ".pth", ".pt", ".bin", ".ckpt")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _SHARD = re.compile(r"-\d{5}-of-\d{5}\.")
 _VAE_FILE = re.compile(r"vae|^ae\.", re.IGNORECASE)
@@ -86,7 +86,7 @@ def local_path(source: str | os.PathLike[str]) -> Path | None:
     path = _DEMO if source == "demo" else Path(os.path.expanduser(source))
     if os.path.exists(path):
         return path
-    if isinstance(source, str) and _HUB_ID.fullmatch(source) and not source.endswith((*_SUFFIXES, ".json")):
+    if isinstance(source, str) and _HUB_ID.fullmatch(source) and not source.endswith((*WEIGHTS_SUFFIXES, ".json")):
         return None
     raise FileNotFoundError(
         f"{path} does not exist. Give a file, a folder, or a Hub id of the form 'owner/name'; "
@@ -174,7 +174,7 @@ def _weights_beside_config(store: Store, folder: str, variant: str | None) -> st
 def _weights_files(store: Store, folder: str) -> list[str]:
     """Whole files and shard indexes, but not single shards or hidden files."""
     names = [name for name in store.names(folder) if not posixpath.basename(name).startswith(".")]
-    return [name for name in names if _is_index(name) or (name.endswith(_SUFFIXES) and not _SHARD.search(name))]
+    return [name for name in names if _is_index(name) or (name.endswith(WEIGHTS_SUFFIXES) and not _SHARD.search(name))]
 
 
 def _is_index(name: str) -> bool:

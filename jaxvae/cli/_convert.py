@@ -4,22 +4,25 @@ from pathlib import Path
 from typing import Annotated
 
 import jax
+import numpy as np
 from typer import Argument, Option
 
 from jaxvae import checkpoints
-from jaxvae.checkpoints.single_file import save_single_file
+from jaxvae.checkpoints import single_file
 from jaxvae.cli._options import MODEL_HELP, Json, Loading
 from jaxvae.cli._report import report
 from jaxvae.models import VAE
 from jaxvae.video.paths import check_output, check_spares
+
+_DTYPE_HELP = "Of the saved weights: float32, bfloat16 or float16. Default: float32, unless ComfyUI needs another."
 
 
 def convert(
     source: Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)],
     target: Annotated[Path, Argument(metavar="OUT", help="A folder for diffusers, or a .safetensors for ComfyUI.")],
     loading: Loading,
-    dtype: Annotated[str, Option(help="Of the saved weights: float32, bfloat16 or float16.")] = "float32",
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a model that is already there.")] = False,
+    dtype: Annotated[str | None, Option(help=_DTYPE_HELP, show_default=False)] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a VAE that is already there.")] = False,
     json: Json = False,
 ) -> None:
     """Save any supported checkpoint as a diffusers folder, or as the single file that ComfyUI loads."""
@@ -27,22 +30,41 @@ def convert(
     for replaced in [target] if is_file else [target / "config.json", *target.glob("diffusion_pytorch_model*")]:
         if replaced.exists():
             check_spares(replaced, loading.files(source))
-    if is_file:
-        check_output(target)
-        if target.exists() and not overwrite:
-            raise ValueError(f"{target} already exists; choose another name, or pass --overwrite")
-    vae = loading.load(source, dtype=dtype)
-    if is_file:
-        save_single_file(vae, target)
-    else:
-        _save_folder(vae, target, overwrite)
-    parameters = sum(leaf.size for leaf in jax.tree.leaves(vae))
-    facts = {"output": str(target), "family": vae.family, "dtype": dtype, "parameters": parameters}
-    report(facts, [f"Wrote {target}: {vae.family}, {parameters:,} parameters in {dtype}"], as_json=json)
-
-
-def _save_folder(vae: VAE, folder: Path, overwrite: bool) -> None:
     try:
-        checkpoints.save(vae, folder, overwrite=overwrite)
+        vae = (_to_file if is_file else _to_folder)(source, target, loading, dtype, overwrite)
     except FileExistsError as error:
         raise ValueError(str(error).replace("overwrite=True", "--overwrite")) from None
+
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(vae))
+    facts = {"output": str(target), "family": vae.family, "dtype": vae.dtype.name, "parameters": parameters}
+    lines = [f"Wrote {target}: {vae.family}, {parameters:,} parameters in {vae.dtype.name}"]
+    if is_file:
+        facts["comfyui"] = single_file.loads_in_comfyui(vae)
+        if not facts["comfyui"]:
+            lines.append("jaxvae loads this file, but ComfyUI does not: it builds only the published model's widths")
+    report(facts, lines, as_json=json)
+
+
+def _to_file(source: str, target: Path, loading: Loading, dtype: str | None, overwrite: bool) -> VAE:
+    check_output(target)
+    if dtype is None:
+        dtype = single_file.default_dtype(loading.load_later(source, dtype="float32")[0])
+    vae, read_weights = loading.load_later(source, dtype=dtype)
+    single_file.check_single_file(vae, target, overwrite=overwrite)
+    read_weights()
+    single_file.save_single_file(vae, target, overwrite=overwrite)
+    return vae
+
+
+def _to_folder(source: str, target: Path, loading: Loading, dtype: str | None, overwrite: bool) -> VAE:
+    vae = loading.load(source, dtype="float32" if dtype is None else dtype)
+    # No pipeline can use a folder whose config lacks the scaling. In that case, this raises an error that asks for it.
+    vae.normalize(np.zeros((1, *(1,) * vae.is_video, *_patch(vae), vae.latent_channels), np.float32))
+    checkpoints.save(vae, target, overwrite=overwrite)
+    return vae
+
+
+def _patch(vae: VAE) -> tuple[int, int]:
+    """Returns the rows and columns of the smallest latents that the model can normalise."""
+    patch = vae.config.get("patch_size")
+    return patch if isinstance(patch, tuple) else (1, 1)

@@ -8,7 +8,7 @@ from flax import nnx
 from jaxvae.families.common import ladder, ladder_files
 from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.families.common.evidence import Evidence, Fields
-from jaxvae.families.common.exchange import Exchange, Musubi
+from jaxvae.families.common.exchange import ComfyUINetwork, Exchange, Musubi, SingleFile
 from jaxvae.families.common.record import Family, Match, Scaling
 from jaxvae.models import Tiles
 from jaxvae.models.config import Config
@@ -16,11 +16,13 @@ from jaxvae.nn import Attention, Chain, Conv, GroupNorm
 
 _DOWN, _UP = "DownEncoderBlock2D", "UpDecoderBlock2D"
 _RELEASES = {
-    "sd1.5": Scaling(4, {"scaling_factor": 0.18215}),
-    "sdxl": Scaling(4, {"scaling_factor": 0.13025}),
-    "sd3": Scaling(16, {"scaling_factor": 1.5305, "shift_factor": 0.0609}),
-    "flux.1": Scaling(16, {"scaling_factor": 0.3611, "shift_factor": 0.1159}),
+    "sd1.5": Scaling(4, {"scaling_factor": 0.18215}, tiles={"sample_size": 512}),
+    "sdxl": Scaling(4, {"scaling_factor": 0.13025}, tiles={"sample_size": 1024}),
+    "sd3": Scaling(16, {"scaling_factor": 1.5305, "shift_factor": 0.0609}, tiles={"sample_size": 1024}),
+    "flux.1": Scaling(16, {"scaling_factor": 0.3611, "shift_factor": 0.1159}, tiles={"sample_size": 1024}),
 }
+_UNKNOWN_SAMPLE_SIZE = 0
+"""diffusers builds a model with this size and fails if it is asked to tile. With None, it could not build one."""
 
 # Which release a file belongs to: by how the metadata's `modelspec.architecture` begins; by a name that only the
 # all-in-one files of that release's models have; and by the width of the text that a U-Net in it attends to.
@@ -100,7 +102,8 @@ def _infer(evidence: Evidence) -> Fields:
     for name, stages in (("down_block_types", "encoder.down_blocks"), ("up_block_types", "decoder.up_blocks")):
         attending = evidence.indices(stages + ".{i}.attentions")
         config[name] = [f"Attn{kind}" if i in attending else kind for i, kind in enumerate(config[name])]
-    return config | {"mid_block_add_attention": evidence.has("decoder.mid_block.attentions")}
+    attends = evidence.has("decoder.mid_block.attentions")
+    return config | {"mid_block_add_attention": attends, "sample_size": _UNKNOWN_SAMPLE_SIZE}
 
 
 def _release(evidence: Evidence, config: Fields) -> str | None:
@@ -116,6 +119,18 @@ def _release(evidence: Evidence, config: Fields) -> str | None:
             return release
     stated = evidence.metadata.get("modelspec.architecture", "").lower()
     return next((release for start, release in _RELEASE_BY_METADATA.items() if stated.startswith(start)), None)
+
+
+def single_file(config: Config) -> SingleFile:
+    """Describes ComfyUI's file. Its network has four stages, or three as for Stable Diffusion's 4x upscaler."""
+    stages = 3 if len(config.block_out_channels) == 3 else 4
+    settings = ladder_files.comfyui_settings(config) | {
+        "down_block_types": (_DOWN,) * stages,
+        "up_block_types": (_UP,) * stages,
+        "use_quant_conv": config.use_post_quant_conv,
+    }
+    network = ComfyUINetwork({"block_out_channels": (128, 256, 512, 512)[:stages]}, settings)
+    return ladder_files.single_file(config, network, unit_axes=2)
 
 
 def _tiles(config: Config) -> Tiles | None:
@@ -162,7 +177,7 @@ AUTOENCODER_KL = Family(
     exchange=Exchange(
         comfyui="raw",
         musubi=(Musubi("z_image", "zi", "raw"), Musubi("flux_kontext", "fk", "normalized")),
-        single_file=lambda config: ladder_files.single_file(config, unit_axes=2),
+        single_file=single_file,
     ),
     overflows_float16=lambda config: config.force_upcast,
     tiles=_tiles,

@@ -7,8 +7,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxvae.families.autoencoder_kl import AUTOENCODER_KL, AutoencoderKL
-from jaxvae.families.common import ladder_files
+from jaxvae.families.autoencoder_kl import AUTOENCODER_KL, AutoencoderKL, single_file
 from jaxvae.families.common.evidence import Evidence, Fields, Unknown
 from jaxvae.families.common.exchange import Exchange, Musubi, SingleFile
 from jaxvae.families.common.names import Table
@@ -50,9 +49,11 @@ def _rename(evidence: Evidence) -> Table:
 
 
 def _single_file(config: Config) -> SingleFile:
-    file = ladder_files.single_file(config, unit_axes=2)
+    file = single_file(config)
+    settings = {**file.network.settings, **{name: FLUX_2.defaults[name] for name in ("batch_norm_eps", "patch_size")}}
     inside = {saved: theirs for theirs, saved in _QUANT_CONVS.items()}
-    return dataclasses.replace(file, names=Table({**file.names.blocks, **inside}, file.names.layers))
+    names = Table({**file.names.blocks, **inside}, file.names.layers)
+    return dataclasses.replace(file, names=names, network=dataclasses.replace(file.network, settings=settings))
 
 
 def _infer(evidence: Evidence) -> Fields:
@@ -62,6 +63,7 @@ def _infer(evidence: Evidence) -> Fields:
     packed = math.prod(evidence.shapes.get("bn.running_mean", ()))
     odd = Unknown(f"bn.running_mean does not hold a value for each of 2x2x{config['latent_channels']} latents")
     return config | {
+        "sample_size": FLUX_2.defaults["sample_size"],
         "decoder_block_out_channels": None if widths == config["block_out_channels"] else widths,
         "patch_size": [2, 2] if packed == 4 * config["latent_channels"] else odd,
     }

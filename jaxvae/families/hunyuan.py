@@ -9,7 +9,7 @@ from jaxvae.families.common import ladder, ladder_files
 from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.families.common.blocks import wrapped_convs
 from jaxvae.families.common.evidence import Evidence, Fields
-from jaxvae.families.common.exchange import Exchange, Musubi
+from jaxvae.families.common.exchange import ComfyUINetwork, Exchange, Musubi, SingleFile
 from jaxvae.families.common.record import Family, Match, Scaling
 from jaxvae.models import Tiles
 from jaxvae.models.config import Config
@@ -18,7 +18,7 @@ from jaxvae.nn.resample import RepeatFrames
 
 _DOWN, _UP = "HunyuanVideoDownBlock3D", "HunyuanVideoUpBlock3D"
 _AUTHORS_BLOCKS = {"DownEncoderBlockCausal3D": _DOWN, "UpDecoderBlockCausal3D": _UP}
-_SCALING = Scaling(16, {"scaling_factor": 0.476986})
+_SCALING = Scaling(16, {"scaling_factor": 0.476986}, encoder={"block_out_channels": (128, 256, 512, 512)})
 
 
 class HunyuanVideo(ConfiguredVAE):
@@ -86,6 +86,11 @@ def _from_authors_config(stated: Mapping[str, Any]) -> Fields:
     return fields
 
 
+def _single_file(config: Config) -> SingleFile:
+    settings = {**ladder_files.comfyui_settings(config), "spatial_compression_ratio": 8}
+    return ladder_files.single_file(config, ComfyUINetwork(_SCALING.encoder, settings), unit_axes=3)
+
+
 HUNYUAN_VIDEO = Family(
     name="hunyuan-video",
     network=HunyuanVideo,
@@ -96,7 +101,7 @@ HUNYUAN_VIDEO = Family(
         "latent_channels": 16,
         "down_block_types": (_DOWN,) * 4,
         "up_block_types": (_UP,) * 4,
-        "block_out_channels": (128, 256, 512, 512),
+        **_SCALING.encoder,
         "layers_per_block": 2,
         "act_fn": "silu",
         "norm_num_groups": ladder_files.GROUPS,
@@ -120,7 +125,7 @@ HUNYUAN_VIDEO = Family(
             Musubi("framepack", "fp", "normalized"),
             Musubi("kandinsky5", "k5", "normalized"),
         ),
-        single_file=lambda config: ladder_files.single_file(config, unit_axes=3),
+        single_file=_single_file,
     ),
 )
 FAMILIES = (HUNYUAN_VIDEO,)

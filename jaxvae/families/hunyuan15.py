@@ -10,7 +10,7 @@ from jaxvae.families.common import ladder_files
 from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.families.common.blocks import BLOCK_PATHS, GAMMA, Blocks, wrapped_convs
 from jaxvae.families.common.evidence import Evidence, Fields
-from jaxvae.families.common.exchange import Exchange, Musubi
+from jaxvae.families.common.exchange import ComfyUINetwork, Exchange, Musubi, SingleFile
 from jaxvae.families.common.record import Family, Match, Scaling
 from jaxvae.models import Tiles
 from jaxvae.models.config import Config
@@ -20,7 +20,7 @@ from jaxvae.nn.channels import AverageChannels, RepeatChannels, TileChannels
 from jaxvae.nn.layer import State
 from jaxvae.nn.resample import first_frame_only, fold, unfold
 
-_SCALING = Scaling(32, {"scaling_factor": 1.03682})
+_SCALING = Scaling(32, {"scaling_factor": 1.03682}, encoder={"block_out_channels": (128, 256, 512, 1024, 1024)})
 _AUTHORS_FIELDS = {"ffactor_temporal": "temporal_compression_ratio", "ffactor_spatial": "spatial_compression_ratio"}
 
 
@@ -162,6 +162,12 @@ def _infer(evidence: Evidence) -> Fields:
     }
 
 
+def _single_file(config: Config) -> SingleFile:
+    published = {name: value for name, value in HUNYUAN_VIDEO_15.defaults.items() if name not in _SCALING.fields}
+    network = ComfyUINetwork(_SCALING.encoder, published)
+    return ladder_files.single_file(config, network, unit_axes=0, reverse_decoder=False)
+
+
 HUNYUAN_VIDEO_15 = Family(
     name="hunyuan-video-1.5",
     network=HunyuanVideo15,
@@ -170,7 +176,7 @@ HUNYUAN_VIDEO_15 = Family(
         "in_channels": 3,
         "out_channels": 3,
         "latent_channels": 32,
-        "block_out_channels": (128, 256, 512, 1024, 1024),
+        **_SCALING.encoder,
         "layers_per_block": 2,
         "spatial_compression_ratio": 16,
         "temporal_compression_ratio": 4,
@@ -189,7 +195,7 @@ HUNYUAN_VIDEO_15 = Family(
     exchange=Exchange(
         comfyui="raw",
         musubi=(Musubi("hunyuan_video_1_5", "hv15", "raw"),),
-        single_file=lambda config: ladder_files.single_file(config, unit_axes=0, reverse_decoder=False),
+        single_file=_single_file,
     ),
 )
 FAMILIES = (HUNYUAN_VIDEO_15,)

@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+LOOK_ALIKES = "_look_alikes"
+"""This field names the other families that a model's file fitted equally well. They compute the same as the model."""
+
 
 class Config(Mapping[str, Any]):
     """A frozen, hashable mapping whose fields can also be read as attributes. Lists become tuples."""
@@ -40,7 +43,8 @@ class Config(Mapping[str, Any]):
                     f"This {class_name} is an unsupported variant: it has {name}={fields[name]!r}, and jaxvae "
                     f"implements only {name}={value!r}."
                 )
-        return cls({"_class_name": class_name, **defaults, **fixed, **fields})
+        look_alikes = {LOOK_ALIKES: given[LOOK_ALIKES]} if given.get(LOOK_ALIKES) else {}
+        return cls({"_class_name": class_name, **look_alikes, **defaults, **fixed, **fields})
 
     def require(self, name: str, holds: bool, supported: str) -> None:
         """Refuses the field `name` unless its value `holds`."""

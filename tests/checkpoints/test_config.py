@@ -26,7 +26,12 @@ def in_full(config):
     import diffusers
 
     signature = inspect.signature(getattr(diffusers, config["_class_name"]).__init__)
-    assert set(config) - set(signature.parameters) <= {"_class_name", "_diffusers_version", "clip_output"}
+    assert set(config) - set(signature.parameters) <= {
+        "_class_name",
+        "_diffusers_version",
+        "_look_alikes",
+        "clip_output",
+    }
     fields = {name: config.get(name, p.default) for name, p in list(signature.parameters.items())[1:]}
     if "decoder_base_dim" in fields:
         fields["decoder_base_dim"] = fields["decoder_base_dim"] or fields["base_dim"]

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from flax import nnx
 
 import jaxvae
 from jaxvae.checkpoints.mapping import export
@@ -71,8 +72,12 @@ def test_a_seamless_model_wraps_round_on_a_mesh_too(image_model, tmp_path):
     assert reference.relative_error(plain, expected) > 0.1
     reference.assert_exact(vae.decode(z, mesh=reference.mesh(height=2, width=2)), expected)
     reference.assert_exact(vae.encode(x).mean, reference.torch_encode(image_model, x)[0])
-    with pytest.warns(UserWarning, match="no place for the padding_mode"):
+    with pytest.raises(ValueError, match=r"no place for that: decoder\.conv_in\.padding_mode"):
         jaxvae.save(vae, tmp_path)
+    unchanged = jaxvae.models.build(vae.config, rngs=nnx.Rngs(0))  # This is the way out that the error gives.
+    nnx.update(unchanged, nnx.state(vae))
+    jaxvae.save(unchanged, tmp_path)
+    assert_same_tensors(dict(export(jaxvae.load(tmp_path))), weights_of(image_model))
 
 
 @pytest.mark.slow

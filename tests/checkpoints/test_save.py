@@ -1,5 +1,6 @@
 """`save` writes what diffusers reads, and never spoils what exists."""
 
+import copy
 import json
 import os
 import resource
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+from flax import nnx
 
 import jaxvae
 from jaxvae.checkpoints.mapping import export
@@ -129,6 +131,52 @@ def test_ctrl_c_leaves_one_whole_model(tmp_path, monkeypatch, vae, other, interr
         jaxvae.save(other, tmp_path, overwrite=True)
     assert set(os.listdir(tmp_path)) == FILES
     assert jaxvae.load(tmp_path).family == family
+
+
+@pytest.mark.parametrize("name", ["diffusion_pytorch_model.fp16.safetensors", "diffusion_pytorch_model.bin"])
+def test_another_copy_of_the_old_weights_is_neither_deleted_nor_left_to_go_stale(tmp_path, vae, other, name):
+    jaxvae.save(vae, tmp_path)
+    (tmp_path / name).write_text("weights")
+    before = snapshot(tmp_path)
+    with pytest.raises(FileExistsError, match=f"also holds {name}"):
+        jaxvae.save(other, tmp_path, overwrite=True)
+    assert snapshot(tmp_path) == before
+
+
+def test_shards_without_their_index_are_not_deleted(tmp_path, vae):
+    (tmp_path / "diffusion_pytorch_model-00001-of-00002.safetensors").write_text("a denoiser, half downloaded")
+    before = snapshot(tmp_path)
+    with pytest.raises(FileExistsError, match="not known to be a VAE's"):
+        jaxvae.save(vae, tmp_path, overwrite=True)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda vae: setattr(vae, "tiles", jaxvae.models.Tiles(64)), r"tiles\.size"),
+        (lambda vae: setattr(vae, "encoder", None), "encoder"),
+        (lambda vae: setattr(vae, "normalize", abs), "normalize"),
+        (lambda vae: setattr(vae.decoder, "norm_out", jaxvae.nn.RMSNorm(4)), r"decoder\.norm_out"),
+        (lambda vae: setattr(vae.decoder, "extra", nnx.Linear(1, 1, rngs=nnx.Rngs(0))), r"decoder\.extra"),
+        (lambda vae: vae.decoder.up_blocks.append(jaxvae.nn.Upsample()), r"decoder\.up_blocks\.3"),
+        (lambda vae: setattr(vae.decoder.conv_out, "bias", nnx.Param(np.ones(1))), r"shape of decoder\.conv_out\.bias"),
+    ],
+)
+def test_a_change_that_the_config_does_not_hold_is_refused(tmp_path, vae, change, message):
+    change(vae := nnx.clone(vae))
+    with pytest.raises(ValueError, match=f"no place for that: .*{message}"):
+        jaxvae.save(vae, tmp_path)
+    assert not snapshot(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["taesd", "flux.2", "dc-ae"])
+def test_copies_notes_and_training_mode_are_no_changes(tmp_path, name):
+    vae = copy.deepcopy(reference.tiny(name)[1])
+    vae.note = "after 100 steps"
+    vae.eval()
+    jaxvae.save(vae, tmp_path)
+    assert jaxvae.load(tmp_path).config == vae.config
 
 
 def test_swapped_arguments(tmp_path, vae):

@@ -225,11 +225,16 @@ def test_a_single_file_needs_no_config(tmp_path, layout):
     )
     model = reference.torch_model(config)
     save_file(layout(model), tmp_path / "vae.safetensors")
-    vae = jaxvae.load(tmp_path / "vae.safetensors")
+    vae = jaxvae.load(tmp_path / "vae.safetensors", family=NAME)  # Its encoder is narrower than the published one.
     assert vae.config == checks.abstract_model(config).config
     np.testing.assert_equal(state_dict(vae), {name: tensor.numpy() for name, tensor in model.state_dict().items()})
     z = random(1, 2, 2, 2, 24)
     assert_exact(vae.normalize(z), (z - config["latents_mean"]) / config["latents_std"])
+
+    # A rounded copy of the published statistics stands for them. A fine-tune's own are taken as they are.
+    stored = {"latents_mean": torch.tensor(config["latents_mean"]).half(), "latents_std": torch.full((24,), 2.0)}
+    save_file(layout(model) | stored, tmp_path / "vae.safetensors")
+    assert_exact(jaxvae.load(tmp_path / "vae.safetensors").normalize(z), (z - config["latents_mean"]) / 2)
 
 
 @pytest.mark.parametrize(

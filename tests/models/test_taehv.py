@@ -6,6 +6,8 @@ import jax
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import save_file
+from torch.nn import functional
 
 import jaxvae
 from jaxvae.checkpoints import state_dict
@@ -14,6 +16,7 @@ from tests import taehv_samples as samples
 from tests.checkpoints.layouts import assert_same_tensors, interpret_shapes
 from tests.models import checks
 from tests.reference import assert_exact, mesh, random, to_torch, unclamped
+from tests.reference import config as reference_config
 
 slow = pytest.mark.slow
 
@@ -111,6 +114,54 @@ def test_a_half_loads_alone(half, other):
 
 def test_only_cogvideoxs_keeps_the_start_of_an_even_clip():
     shapes = samples.shapes("taecvx")
-    for family, frames in ((None, [9, 13]), ("taecvx", [9, 16])):
+    for family, frames in (("taehv", [9, 13]), ("taecvx", [9, 16])):
         vae = checks.abstract_model(interpret_shapes(shapes, family=family).config)
         assert [vae.pixel_shape((1, count, 1, 1, 16))[1] for count in (3, 4)] == frames
+
+
+def one_block_decoder(weights, z, activation):
+    """Decodes the first frame in PyTorch, for a decoder with one stage of one block, before any clamp."""
+
+    def conv(name, x):
+        weight, bias = (weights.get(f"decoder.{name}.{last}") for last in ("weight", "bias"))
+        return functional.conv2d(x, torch.tensor(weight), None if bias is None else torch.tensor(bias), padding="same")
+
+    x = activation(conv("1", 3 * torch.tanh(to_torch(z[:, 0]) / 3)))
+    inner = activation(conv("3.conv.0", torch.cat([x, 0 * x], 1)))
+    x = activation(x + conv("3.conv.4", activation(conv("3.conv.2", inner))))
+    x = conv("6", conv("5.conv", functional.interpolate(x, scale_factor=2)))
+    return conv("8", activation(x))
+
+
+@pytest.mark.parametrize(
+    ("name", "large", "channels", "patch"),
+    [
+        ("lighttaew2_1", "wan2.1", 16, 1),
+        pytest.param("lighttaew2_2", "wan2.2", 48, 2, marks=slow),
+        ("lighttaehy1_5", "hunyuan-video-1.5", 32, 2),
+    ],
+)
+def test_lighttae_takes_raw_latents_and_has_its_own_activation_and_pixels(tmp_path, name, large, channels, patch):
+    block = {"3.conv.0": (4, 8, 3, 3), "3.conv.2": (4, 4, 3, 3), "3.conv.4": (4, 4, 3, 3)}
+    kernels = {
+        "1": (4, channels, 3, 3),
+        **block,
+        "5.conv": (4, 4, 1, 1),
+        "6": (4, 4, 3, 3),
+        "8": (3 * patch**2, 4, 3, 3),
+    }
+    shapes = {f"decoder.{layer}.weight": shape for layer, shape in kernels.items()}
+    weights = samples.weights(shapes | {f"decoder.{layer}.bias": kernels[layer][:1] for layer in ("1", *block, "8")})
+    save_file(weights, tmp_path / f"{name}.safetensors")
+    vae, z = jaxvae.load(tmp_path / f"{name}.safetensors"), random(2, 1, 3, 4, channels)
+
+    config = reference_config(large, published=True)
+    if channels == 32:
+        raw = z / np.float32(config["scaling_factor"])
+        pixels = one_block_decoder(weights, raw, functools.partial(functional.leaky_relu, negative_slope=0.2))
+    else:
+        raw = z * np.float32(config["latents_std"]) + np.float32(config["latents_mean"])
+        pixels = 2 * one_block_decoder(weights, raw, functional.relu) - 1
+    assert_exact(vae.denormalize(z), raw)
+    assert_exact(vae.decode(raw)[:, 0], unclamped(functional.pixel_shuffle(pixels, patch).movedim(1, -1).numpy()))
+    assert np.ravel(PipelineVAE(vae).config.latents_std).tolist() == config.get("latents_std", [1] * channels)

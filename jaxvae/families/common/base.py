@@ -21,9 +21,6 @@ class Buffer(nnx.Variable[jax.Array]):
 class ConfiguredVAE(VAE):
     """A family's network. A subclass defines `_build` and `_statistics`."""
 
-    _not_in_config: str | None = None
-    """What was changed after building, and so is lost in saving."""
-
     def __init__(
         self,
         family: Family,
@@ -42,7 +39,7 @@ class ConfiguredVAE(VAE):
         self.is_framewise = family.for_pictures or not self.is_video
         self.tiles = family.tiles(self.config)
         self._overflows_float16 = bool(family.overflows_float16(self.config))
-        releases = " or ".join(map(repr, family.releases))
+        releases = " or ".join(map(repr, family.releases or [family.name] * bool(family.scaling)))
         self._scaling_hint = f"Load it with {f'family={releases}, or with ' if releases else ''}the values in config=."
 
         stored = self.dtype if param_dtype is None else float_dtype("param_dtype", param_dtype)

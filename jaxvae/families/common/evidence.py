@@ -25,7 +25,7 @@ class Evidence:
         shapes: Of its tensors, by name, without any prefix.
         neighbours: The shapes of all the file's tensors by their whole names, which may include a diffusion model's.
         metadata: The text that a safetensors file keeps beside them.
-        filename: The last resort, where the authors' own code goes by it.
+        filename: The file's own name, without its folder. It may be all that tells look-alikes apart.
     """
 
     shapes: Mapping[str, tuple[int, ...]]
@@ -36,6 +36,10 @@ class Evidence:
     def mentions(self, pattern: str) -> bool:
         """Whether a regular expression is found in any name."""
         return any(map(re.compile(pattern).search, self.shapes))
+
+    def is_named(self, pattern: str) -> bool:
+        """Returns whether a regular expression is found in the file's name, in upper or lower case."""
+        return re.search(pattern, self.filename, re.IGNORECASE) is not None
 
     def lies_beside(self, *parts: str) -> bool:
         """Whether any of `parts` is in the name of any tensor in the file."""

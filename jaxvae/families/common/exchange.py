@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from jaxvae.families.common.names import Table
 from jaxvae.models.config import Config
@@ -24,11 +24,26 @@ class Musubi(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
+class ComfyUINetwork:
+    """Describes the network that ComfyUI builds for a file. It goes by a few names and shapes, and assumes the rest."""
+
+    widths: Mapping[str, Any]
+    """Config fields that fix the shapes of its tensors. ComfyUI fails to load a file that has other shapes."""
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Config fields that ComfyUI assumes. It would load a model with other values, and run it wrongly."""
+    dtypes: tuple[str, ...] = ("float32", "bfloat16", "float16")
+    """The dtypes of weights that ComfyUI runs rightly. The first is the default."""
+    refusal: Callable[[str], str | None] = lambda filename: None
+    """Gives any other reason why ComfyUI would run a file of that name wrongly."""
+
+
+@dataclasses.dataclass(frozen=True)
 class SingleFile:
     """The one safetensors file that ComfyUI loads as a VAE."""
 
     names: Table
     """From the saved names to its own."""
+    network: ComfyUINetwork
     unit_axes: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """Regular expressions for the saved names of tensors to which it adds so many trailing axes of length 1."""
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)

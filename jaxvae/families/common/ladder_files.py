@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxvae.families.common.blocks import BLOCK_PATHS
 from jaxvae.families.common.evidence import Evidence, Fields, Unknown
-from jaxvae.families.common.exchange import SingleFile
+from jaxvae.families.common.exchange import ComfyUINetwork, SingleFile
 from jaxvae.families.common.names import Rules, Substitutions, Table
 
 GROUPS = 32
@@ -62,7 +62,21 @@ def authors_and_legacy_names(evidence: Evidence) -> Table:
     return Table({**table.blocks, **blocks}, {**table.layers, **layers})
 
 
-def single_file(config: Mapping[str, Any], *, unit_axes: int, reverse_decoder: bool = True) -> SingleFile:
+def comfyui_settings(config: Mapping[str, Any]) -> Fields:
+    """Returns the fields that ComfyUI assumes for every network of this kind that has group norms."""
+    return {
+        "in_channels": 3,
+        "out_channels": 3,
+        "layers_per_block": 2,
+        "act_fn": "swish" if config["act_fn"] == "swish" else "silu",  # Both name the same function.
+        "norm_num_groups": GROUPS,
+        "mid_block_add_attention": True,
+    }
+
+
+def single_file(
+    config: Mapping[str, Any], network: ComfyUINetwork, *, unit_axes: int, reverse_decoder: bool = True
+) -> SingleFile:
     """The way back to that layout, in which attention's projections are convolutions, with `unit_axes` more axes."""
     last = len(config["block_out_channels"]) - 1
 
@@ -79,7 +93,8 @@ def single_file(config: Mapping[str, Any], *, unit_axes: int, reverse_decoder: b
         "{half}.conv_norm_out": "{half}.norm_out",
     }
     layers = {"conv_shortcut": "nin_shortcut", "group_norm": "norm", "to_out.0": "proj_out"}
-    return SingleFile(Table(blocks, layers | {f"to_{part}": part for part in "qkv"}), {PROJECTIONS: unit_axes})
+    names = Table(blocks, layers | {f"to_{part}": part for part in "qkv"})
+    return SingleFile(names, network, {PROJECTIONS: unit_axes})
 
 
 def stage_widths(evidence: Evidence, conv: str) -> list[int]:

@@ -21,10 +21,11 @@ class Match(enum.IntEnum):
 
     NO = 0
     POSSIBLE = 1
-    """Another family is likelier, but `family=` may choose this one."""
+    """Only `family=` chooses this family. If no family fits better, the caller is asked."""
     LIKELY = 2
+    """Two families may both be likely only if they compute the same. The first is then taken."""
     EVIDENT = 3
-    """The rest of the file speaks for it, though `family=` may still choose a look-alike."""
+    """The file's name or its other tensors speak for it, though `family=` may still choose a look-alike."""
     CERTAIN = 4
     """It has tensors that rule out the families that it otherwise resembles."""
 
@@ -39,9 +40,17 @@ class Scaling:
     latent_channels: int
     fields: Mapping[str, Any]
     width_field: str = "latent_channels"
+    encoder: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The published encoder's widths. Another encoder gets this scaling only if the caller names the family."""
+    tiles: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """The published fields that set the size of a tile, where releases disagree about them."""
 
     def applies_to(self, config: Mapping[str, Any]) -> bool:
         return config.get(self.width_field, self.latent_channels) == self.latent_channels
+
+    def fits_encoder(self, config: Mapping[str, Any]) -> bool:
+        """Returns whether `config` has the published encoder's widths."""
+        return Config({name: config.get(name) for name in self.encoder}) == Config(self.encoder)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -77,6 +86,8 @@ class Family:
     """Regular expressions for the names that betray an unsupported relative, and what to call it."""
     unused: frozenset[str] = frozenset()
     """Names of tensors that files hold and nothing reads."""
+    config_tensors: frozenset[str] = frozenset()
+    """Names of tensors in which some files keep the config field of the same name."""
     rename: Callable[[Evidence], Table] = lambda evidence: Table()
     """From the names of other layouts to the saved ones."""
     rows: Callable[[Evidence, Fields], Mapping[str, Rows]] = lambda evidence, config: {}

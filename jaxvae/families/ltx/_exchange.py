@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from jaxvae.families.common.exchange import Exchange, SingleFile
+from jaxvae.families.common.exchange import ComfyUINetwork, Exchange, SingleFile
 from jaxvae.families.common.names import Rules, Table
 from jaxvae.families.ltx._config import FACTORS, PADDING_FIELDS, stages
 from jaxvae.families.ltx._files import FIXED_FIELDS
@@ -31,7 +31,9 @@ def _single_file(config: Config) -> SingleFile:
         "decoder.scale_shift_table": "decoder.last_scale_shift_table",
     }
     metadata = {"config": json.dumps({"vae": _authors_config(config)})}
-    return SingleFile(Table(blocks, {"resnets": "res_blocks"}), metadata=metadata)
+    # It reads the blocks from the metadata, but scales latents by the stored statistics alone.
+    network = ComfyUINetwork({"latent_channels": 128}, {"scaling_factor": 1.0})
+    return SingleFile(Table(blocks, {"resnets": "res_blocks"}), network, metadata=metadata)
 
 
 def _authors_config(config: Config) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from jaxvae.families.minimax_h3.network import IMAGENET, MiniMaxH3
 from jaxvae.models import Tiles
 
 _GAINS = frozenset({"norm1", "norm2", "norm_out", "scale1", "scale2"})
+_ENCODER = {"block_out_channels": (128, 256, 256, 512, 512, 1024)}
 
 MINIMAX_H3 = Family(
     name="minimax-h3",
@@ -15,7 +16,7 @@ MINIMAX_H3 = Family(
     class_name="AutoencoderKLMiniMaxH3",
     defaults={
         "latent_channels": 24,
-        "block_out_channels": (128, 256, 256, 512, 512, 1024),
+        **_ENCODER,
         "layers_per_block": 2,
         "spatial_downsample_factors": (2, 2, 2, 2, 1, 1),
         "temporal_downsample_factors": _files.TIME_FACTORS,
@@ -38,8 +39,8 @@ MINIMAX_H3 = Family(
     fixed={"in_channels": 3, "out_channels": 3},
     match=_files.match,
     refusals={r"^decoder\.blocks\.": "a distilled MiniMax-H3 decoder that attends within windows"},
-    # A token left from training, and ComfyUI's copy of the published statistics.
-    unused=frozenset({"decoder.mask_token", "latents_mean", "latents_std"}),
+    unused=frozenset({"decoder.mask_token"}),  # It is left from training.
+    config_tensors=frozenset({"latents_mean", "latents_std"}),  # ComfyUI's file has them.
     rename=_files.authors_names,
     rows=_files.rows,
     infer=_files.infer,
@@ -53,7 +54,7 @@ MINIMAX_H3 = Family(
         (r"\.ff\.2\.", ".ff.net.2."),
     ),
     ranks=((r"\.(to_[qkv]|to_out\.0|ff\..*|proj_in|proj_out)\.weight$", 2),),
-    scaling=Scaling(24, {"latents_mean": _statistics.MEAN, "latents_std": _statistics.STD}),
+    scaling=Scaling(24, {"latents_mean": _statistics.MEAN, "latents_std": _statistics.STD}, encoder=_ENCODER),
     exchange=Exchange(comfyui="normalized"),
     keeps_float32=lambda path: path[0] == "decoder" and not _GAINS.isdisjoint(path),
     their_pixels=IMAGENET,

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxvae.families.common.exchange import Exchange, SingleFile
-from jaxvae.families.common.names import Table
+from jaxvae.families.common.exchange import Exchange
 from jaxvae.families.common.record import Family, Scaling
 from jaxvae.families.minimax_h3.network import IMAGENET
-from jaxvae.families.tiny import parts, taeh3, taehv, taehv_files, taesd, taesd_files
+from jaxvae.families.tiny import lighttae, parts, taeh3, taehv, taehv_files, taesd, taesd_files
 from jaxvae.models import Tiles
 from jaxvae.models.config import Config
+
+_AUTHORS_FIELDS = ("even_clips_keep_start", "super_decoder")
 
 
 def _for_picture_pipelines(config: Config) -> dict[str, Any]:
@@ -47,6 +48,12 @@ def _for_video_pipelines(config: Config) -> dict[str, Any]:
         "config.timestep_conditioning": False,
         "config.invert_scale_latents": False,
     }
+
+
+def _for_raw_latents(config: Config) -> dict[str, Any]:
+    """Leaves the large model's scaling, which the config holds, for the pipeline to apply."""
+    scaling = ("latents_mean", "latents_std", "scaling_factor")
+    return {path: value for path, value in _for_video_pipelines(config).items() if not path.endswith(scaling)}
 
 
 TAESD = Family(
@@ -100,12 +107,9 @@ TAEHV = Family(
     defaults={
         "latent_channels": 16,
         "patch_size": 1,
-        "blocks_per_stage": 3,
-        "encoder_width": 64,
+        **taehv_files.PUBLISHED_WIDTHS,
         "encoder_time_factors": (2, 2, 1),
-        "decoder_widths": (256, 128, 64, 64),
         "decoder_time_factors": (1, 2, 2),
-        "super_decoder": False,
         "even_clips_keep_start": False,
     },
     landmark=taehv_files.LANDMARK,
@@ -116,7 +120,7 @@ TAEHV = Family(
     flat_taps=((r"\.conv\.0\.weight$", "latest first"), (r"\.conv\.weight$", "earliest first")),
     releases={"taecvx": Scaling(16, {"even_clips_keep_start": True})},
     release=taehv_files.release,
-    exchange=Exchange(single_file=lambda config: SingleFile(Table())),
+    exchange=Exchange(single_file=taehv_files.single_file),
     pipeline_attributes=_for_video_pipelines,
 )
 TAEH3 = dataclasses.replace(
@@ -134,4 +138,21 @@ TAEH3 = dataclasses.replace(
     release=lambda evidence, config: None,
     their_pixels=IMAGENET,
 )
-FAMILIES = (TAESD, TAEF2, TAEHV, TAEH3)
+LIGHTTAE = dataclasses.replace(
+    TAEHV,
+    name="lighttae",
+    network=lighttae.LightTAE,
+    class_name="LightTAE",
+    defaults={
+        **{name: value for name, value in TAEHV.defaults.items() if name not in _AUTHORS_FIELDS},
+        **lighttae.RELEASES[16, 1],
+    },
+    fixed={"super_decoder": False},
+    match=taehv_files.match_lighttae,
+    infer=taehv_files.infer_lighttae,
+    releases={},
+    release=lambda evidence, config: None,
+    exchange=Exchange(comfyui="raw", single_file=taehv_files.single_file_lighttae),
+    pipeline_attributes=_for_raw_latents,
+)
+FAMILIES = (TAESD, TAEF2, TAEHV, TAEH3, LIGHTTAE)

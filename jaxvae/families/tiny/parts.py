@@ -33,11 +33,11 @@ def downsampler(before: int, width: int, rngs: nnx.Rngs) -> Conv:
     return Conv(before, width, (3, 3), 2, padding=1, use_bias=False, rngs=rngs)
 
 
-def block(first: Conv, rngs: nnx.Rngs, pool: Layer | None = None) -> Chain:
-    """`relu(x + conv(relu(conv(relu(first(x))))))`, where `x` has been through `pool` if there is one."""
+def block(first: Conv, rngs: nnx.Rngs, pool: Layer | None = None, activation: LayerLike = jax.nn.relu) -> Chain:
+    """Builds `f(x + conv(f(conv(f(first(x))))))` for the activation `f`. `x` first goes through any `pool`."""
     width = first.out_features
-    convs: list[LayerLike] = [first, jax.nn.relu, conv(width, width, rngs), jax.nn.relu, conv(width, width, rngs)]
-    return Chain(pool=pool, body=Residual(conv=convs), fuse=jax.nn.relu)
+    convs: list[LayerLike] = [first, activation, conv(width, width, rngs), activation, conv(width, width, rngs)]
+    return Chain(pool=pool, body=Residual(conv=convs), fuse=activation)
 
 
 def soft_clamp(z: jax.Array) -> jax.Array:

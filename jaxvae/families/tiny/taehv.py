@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from jaxvae.parallel.mesh import TIME
 from jaxvae.parallel.windows import delay, held_frames
 
 COLOURS = 3
+ACTIVATIONS: Mapping[str, LayerLike] = {"relu": jax.nn.relu, "leaky_relu": lambda x: jax.nn.leaky_relu(x, 0.2)}
 
 
 class TAEHV(ConfiguredVAE):
@@ -72,14 +74,14 @@ class TAEHV(ConfiguredVAE):
 
 def _encoder(config: Config, grouping: Layer, rngs: nnx.Rngs) -> Chain:
     width, patch = config.encoder_width, config.patch_size
-    layers: list[LayerLike] = [parts.conv(COLOURS * patch**2, width, rngs), jax.nn.relu]
+    layers: list[LayerLike] = [parts.conv(COLOURS * patch**2, width, rngs), _activation(config)]
     for factor in config.encoder_time_factors:
         pool = Conv(width, width, (factor, 1, 1), (factor, 1, 1), padding="VALID", use_bias=False, rngs=rngs)
         layers += [Chain(pool=pool), parts.downsampler(width, width, rngs)]
-        layers += [_memory_block(width, rngs) for _ in range(config.blocks_per_stage)]
+        layers += [_memory_block(config, width, rngs) for _ in range(config.blocks_per_stage)]
     layers.append(parts.conv(width, config.latent_channels, rngs))
     return Chain(
-        to_unit_range=parts.to_unit_range,
+        to_unit_range=parts.to_unit_range if config.get("unit_range_pixels", True) else None,
         grouping=grouping,
         patchify=PixelUnshuffle(patch) if patch > 1 else None,
         **parts.numbered(layers),
@@ -93,7 +95,7 @@ def _decoder(config: Config, trimming: Layer, rngs: nnx.Rngs) -> Chain:
         **parts.numbered([*layers, parts.conv(config.decoder_widths[-1], COLOURS * patch**2, rngs)]),
         trimming=trimming,
         unpatchify=PixelShuffle(patch) if patch > 1 else None,
-        from_unit_range=_from_unit_range,
+        from_unit_range=_from_unit_range if config.get("unit_range_pixels", True) else None,
     )
 
 
@@ -101,12 +103,12 @@ def _plain_layers(config: Config, rngs: nnx.Rngs) -> parts.Members:
     """The author repeats rows and columns before growing time. After it, they fold into the next convolution."""
     widths = config.decoder_widths
     layers: list[LayerLike | None] = [parts.soft_clamp, parts.conv(config.latent_channels, widths[0], rngs)]
-    layers.append(jax.nn.relu)
+    layers.append(_activation(config))
     for (width, following), factor in zip(itertools.pairwise(widths), config.decoder_time_factors, strict=True):
-        layers += [_memory_block(width, rngs) for _ in range(config.blocks_per_stage)]
+        layers += [_memory_block(config, width, rngs) for _ in range(config.blocks_per_stage)]
         upsampler = Conv(width, following, (3, 3), upsample=True, use_bias=False, rngs=rngs)
         layers += [None, _grow_time(width, factor, rngs), upsampler]
-    return [*layers, jax.nn.relu]
+    return [*layers, _activation(config)]
 
 
 def _super_layers(config: Config, rngs: nnx.Rngs) -> parts.Members:
@@ -119,8 +121,12 @@ def _super_layers(config: Config, rngs: nnx.Rngs) -> parts.Members:
     return layers
 
 
-def _memory_block(width: int, rngs: nnx.Rngs) -> Chain:
-    return parts.block(CausalConv(width, width, (2, 3, 3), rngs=rngs), rngs)
+def _activation(config: Config) -> LayerLike:
+    return ACTIVATIONS[config.get("act_fn", "relu")]
+
+
+def _memory_block(config: Config, width: int, rngs: nnx.Rngs) -> Chain:
+    return parts.block(CausalConv(width, width, (2, 3, 3), rngs=rngs), rngs, activation=_activation(config))
 
 
 def _super_block(width: int, rngs: nnx.Rngs) -> Residual:

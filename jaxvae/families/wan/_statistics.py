@@ -55,6 +55,6 @@ _QWEN_IMAGE_21 = {
 }
 # fmt: on
 
-WAN_21 = Scaling(16, _WAN_21, "z_dim")
-WAN_22 = Scaling(48, _WAN_22, "z_dim")
-QWEN_IMAGE_21 = Scaling(64, _QWEN_IMAGE_21, "z_dim")
+WAN_21 = Scaling(16, _WAN_21, "z_dim", encoder={"base_dim": 96})
+WAN_22 = Scaling(48, _WAN_22, "z_dim", encoder={"base_dim": 160})
+QWEN_IMAGE_21 = Scaling(64, _QWEN_IMAGE_21, "z_dim", encoder={"base_dim": 96})

@@ -7,6 +7,8 @@ from jaxvae.families.common.record import Match
 
 _ANY = r"^(en|de)coder\.(middle\.\d|mid_block\.attentions\.0\.proj)\."
 _NESTED_STAGES = r"^encoder\.(down_blocks\.0\.resnets|downsamples\.0\.downsamples)\."
+_WAN_NAME = r"(?<![a-z])wan(?![a-z])|wanx|wanv"
+_QWEN_DENOISER = ("txt_norm.weight", "txtfusion.")
 
 # From the authors' names to the saved ones.
 OUTER_BLOCKS = {
@@ -29,7 +31,11 @@ LAYERS = {
 
 
 def match_wan21(evidence: Evidence) -> Match:
-    return Match.LIKELY if evidence.mentions(_ANY) and not evidence.mentions(_NESTED_STAGES) else Match.NO
+    if not evidence.mentions(_ANY) or evidence.mentions(_NESTED_STAGES):
+        return Match.NO
+    if evidence.lies_beside(*_QWEN_DENOISER):
+        return Match.POSSIBLE
+    return Match.EVIDENT if evidence.is_named(_WAN_NAME) or evidence.lies_beside("patch_embedding.") else Match.LIKELY
 
 
 def match_wan22(evidence: Evidence) -> Match:
@@ -37,10 +43,10 @@ def match_wan22(evidence: Evidence) -> Match:
 
 
 def match_qwen_image(evidence: Evidence) -> Match:
-    """Only the diffusion model beside it tells it from Wan 2.1, which computes exactly the same."""
+    """Only the file's name or the diffusion model in it tells Qwen-Image from Wan 2.1, which computes the same."""
     if not match_wan21(evidence):
         return Match.NO
-    return Match.EVIDENT if evidence.lies_beside("txt_norm.weight", "txtfusion.") else Match.POSSIBLE
+    return Match.EVIDENT if evidence.is_named("qwen") or evidence.lies_beside(*_QWEN_DENOISER) else Match.LIKELY
 
 
 def match_qwen_image21(evidence: Evidence) -> Match:
