@@ -9,6 +9,7 @@ from jaxvae.checkpoints._sources import Located
 from jaxvae.checkpoints.formats import Contents
 from jaxvae.families import abstract_model
 from jaxvae.models import Tiles
+from jaxvae.video.exchange import Writer
 from tests import taehv_samples
 from tests.checkpoints.layouts import narrow_weights, published_config, published_shapes, unreadable
 
@@ -120,3 +121,9 @@ def test_a_release_leaves_the_tiles_that_a_config_states():
 def test_a_field_that_has_no_effect_is_refused():
     with pytest.raises(ValueError, match="clip_output, which has no effect"):
         model_in("wan.pth", WAN, overrides={"clip_output": False})
+
+
+def test_musubi_tuners_files_are_not_named_after_a_guess():
+    with pytest.raises(ValueError, match=r"--family wan2\.1 or --family qwen-image"):
+        Writer(model_in("vae.safetensors", WAN), "musubi")
+    assert Writer(model_in("qwen_image_vae.safetensors", WAN), "musubi").vae.family == "qwen-image"

@@ -14,6 +14,7 @@ from jaxvae.families import record_of
 from jaxvae.families.common.exchange import Exchange
 from jaxvae.files import atomic_write
 from jaxvae.models import VAE
+from jaxvae.models.config import LOOK_ALIKES
 from jaxvae.video._clip import Clip
 from jaxvae.video._header import LatentHeader, as_metadata
 from jaxvae.video.latents import Append, frame_axes, latent_shape, latent_writer, storable, store
@@ -44,6 +45,11 @@ class Writer:
         exchange = exchange_of(self.vae)
         if (self.format == "comfyui" and exchange.comfyui is None) or (self.format == "musubi" and not exchange.musubi):
             raise ValueError(f"the format {self.format} is not known to hold {self.vae.family} latents; use jaxvae's")
+        if self.format == "musubi" and (others := self.vae.config.get(LOOK_ALIKES)):
+            choices = " or ".join(f"--family {name}" for name in (self.vae.family, *others))
+            raise ValueError(
+                f"the weights fit several models, whose files musubi-tuner names differently; pass {choices}"
+            )
         self._scaled(sample_latents(self.vae))  # A model that lacks its statistics says so now, not after the work.
 
     @property
