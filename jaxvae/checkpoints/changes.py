@@ -67,7 +67,7 @@ def _parts(value: object) -> Mapping[object, object] | None:
     if isinstance(value, types.MethodType):
         return {"_function": value.__func__, "_self": value.__self__}
     if isinstance(value, jax.custom_jvp | jax.stages.Wrapped):  # A deep copy of a model has its own JAX activations.
-        return {"_program": str(jax.make_jaxpr(value)(np.zeros((1, 1, 2, 2, 2), np.float32)))}
+        return {"_values": np.asarray(value(np.linspace(-8, 8, 32, dtype=np.float32)))}
     if isinstance(value, type) or not hasattr(value, "__dict__"):
         return None
     skipped = (*_NOT_PART_OF_THE_MODEL, _FLAX_RECORDS) if isinstance(value, nnx.Pytree) else ()

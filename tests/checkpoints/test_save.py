@@ -179,6 +179,13 @@ def test_copies_notes_and_training_mode_are_no_changes(tmp_path, name):
     assert jaxvae.load(tmp_path).config == vae.config
 
 
+def test_another_activation_is_a_change(tmp_path):
+    vae = nnx.clone(reference.tiny("taesd")[1])
+    vae.decoder.layers_1.fn = jax.nn.relu6
+    with pytest.raises(ValueError, match=r"no place for that: decoder\.layers_1\.fn\."):
+        jaxvae.save(vae, tmp_path)
+
+
 def test_swapped_arguments(tmp_path, vae):
     with pytest.raises(ValueError, match="a jaxvae model and then a folder"):
         jaxvae.save(tmp_path, vae)
