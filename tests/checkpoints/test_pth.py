@@ -3,11 +3,19 @@
 import argparse
 import collections
 import contextlib
+import dataclasses
+import datetime
+import decimal
+import enum
+import functools
 import io
+import pathlib
 import pickle
 import random
+import re
 import struct
 import tracemalloc
+import types
 import zipfile
 
 import numpy as np
@@ -99,6 +107,55 @@ def test_a_training_checkpoint_gives_its_weights(read, zipped):
     np.testing.assert_array_equal(arrays["state_dict.weight"], module.weight.detach().numpy())
 
 
+class Attributes(dict):
+    """Training scripts keep their options, and sometimes their weights, in such subclasses."""
+
+
+class Stage(enum.Enum):
+    WARM_UP = 1
+
+
+@dataclasses.dataclass(slots=True)
+class Options:
+    rate: float
+    initial: torch.Tensor
+
+
+class Factory:
+    @classmethod
+    def make(cls):
+        raise AssertionError("it was called")
+
+    def __reduce__(self):
+        return self.make, ()
+
+
+@FORMATS
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_data_of_any_class_beside_the_weights_is_skipped(read, zipped, protocol):
+    notes = {
+        "namespace": types.SimpleNamespace(rate=1e-4, path=pathlib.Path("runs")),
+        "date": datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC),
+        "standard": [decimal.Decimal(1), re.compile("a"), range(3), 1j, 2**4000, collections.deque([1])],
+        "own": [Stage.WARM_UP, Options(0.1, torch.ones(2)), Factory(), Attributes(rate=0.1)],
+        "function": functools.partial(max, 1),
+        "random": np.random.default_rng(0),
+        "discriminator": torch.nn.Linear(1, 1),
+    }
+    weights = collections.defaultdict(list, w=torch.arange(3.0))
+    arrays = read(saved(Attributes(state_dict=weights, **notes), zipped, pickle_protocol=protocol))
+    assert {name: array.tolist() for name, array in arrays.items()} == {"state_dict.w": [0, 1, 2]}
+
+
+@FORMATS
+def test_a_tensor_that_cannot_be_read_is_listed_and_never_passed_over(tmp_path, zipped):
+    (tmp_path / "model.pt").write_bytes(saved({"w": torch.eye(2).to_sparse(), "b": torch.ones(2)}, zipped))
+    listed = read_weights(tmp_path / "model.pt").tensors
+    assert np.asarray(listed["b"]).tolist() == [1, 1]
+    with pytest.raises(CheckpointError, match="_rebuild_sparse_tensor"):
+        np.asarray(listed["w"])
+
+
 def test_tensors_of_other_dtypes_are_listed_but_not_read(tmp_path):
     tensors = {"fp8": torch.zeros(2, 3, dtype=torch.float8_e4m3fn), "ids": torch.arange(3), "none": torch.zeros(0, 2)}
     torch.save(tensors, tmp_path / "model.pt")
@@ -115,11 +172,12 @@ def test_code_is_not_run(read, tmp_path, how):
             return open, (str(tmp_path / "ran"), "w")
 
     if isinstance(how, int):
-        data = pickle.dumps(Payload(), how)
+        with pytest.raises(CheckpointError, match="is a pickle, but not one from torch"):
+            read(pickle.dumps(Payload(), how))
     else:
-        data = saved({"w": torch.ones(1), "payload": Payload()}, how == "zip")
-    with pytest.raises(CheckpointError, match=r"would run code: it calls '_?io\.open'"):
-        read(data)
+        assert read(saved({"w": torch.ones(1), "payload": Payload()}, how == "zip")).keys() == {"w"}
+        with pytest.raises(CheckpointError, match=r"building its '_?io\.open' would run code"):
+            read(saved({"payload": Payload()}, how == "zip"))
     assert not (tmp_path / "ran").exists()
 
 

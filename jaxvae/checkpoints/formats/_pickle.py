@@ -15,8 +15,8 @@ from typing import Any
 MAX_INSTRUCTIONS = 2_000_000  # a tensor takes about 30
 
 _LITERALS = frozenset(
-    {"INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "FLOAT", "BINFLOAT"}
-    | {"UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "BINSTRING", "SHORT_BINSTRING"}
+    {"INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"}
+    | {"UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8", "STRING", "BINSTRING", "SHORT_BINSTRING"}
     | {"BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"}
 )
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
@@ -34,9 +34,14 @@ class Name:
     dotted: str
 
 
-@dataclasses.dataclass(frozen=True)
-class Skipped:
-    """Stands for an object that a VAE does not need, such as a training run's arguments."""
+class Skipped(dict[str, Any]):
+    """Stands for an object that is never built, such as a training run's arguments.
+
+    It keeps the items that the pickle gives it, since weights may lie in any subclass of `dict`.
+    """
+
+    def __init__(self, name: Name) -> None:
+        self.name = name.dotted
 
 
 def evaluate(stream: io.BytesIO, call: Callable[[Name, tuple], Any], refer: Callable[[Any], Any]) -> Any:
@@ -124,6 +129,8 @@ class _Machine:
                 if not (isinstance(module, str) and isinstance(name, str)):
                     raise Malformed("its pickle has a name that is not text")
                 return Name(f"{module[:200]}.{name[:200]}")
+            case "EXT1" | "EXT2" | "EXT4":
+                return Name(f"copyreg extension {argument}")
             case "BINPERSID":
                 return self.refer(self.stack.pop())
             case "REDUCE" | "NEWOBJ":
@@ -138,6 +145,8 @@ class _Machine:
         raise Malformed(f"its pickle uses the instruction {opcode}, which torch.save does not write")
 
     def _call(self, name: Any, arguments: Any) -> Any:
+        if isinstance(name, Skipped):  # A class method, for one, is pickled as the result of `getattr`.
+            return Skipped(Name(name.name))
         if not (isinstance(name, Name) and isinstance(arguments, tuple)):
             raise Malformed("its pickle calls something that has no name")
         return self.call(name, arguments)
@@ -157,9 +166,8 @@ class _Machine:
 
     def _update(self, items: list[Any]) -> None:
         target = self.stack[-1]
-        if len(items) % 2 or not isinstance(target, dict | Skipped):
+        if len(items) % 2 or not isinstance(target, dict):
             raise Malformed("its pickle has a broken dictionary")
-        if isinstance(target, dict):
-            # Only strings name tensors, and hashing anything else can be made to take for ever.
-            pairs = zip(items[::2], items[1::2], strict=True)
-            target.update((key, value) for key, value in pairs if isinstance(key, str))
+        # Only strings name tensors, and hashing anything else can be made to take for ever.
+        pairs = zip(items[::2], items[1::2], strict=True)
+        target.update((key, value) for key, value in pairs if isinstance(key, str))

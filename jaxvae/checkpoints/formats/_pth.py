@@ -7,16 +7,16 @@ import struct
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NoReturn
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvae.checkpoints.errors import MAX_HEADER_BYTES, CheckpointError, check_header_size, truncated
+from jaxvae.checkpoints.errors import MAX_HEADER_BYTES, CheckpointError, check_header_size, listing, truncated
 from jaxvae.checkpoints.formats import _pickle
-from jaxvae.checkpoints.formats._pickle import Malformed
+from jaxvae.checkpoints.formats._pickle import Malformed, Name, Skipped
 from jaxvae.checkpoints.formats._tensor import FLOAT_DTYPES, INTEGER_DTYPES, Contents, LazyTensor, PinnedFile
-from jaxvae.checkpoints.formats._torch_objects import Forbidden, Storage, View, build, named_views, storage_of
+from jaxvae.checkpoints.formats._torch_objects import Storage, View, build, named_views, storage_of
 
 ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -33,14 +33,16 @@ def read_pth(path: Path) -> Contents:
             is_zip = stream.read(4) == ZIP_MAGIC
             stream.seek(0)
             root, extents = _index_zip(stream, path) if is_zip else _index_legacy(stream, path)
-        return Contents({name: _locate(file, name, view, extents) for name, view in named_views(root).items()})
+        views, skipped = named_views(root)
+        if skipped and not views:
+            classes = listing((repr(name[:100]) for name in dict.fromkeys(skipped)), 3)
+            raise CheckpointError(
+                f"{path} holds no plain tensors, and building its {classes} would run code. Nothing was run. "
+                "If you trust the file, load it in PyTorch and save its state_dict() alone."
+            )
+        return Contents({name: _locate(file, name, view, extents) for name, view in views.items()})
     except Malformed as error:
         raise truncated(path, str(error)) from error
-    except Forbidden as error:
-        raise CheckpointError(
-            f"{path} is a pickle that would run code: it calls {str(error)[:200]!r}. Nothing was run; only tensors and "
-            "plain containers are read. If you trust the file, load it in PyTorch and save its state_dict() alone."
-        ) from error
 
 
 class _HeaderReader(io.BufferedReader):
@@ -98,9 +100,10 @@ def _index_legacy(stream: BinaryIO, path: Path) -> tuple[Any, dict[str, _Extent]
     head = io.BytesIO(stream.read(MAX_HEADER_BYTES))
     storages: dict[str, Storage] = {}
 
-    def remember(reference: Any) -> Storage:
+    def remember(reference: Any) -> Storage | Name:
         storage = storage_of(reference)
-        storages.setdefault(storage.key, storage)
+        if isinstance(storage, Storage):
+            storages.setdefault(storage.key, storage)
         return storage
 
     following = functools.partial(_pickle.evaluate, head, build, remember)
@@ -131,7 +134,10 @@ def _big_endian(path: Path) -> CheckpointError:
     return CheckpointError(f"{path} is not little-endian. Load it in PyTorch and save it as safetensors.")
 
 
-def _locate(file: PinnedFile, name: str, view: View, extents: Mapping[str, _Extent]) -> LazyTensor:
+def _locate(file: PinnedFile, name: str, view: View | Skipped, extents: Mapping[str, _Extent]) -> LazyTensor:
+    if isinstance(view, Skipped):
+        kind = f"made by {view.name[:60]}"
+        return LazyTensor((), kind, functools.partial(_refuse, file, name, kind), name)
     storage = view.storage
     if storage.key not in extents:
         raise Malformed(f"the data of {name!r} is missing")
@@ -142,10 +148,14 @@ def _locate(file: PinnedFile, name: str, view: View, extents: Mapping[str, _Exte
     return LazyTensor(view.shape, view.dtype, read, name)
 
 
+def _refuse(file: PinnedFile, name: str, dtype: str) -> NoReturn:
+    raise CheckpointError(f"{name!r} in {file.path} has dtype {dtype}, which cannot be read.")
+
+
 def _read(file: PinnedFile, name: str, view: View, start: int) -> np.ndarray:
     """Reads only the stretch of the storage that the tensor covers."""
     if view.dtype not in (*FLOAT_DTYPES, *INTEGER_DTYPES):
-        raise CheckpointError(f"{name!r} in {file.path} has dtype {view.dtype}, which cannot be read.")
+        _refuse(file, name, view.dtype)
     if not 0 < math.prod(view.shape) <= view.span:  # zero strides would let a tiny file claim any amount of memory
         raise CheckpointError(
             f"{name!r} in {file.path} has shape {view.shape}, but {view.span} stored values. "

@@ -1,4 +1,4 @@
-"""What the names in a PyTorch pickle mean: the few that are allowed, and checked descriptions of its tensors."""
+"""What the names in a PyTorch pickle mean: checked descriptions of its tensors, and placeholders for the rest."""
 
 import dataclasses
 from typing import Any
@@ -24,21 +24,14 @@ _STORAGES = {
     "torch.BoolStorage": ("bool", 1),
     "torch.ComplexFloatStorage": ("complex64", 8),
     "torch.ComplexDoubleStorage": ("complex128", 16),
+    "torch.QInt8Storage": ("qint8", 1),
+    "torch.QUInt8Storage": ("quint8", 1),
+    "torch.QInt32Storage": ("qint32", 4),
     "torch.storage.UntypedStorage": ("untyped", 1),
 }
 
-# Plain data that training checkpoints keep beside their weights. A placeholder takes its place.
-_SKIPPED_NAMES = frozenset(
-    {"torch.Size", "torch.device", "torch.torch_version.TorchVersion", "argparse.Namespace", "_codecs.encode"}
-    | {"numpy.dtype", "collections.defaultdict", "collections.Counter", "pathlib.PosixPath", "pathlib.WindowsPath"}
-    | {f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")}
-    | {f"{module}.{name}" for module in ("builtins", "__builtin__") for name in ("set", "frozenset", "bytearray")}
-)
-_SKIPPED_PACKAGES = ("omegaconf.",)
-
-
-class Forbidden(Exception):
-    """The pickle calls something that is not known to be plain data."""
+# The functions that rebuild a tensor begin so. One that `build` does not know makes a sparse or quantised tensor, say.
+_TENSOR_BUILDERS = ("torch._utils._rebuild_", "torch._tensor._rebuild_")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,14 +66,14 @@ class View:
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
 
-def storage_of(reference: Any) -> Storage:
+def storage_of(reference: Any) -> Storage | Name:
     """Parses a persistent id. The legacy format adds a sixth field, for views, unused since PyTorch 0.4."""
     match reference:
         case ("storage", Name(kind), str(key), _, size) | ("storage", Name(kind), str(key), _, size, None):
             if kind in _STORAGES and _is_count(size):
                 return Storage(key, *_STORAGES[kind], size)
-        case ("module", Name(kind), *_):
-            raise Forbidden(kind)
+        case ("module", Name() as module_class, *_):  # The legacy format refers to a module's class in this way.
+            return module_class
     raise Malformed("it refers to a storage of an unknown kind")
 
 
@@ -100,18 +93,21 @@ def build(name: Name, arguments: tuple) -> Any:
             return view
         case "torch._tensor._rebuild_from_type_v2", (Name("torch._utils._rebuild_tensor_v2"), _, tuple(inner), _):
             return _view(inner)
-    if name.dotted in _SKIPPED_NAMES or name.dotted.startswith(_SKIPPED_PACKAGES):
-        return Skipped()
-    raise Forbidden(name.dotted)
+    return Skipped(name)
 
 
-def named_views(root: Any) -> dict[str, View]:
-    """Flattens nested dictionaries: `{"state_dict": {"a.b": tensor}}` gives the name "state_dict.a.b"."""
-    views: dict[str, View] = {}
+def named_views(root: Any) -> tuple[dict[str, View | Skipped], list[str]]:
+    """Flattens nested dictionaries: `{"state_dict": {"a.b": tensor}}` gives the name "state_dict.a.b".
+
+    Returns:
+        The tensors, with a `Skipped` for each one that cannot be read; and the classes of the other skipped objects.
+    """
+    views: dict[str, View | Skipped] = {}
+    classes: list[str] = []
     seen: set[int] = set()
 
     def visit(value: Any, path: tuple[str, ...]) -> None:
-        if isinstance(value, View):
+        if isinstance(value, View) or (isinstance(value, Skipped) and value.name.startswith(_TENSOR_BUILDERS)):
             if sum(map(len, path)) > _MAX_NAME_LENGTH:
                 raise Malformed(f"a tensor's name is over the limit of {_MAX_NAME_LENGTH} characters")
             if len(views) >= _MAX_TENSORS:
@@ -120,11 +116,12 @@ def named_views(root: Any) -> dict[str, View]:
                 raise Malformed(f"two tensors are named {'.'.join(path)!r}")
         elif isinstance(value, dict) and id(value) not in seen and len(path) < _MAX_DEPTH:
             seen.add(id(value))  # a pickle can hold cycles
+            classes.extend([value.name] if isinstance(value, Skipped) else [])
             for key, item in value.items():
                 visit(item, (*path, key))
 
     visit(root, ())
-    return views
+    return views, classes
 
 
 def _view(arguments: tuple) -> View:
