@@ -19,7 +19,7 @@ class Store(Protocol):
     def names(self, folder: str) -> list[str]:
         """The names of the files in a folder."""
 
-    def missing(self, explanation: str) -> FileNotFoundError:
+    def missing(self, explanation: str) -> FileNotFoundError | CheckpointError:
         """The error for something that was not found here."""
 
 
@@ -70,15 +70,10 @@ class HubRepository:
             return None
         except errors.EntryNotFoundError:
             return None
-        except errors.GatedRepoError as error:
-            raise CheckpointError(
-                f"{self.label} is gated. Accept its terms on the Hub, then run `hf auth login` or set HF_TOKEN."
-            ) from error
-        except errors.RepositoryNotFoundError as error:
-            raise self.missing(
-                "is neither a local path nor a repository on the Hub. "
-                "If it is private, run `hf auth login` or set HF_TOKEN."
-            ) from error
+        except (errors.GatedRepoError, errors.RepositoryNotFoundError) as error:
+            # Without a token the Hub will not even say whether a file exists, but the cache may hold the whole model.
+            self._failure = error
+            return None
         except errors.RevisionNotFoundError as error:
             raise self.missing(f"has no revision {self._revision!r} on the Hub.") from error
 
@@ -117,9 +112,21 @@ class HubRepository:
                 return Folder(snapshot.snapshot_path).names(folder)
         return []
 
-    def missing(self, explanation: str) -> FileNotFoundError:
+    def missing(self, explanation: str) -> FileNotFoundError | CheckpointError:
+        from huggingface_hub import errors
+
         if self._failure is None:
             return FileNotFoundError(f"{self.label} {explanation}")
+        if isinstance(self._failure, errors.GatedRepoError):
+            cached = f" The cached copy {explanation}" if self._is_cached else ""
+            return CheckpointError(
+                f"{self.label} is gated. Accept its terms on the Hub, then run `hf auth login` or set HF_TOKEN.{cached}"
+            )
+        if isinstance(self._failure, errors.RepositoryNotFoundError):
+            return FileNotFoundError(
+                f"{self.label} is neither a local path nor a repository on the Hub. "
+                "If it is private, run `hf auth login` or set HF_TOKEN."
+            )
         cause = str(self._failure.__cause__ or self._failure).strip().partition("\n")[0]
         if self._is_cached:
             return FileNotFoundError(f"The cached {self.label} {explanation} The Hub gave nothing more ({cause}).")

@@ -33,7 +33,7 @@ class Hub(http.server.HTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.root, self.branches, self.downloads = root, {"main": FIRST}, []
         self.after_download = lambda: None
-        self.is_mirror = False
+        self.is_mirror, self.refusal = False, None
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -46,6 +46,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         folder = self.server.root / commit
         if f"{owner}/{name}" != REPO:
             return self.answer(404, {"X-Error-Code": "GatedRepo" if name == "gated" else "RepoNotFound"})
+        if self.server.refusal:
+            return self.answer(401, {"X-Error-Code": self.server.refusal})
         if not folder.is_dir():
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         if verb == "tree":
@@ -176,6 +178,21 @@ def test_an_unsupported_vae_is_refused_before_its_weights_are_downloaded(hub):
 def test_what_the_hub_refuses(hub, repo, options, error, message):
     with pytest.raises(error, match=message):
         read_checkpoint(repo, **options)
+
+
+@pytest.mark.parametrize(("refusal", "message"), [("GatedRepo", "gated"), ("RepoNotFound", "If it is private")])
+@pytest.mark.parametrize("place", ["vae", ".", "a bare file"])
+def test_a_model_that_is_whole_in_the_cache_needs_no_token(hub, tmp_path, place, refusal, message):
+    if place == "a bare file":
+        save_file(narrow_weights("wan2.1"), hub.root / FIRST / "Wan2.1_VAE.safetensors")
+    else:
+        write_folder(hub.root / FIRST / place)
+    read_checkpoint(REPO)
+    hub.refusal = refusal
+    assert_same_tensors(read_checkpoint(REPO).tensors, narrow_weights("wan2.1"))
+    next((tmp_path / "cache").rglob("*.safetensors")).unlink()
+    with pytest.raises((ValueError, FileNotFoundError), match=f"{message}.*hf auth login"):
+        read_checkpoint(REPO)
 
 
 def test_offline_with_nothing_cached(hub, monkeypatch):
