@@ -8,7 +8,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jaxvae.checkpoints._rewriting import Arrays, Rewritten
+from jaxvae.checkpoints.errors import CheckpointError
 from jaxvae.checkpoints.formats import LazyTensor, Tensors
+
+_CONVERGED = 0.99
+"""Power iteration has made `u` parallel to `weight @ v` if the cosine between them is at least this."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,17 +45,37 @@ def _split_weight_norm(weight: np.ndarray, axis: int, direction: np.ndarray, gai
 
 def _sigma(axis: int, weight: np.ndarray, u: np.ndarray, v: np.ndarray) -> np.ndarray:
     """PyTorch's estimate of the largest singular value, as in evaluation, where it does not iterate."""
-    return u @ np.moveaxis(weight, axis, 0).reshape(len(u), -1) @ v
+    return u @ _matrix(weight, axis) @ v
+
+
+def _matrix(weight: np.ndarray, axis: int) -> np.ndarray:
+    return np.moveaxis(weight, axis, 0).reshape(weight.shape[axis], -1)
+
+
+def _spectral_axis(usual: int, weight: np.ndarray, u: np.ndarray, v: np.ndarray) -> int:
+    """Returns the `dim` that spectral norm was given. No file holds it, but `u` and `v` are singular vectors for it."""
+
+    def cosine(axis: int) -> float:
+        product = _matrix(weight, axis) @ v
+        return float(u @ product / (np.linalg.norm(u) * np.linalg.norm(product) or 1))
+
+    fitting = [axis for axis, size in enumerate(weight.shape) if size == u.size and size * v.size == weight.size]
+    if not fitting:
+        raise CheckpointError(
+            f"Spectral norm's vectors of {u.size} and {v.size} do not fit a weight of {weight.shape}."
+        )
+    best = max(fitting, key=cosine)
+    return usual if usual in fitting and cosine(best) < max(_CONVERGED, cosine(usual) + 1e-6) else best
 
 
 def _fold_spectral_norm(axis: int, weight: np.ndarray, u: np.ndarray, v: np.ndarray) -> np.ndarray:
-    return weight / _sigma(axis, weight, u, v)
+    return weight / _sigma(_spectral_axis(axis, weight, u, v), weight, u, v)
 
 
 def _split_spectral_norm(
-    weight: np.ndarray, axis: int, _: np.ndarray, u: np.ndarray, v: np.ndarray
+    weight: np.ndarray, axis: int, old: np.ndarray, u: np.ndarray, v: np.ndarray
 ) -> Sequence[np.ndarray]:
-    return weight, u / _sigma(axis, weight, u, v), v
+    return weight, u / _sigma(_spectral_axis(axis, old, u, v), weight, u, v), v
 
 
 _NEW = "{layer}parametrizations.{tensor}."
@@ -73,24 +97,38 @@ _SCHEMES = (
 def folded(tensors: Tensors, output_axis: Callable[[str], int], kept: Callable[[str], bool]) -> Rewritten:
     """Replaces each set of parts by the weight that it stands for.
 
+    A live module's weight is the one that it computes itself, by whatever means. A file's is computed here.
+
     Args:
         tensors: By the source's names.
         output_axis: Of the weight with a name: 1 in a transposed convolution, else 0.
         kept: Whether the model has a tensor with the name of a part, which then is no part.
     """
-    result, sets = dict(tensors), {}
+    result, sets, computed = dict(tensors), {}, _computed(tensors, kept)
     for scheme in _SCHEMES:
         pattern = re.compile(
             scheme.parts[0].replace(".", r"\.").format(layer=r"(?P<layer>.*\.|)", tensor=r"(?P<tensor>\w+)")
         )
         for match in filter(None, map(pattern.fullmatch, tensors)):
             name, parts = match["layer"] + match["tensor"], [part.format(**match.groupdict()) for part in scheme.parts]
-            if name not in result and all(part in result for part in parts) and not kept(parts[0]):
+            is_foldable = all(part in result for part in parts) and not kept(parts[0])
+            if is_foldable and name not in result and (name in computed or tensors[parts[0]].part_of is None):
                 sets[name] = scheme, {part: result.pop(part) for part in parts}
                 read = functools.partial(_apply, scheme.fold, name, output_axis, sets[name][1])
-                result[name] = dataclasses.replace(tensors[parts[0]], read=read)
+                result[name] = dataclasses.replace(tensors[parts[0]], read=read, part_of=None)
+    from_parts = {name: result.get(name) for name in computed}
+    for name, (weight, parts) in computed.items():
+        for part in parts:
+            result.pop(part, None)
+        result[name] = weight
 
     def undo(values: Arrays) -> Arrays:
+        for name, (live, names) in computed.items():
+            if name not in sets or sets[name][1].keys() != set(names) or not _is_close(from_parts[name], live):
+                raise CheckpointError(
+                    f"{live.name} has a parametrization that cannot be inverted, so no values of its parts can be "
+                    "given. Remove it first, as with torch.nn.utils.parametrize.remove_parametrizations."
+                )
         values = dict(values)
         for name, (scheme, parts) in sets.items():
             weight = values.pop(name)
@@ -100,6 +138,25 @@ def folded(tensors: Tensors, output_axis: Callable[[str], int], kept: Callable[[
         return values
 
     return Rewritten(result, undo)
+
+
+def _computed(tensors: Tensors, kept: Callable[[str], bool]) -> dict[str, tuple[LazyTensor, list[str]]]:
+    """Returns each weight that a live module computes, with the names of its parts."""
+    found: dict[str, tuple[LazyTensor, list[str]]] = {}
+    for part, tensor in tensors.items():
+        if tensor.part_of is not None:
+            attribute = tensor.part_of.name.rpartition(".")[2]
+            name = re.sub(rf"parametrizations\.{attribute}\..*|{attribute}_\w+$", attribute, part)
+            found.setdefault(name, (tensor.part_of, []))[1].append(part)
+    return {name: (weight, parts) for name, (weight, parts) in found.items() if not all(map(kept, parts))}
+
+
+def _is_close(folded: LazyTensor | None, weight: LazyTensor) -> bool:
+    """Allows for the rounding of the dtype in which the module computes its weight."""
+    if folded is None or folded.shape != weight.shape:
+        return False
+    expected, tolerance = np.asarray(weight), 1e-4 if weight.dtype in ("float32", "float64") else 3e-2
+    return bool(np.abs(np.asarray(folded) - expected).max() <= tolerance * np.abs(expected).max())
 
 
 def _apply(

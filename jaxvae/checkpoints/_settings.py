@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from jaxvae.checkpoints._reparametrized import is_weight_hook
 from jaxvae.checkpoints._rewriting import without_wrappers
 from jaxvae.checkpoints._slots import modules
 from jaxvae.checkpoints.errors import CheckpointError, listing
@@ -104,13 +105,11 @@ def _changes(part: Any, original: Any, skipped: tuple[str, ...]) -> Iterator[str
         if hasattr(original, name) and _function(part, name) is not getattr(type(original), name):
             yield f"{name} was replaced"
     for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values()):
-        if not type(hook).__module__.startswith("torch.nn.utils."):  # Those are weight norms, which are folded.
+        if not is_weight_hook(hook):  # Their weights are copied as they compute them.
             yield f"forward has the hook {getattr(hook, '__name__', type(hook).__name__)}"
     processor = type(getattr(part, "processor", None)).__name__
     if processor not in (type(getattr(original, "processor", None)).__name__, *_PLAIN_ATTENTION):
         yield f"processor is {processor}"
-    if processor.startswith("Fused") and not _fused_is_current(part):
-        yield "to_qkv was fused from other weights than those of to_q, to_k and to_v"
 
 
 def _function(part: Any, name: str) -> Any:
@@ -121,11 +120,6 @@ def _function(part: Any, name: str) -> Any:
     if isinstance(method, functools.partial) and any(hasattr(part, mark) for mark in _OFFLOADED):
         return getattr(type(part), name)
     return getattr(method, "__func__", method)
-
-
-def _fused_is_current(attention: Any) -> bool:
-    apart = [attention.to_q.weight, attention.to_k.weight, attention.to_v.weight]
-    return all(fused.equal(weight) for fused, weight in zip(attention.to_qkv.weight.chunk(3), apart, strict=True))
 
 
 def _only_computes(name: str, part: Any) -> bool:

@@ -30,8 +30,9 @@ def load_state_dict(
     """Gives a Flax model PyTorch's weights, in place. Files need no PyTorch, and no code from them is run.
 
     The model's name for a tensor is its attribute path joined by dots, with PyTorch's last part, such as
-    "layer1.0.bn1.running_mean". Each layer's kind says how its weights are laid out. Weight norm and spectral norm are
-    folded. Variables keep their dtypes, and may be shapes only, as after `nnx.eval_shape`.
+    "layer1.0.bn1.running_mean". Each layer's kind says how its weights are laid out. A live module gives the weights
+    that it computes in evaluation, and a file's weight norm and spectral norm are folded. Variables keep their
+    dtypes, and may be shapes only, as after `nnx.eval_shape`.
 
     Args:
         model: Made of `jaxvae.nn` layers, Flax's own, or both.

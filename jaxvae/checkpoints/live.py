@@ -1,11 +1,13 @@
 """Live PyTorch modules and tensors. PyTorch is never imported here: they bring it along."""
 
+import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxvae.checkpoints._reparametrized import computed_weights
 from jaxvae.checkpoints._rewriting import WRAPPERS, without_wrappers
 from jaxvae.checkpoints.errors import CheckpointError
 from jaxvae.checkpoints.formats import LazyTensor
@@ -42,7 +44,37 @@ def tensors_of(source: Any, prefix: str = "") -> dict[str, LazyTensor]:
             tensors |= tensors_of(value, f"{prefix}{key}.")
         elif isinstance(key, str) and hasattr(value, "shape"):
             tensors[prefix + key] = as_tensor(value, prefix + key)
+    if is_torch_module(source):
+        for path, layer in source.named_modules(remove_duplicate=False):
+            _check_fused(path, layer)
+            _link_parts(tensors, f"{path}." if path else "", layer)
     return tensors
+
+
+def _link_parts(tensors: dict[str, LazyTensor], start: str, layer: Any) -> None:
+    """Points each tensor from which `layer` computes a weight at that weight."""
+    for attribute, parts, compute in computed_weights(layer):
+        weight = as_tensor(compute(), start + attribute)
+        weight = dataclasses.replace(weight, read=functools.partial(_read_computed, compute))
+        for name in (start + part for part in parts):
+            # Some wrappers take their own part out of the names in a state dict.
+            keys = [name] if name in tensors else [k for k in tensors if without_wrappers(k) == without_wrappers(name)]
+            tensors |= {key: dataclasses.replace(tensors[key], part_of=weight) for key in keys}
+
+
+def _read_computed(compute: Callable[[], Any]) -> np.ndarray:
+    return _read(compute())
+
+
+def _check_fused(path: str, attention: Any) -> None:
+    """diffusers' `fuse_qkv_projections` runs a copy of three weights, which later changes to them do not reach."""
+    if type(getattr(attention, "processor", None)).__name__.startswith("Fused") and hasattr(attention, "to_qkv"):
+        apart = [attention.to_q.weight, attention.to_k.weight, attention.to_v.weight]
+        if not all(fused.equal(weight) for fused, weight in zip(attention.to_qkv.weight.chunk(3), apart, strict=True)):
+            raise CheckpointError(
+                f"{path}.to_qkv was fused from other weights than those of to_q, to_k and to_v. "
+                "Call unfuse_qkv_projections() first, or fuse them again."
+            )
 
 
 def as_tensor(value: Any, name: str) -> LazyTensor:

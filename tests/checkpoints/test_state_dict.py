@@ -12,7 +12,7 @@ import torch
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 from safetensors.torch import save_file
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 
 import jaxvae
 from jaxvae import nn
@@ -148,6 +148,66 @@ def test_weights_kept_in_parts_are_folded_and_come_back(kind, reparametrise):
     assert_exact(ours(x), run(theirs, x))
     ours.kernel.set_value(ours.kernel[...] + random(*ours.kernel.shape))
     assert_exact(run(load_back(theirs, state_dict(ours, like=theirs)), x), ours(x))
+
+
+def then(parametrization, first=lambda layer: layer):
+    return lambda layer: parametrize.register_parametrization(first(layer), "weight", parametrization)
+
+
+class EveryOther(prune.BasePruningMethod):
+    def compute_mask(self, t, default_mask):
+        return default_mask * (torch.arange(t.numel()).reshape(t.shape) % 2)
+
+
+UNUSUAL = {
+    "stacked": then(T.ReLU(), parametrizations.spectral_norm),
+    "stacked on weight norm": then(T.Tanh(), parametrizations.weight_norm),
+    "with weights of its own": then(T.Linear(4, 4)),
+    "orthogonal": parametrizations.orthogonal,
+    "weight norm of a pruned part": lambda layer: prune.l1_unstructured(T.utils.weight_norm(layer), "weight_v", 3),
+}
+
+
+@pytest.mark.parametrize("how", UNUSUAL)
+def test_a_live_module_gives_the_weight_that_it_computes(how):
+    torch.manual_seed(0)
+    theirs, ours = T.Sequential(UNUSUAL[how](T.Linear(4, 4))), nnx.Sequential(nnx.Linear(4, 4, rngs=nnx.Rngs(0)))
+    before = weights_of(theirs)
+    load_state_dict(ours, T.DataParallel(theirs))
+    assert all(layer.training for layer in theirs.modules())
+    assert_same_tensors(weights_of(theirs), before)
+    assert_exact(ours(IMAGE), channels_last(theirs.eval(), IMAGE))
+    with pytest.raises(CheckpointError, match=r"0\.weight has a parametrization that cannot be inverted"):
+        state_dict(ours, like=theirs)
+
+
+@pytest.mark.parametrize("outputs", [4, 6])
+@pytest.mark.parametrize("spectral_norm", [T.utils.spectral_norm, parametrizations.spectral_norm])
+def test_spectral_norm_along_another_axis_is_found_in_a_state_dict_too(spectral_norm, outputs):
+    torch.manual_seed(0)
+    theirs, ours = spectral_norm(T.Linear(4, outputs), dim=1), nnx.Linear(4, outputs, rngs=nnx.Rngs(0))
+    theirs(torch.ones(4))  # The older one first iterates when it is trained.
+    for source in (theirs.eval(), theirs.state_dict()):
+        ours.kernel[...] = 0 * ours.kernel[...]
+        load_state_dict(ours, source)
+        assert_exact(ours(IMAGE), channels_last(theirs, IMAGE))
+    ours.kernel[...] = ours.kernel[...] + random(4, outputs)
+    assert_exact(channels_last(load_back(theirs, state_dict(ours, like=theirs)), IMAGE), ours(IMAGE))
+
+
+def test_from_torch_takes_parametrizations_and_any_kind_of_pruning():
+    theirs, z = copy.deepcopy(reference.tiny("sdxl")[0]), random(1, 3, 2, 4)
+    then(T.Tanh(), parametrizations.weight_norm)(theirs.decoder.conv_in)
+    EveryOther.apply(theirs.decoder.conv_out, "weight")
+    assert_exact(jaxvae.from_torch(theirs).decode(z), reference.torch_decode(theirs, z))
+
+
+def test_projections_that_were_changed_after_fusing_are_refused():
+    theirs, ours = (copy.deepcopy(each) for each in reference.tiny("sdxl"))
+    theirs.fuse_qkv_projections()
+    theirs.decoder.mid_block.attentions[0].to_q.weight.zero_()
+    with pytest.raises(CheckpointError, match="to_qkv was fused from other weights"):
+        load_state_dict(ours, theirs)
 
 
 @pytest.mark.parametrize("key_width", [8, 6])

@@ -22,12 +22,14 @@ class LazyTensor:
         dtype: the name of its dtype. An all-in-one file may hold some that NumPy lacks.
         read: returns its values, in any shape of the right size.
         name: what the file calls it, for messages.
+        part_of: the weight that a live module computes from this tensor and others, if it does.
     """
 
     shape: tuple[int, ...]
     dtype: str
     read: Callable[[], np.ndarray]
     name: str = ""
+    part_of: "LazyTensor | None" = None
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.read().reshape(self.shape), dtype)
