@@ -15,7 +15,7 @@ from jaxvae.families.common.record import Family
 def with_saved_rows(tensors: Tensors, family: Family, config: Mapping[str, Any]) -> Rewritten:
     """Replaces each tensor that `family.rows` draws on by those that are made of it."""
     evidence = Evidence({name: tensor.shape for name, tensor in tensors.items()})
-    table = family.rows(evidence, {**family.defaults, **config})
+    table = family.rows(evidence, {**family.defaults, **family.typed(config)})
     clashing = {rows.source for name, rows in table.items() if name in tensors}  # Reported later, as unused.
     table = {name: rows for name, rows in table.items() if rows.source not in clashing}
     sources = {rows.source for rows in table.values()}

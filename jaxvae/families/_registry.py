@@ -80,10 +80,21 @@ def abstract_model(
     try:
         return jax.eval_shape(model)
     except (TypeError, IndexError, ZeroDivisionError, OverflowError) as error:
+        defaults = record_for(config).defaults
+        empty = [
+            f"{name}={value!r}" for name, value in config.items() if _is_empty(value) > _is_empty(defaults.get(name, 0))
+        ]
         raise ValueError(
             f"No {config.get('_class_name')} can be built from this config ({error}). "
-            "Check the types of its values and the lengths of its lists."
+            f"Check {', '.join(empty) or 'its sizes and the lengths of its lists'}."
         ) from error
+
+
+def _is_empty(value: object) -> bool:
+    """Returns whether a field's value is a size of 0, an empty list, or a list that holds a size of 0."""
+    if isinstance(value, list | tuple):
+        return not value or any(map(_is_empty, value))
+    return type(value) in (int, float) and value == 0
 
 
 class _UnusedKeys:

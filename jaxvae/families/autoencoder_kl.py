@@ -6,7 +6,7 @@ import numpy as np
 from flax import nnx
 
 from jaxvae.families.common import ladder, ladder_files
-from jaxvae.families.common.base import ConfiguredVAE
+from jaxvae.families.common.base import ConfiguredVAE, check_statistics
 from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.exchange import ComfyUINetwork, Exchange, Musubi, SingleFile
 from jaxvae.families.common.record import Family, Match, Scaling
@@ -89,6 +89,7 @@ class AutoencoderKL(ConfiguredVAE):
         config = self.config
         if None in (config.latents_mean, config.latents_std, config.scaling_factor):
             return config.shift_factor or 0, config.scaling_factor
+        check_statistics(config, self.latent_channels)
         return config.latents_mean, config.scaling_factor / np.array(config.latents_std)
 
 
@@ -162,6 +163,7 @@ AUTOENCODER_KL = Family(
         "use_post_quant_conv": True,
         "mid_block_add_attention": True,
     },
+    types={"sample_size": int | list[int] | None},
     match=_match,
     refusals={
         r"time_stack|temporal_res_block": "Stable Video Diffusion's temporal VAE",

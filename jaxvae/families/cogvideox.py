@@ -114,6 +114,7 @@ COGVIDEOX = Family(
         "force_upcast": True,
         "invert_scale_latents": False,
     },
+    types=dict.fromkeys(("sample_height", "sample_width"), int | None),
     fixed={
         "temporal_compression_ratio": 4,
         "use_quant_conv": False,

@@ -87,6 +87,7 @@ FLUX_2 = dataclasses.replace(
         "batch_norm_momentum": 0.1,
         "patch_size": (2, 2),
     },
+    types={**AUTOENCODER_KL.types, "decoder_block_out_channels": list[int] | None},
     ignored=frozenset({"force_upcast"}),
     match=_match,
     rename=_rename,

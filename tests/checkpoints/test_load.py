@@ -139,7 +139,7 @@ def test_missing_extra_and_misshapen_tensors_are_listed_together():
         ({"new_trick": True}, "new_trick"),
         ({"base_dim": 6}, r"(?s)diffusion_pytorch_model.safetensors do not fit.*misshapen"),
         ({"num_res_blocks": 10**9}, "far more than the weights hold"),
-        ({"dim_mult": 4}, "can be built from this config"),
+        ({"dim_mult": 4}, "dim_mult is 4, but must be a list"),
     ],
 )
 def test_a_config_that_does_not_describe_the_weights(folder, tmp_path, weights, field, message):

@@ -32,6 +32,7 @@ class ConfiguredVAE(VAE):
         rngs: nnx.Rngs,
     ) -> None:
         self.family = family.name
+        config = family.typed(config)
         self.config = Config.complete(config, family.class_name, family.defaults, family.fixed, family.ignored)
         self.dtype = float_dtype("dtype", dtype)
         self.precision = precision_name(precision)
@@ -57,3 +58,12 @@ class ConfiguredVAE(VAE):
             return super()._advance(direction, x, state, step)
         y, state = super()._advance(direction, x.astype(jnp.float32), state, step)
         return y.astype(x.dtype), state
+
+
+def check_statistics(config: Config, channels: int) -> None:
+    """Refuses a config whose means or deviations of the latents are not one for each channel."""
+    for name in ("latents_mean", "latents_std"):
+        if config[name] is not None and len(config[name]) != channels:
+            raise ValueError(
+                f"The config's {name} has {len(config[name])} values, but needs one for each of {channels} channels."
+            )

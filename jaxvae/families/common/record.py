@@ -9,11 +9,16 @@ from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.exchange import Exchange
 from jaxvae.families.common.names import Rows, Substitutions, Table
 from jaxvae.models import Tiles
-from jaxvae.models.config import Config
+from jaxvae.models.config import Config, as_type, type_of
 from jaxvae.models.pixels import PixelScale
 
 if TYPE_CHECKING:
     from jaxvae.families.common.base import ConfiguredVAE
+
+_SCALING_TYPES = {
+    **dict.fromkeys(("scaling_factor", "shift_factor"), float | None),
+    **dict.fromkeys(("latents_mean", "latents_std"), list[float] | None),
+}
 
 
 class Match(enum.IntEnum):
@@ -69,6 +74,8 @@ class Family:
     describes: Callable[[Mapping[str, Any]], bool] = lambda config: True
     """Tells the families of one class apart."""
     defaults: Mapping[str, Any]
+    types: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    """The types of the fields whose defaults do not show them, such as `int | None`. Scaling may always be None."""
     fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Fields that are implemented at one value only."""
     ignored: frozenset[str] = frozenset()
@@ -131,3 +138,11 @@ class Family:
     """diffusers' default tiles."""
     pipeline_attributes: Callable[[Config], Mapping[str, Any]] = lambda config: {}
     """What diffusers' pipelines read from it where no class there supplies that, by dotted name: "config.z_dim"."""
+
+    def typed(self, config: Mapping[str, Any]) -> Fields:
+        """Returns `config` with each known field in its proper type. A value of another kind is refused by name."""
+        types, typed = {**_SCALING_TYPES, **self.types}, dict(config)
+        for name, default in self.defaults.items():
+            if name in config:
+                typed[name] = as_type(name, config[name], types.get(name) or type_of(default))
+        return typed

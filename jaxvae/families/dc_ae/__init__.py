@@ -33,6 +33,11 @@ DC_AE = Family(
         "decoder_conv_act_fn": "relu",
         "scaling_factor": 1.0,
     },
+    types={
+        **dict.fromkeys(("encoder_block_types", "decoder_block_types"), str | list[str]),
+        **dict.fromkeys(("decoder_norm_types", "decoder_act_fns"), str | list[str]),
+        **dict.fromkeys(("encoder_qkv_multiscales", "decoder_qkv_multiscales"), list[list[int]]),
+    },
     landmark=r"encoder\.(conv|project)_in(\.conv){0,2}\.weight",
     match=_files.match,
     rename=lambda evidence: _files.AUTHORS_NAMES,

@@ -15,6 +15,7 @@ LTX_VIDEO = Family(
     network=LTXVideo,
     class_name="AutoencoderKLLTXVideo",
     defaults=_config.LTX_VIDEO,
+    types=_config.TYPES,
     fixed=_config.FIXED,
     match=_files.match_ltx_video,
     refusals={

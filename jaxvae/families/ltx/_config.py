@@ -13,6 +13,11 @@ STRIDED, FOLDING, LTX_2_BLOCK = "LTXVideoDownBlock3D", "LTXVideo095DownBlock3D",
 PADDING_FIELDS = ("encoder_spatial_padding_mode", "decoder_spatial_padding_mode")
 
 FIXED: Mapping[str, Any] = MappingProxyType({"patch_size_t": 1, "encoder_causal": True})
+TYPES: Mapping[str, object] = {
+    **dict.fromkeys(("spatial_compression_ratio", "temporal_compression_ratio"), int | None),
+    **dict.fromkeys(("spatio_temporal_scaling", "decoder_spatio_temporal_scaling"), bool | list[bool]),
+    **dict.fromkeys(("decoder_inject_noise", "upsample_residual"), bool | list[bool]),
+}
 _SHARED: Mapping[str, Any] = {
     "in_channels": 3,
     "out_channels": 3,

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
-from jaxvae.families.common.base import ConfiguredVAE
+from jaxvae.families.common.base import ConfiguredVAE, check_statistics
 from jaxvae.families.common.blocks import Blocks
 from jaxvae.families.minimax_h3._transformer import Transformer
 from jaxvae.models import Tiles
@@ -58,9 +58,7 @@ class MiniMaxH3(ConfiguredVAE):
 
     def _statistics(self) -> tuple[Any, Any]:
         mean, std = self.config.latents_mean, self.config.latents_std
-        for name in ("latents_mean", "latents_std"):
-            holds = self.config[name] is None or len(self.config[name]) == self.latent_channels
-            self.config.require(name, holds, "one value for each of latent_channels")
+        check_statistics(self.config, self.latent_channels)
         return mean, None if std is None else 1 / np.asarray(std)
 
     def _pace(self, direction: str) -> Pace:

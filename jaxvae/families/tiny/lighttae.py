@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
+from jaxvae.families.common.base import check_statistics
 from jaxvae.families.common.evidence import Fields
 from jaxvae.families.hunyuan15 import HUNYUAN_VIDEO_15
 from jaxvae.families.tiny.taehv import ACTIVATIONS, TAEHV
@@ -32,8 +33,7 @@ class LightTAE(TAEHV):
 
     def _build(self, config: Config, rngs: nnx.Rngs) -> None:
         config.require("act_fn", config.act_fn in ACTIVATIONS, f"one of {list(ACTIVATIONS)}")
-        for name in ("latents_mean", "latents_std"):
-            config.require(name, len(config[name]) == config.latent_channels, "one value for each of latent_channels")
+        check_statistics(config, config.latent_channels)
         super()._build(config, rngs)
 
     def _statistics(self) -> tuple[Any, Any]:

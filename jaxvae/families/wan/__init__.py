@@ -16,6 +16,13 @@ WAN_2_1 = Family(
     class_name="AutoencoderKLWan",
     describes=lambda config: not config.get("is_residual"),
     defaults=WAN_DEFAULTS,
+    types={
+        "attn_scales": list[float],
+        "dropout": float | None,
+        **dict.fromkeys(
+            ("decoder_base_dim", "patch_size", "scale_factor_temporal", "scale_factor_spatial"), int | None
+        ),
+    },
     ignored=frozenset({"clip_output"}),
     landmark=r"(en|de)coder\.(conv_in|conv_out|head\.2)\.weight",
     match=files.match_wan21,

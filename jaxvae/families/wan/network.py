@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxvae.families.common.base import ConfiguredVAE
+from jaxvae.families.common.base import ConfiguredVAE, check_statistics
 from jaxvae.families.common.blocks import Blocks
 from jaxvae.families.wan._statistics import WAN_21
 from jaxvae.models import Tiles
@@ -61,6 +61,7 @@ class Wan(ConfiguredVAE):
         self.encoder, self.decoder = _encoder(config, rngs), _decoder(config, rngs)
 
     def _statistics(self) -> tuple[Any, Any]:
+        check_statistics(self.config, self.latent_channels)
         std = self.config.latents_std
         return self.config.latents_mean, std and 1 / np.array(std)
 

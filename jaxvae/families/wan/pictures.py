@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxvae.families.common.base import ConfiguredVAE
+from jaxvae.families.common.base import ConfiguredVAE, check_statistics
 from jaxvae.families.common.blocks import Blocks
 from jaxvae.families.wan._statistics import QWEN_IMAGE_21
 from jaxvae.models.config import Config
@@ -55,6 +55,7 @@ class QwenImage21(ConfiguredVAE):
         self.encoder, self.decoder = _encoder(config, blocks, rngs), _decoder(config, blocks, rngs)
 
     def _statistics(self) -> tuple[Any, Any]:
+        check_statistics(self.config, self.latent_channels)
         std = self.config.latents_std
         return self.config.latents_mean, std and 1 / np.array(std)
 
