@@ -3,18 +3,25 @@
 import copy
 import math
 import os
+import types
 
 import jax
 import numpy as np
 import pytest
+import torch
+from flax import nnx
 
 import jaxvae
+from jaxvae import nn
+from jaxvae.checkpoints import load_state_dict
 from jaxvae.testing import assert_parity, compare
 from jaxvae.testing._arrays import error_of
+from jaxvae.testing._autoencoders import autoencoder_trials
 from jaxvae.testing._layers import measure
 from jaxvae.testing._pairs import of_autoencoder
-from jaxvae.testing._trials import autoencoder_trials
+from jaxvae.testing._precision import TorchModel
 from tests import reference
+from tests.test_compare import randomised
 
 # The real weights: over 10 GB to download, and FLUX.1's are gated.
 HUB_IDS = [
@@ -85,8 +92,10 @@ def test_every_block_of_an_image_model_is_matched():
 @pytest.mark.parametrize("name", ["hunyuan-video", "hunyuan-video-1.5", "ltx-video", "cogvideox"])
 def test_every_block_of_the_other_video_decoders_is_matched(name):
     model, vae = reference.tiny(name)
-    _, decoding = autoencoder_trials(vae, model, None, {"timestep": [0.05, 0.5]} if name == "ltx-video" else {})
-    layers = measure(vae, model, decoding, of_autoencoder(vae, dict(model.named_modules())), 1e-4)
+    _, decoding = autoencoder_trials(
+        vae, TorchModel(model), None, {"timestep": [0.05, 0.5]} if name == "ltx-video" else {}
+    )
+    layers = measure(vae, TorchModel(model), decoding, of_autoencoder(vae, dict(model.named_modules())), 1e-4)
     assert_all_blocks_match({layer.name: layer.error for layer in layers}, model, "decoder")
 
 
@@ -98,15 +107,112 @@ def test_the_gradients_of_both_halves_are_compared():
     assert min(report.gradients[f"{half}.conv_in.weight"] for half in ("encoder", "decoder")) > 0
 
 
+def test_a_model_that_takes_each_frame_alone_is_tried_on_one():
+    model, vae = reference.tiny("qwen-image-2.1")
+    assert_parity(vae, model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "dtype"), [("sdxl", "bfloat16"), ("minimax-h3", "float16")])
+def test_half_precision_passes_and_does_not_hide_an_error_of_a_few_percent(name, dtype):
+    model = reference.cast(copy.deepcopy(reference.tiny(name)[0]), getattr(torch, dtype))
+    vae = jaxvae.from_torch(model, dtype=dtype)
+    assert_parity(vae, model)
+    model.encoder.conv_out.register_forward_hook(lambda _, inputs, y: y * (1.07 if dtype == "bfloat16" else 1.015))
+    assert compare(vae, model).first_difference.startswith("encode")
+
+
+class TorchNetworks(torch.nn.Module):
+    def __init__(self, channels=4):
+        super().__init__()
+        self.encoder = torch.nn.Sequential(torch.nn.Conv3d(3, channels, (1, 2, 2), (1, 2, 2)))
+        causal = torch.nn.ReplicationPad3d((0, 0, 0, 0, 2, 0)), torch.nn.Conv3d(2, 4, 3, padding=(0, 1, 1))
+        self.decoder = torch.nn.Sequential(*causal, torch.nn.ConvTranspose3d(4, 3, (1, 2, 2), (1, 2, 2)))
+        randomised(self)
+
+
+def own_vae(channels=4, padding_mode="zeros"):
+    """A port of `TorchNetworks`, in which an identity keeps the place of PyTorch's padding."""
+    rngs = nnx.Rngs(0)
+    causal = nn.CausalConv(2, 4, 3, padding_mode=padding_mode, time_padding_mode="replicate", rngs=rngs)
+    decoder = nn.Chain(jax.nn.identity, causal, nn.ConvTranspose(4, 3, (2, 2), 2, rngs=rngs))
+    vae = jaxvae.VAE(nn.Chain(nn.Conv(3, channels, (2, 2), 2, padding=0, rngs=rngs)), decoder, latent_channels=2)
+    load_state_dict(vae, TorchNetworks(channels))
+    return vae
+
+
+class WithTuple(TorchNetworks):
+    def encode(self, x):
+        return self.encoder(x).chunk(2, 1)
+
+    def decode(self, z):
+        return self.decoder(z)
+
+
+class WithDistribution(TorchNetworks):
+    def encode(self, x):
+        mean, logvar = self.encoder(x).chunk(2, 1)
+        return types.SimpleNamespace(std=(logvar / 2).exp(), logvar=logvar, mean=mean)
+
+
+class WithoutVariance(TorchNetworks):
+    def encode(self, x):
+        return self.encoder(x)[:, :2]
+
+
+class WithLoss(TorchNetworks):
+    def decode(self, z):
+        return {"sample": self.decoder(z), "loss": z.square().mean()}
+
+
+def test_a_vae_of_ones_own_networks_is_compared_however_pytorch_offers_them():
+    vae, module = own_vae(), TorchNetworks()
+    for theirs in (module, (module.encoder, module.decoder), WithTuple(), WithDistribution()):
+        report = compare(vae, theirs)
+        assert report.ok and not report.hints and list(report.outputs) == ["encode.mean", "encode.logvar", "decode"]
+    assert compare(vae, WithoutVariance()).first_difference == "encode.logvar"
+    assert compare(vae, WithLoss()).first_difference == "decode.loss"
+
+
+def test_a_mistake_in_ones_own_vae_is_located_and_explained():
+    report = compare(own_vae(padding_mode="replicate"), TorchNetworks(), chunk=1)
+    assert report.first_difference == "decoder.1" and report.outputs["encode.mean"] < 1e-6
+    assert "padding" in report.hints[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("channels", [2, 3, 4], ids=["no variance", "one variance", "variances"])
+def test_the_gradients_of_ones_own_vae_are_compared_on_a_mesh(channels):
+    module = TorchNetworks(channels)
+    report = compare(own_vae(channels), module, gradients=True, mesh=reference.mesh(width=2))
+    assert report.ok and report.gradients.keys() == {*module.state_dict(), "encode.input", "decode.input"}
+
+
+def test_a_log_variance_beyond_the_clamp_is_no_difference():
+    vae, module = own_vae(), TorchNetworks()
+    module.encoder[0].bias.data[2] = -50
+    load_state_dict(vae, module)
+    assert_parity(vae, module)
+
+
+@pytest.mark.parametrize(("half", "outputs"), [("encoder", ["encode.mean", "encode.logvar"]), ("decoder", ["decode"])])
+def test_a_vae_of_one_network_is_compared_with_that_network(half, outputs):
+    networks = {"encoder": None, "decoder": None, half: getattr(own_vae(), half)}
+    report = compare(jaxvae.VAE(**networks, latent_channels=2), getattr(TorchNetworks(), half))
+    assert report.ok and not report.hints and list(report.outputs) == outputs
+
+
 def test_a_difference_after_the_last_block_names_the_output():
     report = jaxvae.testing.Report({"encode.mean": 0.0, "decode": 0.5}, {"decoder.conv_out": 1e-7}, (), 1e-4)
     assert report.first_difference == "decode"
     assert "All blocks agree" in str(report)
 
 
-def test_errors_are_relative_and_nothing_non_finite_passes():
+def test_errors_are_relative_and_no_nan_passes():
     assert error_of(np.array([1.0, -3.0]), np.array([1.0, -4.0])) == 0.25
     assert error_of(np.array([np.nan]), np.array([np.nan])) == math.inf
+    assert error_of(np.array([np.inf, 1.0]), np.array([1.0, 1.0])) == math.inf
+    assert error_of(np.array([-np.inf, 1.0]), np.array([-np.inf, 2.0])) == 0.5
     assert error_of(np.ones((1, 2)), np.ones(2)) == math.inf
 
 
@@ -116,6 +222,10 @@ def test_mistakes_of_the_caller(pair):
         compare(model, vae)
     with pytest.raises(ValueError, match="do not fit"):
         compare(vae, reference.tiny("wan2.2")[0])
+    with pytest.raises(ValueError, match="torch_x does not apply to a VAE"):
+        compare(vae, model, torch_x=reference.random(1, 3, 5, 8, 8))
+    with pytest.raises(ValueError, match=r"Got a Tanh .* the pair of modules \(encoder, decoder\)"):
+        compare(own_vae(), torch.nn.Tanh())
     with pytest.raises(ValueError, match="channels"):
         compare(vae, model, reference.random(1, 3, 5, 8, 8))
 

@@ -1,4 +1,4 @@
-"""Compares the gradients of both models, for the same random direction in their outputs."""
+"""Computes the gradients of both models, for the same random direction in their outputs."""
 
 import functools
 import re
@@ -9,81 +9,134 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxvae.checkpoints.errors import listing
+from jaxvae.checkpoints.live import without_wrappers
 from jaxvae.checkpoints.mapping import matched, slots
-from jaxvae.testing._arrays import as_output, error_of, output_layout
-from jaxvae.testing._torch_side import changed, copied, to_numpy
-from jaxvae.testing._trials import Trial
+from jaxvae.testing._arrays import as_input, largest
+from jaxvae.testing._precision import TorchModel
+from jaxvae.testing._results import SharedOutput
+from jaxvae.testing._rounding import Measurement
+from jaxvae.testing._torch_side import changed, to_numpy
+from jaxvae.testing._trials import Trial, is_float_array
+from jaxvae.testing._weights import WeightPairs
 
 
-def gradient_errors(
-    model: nnx.Module,
-    module: Any,
-    trial: Trial,
-    outputs: Mapping[str, tuple[str, np.ndarray]],
-    rules: Mapping[str, Callable[..., Any] | None] | None,
-) -> dict[str, float]:
-    """The error of each input's gradient and, unless `rules` is None for want of a match, of each weight's.
+class GradientRuns:
+    """Computes the gradients of the weights and of the inputs in both models, under the Flax model's names.
 
-    `outputs` has, for each of our outputs that is compared, PyTorch's name for it and our value.
+    A `factor` scales both the inputs and the direction, so that every sum in the backward pass is rounded anew.
     """
-    random = np.random.default_rng(0)
-    directions = {name: random.standard_normal(value.shape, np.float32) for name, (_, value) in outputs.items()}
-    floats = [i for i, x in enumerate(trial.inputs) if isinstance(x, np.ndarray) and x.dtype.kind not in "iub"]
-    our_weights, our_inputs = _ours(model, trial, directions, floats)
-    their_weights, their_inputs = _theirs(module, trial, outputs, directions, floats)
 
-    errors = {} if rules is None else _weight_errors(our_weights, _by_our_names(model, their_weights, **rules))
-    for i, ours, theirs in zip(floats, our_inputs, their_inputs, strict=True):
-        name = trial.input_name if len(trial.inputs) == 1 else f"{trial.input_name}.{i}"
-        errors[name] = error_of(ours, as_output(theirs, ours))
-    return errors
+    def __init__(
+        self,
+        model: nnx.Module,
+        torch_model: TorchModel,
+        trial: Trial,
+        outputs: Mapping[str, SharedOutput],
+        weights: WeightPairs,
+    ) -> None:
+        self.model, self.torch_model, self.trial, self.weights = model, torch_model, trial, weights
+        self.outputs = {name: output for name, output in outputs.items() if output.is_float}
+        random = np.random.default_rng(0)
+        self.directions = {
+            name: random.standard_normal(output.actual.shape, np.float32) for name, output in self.outputs.items()
+        }
+        self.inputs = {
+            index: trial.input_name if len(trial.inputs) == 1 else f"{trial.input_name}.{index}"
+            for index, x in enumerate(trial.inputs)
+            if is_float_array(x)
+        }
+        self._check()
+        self._differentiate = nnx.jit(nnx.grad(self._loss, argnums=(0, 1)))
+        self.actual = self.ours(1.0)
 
+    def _check(self) -> None:
+        if not self.outputs:
+            raise ValueError("gradients=True needs an output of floating-point numbers, but the models give none.")
+        sizes = [np.prod(getattr(x, "shape", -1)) for x in self.trial.torch_inputs]
+        if any(sizes[index : index + 1] != [self.trial.inputs[index].size] for index in self.inputs):
+            raise ValueError("With gradients=True, torch_x must hold the arrays of x in the same order, in any layout.")
 
-def _ours(
-    model: nnx.Module, trial: Trial, directions: Mapping[str, np.ndarray], floats: list[int]
-) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
-    def loss(model: nnx.Module, varied: dict[int, Any]) -> Any:
-        outputs = trial.ours(model, *(varied.get(i, x) for i, x in enumerate(trial.inputs)), **trial.options)
-        return sum(jnp.sum(outputs[name] * direction) for name, direction in directions.items())
+    def measurement(self) -> Measurement:
+        """Measures a weight's gradient against the largest in its layer: that of a bias before a norm is zero."""
+        expected = self.theirs(None, 1.0)
+        groups = {name: name if name in self.inputs.values() else f"{name.rpartition('.')[0]}." for name in expected}
+        sizes: dict[str, float] = {}
+        for name, gradient in expected.items():
+            sizes[groups[name]] = max(sizes.get(groups[name], 0.0), largest(gradient))
+        scales = {name: sizes[group] for name, group in groups.items()}
+        return Measurement(self.actual, expected, scales, self.ours, self.theirs, are_gradients=True)
 
-    holder = nnx.clone(model)
-    weights, inputs = nnx.jit(nnx.grad(loss, argnums=(0, 1)))(holder, {i: trial.inputs[i] for i in floats})
-    nnx.update(holder, weights)
-    trained = {name: slot for name, slot in slots(holder).items() if isinstance(slot.variable, nnx.Param)}
-    by_name = {name: slot.read().astype(np.float32) for name, slot in trained.items()}
-    return by_name, [np.asarray(inputs[i], np.float32) for i in floats]
+    def _loss(self, model: nnx.Module, varied: Mapping[int, Any], factor: float) -> Any:
+        inputs = (varied.get(index, x) for index, x in enumerate(self.trial.inputs))
+        outputs = self.trial.ours(model, *inputs, **self.trial.options)
+        return factor * sum(jnp.sum(outputs[name] * direction) for name, direction in self.directions.items())
 
+    def ours(self, factor: float) -> dict[str, np.ndarray]:
+        holder, inputs = nnx.clone(self.model), self.trial.scaled(factor).inputs
+        of_weights, of_inputs = self._differentiate(holder, {index: inputs[index] for index in self.inputs}, factor)
+        nnx.update(holder, of_weights)
+        found = {}
+        for name, slot in slots(holder).items():
+            if isinstance(slot.variable, nnx.Param):
+                found[name] = slot.read().astype(np.float32)
+            elif name in self._trained_by_torch:  # Flax would never train it.
+                found[name] = np.zeros(slot.torch_shape, np.float32)
+        return found | {name: np.asarray(of_inputs[index], np.float32) for index, name in self.inputs.items()}
 
-def _theirs(
-    module: Any,
-    trial: Trial,
-    outputs: Mapping[str, tuple[str, np.ndarray]],
-    directions: Mapping[str, np.ndarray],
-    floats: list[int],
-) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
-    import torch
+    @functools.cached_property
+    def _trained_by_torch(self) -> set[str]:
+        parameters = self.torch_model.module.named_parameters(remove_duplicate=False)
+        trained = {name for name, parameter in parameters if parameter.requires_grad}
+        return {name for name, tensor in self.weights.theirs.items() if tensor.name in trained}
 
-    inputs = copied(trial.torch_inputs)
-    trainable = [(each, "requires_grad", True) for each in module.parameters() if each.is_floating_point()]
-    # While parametrisations are cached, `layer.weight` is the very tensor that the layer used.
-    with torch.enable_grad(), changed(trainable), torch.nn.utils.parametrize.cached():
-        varied = [inputs[i].requires_grad_() for i in floats]
-        results = trial.theirs(*(x.clone() if i in floats else x for i, x in enumerate(inputs)))
-        loss = 0
-        for name, (their_name, value) in outputs.items():
-            result = results[their_name].permute(output_layout(to_numpy(results[their_name]), value))
-            loss = loss + (result.reshape(value.shape) * torch.tensor(directions[name], device=result.device)).sum()
-        tensors = _tensors_in_use(module)
-        weights = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
-        gradients = torch.autograd.grad(loss, [*weights.values(), *varied], materialize_grads=True)
+    def theirs(self, dtype: str | None, factor: float) -> dict[str, np.ndarray]:
+        with self.torch_model.running_in(dtype) as module:
+            of_weights, of_inputs = self._backward(module, factor)
+        tensors = self._by_our_names(of_weights)
+        found = {name: np.asarray(tensors[name]).reshape(y.shape) for name, y in self.actual.items() if name in tensors}
+        names = self.inputs.values()
+        return found | {name: as_input(y, self.actual[name]) for name, y in zip(names, of_inputs, strict=True)}
 
-    of_weights = {name: np.zeros(tensor.shape, np.float32) for name, tensor in tensors.items()}
-    of_weights |= zip(weights, map(to_numpy, gradients), strict=False)
-    return of_weights, [to_numpy(gradient) for gradient in gradients[len(weights) :]]
+    def _backward(self, module: Any, factor: float) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
+        import torch
+
+        inputs = self.trial.scaled(factor).tensors_for(module)
+        trainable = [(each, "requires_grad", True) for each in module.parameters() if each.is_floating_point()]
+        # While parametrisations are cached, `layer.weight` is the very tensor that the layer used.
+        with torch.enable_grad(), changed(trainable), torch.nn.utils.parametrize.cached():
+            varied = [inputs[index].requires_grad_() for index in self.inputs]
+            results = self.trial.theirs(module, *(x.clone() if i in self.inputs else x for i, x in enumerate(inputs)))
+            loss = torch.zeros((), requires_grad=True)
+            for name, output in self.outputs.items():
+                result = torch.as_tensor(results[output.torch_name]).permute(output.axes)
+                loss = loss + (result * torch.tensor(self.directions[name], device=result.device)).sum()
+            tensors = _tensors_in_use(module)
+            weights = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
+            gradients = torch.autograd.grad(factor * loss, [*weights.values(), *varied], materialize_grads=True)
+
+        of_weights = {name: np.zeros(tensor.shape, np.float32) for name, tensor in tensors.items()}
+        of_weights |= zip(weights, map(to_numpy, gradients), strict=False)
+        return of_weights, [to_numpy(gradient) for gradient in gradients[len(weights) :]]
+
+    def _by_our_names(self, gradients: dict[str, np.ndarray]) -> Mapping[str, Any]:
+        rename, convert = self.weights.rename, self.weights.convert
+        linear = functools.partial(_linear_part, convert) if convert else None
+        if self.weights.mismatch is None:
+            return matched(self.model, gradients, rename=rename, convert=linear)
+        # The models' tensors do not all correspond, but each that has a gradient in PyTorch must have a namesake.
+        renamed = {(rename or str)(without_wrappers(name)): y for name, y in gradients.items() if y.any()}
+        named = {name: linear(name, y) if linear else y for name, y in renamed.items() if name is not None}
+        if lost := [name for name, y in named.items() if name not in self.actual or self.actual[name].size != y.size]:
+            raise ValueError(
+                f"gradients=True cannot compare the gradients of PyTorch's {listing(lost)}, because the Flax model "
+                "has no such parameters. Pass rename= and convert= as for load_state_dict."
+            )
+        return named
 
 
 def _tensors_in_use(module: Any) -> dict[str, Any]:
-    """The state dict, with the weight that a layer computes in place of the parts from which it does."""
+    """Returns the state dict, with the weight that a layer computes in place of the parts from which it does."""
     stored = module.state_dict(keep_vars=True)
     tensors: dict[str, Any] = {}
     for name, tensor in stored.items():
@@ -94,24 +147,6 @@ def _tensors_in_use(module: Any) -> dict[str, Any]:
     return {name: tensor for name, tensor in tensors.items() if hasattr(tensor, "grad_fn")}
 
 
-def _by_our_names(model: nnx.Module, gradients: dict[str, np.ndarray], rename: Any, convert: Any) -> Mapping[str, Any]:
-    return matched(model, gradients, rename=rename, convert=convert and functools.partial(_linear_part, convert))
-
-
 def _linear_part(convert: Callable[..., Any], name: str, gradient: np.ndarray) -> np.ndarray:
-    """A rule that rearranges a weight rearranges its gradient, but one that adds to it does not add."""
+    """Applies a rule for a weight to its gradient: a rule that rearranges it does so, but one that adds does not."""
     return np.asarray(convert(name, gradient)) - np.asarray(convert(name, np.zeros_like(gradient)))
-
-
-def _weight_errors(ours: Mapping[str, np.ndarray], theirs: Mapping[str, Any]) -> dict[str, float]:
-    """Each is relative to the largest gradient in its layer: that of a bias before a norm is nothing but rounding."""
-    expected = {name: np.asarray(theirs[name]).reshape(value.shape) for name, value in ours.items()}
-    own = {name: max(float(np.abs(value).max(initial=0)), 1e-30) for name, value in expected.items()}
-    largest: dict[str, float] = {}
-    for name, size in own.items():
-        layer = name.rpartition(".")[0]
-        largest[layer] = max(largest.get(layer, 0.0), size)
-    return {
-        name: error_of(value, expected[name]) * own[name] / largest[name.rpartition(".")[0]]
-        for name, value in ours.items()
-    }

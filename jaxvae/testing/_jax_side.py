@@ -13,7 +13,7 @@ from jaxvae.nn import Layer
 from jaxvae.testing._arrays import named_arrays
 
 
-class Call(NamedTuple):
+class FlaxCall(NamedTuple):
     """The first array that a module took, if any, and the first that it gave."""
 
     name: str
@@ -21,15 +21,15 @@ class Call(NamedTuple):
     output: np.ndarray
 
 
-def record(model: nnx.Module, names: Collection[str], run: Callable[[Any], Any]) -> list[Call]:
-    """The calls of the modules `names` during `run(model)`, in the order in which they finish.
+def record(model: nnx.Module, names: Collection[str], run: Callable[[Any], Any]) -> list[FlaxCall]:
+    """Returns the calls of the modules `names` during `run(model)`, in the order in which they finish.
 
     It runs a copy of the model on one device, since the order of records is kept only there.
     """
-    calls: list[Call] = []
+    calls: list[FlaxCall] = []
 
     def keep(name: str, x: Any, y: Any) -> None:
-        calls.append(Call(name, None if x is None else np.array(x, np.float32), np.array(y, np.float32)))
+        calls.append(FlaxCall(name, None if x is None else np.array(x, np.float32), np.array(y, np.float32)))
 
     with jax.set_mesh(None):
         graph, state = nnx.split(model)

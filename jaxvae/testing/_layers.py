@@ -13,14 +13,15 @@ from flax import nnx
 from jaxvae.checkpoints.mapping import modules
 from jaxvae.testing import _jax_side, _torch_side
 from jaxvae.testing._arrays import as_activation, error_of
-from jaxvae.testing._jax_side import Call
+from jaxvae.testing._jax_side import FlaxCall
 from jaxvae.testing._pairs import Counterparts, ancestors
+from jaxvae.testing._precision import TorchModel
 from jaxvae.testing._torch_side import TorchCall
 from jaxvae.testing._trials import Trial
 
 
 @dataclasses.dataclass(frozen=True)
-class Values:
+class ActivationPair:
     """The same activation in both models, channels-last."""
 
     ours: np.ndarray
@@ -32,23 +33,23 @@ class Values:
 
 
 @dataclasses.dataclass(frozen=True)
-class Measured:
+class LayerCall:
     """One call of a layer in both models. `input` is None where it cannot be compared."""
 
     name: str
     label: str
-    """The name, with the call's number if the layer is used again."""
+    """This is the name, with the call's number if the layer is used again."""
     layer: Any
     torch_call: TorchCall
-    input: Values | None
-    output: Values
+    input: ActivationPair | None
+    output: ActivationPair
 
     @functools.cached_property
     def error(self) -> float:
         return self._error(self.output.theirs)
 
     def error_against(self, tensor: np.ndarray) -> float:
-        """The error if PyTorch's layer had given `tensor`."""
+        """Returns the error if PyTorch's layer had given `tensor`."""
         return self._error(as_activation([tensor], self.output.ours))
 
     def _error(self, theirs: np.ndarray) -> float:
@@ -58,13 +59,17 @@ class Measured:
         return min(error_of(self.output.ours, reading) for reading in readings)
 
 
-def measure(model: nnx.Module, module: Any, trial: Trial, pairs: Counterparts, tolerance: float) -> list[Measured]:
-    """In the order in which our layers finish, without those that differ only in where they draw their bounds."""
-    ours = _jax_side.record(model, pairs.keys(), trial.run_on_one_device)
-    wanted = {name: module.get_submodule(name) for names in pairs.values() for name in names}
-    theirs = _torch_side.record(
-        wanted, lambda: trial.theirs(*_torch_side.copied(trial.torch_inputs)), keep_inputs=not trial.is_chunked
-    )
+def measure(
+    model: nnx.Module, torch_model: TorchModel, trial: Trial, pairs: Counterparts, tolerance: float
+) -> list[LayerCall]:
+    """Returns the layers' calls in the order in which the Flax model finishes them.
+
+    A layer is left out if it differs only because the two models draw its bounds differently.
+    """
+    ours = _jax_side.record(model, pairs.keys(), trial.run_for_recording)
+    with torch_model.running_in() as module:
+        wanted = {name: module.get_submodule(name) for names in pairs.values() for name in names}
+        theirs = _torch_side.record(wanted, lambda: trial.run_torch(module), keep_inputs=not trial.is_chunked)
     layers = {name: layer for name, (_, layer) in modules(model).items()}
     if trial.is_chunked:
         return _joined(ours, theirs, pairs, layers)
@@ -82,19 +87,19 @@ def measure(model: nnx.Module, module: Any, trial: Trial, pairs: Counterparts, t
     return [each for i, each in enumerate(measured) if not _heals(each, measured[i + 1 :], tolerance)]
 
 
-def _measured(call: Call, torch_call: TorchCall, label: str, layer: Any) -> Measured:
+def _measured(call: FlaxCall, torch_call: TorchCall, label: str, layer: Any) -> LayerCall:
     x, torch_x = call.input, torch_call.input
-    inputs = None if x is None or torch_x is None else Values(x, as_activation([torch_x], x))
-    outputs = Values(call.output, as_activation([torch_call.output], call.output))
-    return Measured(call.name, label, layer, torch_call, inputs, outputs)
+    inputs = None if x is None or torch_x is None else ActivationPair(x, as_activation([torch_x], x))
+    outputs = ActivationPair(call.output, as_activation([torch_call.output], call.output))
+    return LayerCall(call.name, label, layer, torch_call, inputs, outputs)
 
 
-def _input_agrees(layer: Measured, tolerance: float) -> bool:
+def _input_agrees(layer: LayerCall, tolerance: float) -> bool:
     return layer.input is not None and layer.input.error <= tolerance
 
 
-def _heals(layer: Measured, later: Sequence[Measured], tolerance: float) -> bool:
-    """Whether a layer that differs does no harm: the module round it agrees, or so does a layer that it feeds."""
+def _heals(layer: LayerCall, later: Sequence[LayerCall], tolerance: float) -> bool:
+    """Returns whether a layer that differs does no harm: the module round it agrees, or a layer that it feeds."""
     if layer.error <= tolerance:
         return False
     for outer in ancestors(layer.name):
@@ -107,9 +112,9 @@ def _heals(layer: Measured, later: Sequence[Measured], tolerance: float) -> bool
 
 
 def _joined(
-    ours: Sequence[Call], theirs: dict[str, list[TorchCall]], pairs: Counterparts, layers: dict[str, Any]
-) -> list[Measured]:
-    """Each layer's outputs for all the chunks of time, as one."""
+    ours: Sequence[FlaxCall], theirs: dict[str, list[TorchCall]], pairs: Counterparts, layers: dict[str, Any]
+) -> list[LayerCall]:
+    """Joins each layer's outputs for all the chunks of time into one call."""
     chunks: dict[str, list[np.ndarray]] = collections.defaultdict(list)
     for call in ours:
         chunks[call.name].append(call.output)
@@ -117,9 +122,9 @@ def _joined(
     for name, parts in chunks.items():
         if calls := theirs.get(pairs[name][0]):
             output = np.concatenate(parts, axis=1)
-            values = Values(output, as_activation([call.output for call in calls], output))
+            values = ActivationPair(output, as_activation([call.output for call in calls], output))
             # Other shapes mean another order of work, such as convolving frames before repeating them. The enclosing
             # block covers it.
             if values.theirs.shape == output.shape:
-                measured.append(Measured(name, name, layers[name], calls[0], None, values))
+                measured.append(LayerCall(name, name, layers[name], calls[0], None, values))
     return measured

@@ -1,4 +1,4 @@
-"""Which PyTorch module is the counterpart of which Flax one."""
+"""Finds which PyTorch module is the counterpart of which Flax one."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from flax import nnx
 from jaxvae import nn
 from jaxvae.checkpoints.live import without_wrappers
 from jaxvae.checkpoints.mapping import modules
-from jaxvae.testing._weights import Weights
+from jaxvae.testing._weights import WeightPairs
 
 # Beside convolutions, the parts of a diffusers autoencoder whose output is the same thing in both libraries.
 _BLOCK = re.compile(r".*\.(?:(?:resnets|attentions|down_blocks|up_blocks)\.\d+|mid_block)")
@@ -23,7 +23,7 @@ _WEIGHTLESS = (
 )
 
 Counterparts = dict[str, list[str]]
-"""For each of our modules' names, PyTorch's names for the modules that may be the same one, likeliest first."""
+"""This maps a Flax module's name to the names of the PyTorch modules that may be the same one, likeliest first."""
 
 
 def of_autoencoder(vae: nnx.Module, theirs: Mapping[str, Any]) -> Counterparts:
@@ -32,10 +32,10 @@ def of_autoencoder(vae: nnx.Module, theirs: Mapping[str, Any]) -> Counterparts:
     return {name: [spelling[name]] for name in blocks if name in spelling}
 
 
-def of_any_model(model: nnx.Module, theirs: Mapping[str, Any], weights: Weights) -> Counterparts:
+def of_any_model(model: nnx.Module, theirs: Mapping[str, Any], weights: WeightPairs) -> Counterparts:
     """Two modules are counterparts if they hold the same weights, or have the same name inside counterparts.
 
-    Weights leave a choice where PyTorch wraps a layer, as in a module that pads for a convolution.
+    WeightPairs leave a choice where PyTorch wraps a layer, as in a module that pads for a convolution.
     """
     owners = {name: _owner(tensor.name, theirs) for name, tensor in weights.theirs.items()}
     holders: dict[frozenset[str], list[str]] = {}
@@ -83,16 +83,16 @@ def _has_layers(module: Any) -> bool:
 
 
 def is_inside(name: str, outer: str) -> bool:
-    """Whether the module or tensor `name` is `outer` or lies in it."""
+    """Returns whether the module or tensor `name` is `outer` or lies in it."""
     return f"{name}.".startswith(f"{outer}.") or not outer
 
 
 def ancestors(name: str) -> list[str]:
-    """From the nearest outwards, ending in the model itself, ""."""
+    """Returns the names of the enclosing modules, from the nearest to the model itself, whose name is empty."""
     parts = name.split(".") if name else []
     return [".".join(parts[:count]) for count in reversed(range(len(parts)))]
 
 
 def _owner(tensor: str, theirs: Mapping[str, Any]) -> str:
-    """The layer that uses a tensor, even if a parametrisation keeps it."""
+    """Returns the layer that uses a tensor, even if a parametrisation keeps it."""
     return next(name for name in ancestors(tensor) if name in theirs and "parametrizations" not in name.split("."))

@@ -16,6 +16,8 @@ _APPROXIMATIONS = ("use_tiling", "use_framewise_encoding", "use_framewise_decodi
 
 
 class TorchCall(NamedTuple):
+    """The arguments of one call of a PyTorch module, and the first array that it gave."""
+
     module: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -35,7 +37,7 @@ def first_array(tree: Any) -> np.ndarray | None:
 
 
 def first_weight(module: Any) -> Any:
-    """A tensor with the device and dtype in which the module works."""
+    """Returns a tensor with the device and dtype in which the module works."""
     import torch
 
     tensors = itertools.chain(module.parameters(), module.buffers())
@@ -43,7 +45,7 @@ def first_weight(module: Any) -> Any:
 
 
 def to_tensor(x: Any, module: Any) -> Any:
-    """A copy of an array or tensor that the module can take. Anything else is left as it is."""
+    """Returns a copy of an array or tensor that the module can take. Anything else is left as it is."""
     import torch
 
     if not hasattr(x, "shape"):
@@ -60,7 +62,7 @@ def copied(arguments: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def record(modules: dict[str, Any], run: Callable[[], Any], *, keep_inputs: bool) -> dict[str, list[TorchCall]]:
-    """The calls of each of `modules` during `run()`."""
+    """Returns the calls of each of `modules` during `run()`."""
     calls: dict[str, list[TorchCall]] = collections.defaultdict(list)
     unfinished = []
 
@@ -94,7 +96,7 @@ def changed(settings: Iterable[tuple[Any, str, Any]]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def exact(module: Any) -> Iterator[None]:
-    """Turns off gradients, compilation, tiling, training mode and TensorFloat-32 for a while."""
+    """Turns off gradients, compilation, tiling, training mode, autocasting and TensorFloat-32 for a while."""
     import torch
 
     switches = [(module, name) for name in _APPROXIMATIONS if hasattr(module, name)]
@@ -104,6 +106,7 @@ def exact(module: Any) -> Iterator[None]:
     # Compiled code would pass over the hooks that record layers.
     with (
         torch.no_grad(),
+        torch.autocast(first_weight(module).device.type, enabled=False),
         torch.compiler.set_stance("force_eager"),
         changed((owner, name, False) for owner, name in switches),
     ):

@@ -1,138 +1,117 @@
-"""What both models are asked to do: one call of any module, or an autoencoder's encode and then its decode."""
+"""Describes a job that both models are given, and makes the job of calling any two modules on the same input."""
 
+import collections
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxvae.families import record_of
-from jaxvae.models import VAE
 from jaxvae.models.options import precision_name
 from jaxvae.parallel import shard
-from jaxvae.testing._arrays import named_arrays
-from jaxvae.testing._torch_side import to_numpy, to_tensor
+from jaxvae.testing._arrays import layouts
+from jaxvae.testing._outputs import named_outputs
+from jaxvae.testing._torch_side import to_tensor
 
 _CALL_OPTIONS = ("mesh", "split", "implementation", "remat", "precision")
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """One job for both models. Each gives its outputs by name."""
+    """One job for both models, each of which gives its outputs by name.
+
+    Attributes:
+        ours: Takes the Flax model, `inputs`, and `options` as keywords.
+        theirs: Takes the PyTorch module and `torch_inputs`.
+        layer_by_layer: Stands in for `ours` when layers are recorded, if that would cut the input into chunks.
+        is_chunked: Whether each model cuts the input in its own way, so that a layer's calls are compared joined.
+        keeps_sequences: Whether PyTorch is known to lay out an array of three axes as the Flax model does.
+    """
 
     ours: Callable[..., dict[str, Any]]
-    """Takes the model, `inputs`, and `options` as keywords."""
     theirs: Callable[..., dict[str, Any]]
-    """Takes `torch_inputs`."""
     inputs: tuple[Any, ...]
     torch_inputs: tuple[Any, ...]
-    options: dict[str, Any]
+    options: Mapping[str, Any]
     input_name: str = "input"
+    layer_by_layer: Callable[..., Any] | None = None
     is_chunked: bool = False
-    """Whether each model cuts the input in its own way, so that a layer's calls can only be compared joined."""
+    keeps_sequences: bool = False
 
-    def run_on_one_device(self, model: Any) -> dict[str, Any]:
+    def run_flax(self, model: Any) -> dict[str, Any]:
+        return self.ours(model, *self.inputs, **self.options)
+
+    def run_for_recording(self, model: Any) -> Any:
+        """Runs the Flax model on one device."""
         options = {name: value for name, value in self.options.items() if name not in ("mesh", "split")}
-        return self.ours(model, *self.inputs, **options)
+        return (self.layer_by_layer or self.ours)(model, *self.inputs, **options)
+
+    def run_torch(self, module: Any) -> dict[str, Any]:
+        return self.theirs(module, *self.tensors_for(module))
+
+    def tensors_for(self, module: Any) -> list[Any]:
+        """Returns copies of PyTorch's inputs, in the module's dtype and on its device."""
+        return [to_tensor(each, module) for each in self.torch_inputs]
+
+    def output_layouts(self, rank: int) -> list[tuple[int, ...]]:
+        """Returns the orders of axes that may take one of PyTorch's outputs to the Flax model's layout."""
+        return [(0, 1, 2)] if rank == 3 and self.keeps_sequences else layouts(rank)
+
+    def scaled(self, factor: float) -> "Trial":
+        """Returns the same job with its floating-point inputs multiplied by `factor`."""
+        inputs = tuple((x * np.float32(factor)).astype(x.dtype) if is_float_array(x) else x for x in self.inputs)
+        tensors = (x * factor if hasattr(x, "detach") and x.is_floating_point() else x for x in self.torch_inputs)
+        return dataclasses.replace(self, inputs=inputs, torch_inputs=tuple(tensors))
 
 
-def call_trial(module: Any, x: Any, torch_x: Any, options: dict[str, Any]) -> Trial:
-    """`model(*x)` beside `module(*torch_x)`."""
+def is_float_array(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype.kind not in "iub"
+
+
+def call_trial(module: Any, x: Any, torch_x: Any, options: Mapping[str, Any]) -> Trial:
+    """Returns the job of running `model(*x)` beside `module(*torch_x)`."""
     if unknown := sorted(options.keys() - set(_CALL_OPTIONS)):
         raise ValueError(f"The options {unknown} are unknown; choose among {_CALL_OPTIONS}.")
-    given = x if isinstance(x, tuple) else (x,)
-    if x is None or any(hasattr(each, "detach") for each in given):
-        raise ValueError(
-            f"x is {'missing' if x is None else 'a PyTorch tensor'}. Give the Flax input: a channels-last NumPy "
-            "or JAX array, or a tuple of its arguments. For a tensor, that is tensor.movedim(1, -1).numpy()."
-        )
-    inputs = tuple(np.asarray(each) if isinstance(each, jax.Array) else each for each in given)
+    if x is None:
+        raise ValueError("x is missing. Give the Flax input: a channels-last array, or a tuple of its arguments.")
+    inputs = tuple(map(checked_input, x if isinstance(x, tuple) else (x,)))
+    has_sequence_convolution = _convolves_sequences(module)
+    channels_first = [is_float_array(each) and each.ndim > 3 - has_sequence_convolution for each in inputs]
+    keeps_sequences = torch_x is None and not has_sequence_convolution and not any(channels_first)
     if torch_x is None:
-        torch_x = tuple(np.moveaxis(each, -1, 1) if _is_channels_first(each, module) else each for each in inputs)
-    torch_inputs = tuple(to_tensor(each, module) for each in (torch_x if isinstance(torch_x, tuple) else (torch_x,)))
-    return Trial(_call, lambda *tensors: named_arrays(module(*tensors)), inputs, torch_inputs, options)
+        torch_x = tuple(np.moveaxis(x, -1, 1) if moves else x for x, moves in zip(inputs, channels_first, strict=True))
+    tensors = tuple(to_tensor(each, module) for each in (torch_x if isinstance(torch_x, tuple) else (torch_x,)))
+    return Trial(call, _call_torch, inputs, tensors, options, keeps_sequences=keeps_sequences)
 
 
-def _call(model: Any, *inputs: Any, mesh: Any = None, precision: Any = "highest", **options: Any) -> dict[str, Any]:
+def checked_input(x: Any) -> Any:
+    """Returns an argument of the Flax model, on the host if it is an array."""
+    if hasattr(x, "detach"):
+        raise ValueError(
+            "x is a PyTorch tensor. Give the Flax input, a channels-last NumPy or JAX array. For a tensor, that is "
+            "tensor.movedim(1, -1).numpy()."
+        )
+    return np.asarray(x) if isinstance(x, jax.Array) else x
+
+
+def call(model: Any, *inputs: Any, mesh: Any = None, precision: Any = "highest", **options: Any) -> dict[str, Any]:
+    """Calls a Flax module through `jaxvae.shard`, and returns its outputs by name."""
     name = precision_name(precision)
     with jax.default_matmul_precision(name) if name else contextlib.nullcontext():
-        return named_arrays(shard(model, mesh, **options)(*inputs))
+        return shard(_call_flax, mesh, **options)(model, *inputs)
 
 
-def _is_channels_first(x: Any, module: Any) -> bool:
-    """Pictures and videos are; a sequence is only if the module convolves sequences."""
+def _call_flax(model: Any, *inputs: Any) -> dict[str, Any]:
+    return collections.OrderedDict(named_outputs(model(*inputs)))  # `jax.jit` would sort the keys of a plain dict.
+
+
+def _call_torch(module: Any, *tensors: Any) -> dict[str, Any]:
+    return named_outputs(module(*tensors))
+
+
+def _convolves_sequences(module: Any) -> bool:
     import torch
 
-    convolves = any(isinstance(member, torch.nn.Conv1d | torch.nn.ConvTranspose1d) for member in module.modules())
-    return isinstance(x, np.ndarray) and x.dtype.kind not in "iub" and (x.ndim > 3 or (x.ndim == 3 and convolves))
-
-
-def autoencoder_trials(vae: VAE, module: Any, x: Any, options: dict[str, Any]) -> list[Trial]:
-    """Both encode `x`, and both decode PyTorch's latents, so that the encoder's error stays out of the decoder's."""
-    options = {**({"precision": "highest"} if vae.dtype == np.float32 else {}), **options}
-    family = record_of(vae)
-    timestep = options.pop("timestep", family and family.trial_options(vae.config).get("timestep"))
-    x = _random_pixels(vae) if x is None else x
-    vae.latent_shape(np.shape(x))
-    pixels = _in_their_scale(vae, np.asarray(x))
-
-    def trial(name: str, ours: Any, theirs: Any, x: np.ndarray, **condition: Any) -> Trial:
-        tensor = to_tensor(np.moveaxis(x, -1, 1), module)
-        return Trial(ours, theirs, (x,), (tensor,), options | condition, f"{name}.input", is_chunked=True)
-
-    moments = _torch_encode(module, to_tensor(np.moveaxis(pixels, -1, 1), module))
-    encoding = trial("encode", functools.partial(_encode, [*moments]), functools.partial(_torch_encode, module), pixels)
-    latents = np.moveaxis(to_numpy(moments["encode.mean"]), 1, -1)
-    condition = {} if timestep is None else {"timestep": timestep}
-    return [
-        encoding,
-        trial("decode", _decode, functools.partial(_torch_decode, module, timestep), latents, **condition),
-    ]
-
-
-def _encode(names: list[str], vae: VAE, x: Any, **options: Any) -> dict[str, Any]:
-    posterior = vae.encode(_in_their_scale(vae, x, inverse=True), tiles=False, **options)
-    return {name: getattr(posterior, name.removeprefix("encode.")) for name in names}
-
-
-def _decode(vae: VAE, z: Any, **options: Any) -> dict[str, Any]:
-    return {"decode": _in_their_scale(vae, vae.decode(z, tiles=False, **options))}
-
-
-def _in_their_scale(vae: VAE, pixels: Any, *, inverse: bool = False) -> Any:
-    """A trial's pixels are those that the class in diffusers takes and gives."""
-    family = record_of(vae)
-    if family is None or family.their_pixels is None:
-        return pixels
-    return (family.their_pixels.undo if inverse else family.their_pixels.apply)(pixels)
-
-
-# PyTorch gets one sample at a time: some of diffusers' classes take no more, and the pieces that a layer sees then
-# follow one another in memory.
-
-
-def _torch_encode(module: Any, x: Any) -> dict[str, Any]:
-    import torch
-
-    posteriors = [module.encode(sample, return_dict=False)[0] for sample in x.split(1)]
-    if torch.is_tensor(posteriors[0]):  # The model gives no distribution.
-        return {"encode.mean": torch.cat(posteriors)}
-    return {f"encode.{name}": torch.cat([getattr(each, name) for each in posteriors]) for name in ("mean", "logvar")}
-
-
-def _torch_decode(module: Any, timestep: Any, z: Any) -> dict[str, Any]:
-    import torch
-
-    batches = [z] if timestep is None else [z, to_tensor(np.broadcast_to(np.float32(timestep), len(z)), module)]
-    samples = zip(*(batch.split(1) for batch in batches), strict=True)
-    return {"decode": torch.cat([module.decode(*arguments).sample for arguments in samples])}
-
-
-def _random_pixels(vae: VAE) -> np.ndarray:
-    """Two samples, not square, of three latent frames or more: a first one, and two that depend on history."""
-    latents = (2, *((3,) if vae.is_video else ()), 2, 3, vae.latent_channels)
-    shape = vae.padded_shape((*vae.pixel_shape(latents)[:-1], vae.pixel_channels))
-    return np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
+    return any(isinstance(member, torch.nn.Conv1d | torch.nn.ConvTranspose1d) for member in module.modules())

@@ -2,35 +2,56 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxvae.checkpoints import CheckpointError
 from jaxvae.checkpoints.mapping import matched, slots
 from jaxvae.testing._arrays import error_of
+from jaxvae.testing._precision import HALF, coarsest, dtype_name
 from jaxvae.testing._why_values import scaled
 
 _ROUNDING = 1e-6
-"""What may part a weight that PyTorch folded in float32 from the same one folded here."""
+"""A weight that PyTorch folded in float32 may differ by this share from the same one folded here."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Weights:
-    """The tensors of both models, under the Flax model's names and in PyTorch's layouts."""
+class WeightPairs:
+    """Holds the tensors of both models, under the Flax model's names and in PyTorch's layouts.
+
+    Attributes:
+        rename, convert: The rules that lead from PyTorch's tensors to the Flax model's.
+        mismatch: Why the tensors could not be paired, in which case `theirs` is empty.
+        rounding: The share by which PyTorch's weights may have been rounded after the Flax model got its own.
+    """
 
     ours: Mapping[str, Any]
     theirs: Mapping[str, Any]
+    rename: Callable[[str], str | None] | None
+    convert: Callable[[str, np.ndarray], Any] | None
+    mismatch: str | None = None
+    rounding: float = _ROUNDING
 
     @classmethod
-    def of(cls, model: nnx.Module, module: Any, **rules: Any) -> "Weights":
-        ours, theirs = slots(model), matched(model, module, **rules)
-        return cls(ours, {name: theirs[name] for name in ours})
+    def of(cls, model: nnx.Module, module: Any, *, must_fit: bool, **rules: Any) -> "WeightPairs":
+        ours = slots(model)
+        try:
+            theirs = matched(model, module, **rules)
+        except CheckpointError as error:
+            if must_fit:
+                raise
+            return cls(ours, {}, mismatch=str(error), **rules)
+        dtype = coarsest(map(dtype_name, module.parameters()))
+        rounding = 2 * float(jnp.finfo(dtype).eps) if dtype in HALF else _ROUNDING
+        return cls(ours, {name: theirs[name] for name in ours}, rounding=rounding, **rules)
 
     @functools.cached_property
     def differing(self) -> tuple[str, ...]:
-        return tuple(name for name in self.theirs if not _equal(*self._values(name, name)))
+        return tuple(name for name in self.theirs if not _equal(*self._values(name, name), self.rounding))
 
     def _values(self, ours: str, theirs: str) -> tuple[np.ndarray, np.ndarray]:
         """PyTorch's tensor is first rounded to the dtype in which ours is stored."""
@@ -39,7 +60,7 @@ class Weights:
         return value.astype(np.float32), other.astype(np.float32)
 
     def explain(self, name: str) -> str:
-        """What is wrong with a tensor that differs."""
+        """Returns a sentence on what is wrong with a tensor that differs."""
         return f"{name} {next(self._guesses(name))}"
 
     def _guesses(self, name: str) -> Iterator[str]:
@@ -66,5 +87,5 @@ class Weights:
         yield f"has other values, by {error_of(ours, theirs):.1e}."
 
 
-def _equal(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    return error_of(ours, theirs) <= _ROUNDING or np.array_equal(ours, theirs)
+def _equal(ours: np.ndarray, theirs: np.ndarray, rounding: float = _ROUNDING) -> bool:
+    return error_of(ours, theirs) <= rounding

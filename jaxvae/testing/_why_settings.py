@@ -35,7 +35,7 @@ _CHOICES: Mapping[str, tuple[Any, ...]] = MappingProxyType(
 def setting(
     call: TorchCall, cleared: Collection[Any], error_against: Callable[[np.ndarray], float], close: float
 ) -> str | None:
-    """The change to the PyTorch layer, or to one inside it, that brings it nearest to ours, if that is `close`.
+    """Describes the change to the PyTorch layer, or to one inside it, that brings it within `close` of the Flax one.
 
     The modules in `cleared` are known to agree, and are left alone.
     """
@@ -89,8 +89,14 @@ def _padded_the_same(conv: Any, x: Any) -> Any:
 
 
 def epsilon(name: str, ours: Any, theirs: Any) -> str | None:
-    """Two epsilons that differ seldom move a result past the tolerance, so they are compared as numbers too."""
+    """Returns a sentence if two layers' epsilons differ, which shows in their results only where the input is small."""
+    import torch
+
     mine, other = getattr(getattr(ours, "_norm", ours), "epsilon", None), getattr(theirs, "eps", None)
-    if mine is None or other is None or math.isclose(mine, other):
+    if other is None and isinstance(theirs, torch.nn.RMSNorm):
+        other = float(np.finfo(np.float32).eps)
+    if mine is None or other is None or math.isclose(mine, other, rel_tol=1e-2):
+        return None
+    if (mine, other) == (0, 1e-12):  # This is how `nn.RMSNorm` stands for `functional.normalize`.
         return None
     return f"{name or 'The model'} has epsilon={mine:g}, but PyTorch's has eps={other:g}."

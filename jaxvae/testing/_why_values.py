@@ -31,7 +31,7 @@ _AXES = ("frames", "rows", "columns")
 
 
 def activations(source: np.ndarray, ours: np.ndarray, theirs: np.ndarray, close: float) -> str | None:
-    """If each model got its value by applying a known activation to `source`, which ones."""
+    """Names the activations, if each model got its value by applying a known one to `source`."""
     if not source.size == ours.size == theirs.size:
         return None
     results = {name: np.asarray(fn(source.ravel())) for name, fn in ACTIVATIONS.items()}
@@ -55,7 +55,7 @@ def shortcut(x: np.ndarray, ours: np.ndarray, theirs: np.ndarray, close: float) 
 
 
 def pattern(ours: np.ndarray, theirs: np.ndarray, close: float) -> str | None:
-    """The first of the telling ways in which two arrays may differ."""
+    """Describes the first of the telling ways in which two arrays may differ."""
     if ours.shape != theirs.shape:
         return (
             f"The shapes differ: {ours.shape} in Flax, and {theirs.shape} in PyTorch with its channels last. "
@@ -78,7 +78,7 @@ def scaled(ours: np.ndarray, theirs: np.ndarray, close: float) -> Iterator[str]:
 
 
 def _axes(x: np.ndarray) -> dict[int, str]:
-    """The axes of a picture or a video between its batch and its channels."""
+    """Names the axes of a picture or a video between its batch and its channels."""
     names = _AXES[5 - x.ndim :] if x.ndim in (4, 5) else ()
     return {axis: name for axis, name in enumerate(names, 1) if x.shape[axis] > 1}
 

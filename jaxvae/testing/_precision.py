@@ -1,0 +1,119 @@
+"""Runs a PyTorch module in other precisions than its own, on copies, so that the user's module is not changed."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+HALF = ("bfloat16", "float16")
+_CASTS = {"bfloat16": "bfloat16", "float16": "half", "float32": "float", "float64": "double"}
+"""This maps each dtype, from the coarsest to the finest, to the name of the tensor method that casts to it."""
+
+
+def dtype_name(array: Any) -> str:
+    """Returns the name that NumPy and PyTorch share for the dtype of an array or tensor."""
+    return str(array.dtype).removeprefix("torch.")
+
+
+def coarsest(names: Iterable[str]) -> str:
+    """Returns the least precise of the floating-point dtypes among `names`, or float32 if there is none."""
+    return min(set(names) & _CASTS.keys(), key=list(_CASTS).index, default="float32")
+
+
+class TorchModel:
+    """Holds the user's PyTorch module, and the copies of it in other dtypes that have been asked for.
+
+    Attributes:
+        given: The user's module.
+        given_dtype: The coarsest dtype among its parameters.
+        dtype: The dtype in which it serves as the reference: its own, or float32 if its own is a half precision.
+    """
+
+    def __init__(self, module: Any) -> None:
+        dtypes = set(map(dtype_name, module.parameters())) & _CASTS.keys()
+        self.given, self.given_dtype = module, coarsest(dtypes)
+        self.dtype = "float32" if self.given_dtype in HALF else self.given_dtype
+        # A module that keeps some layers in float32 does not show how half precision rounds in those.
+        is_mixed = self.given_dtype in HALF and len(dtypes) > 1
+        self._by_dtype = {} if is_mixed else {self.given_dtype: module}
+
+    @property
+    def module(self) -> Any:
+        """The module that serves as the reference."""
+        return self._in(self.dtype)
+
+    @contextlib.contextmanager
+    def running_in(self, dtype: str | None = None) -> Iterator[Any]:
+        """Yields a module that computes in `dtype`, by default the reference's, for as long as the context lasts."""
+        import torch
+
+        dtype = dtype or self.dtype
+        module, default = self._in(dtype), torch.get_default_dtype()
+        if module is self.given:
+            yield module
+            return
+        try:
+            torch.set_default_dtype(torch.float64 if dtype == "float64" else default)
+            with _computing_in(dtype, self.given_dtype):
+                yield module
+        finally:
+            torch.set_default_dtype(default)
+
+    def _in(self, dtype: str) -> Any:
+        if dtype not in self._by_dtype:
+            self._by_dtype[dtype] = _converted(self.given, dtype)
+        return self._by_dtype[dtype]
+
+
+def _converted(module: Any, dtype: str) -> Any:
+    """Returns a deep copy of the module, with its parameters and buffers in `dtype`."""
+    import torch
+
+    # `deepcopy` refuses a tensor that was computed from parameters, such as the weight under the older weight norm.
+    attributes = (value for member in module.modules() for value in vars(member).values())
+    copies = {id(value): value.detach().clone() for value in attributes if torch.is_tensor(value)}
+    for tensor in itertools.chain(module.parameters(), module.buffers()):
+        device = "cpu" if tensor.is_mps else tensor.device  # Apple's GPUs have no float64.
+        new = tensor.detach().to(device, getattr(torch, dtype) if tensor.is_floating_point() else None, copy=True)
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        copies[id(tensor)] = torch.nn.Parameter(new, tensor.requires_grad) if is_parameter else new
+    return copy.deepcopy(module, copies)
+
+
+def _computing_in(dtype: str, given_dtype: str) -> Any:
+    """Returns a context in which code that was written for `given_dtype` also runs on weights in `dtype`.
+
+    Such code names dtypes, as in `x.float()`. Where `dtype` is the wider one, those casts are redirected to it. An
+    operation that still refuses its operands, because their dtypes differ or it lacks a half-precision kernel, is
+    repeated in float32 or float64.
+    """
+    import torch
+
+    target = getattr(torch, dtype)
+    wide = torch.promote_types(target, torch.float32)
+    narrower = {name for name in (given_dtype, "float32") if dtype not in HALF and coarsest((name, dtype)) != dtype}
+    dtypes = [getattr(torch, name) for name in narrower]
+    casts = [getattr(torch.Tensor, _CASTS[name]) for name in narrower]
+
+    def redirected(value: Any) -> Any:
+        return target if isinstance(value, torch.dtype) and value in dtypes else value
+
+    def cast(value: Any, to: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(cast(member, to) for member in value)
+        return value.to(to) if torch.is_tensor(value) and value.is_floating_point() else value
+
+    class DtypeMode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(
+            self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+        ) -> Any:
+            if func in casts:
+                return args[0].to(target)
+            args, kwargs = tuple(map(redirected, args)), {k: redirected(v) for k, v in (kwargs or {}).items()}
+            try:
+                return func(*args, **kwargs)
+            except RuntimeError:
+                return cast(func(*cast(args, wide), **{k: cast(v, wide) for k, v in kwargs.items()}), target)
+
+    return DtypeMode()
