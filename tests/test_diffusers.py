@@ -168,7 +168,7 @@ def test_it_has_what_pipelines_read_from_a_vae(name):
             torch.testing.assert_close(adapter.get_buffer(field), buffer, rtol=0, atol=0)
     fields = {field: theirs.config[field] for field in inspect.signature(type(theirs)).parameters}
     assert json.dumps({field: adapter.config[field] for field in fields}) == json.dumps(fields)
-    assert sum(parameter.numel() for parameter in adapter.parameters()) == 0
+    assert {parameter.numel() for parameter in adapter.parameters()} == {1}
     torch.testing.assert_close(adapter.state_dict(), theirs.state_dict(), rtol=0, atol=0)
 
 
@@ -193,7 +193,6 @@ def test_a_timestep_for_each_sample_reaches_ltx():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Initializing zero-element")
 def test_a_half_precision_sdxl_pipeline_upcasts_it_like_its_own():
     theirs, ours = reference.tiny("sdxl")
     adapter = PipelineVAE(ours).to(torch.float16)
@@ -306,6 +305,93 @@ def test_a_vae_of_ones_own_has_the_common_interface_and_keeps_its_lengths():
     adapter, x = PipelineVAE(vae), reference.random(1, 2, 4, 6, 3)
     z = adapter.encode(reference.to_torch(x)).latent_dist.mean
     assert_exact(reference.from_torch(adapter.decode(z, False)[0]), vae.decode(vae.encode(x).mean))
+
+
+def set_padding(module, mode):
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.Conv2d | torch.nn.Conv3d):
+            layer.padding_mode = mode
+    return module
+
+
+def test_a_padding_mode_takes_effect_and_can_be_taken_back():
+    plain, ours = reference.tiny("sdxl")
+    seamless, z = set_padding(copy.deepcopy(plain), "circular"), reference.to_torch(reference.random(2, 5, 3, 4))
+    adapter = set_padding(PipelineVAE(ours), "circular")
+    assert_both_ways(adapter, seamless, reference.to_torch(reference.random(2, 10, 6, 3)))
+    assert_exact(PipelineVAE(ours).decode(z).sample, plain.decode(z).sample)  # The jaxvae model is as it was.
+
+    adapter = PipelineVAE(jaxvae.from_torch(seamless))
+    assert_exact(adapter.decode(z).sample, seamless.decode(z).sample)
+    assert_exact(set_padding(adapter, "zeros").decode(z).sample, plain.decode(z).sample)
+
+
+@pytest.mark.slow
+def test_a_causal_call_keeps_the_padding_mode():
+    theirs = set_padding(copy.deepcopy(reference.tiny("ltx-2")[0]), "circular")
+    adapter, z = PipelineVAE(jaxvae.from_torch(theirs)), reference.to_torch(reference.random(1, 2, 2, 3, 4))
+    assert_exact(adapter.decode(z, causal=True).sample, theirs.decode(z, causal=True).sample)
+
+
+def test_to_float32_makes_a_half_precision_model_compute_in_float32():
+    theirs = copy.deepcopy(reference.tiny("sdxl")[0]).bfloat16()
+    adapter, z = (
+        PipelineVAE(jaxvae.from_torch(theirs, dtype="bfloat16")),
+        reference.to_torch(reference.random(2, 5, 3, 4)),
+    )
+    assert_exact(adapter.to(torch.float32).decode(z).sample, theirs.float().decode(z).sample)
+
+
+def tiled(**settings):
+    return lambda vae: vars(vae).update(use_tiling=True, **settings)
+
+
+def scale_a_weight(vae):
+    vae.decoder.conv_out.weight.data = 2 * vae.decoder.conv_out.weight.data
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("sdxl", tiled(tile_sample_min_size=8), "tile_sample_min_size is 8 and tile_latent_min_size is 512"),
+        ("sdxl", tiled(tile_latent_min_size=4), "tile_sample_min_size is 1024 and tile_latent_min_size is 4"),
+        ("sdxl", tiled(tile_overlap_factor=0.3), "start 716 apart but cover 717"),
+        ("sdxl", tiled(tile_sample_min_size=0), "not known"),
+        ("sdxl", scale_a_weight, r"decoder\.conv_out\.weight was written to"),
+        ("sdxl", lambda vae: vae.decoder.conv_in.bias.zero_(), r"decoder\.conv_in\.bias was written to"),
+        ("sdxl", lambda vae: vae.decoder.requires_grad_(), "requires a gradient"),
+        ("sdxl", lambda vae: setattr(vae.decoder.conv_norm_out, "eps", 0.1), r"conv_norm_out\.eps is 0\.1"),
+        ("sdxl", lambda vae: setattr(vae.decoder, "conv_act", torch.nn.ReLU()), "conv_act is ReLU"),
+        ("sdxl", lambda vae: setattr(vae.decoder.conv_in, "_conv_forward", max), "_conv_forward was replaced"),
+        ("sdxl", lambda vae: vae.decoder.register_forward_hook(max), "has the hook max"),
+        ("sdxl", lambda vae: setattr(vae, "tiled_decode", max), "tiled_decode was replaced"),
+        ("sdxl", lambda vae: vae.register_to_config(use_post_quant_conv=False), "use_post_quant_conv is False"),
+        ("sdxl", lambda vae: setattr(vae, "vae", reference.tiny("flux.1")[1]), "another config"),
+        ("sdxl", lambda vae: vae.double(), "float64"),
+        ("wan2.1", lambda vae: set_padding(vae, "circular"), r"conv_in\.padding_mode is 'circular'"),
+        ("wan2.1", tiled(tile_overlap_factor=0.5), "tile_overlap_factor is no setting of AutoencoderKLWan"),
+        ("cogvideox", lambda vae: setattr(vae, "num_latent_frames_batch_size", 1), "batch_size is 1, not 2"),
+        ("ltx-2", lambda vae: setattr(vae, "use_framewise_decoding", True), "use_framewise_decoding is True"),
+    ],
+)
+def test_a_setting_that_cannot_take_effect_is_refused_by_name(name, change, message):
+    ours = reference.tiny(name)[1]
+    change(adapter := PipelineVAE(ours))
+    with pytest.raises(ValueError, match=message):
+        adapter.decode(torch.zeros(1, 4, *(1,) * ours.is_video, 2, 2))
+
+
+def test_what_only_pipelines_read_may_be_set_and_is_saved_but_a_lost_weight_is_not():
+    theirs, ours = reference.tiny("flux.2")
+    adapter = PipelineVAE(ours).train()
+    adapter.config.batch_norm_eps, adapter.note = 1e-5, "mine"
+    adapter.decoder = torch.compile(adapter.decoder, backend="eager")
+    adapter.bn.running_mean.fill_(3)
+    expected = theirs.state_dict() | {"bn.running_mean": torch.full((16,), 3.0)}
+    torch.testing.assert_close(adapter.state_dict(), expected, rtol=0, atol=0)
+    adapter.quant_conv.weight.data.mul_(2)
+    with pytest.raises(ValueError, match=r"quant_conv\.weight was written to"):
+        adapter.state_dict()
 
 
 def test_mistakes_are_named():

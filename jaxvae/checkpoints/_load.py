@@ -9,11 +9,11 @@ from jax.sharding import Mesh
 
 from jaxvae.checkpoints._fill import check_fits, check_mesh, fill
 from jaxvae.checkpoints._read import Checkpoint, ConfigOption, interpret, read_checkpoint
-from jaxvae.checkpoints._settings import apply_paddings, changed_paddings, live_config
 from jaxvae.checkpoints._sources import Located
 from jaxvae.checkpoints.errors import blaming
 from jaxvae.checkpoints.formats import Contents
 from jaxvae.checkpoints.live import tensors_of, unwrap
+from jaxvae.checkpoints.settings import apply_paddings, changed_paddings, live_config
 from jaxvae.families import abstract_model, record_for
 from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.models import VAE
@@ -86,8 +86,8 @@ def from_torch(
     """The jaxvae model with the config and weights of a diffusers autoencoder.
 
     The weights are copied one at a time, from any device and floating-point dtype, and the module is left as it was.
-    A changed `padding_mode`, as for seamless textures, carries over. Tiling does not: the result equals the module with
-    tiling off. Any other change to the module that could alter its result is refused. The keywords are `load`'s.
+    A changed `padding_mode`, as for seamless textures, carries over. Optional tiling does not: the result equals the
+    module with it off. Any other change that could alter its result is refused. The keywords are `load`'s.
     """
     _check_options(dtype, param_dtype, precision, mesh)
     module, class_name = unwrap(module)

@@ -10,14 +10,13 @@ import torch
 from diffusers.models.autoencoders.vae import DecoderOutput
 from diffusers.utils import logging
 from diffusers.utils.accelerate_utils import apply_forward_hook
-from flax import nnx
 from jax.sharding import Mesh
 
-from jaxvae.diffusers import _shell
+from jaxvae.diffusers import _changes, _shell
 from jaxvae.diffusers._tensors import check_tensor, entry_device, to_jax, to_torch, torch_device
 from jaxvae.diffusers._tiles import tiles_of
 from jaxvae.families import record_of
-from jaxvae.models import VAE, Posterior, Tiles, build, calls
+from jaxvae.models import VAE, Posterior, Tiles, calls
 from jaxvae.models.pixels import PixelScale
 from jaxvae.parallel.mesh import TIME, Split
 
@@ -31,8 +30,11 @@ class PipelineVAE(torch.nn.Module):
     Tensors are channels-first, and results have the device and dtype of the input. Where JAX and the tensor share a
     device, data passes by DLPack and never visits the host. It is for inference: no gradient reaches PyTorch.
 
-    `.to()` sets the `.device` and `.dtype` to which a pipeline brings its tensors. It leaves the jaxvae model alone,
-    whose devices and arithmetic were chosen when it was loaded.
+    `.to()` sets the `.device` and `.dtype` to which a pipeline brings its tensors. The jaxvae model stays on its own
+    devices, and computes in its own dtype, or in float32 after `.to(torch.float32)`.
+
+    Tiling, slicing, the padding modes of convolutions and the config's scaling can be set as in diffusers. Any other
+    change, such as to a weight or a layer, makes the next call raise a `ValueError` that names it.
 
     Args:
         vae: Any jaxvae model; kept as `.vae`.
@@ -60,6 +62,8 @@ class PipelineVAE(torch.nn.Module):
         _shell.build(self, vae, torch_device(entry_device(vae, mesh)))
         self.vae = vae
         self.options: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+        self._as_made = _changes.AsMade.of(self, vae)
+        self.register_state_dict_post_hook(_put_weights)
 
     def encode(self, *args: Any, **kwargs: Any) -> Any:
         """Pixels to an output with a `latent_dist`, or with the latents alone if the class in diffusers gives those."""
@@ -77,7 +81,7 @@ class PipelineVAE(torch.nn.Module):
     def _encode(self, x: torch.Tensor, causal: bool | None = None) -> torch.Tensor:
         """Pixels (batch, channels, [time,] height, width) to means and log-variances, joined along the channels."""
         check_tensor(x, self.vae.pixel_channels, is_video=self.vae.is_video)
-        vae = _made_causal(self.vae, "encoder_causal") if causal else self.vae
+        vae = _changes.model_to_run(self, "encoder_causal" if causal else None)
         pixels, scale = self._to_jax(x), _their_pixels(vae)
         pixels = scale.undo(pixels.astype(jnp.float32)) if scale else pixels
         posterior = _encode_any_size(vae, pixels, tiles_of(self, vae, "encode"), self.options)
@@ -108,7 +112,7 @@ class PipelineVAE(torch.nn.Module):
         if isinstance(temb, bool):  # Most classes have no `temb`, so their callers put `return_dict` second.
             return_dict, temb = temb, None
         check_tensor(z, self.vae.latent_channels, is_video=self.vae.is_video)
-        vae = _made_causal(self.vae, "decoder_causal") if causal else self.vae
+        vae = _changes.model_to_run(self, "decoder_causal" if causal else None)
         timesteps = None
         if temb is not None and getattr(self.config, "timestep_conditioning", True):  # If off, diffusers ignores it.
             timesteps = np.broadcast_to(np.float32(torch.as_tensor(temb).flatten().tolist()), len(z))
@@ -154,10 +158,11 @@ def _encode_any_size(vae: VAE, x: jax.Array, tiles: Tiles | bool, options: Any) 
     return calls.run(vae, "encode", x, None, last=True, options=options, tiles=tiles)[0]
 
 
-def _made_causal(vae: VAE, field: str) -> VAE:
-    """The model that diffusers runs for `causal=True`: the same weights, under a config with `field` switched on."""
-    if vae.config.get(field):
-        return vae
-    config = {**vae.config, field: True}
-    causal = nnx.eval_shape(lambda: build(config, dtype=vae.dtype, precision=vae.precision, rngs=nnx.Rngs(0)))
-    return nnx.merge(nnx.graphdef(causal), nnx.state(vae))
+def _put_weights(shell: PipelineVAE, tensors: dict[str, torch.Tensor], prefix: str, _metadata: object) -> None:
+    """Makes `state_dict`, and so `save_pretrained`, give the jaxvae model's weights in place of the placeholders."""
+    with torch.no_grad():
+        _changes.checked_paddings(shell)
+    weights, changed = _shell.weights_of(shell.vae), shell._as_made.changed_buffers(shell)
+    for name in [name for name in tensors if name.startswith(prefix)]:
+        del tensors[name]
+    tensors.update({prefix + name: changed.get(name, value) for name, value in weights.items()})

@@ -17,8 +17,12 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
 
 from jaxvae.checkpoints.mapping import export
+from jaxvae.checkpoints.settings import show_paddings
 from jaxvae.families import record_of
 from jaxvae.models import VAE
+
+PLACEHOLDER = 1.5
+"""Each parameter of a shell holds this one value, so that writing to it shows. Every floating-point dtype holds it."""
 
 
 class PlainAutoencoder(diffusers.ModelMixin, diffusers.ConfigMixin):
@@ -26,7 +30,8 @@ class PlainAutoencoder(diffusers.ModelMixin, diffusers.ConfigMixin):
 
     def __init__(self) -> None:
         super().__init__()
-        self.use_slicing = False
+        self.use_slicing = self.use_tiling = False
+        self.tile_sample_min_size, self.tile_overlap_factor = 256, 0.25
         self.placement = torch.nn.Parameter(torch.empty(0))  # Gives `.to()` something to move.
 
     def enable_slicing(self) -> None:
@@ -36,7 +41,7 @@ class PlainAutoencoder(diffusers.ModelMixin, diffusers.ConfigMixin):
         self.use_slicing = False
 
     def enable_tiling(self, tile_sample_min_size: int = 256) -> None:
-        self.use_tiling, self.tile_sample_min_size, self.tile_overlap_factor = True, tile_sample_min_size, 0.25
+        self.use_tiling, self.tile_sample_min_size = True, tile_sample_min_size
 
     def disable_tiling(self) -> None:
         self.use_tiling = False
@@ -91,8 +96,8 @@ def blank(adapter: type, original: type) -> Any:
 
 
 def build(shell: Any, vae: VAE, device: str) -> None:
-    """Runs diffusers' constructor on `shell`. Its parameters get no elements, and its buffers the model's values."""
-    config = _thawed(vae.config)
+    """Runs diffusers' constructor on `shell`. Parameters become placeholders, and buffers get the model's values."""
+    config = thawed(vae.config)
     accepted = inspect.signature(shell._original).parameters
     with torch.device("meta"):
         shell._original.__init__(shell, **{name: value for name, value in config.items() if name in accepted})
@@ -102,14 +107,14 @@ def build(shell: Any, vae: VAE, device: str) -> None:
     stored = dict(export(vae)) if any(True for _ in shell.buffers()) else {}
     for prefix, module in shell.named_modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
-            empty = torch.empty((0,) * max(parameter.ndim, 1), dtype=dtype, device=device)
-            setattr(module, name, torch.nn.Parameter(empty, requires_grad=False))
+            value = torch.full((1,) * max(parameter.ndim, 1), PLACEHOLDER, dtype=dtype, device=device)
+            setattr(module, name, torch.nn.Parameter(value, requires_grad=False))
         for name, _ in list(module.named_buffers(recurse=False)):
             value = stored.get(f"{prefix}.{name}".lstrip("."), np.empty(0, np.float32))
             setattr(module, name, _tensor(value).to(device))
         if prefix:
             module.register_forward_pre_hook(functools.partial(_refuse_call, prefix))
-    shell.register_state_dict_post_hook(_put_weights)
+    show_paddings(vae, shell)
     if shell._original is PlainAutoencoder and (family := record_of(vae)):
         _add_attributes(shell, family.pipeline_attributes(vae.config), device)
     shell.eval()
@@ -121,7 +126,7 @@ def _add_attributes(shell: Any, attributes: Mapping[str, Any], device: str) -> N
     for path, value in sorted(attributes.items(), key=lambda item: item[0].startswith("config.")):
         holder, _, name = path.rpartition(".")
         if holder == "config":
-            shell.register_to_config(**{name: _thawed(value)})
+            shell.register_to_config(**{name: thawed(value)})
         elif isinstance(value, np.ndarray):
             if holder and not hasattr(shell, holder):
                 shell.add_module(holder, torch.nn.Module())
@@ -137,11 +142,14 @@ def _refuse_call(name: str, _module: Any, _inputs: Any) -> None:
     )
 
 
-def _put_weights(shell: Any, tensors: dict[str, torch.Tensor], prefix: str, _metadata: Any) -> None:
-    """Makes `state_dict`, and so `save_pretrained`, give the jaxvae model's weights in place of the empty ones."""
-    for name in [name for name in tensors if name.startswith(prefix)]:
-        del tensors[name]
-    tensors.update({prefix + name: _tensor(value) for name, value in export(shell.vae)})
+def is_call_guard(hook: object) -> bool:
+    """Returns whether a hook is the one that refuses a call of a shell's submodule."""
+    return isinstance(hook, functools.partial) and hook.func is _refuse_call
+
+
+def weights_of(vae: VAE) -> dict[str, torch.Tensor]:
+    """Returns the jaxvae model's weights as diffusers' state dict."""
+    return {name: _tensor(value) for name, value in export(vae)}
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:
@@ -150,8 +158,8 @@ def _tensor(array: np.ndarray) -> torch.Tensor:
     return torch.tensor(array)
 
 
-def _thawed(value: Any) -> Any:
+def thawed(value: Any) -> Any:
     """A config as diffusers reads it from JSON."""
     if isinstance(value, Mapping):
-        return {name: _thawed(member) for name, member in value.items()}
-    return [_thawed(member) for member in value] if isinstance(value, tuple) else value
+        return {name: thawed(member) for name, member in value.items()}
+    return [thawed(member) for member in value] if isinstance(value, tuple) else value

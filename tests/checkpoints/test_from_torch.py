@@ -1,6 +1,7 @@
 """`from_torch` copies a module as it is found in the wild."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -78,6 +79,14 @@ def test_a_seamless_model_wraps_round_on_a_mesh_too(image_model, tmp_path):
     nnx.update(unchanged, nnx.state(vae))
     jaxvae.save(unchanged, tmp_path)
     assert_same_tensors(dict(export(jaxvae.load(tmp_path))), weights_of(image_model))
+
+
+def test_a_model_that_a_patched_constructor_made_seamless(monkeypatch):
+    constructor = functools.partialmethod(torch.nn.Conv2d.__init__, padding_mode="circular")
+    monkeypatch.setattr(torch.nn.Conv2d, "__init__", constructor)
+    model, z = reference.torch_model(reference.config("sdxl")), reference.random(2, 5, 3, 4)
+    assert model.decoder.conv_in.padding_mode == "circular"
+    reference.assert_exact(jaxvae.from_torch(model).decode(z), reference.torch_decode(model, z))
 
 
 @pytest.mark.slow

@@ -171,8 +171,8 @@ def test_compare():
     jaxvae.testing.assert_parity(vae, model, every_block=True)
 
 
-def test_other_tiles_on_a_live_module_are_reported():
-    with pytest.warns(UserWarning, match="tiles="):
+def test_other_tiles_on_a_live_module_are_refused():
+    with pytest.raises(ValueError, match=r"tile_sample_min_height is 16, not 256.*tiles="):
         jaxvae.from_torch(tiled()[0])
 
 

@@ -8,14 +8,15 @@ import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+
+from flax import nnx
 
 from jaxvae.checkpoints._reparametrized import is_weight_hook
 from jaxvae.checkpoints._rewriting import without_wrappers
 from jaxvae.checkpoints._slots import modules
 from jaxvae.checkpoints.errors import CheckpointError, listing
-from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.nn import Conv
 
 # Settings that leave the untiled result of evaluation as it is, by how their names begin.
@@ -30,8 +31,8 @@ _PLAIN_ATTENTION = tuple(
 _OFFLOADED = ("_hf_hook", "_diffusers_hook")  # by accelerate and by diffusers
 _PLAIN = (bool, int, float, str, tuple, list, type(None))
 
-Paddings = dict[str, list[str | None]]
-"""For each convolution whose padding mode was changed, the mode of each dimension that it pads itself."""
+Paddings = Mapping[str, Sequence[str | None]]
+"""For each convolution that may pad otherwise than with zeros, the mode of each dimension that it pads itself."""
 
 
 def live_config(module: Any, cls: type) -> dict[str, Any]:
@@ -44,9 +45,36 @@ def changed_paddings(module: Any, cls: type) -> Paddings:
     """Gives the changes that can be carried over, and refuses any other."""
     with sys.modules["torch"].device("meta"):
         fresh = cls(**live_config(module, cls))
-    # A wrapper comes before the module that it wraps, which takes its place here.
-    live = {without_wrappers(name): part for name, part in module.named_modules(remove_duplicate=False)}
-    built = dict(fresh.named_modules(remove_duplicate=False))
+    changes, paddings = layer_changes(module, fresh)
+    changes = [*_changes(module, fresh, (), is_weight_hook), *changes]
+    if getattr(fresh, "use_tiling", False):  # The tiles are then part of the model.
+        tiling = {name: value for name, value in vars(fresh).items() if name.startswith(("use_tiling", "tile_"))}
+        changes += [
+            f"{name} is {getattr(module, name)!r}, not {value!r} (jaxvae takes other tiles as tiles= in each call)"
+            for name, value in tiling.items()
+            if getattr(module, name) != value
+        ]
+    if changes:
+        raise CheckpointError(
+            f"This {cls.__name__} was changed after it was built, in ways that jaxvae cannot copy: "
+            f"{listing(changes, 6)}. Undo that. Or, to go without the changes, call its "
+            "save_pretrained(folder) and then jaxvae.load(folder)."
+        )
+    if getattr(module, "use_tiling", False) and not fresh.use_tiling:
+        message = "The module has tiling on, which does not carry over. For diffusers' tiled result, call with tiles=."
+        warnings.warn(message, stacklevel=3)
+    return paddings
+
+
+def layer_changes(
+    module: Any, fresh: Any, harmless_hook: Callable[[object], bool] = is_weight_hook
+) -> tuple[list[str], Paddings]:
+    """Compares the layers of `module` with those of a `fresh` one.
+
+    Returns:
+        A phrase for each change that jaxvae cannot copy, and the padding modes, which it can.
+    """
+    live, built = _layers(module), _layers(fresh)
     changes = [f"{name} was added" for name, part in live.items() if name not in built and _only_computes(name, part)]
     paddings = {}
     for name, original in built.items():
@@ -54,26 +82,16 @@ def changed_paddings(module: Any, cls: type) -> Paddings:
         if not isinstance(part, type(original)):
             changes.append(f"{name} is {type(part).__name__}, not {type(original).__name__}")
             continue
-        skipped: tuple[str, ...] = ()
-        if _has_new_padding_mode(part, original):
-            paddings[name], skipped = [part.padding_mode if size else None for size in part.padding], ("padding_mode",)
-        changes += [f"{name}.{change}".lstrip(".") for change in _changes(part, original, skipped)]
-    if changes:
-        raise CheckpointError(
-            f"This {cls.__name__} was changed after it was built, in ways that jaxvae cannot copy: "
-            f"{listing(changes, 6)}. Undo that. Or, to go without the changes, call its "
-            "save_pretrained(folder) and then jaxvae.load(folder)."
-        )
-    tiling = {name: value for name, value in vars(fresh).items() if name.startswith(("use_tiling", "tile_"))}
-    if tiling.get("use_tiling") and any(getattr(module, name) != value for name, value in tiling.items()):
-        warnings.warn("The module's tiling was changed, which does not carry over. Call with tiles=.", stacklevel=3)
-    elif getattr(module, "use_tiling", False) and not fresh.use_tiling:
-        message = "The module has tiling on, which does not carry over. For diffusers' tiled result, call with tiles=."
-        warnings.warn(message, stacklevel=3)
-    return {name: modes for name, modes in paddings.items() if any(modes)}
+        skipped = ("padding_mode",) if _obeys_padding_mode(part) else ()
+        # Some scripts patch the constructor of every convolution, so that the fresh module's mode is changed too.
+        if skipped and any(part.padding) and {part.padding_mode, original.padding_mode} != {"zeros"}:
+            paddings[name] = [part.padding_mode if size else None for size in part.padding]
+        changes += [f"{name}.{change}" for change in _changes(part, original, skipped, harmless_hook)]
+    return changes, paddings
 
 
-def apply_paddings(vae: ConfiguredVAE, paddings: Paddings) -> None:
+def apply_paddings(vae: nnx.Module, paddings: Paddings) -> None:
+    """Gives a jaxvae model's convolutions the padding modes of a diffusers module's."""
     found = modules(vae) if paddings else {}
     for name, modes in paddings.items():
         _, layer = found.get(name, ((), None))
@@ -87,13 +105,30 @@ def apply_paddings(vae: ConfiguredVAE, paddings: Paddings) -> None:
             ) from error
 
 
-def _has_new_padding_mode(part: Any, original: Any) -> bool:
+def show_paddings(vae: nnx.Module, module: Any) -> None:
+    """Gives a diffusers module's convolutions the padding modes of a jaxvae model's."""
+    found = modules(vae)
+    for name, part in _layers(module).items():
+        _, layer = found.get(name, ((), None))
+        if isinstance(layer, Conv) and _obeys_padding_mode(part) and part.padding[-1]:
+            part.padding_mode = layer._windows[-1].mode
+
+
+def _layers(module: Any) -> dict[str, Any]:
+    """Returns the modules inside `module` by name. A wrapper comes before what it wraps, which takes its place."""
+    named = module.named_modules(remove_duplicate=False)
+    return {inner: part for name, part in named if (inner := without_wrappers(name))}
+
+
+def _obeys_padding_mode(part: Any) -> bool:
     """Modes other than zeros pad by the amounts given at construction, which a causal convolution may have replaced."""
-    amounts = getattr(part, "_reversed_padding_repeated_twice", None)
-    return amounts is not None and part.padding_mode != original.padding_mode and tuple(amounts[::-2]) == part.padding
+    amounts = vars(part).get("_reversed_padding_repeated_twice")
+    return amounts is not None and tuple(amounts[::-2]) == part.padding
 
 
-def _changes(part: Any, original: Any, skipped: tuple[str, ...]) -> Iterator[str]:
+def _changes(
+    part: Any, original: Any, skipped: tuple[str, ...], harmless_hook: Callable[[object], bool]
+) -> Iterator[str]:
     for name, value in vars(original).items():
         is_setting = isinstance(value, _PLAIN) and (
             name == "_padding" or not name.startswith(("_", *_HARMLESS, *skipped))
@@ -105,7 +140,7 @@ def _changes(part: Any, original: Any, skipped: tuple[str, ...]) -> Iterator[str
         if hasattr(original, name) and _function(part, name) is not getattr(type(original), name):
             yield f"{name} was replaced"
     for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values()):
-        if not is_weight_hook(hook):  # Their weights are copied as they compute them.
+        if not harmless_hook(hook):
             yield f"forward has the hook {getattr(hook, '__name__', type(hook).__name__)}"
     processor = type(getattr(part, "processor", None)).__name__
     if processor not in (type(getattr(original, "processor", None)).__name__, *_PLAIN_ATTENTION):
