@@ -69,7 +69,6 @@ def interpret(
     with blaming(where):
         found = _evidence(selected, contents, filename)
         record = settle_family(found, stated, family, where, is_firm=is_firm)
-        _check_not_ignored(overrides, record)
         if "_class_name" not in stated:
             stated = _fields_in_tensors(selected, record) | stated
             if family is None and (others := look_alikes(found, record)):
@@ -78,6 +77,7 @@ def interpret(
         vae = folded(vae, output_axis=lambda name: 0, kept=lambda name: False).tensors
         evidence = _evidence(vae, contents, filename)
         config = settle_config(evidence, record, stated=stated, overrides=overrides, name=family, where=where)
+        _check_not_ignored(overrides, record, config)
         vae = with_saved_rows(vae, record, config).tensors
     return Checkpoint(config, vae, where)
 
@@ -118,10 +118,10 @@ def _fields_in_tensors(tensors: Tensors, family: Family) -> dict[str, Any]:
     return fields
 
 
-def _check_not_ignored(overrides: Mapping[str, Any], family: Family) -> None:
+def _check_not_ignored(overrides: Mapping[str, Any], family: Family, config: Mapping[str, Any]) -> None:
     for field, value in overrides.items():
-        if value is not None and field in family.ignored:
-            raise CheckpointError(f"config= sets {field}, which has no effect on a {family.name} model. Leave it out.")
+        if value is not None and field in (*family.ignored, *family.unread_scaling(config)):
+            raise CheckpointError(f"config= sets {field}, which has no effect on this {family.name}. Leave it out.")
 
 
 def _overrides(config: ConfigOption) -> Mapping[str, Any]:

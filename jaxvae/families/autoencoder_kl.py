@@ -1,5 +1,6 @@
 """AutoencoderKL: the image VAE of Stable Diffusion 1.5, SDXL, Stable Diffusion 3 and FLUX.1."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -93,6 +94,12 @@ class AutoencoderKL(ConfiguredVAE):
         return config.latents_mean, config.scaling_factor / np.array(config.latents_std)
 
 
+def _unread_scaling(config: Mapping[str, Any]) -> tuple[str, ...]:
+    """The statistics of each channel count only as a pair, and then take the place of the shift."""
+    statistics = ("latents_mean", "latents_std")
+    return statistics if any(config.get(name) is None for name in statistics) else ("shift_factor",)
+
+
 def _match(evidence: Evidence) -> Match:
     fits = evidence.mentions(ladder_files.GROUP_NORM) and not evidence.mentions(ladder_files.WRAPPED_CONV)
     return Match.LIKELY if fits else Match.NO
@@ -164,6 +171,7 @@ AUTOENCODER_KL = Family(
         "mid_block_add_attention": True,
     },
     types={"sample_size": int | list[int] | None},
+    unread_scaling=_unread_scaling,
     match=_match,
     refusals={
         r"time_stack|temporal_res_block": "Stable Video Diffusion's temporal VAE",

@@ -115,6 +115,7 @@ COGVIDEOX = Family(
         "invert_scale_latents": False,
     },
     types=dict.fromkeys(("sample_height", "sample_width"), int | None),
+    unread_scaling=lambda config: ("shift_factor", "latents_mean", "latents_std"),
     fixed={
         "temporal_compression_ratio": 4,
         "use_quant_conv": False,

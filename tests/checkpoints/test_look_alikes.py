@@ -118,9 +118,18 @@ def test_a_release_leaves_the_tiles_that_a_config_states():
     assert model_in("folder", published_shapes("sdxl", "diffusers"), stated=stated, family="sdxl").tiles == Tiles(256)
 
 
-def test_a_field_that_has_no_effect_is_refused():
-    with pytest.raises(ValueError, match="clip_output, which has no effect"):
-        model_in("wan.pth", WAN, overrides={"clip_output": False})
+@pytest.mark.parametrize(
+    ("model", "overrides"),
+    [
+        ("wan2.1", {"clip_output": False}),
+        ("cogvideox", {"shift_factor": 0.1}),
+        ("sdxl", {"latents_mean": [1.0] * 4}),
+        ("sdxl", {"shift_factor": 0.1, "latents_mean": [1.0] * 4, "latents_std": [1.0] * 4}),
+    ],
+)
+def test_a_field_that_has_no_effect_is_refused(model, overrides):
+    with pytest.raises(ValueError, match=f"{next(iter(overrides))}, which has no effect"):
+        model_in("vae.pth", published_shapes(model, "original"), overrides=overrides)
 
 
 def test_musubi_tuners_files_are_not_named_after_a_guess():

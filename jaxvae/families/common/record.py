@@ -80,6 +80,8 @@ class Family:
     """Fields that are implemented at one value only."""
     ignored: frozenset[str] = frozenset()
     """Fields that have no effect, and are dropped."""
+    unread_scaling: Callable[[Mapping[str, Any]], tuple[str, ...]] = lambda config: ()
+    """Gives the fields of scaling that a config may hold, but that neither the pipelines nor `normalize` then read."""
     authors_configs: Mapping[str, Callable[[Mapping[str, Any]], Fields]] = dataclasses.field(default_factory=dict)
     """Other values of `_class_name`, each with a function from such a config to fields of ours."""
 
