@@ -3,14 +3,14 @@
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from fractions import Fraction
-from itertools import chain
+from itertools import chain, groupby
 
 import av
-from av.container import OutputContainer
+from av.container import InputContainer, OutputContainer
 from av.filter import Graph
 
 from jaxvae.video._filters import ready
-from jaxvae.video._movie import open_container
+from jaxvae.video._movie import as_fraction, open_container
 from jaxvae.video._read import Excerpt
 
 _BITS_PER_CHANNEL = 128_000
@@ -68,7 +68,7 @@ def _samples(excerpt: Excerpt, target: av.AudioCodecContext) -> Generator[av.Aud
         ("asetpts", f"{clock}-({origin or 0}+{start})/TB"),
         ("atrim", "start=0"),
         ("aresample", "async=1:first_pts=0"),
-        ("aformat", f"f={target.format.name}:r={target.rate}:cl={target.layout.name}"),
+        ("aformat", f"f={target.format.name}"),
         ("asetnsamples", f"n={target.rate // 1000}:p=0"),  # So that it ends within a millisecond of the picture.
     ]
     graph = Graph()
@@ -76,7 +76,38 @@ def _samples(excerpt: Excerpt, target: av.AudioCodecContext) -> Generator[av.Aud
         stream = source.streams.best("audio")
         assert isinstance(stream, av.AudioStream)
         steps = [graph.add(name, arguments) for name, arguments in filters]
-        graph.link_nodes(graph.add_abuffer(stream), *steps, graph.add("abuffersink")).configure()
-        for frame in chain(source.decode(stream), [None]):
+        entry = graph.add_abuffer(
+            sample_rate=target.rate,
+            format=target.format.name,
+            layout=target.layout.name,
+            time_base=Fraction(1, target.rate),
+        )
+        graph.link_nodes(entry, *steps, graph.add("abuffersink")).configure()
+        for frame in chain(_converted(_decoded(source, stream), target), [None]):
             graph.push(frame)
             yield from ready(graph)
+
+
+def _decoded(source: InputContainer, stream: av.AudioStream) -> Iterator[av.AudioFrame]:
+    """Yields the stream's frames from the first packet that decodes, since a recording may start inside a packet."""
+    has_started = False
+    for packet in source.demux(stream):
+        try:
+            frames = stream.decode(packet)
+        except av.InvalidDataError:
+            if has_started:
+                raise
+            continue
+        has_started = has_started or bool(frames)
+        yield from frames
+
+
+def _converted(frames: Iterator[av.AudioFrame], target: av.AudioCodecContext) -> Iterator[av.AudioFrame]:
+    """Converts frames to the encoder's format. A broadcast changes its channels and rate between programmes."""
+    for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
+        resampler = av.AudioResampler(target.format, target.layout, target.rate)
+        for frame in chain(alike, [None]):
+            for converted in resampler.resample(frame):
+                if converted.pts is not None and converted.time_base is not None:
+                    converted.pts = round(converted.pts * as_fraction(converted.time_base) * target.rate)
+                yield converted

@@ -1,5 +1,6 @@
 """FFmpeg's filters: from frames as they are stored to upright RGB at a chosen size and rate."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from itertools import chain
@@ -10,8 +11,10 @@ import numpy as np
 from av.filter import Graph
 from av.filter.context import FilterContext
 from av.video.reformatter import Interpolation, VideoReformatter
+from PIL import Image
 
-from jaxvae.video._clip import Clip, check_size
+from jaxvae.video._appearance import on_white
+from jaxvae.video._clip import Clip
 
 Filter = tuple[str, str]
 """A filter's name and arguments."""
@@ -43,29 +46,39 @@ def in_rgb(
     upright: Sequence[Filter],
     size: tuple[int, int] | None,
     *,
+    has_alpha: bool,
     alpha: bool,
     threads: int,
 ) -> Iterator[av.VideoFrame]:
-    """A clip's frames in RGB. With `size`, they are scaled to cover it, and its middle is kept."""
-    height, width = (clip.height, clip.width) if size is None else _covering(clip, size)
+    """Yields a clip's frames in RGB, or with `alpha` in RGBA. With `size`, they cover it and its middle is kept.
+
+    Frames that have transparency (`has_alpha`) are put on white, or else weighted by their alpha, before they are
+    scaled. Otherwise the colours of transparent pixels would show along the edges.
+    """
+    height, width = (clip.height, clip.width) if size is None else covering(clip, size)
     crop = [] if size in (None, (height, width)) else [("crop", "h={}:w={}".format(*size))]
     if TRANSPOSE in upright:
         height, width = width, height
-    scaler, pixel_format = VideoReformatter(), "rgba" if alpha else "rgb24"
-
     # FFmpeg's scaler is called directly, because its filter ignores where a frame says that its chroma lies.
+    scale = functools.partial(VideoReformatter().reformat, interpolation=_SCALER, threads=threads)
+    convert = functools.partial(VideoReformatter().reformat, interpolation=_SCALER, threads=threads)
+
     def scaled(frame: av.VideoFrame) -> av.VideoFrame:
-        return scaler.reformat(frame, width, height, pixel_format, interpolation=_SCALER, threads=threads)
+        if not has_alpha or frame.format.name == "rgb24":
+            frame = scale(frame, width, height, "rgb24")
+            return convert(frame, format="rgba") if alpha else frame
+        pixels = np.ascontiguousarray(convert(frame, format="rgba").to_ndarray())
+        if alpha:  # Pillow weights the colours as it scales.
+            return av.VideoFrame.from_ndarray(np.array(Image.fromarray(pixels).resize((width, height))), "rgba")
+        return scale(av.VideoFrame.from_ndarray(on_white(pixels), "rgb24"), width, height, "rgb24")
 
     return filtered(map(scaled, frames), [*upright, *crop], Fraction(1), threads=threads)
 
 
-def _covering(clip: Clip, size: tuple[int, int]) -> tuple[int, int]:
+def covering(clip: Clip, size: tuple[int, int]) -> tuple[int, int]:
     """The smallest height and width in square pixels that have the picture's shape and cover `size`."""
     shape = Fraction(clip.width, clip.height) * clip.pixel_aspect
-    height, width = max(size[0], round(size[1] / shape)), max(size[1], round(size[0] * shape))
-    check_size(height, width, "scaled to cover the size asked for, a picture")
-    return height, width
+    return max(size[0], round(size[1] / shape)), max(size[1], round(size[0] * shape))
 
 
 def filtered(

@@ -16,12 +16,13 @@ from av.stream import Disposition
 from jaxvae.video import _filters
 from jaxvae.video._clip import BT709, DEFAULT_RATE, MAX_PIXELS, Clip, check_size
 from jaxvae.video._timeline import Timeline
-from jaxvae.video._truncation import is_truncated
+from jaxvae.video._truncation import ends_inside_a_packet, is_truncated, truncated
 
 # Formats that hold their own pictures. FFmpeg also knows playlists, which open other files and addresses, and will
-# render plain text as a video.
+# render plain text as a video. It gets the JPEGs and PNGs that Pillow does not open, such as for a bad text chunk.
 _FORMATS = (
-    "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,asf,ogg,mxf,nut,ivf,dv,yuv4mpegpipe,h264,hevc,m4v,mjpeg,jpeg_pipe"
+    "mov,matroska,avi,mpegts,mpeg,mpegvideo,flv,asf,ogg,mxf,nut,ivf,dv,yuv4mpegpipe,h264,hevc,m4v,mjpeg,"
+    "jpeg_pipe,png_pipe"
 )
 # A little over our own limit, because decoders count their padding too.
 _DECODER_OPTIONS: dict[str, Any] = {"max_pixels": str(MAX_PIXELS + MAX_PIXELS // 16)}
@@ -41,7 +42,10 @@ class Movie:
     Attributes:
         origin: The first frame's time on the file's clock, or None if its timestamps cannot be relied on.
         turns: The filters that make its frames upright.
+        has_alpha: Whether its frames have transparency.
     """
+
+    has_profile = False
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -51,7 +55,14 @@ class Movie:
         with self._open() as (container, stream):
             self.has_audio = bool(container.streams.audio)
             rate = self._scan(container, stream, first.pts)
-            aspect = _fraction(stream.sample_aspect_ratio or 1)
+            aspect = as_fraction(stream.sample_aspect_ratio or 1)
+            tags = {name.lower(): value for name, value in stream.metadata.items()}
+            is_separate = tags.get("alpha_mode") == "1"  # WebM keeps alpha beside the picture.
+            self._alpha_decoder = _ALPHA_DECODERS.get(stream.codec_context.name) if is_separate else None
+            # The fourth byte of an uncompressed AVI's pixels is padding, which screen recorders leave at zero.
+            is_padding = (container.format.name, stream.codec_context.name) == ("avi", "rawvideo")
+        has_channel = first.format.has_palette or any(part.is_alpha for part in first.format.components)
+        self.has_alpha = bool(self._alpha_decoder or (has_channel and not is_padding))
         if first.colorspace not in _MATRICES:
             name = _MATRIX_NAMES.get(first.colorspace, f"number {first.colorspace}")
             raise ValueError(f"{path} has the colour matrix {name}, which is not supported; convert it to BT.709")
@@ -62,12 +73,12 @@ class Movie:
         primaries, transfer = (BT709 if tag in _UNTAGGED else tag for tag in (first.color_primaries, first.color_trc))
         self.clip = Clip(height, width, rate, aspect, int(primaries), int(transfer))
 
-    def frames(self, first: int, *, alpha: bool, threads: int) -> Generator[av.VideoFrame]:
+    def frames(self, first: int, *, threads: int) -> Generator[av.VideoFrame]:
         """The frames from the one at an index on, as stored, with their times in the ticks of `timeline`."""
         with self._open() as (container, stream):
             decoder = stream.codec_context
-            if alpha and decoder.name in _ALPHA_DECODERS:
-                decoder = av.CodecContext.create(_ALPHA_DECODERS[decoder.name], "r")  # type: ignore[assignment]
+            if self._alpha_decoder:
+                decoder = av.CodecContext.create(self._alpha_decoder, "r")  # type: ignore[assignment]
             if self.origin is None:
                 decoded = self._decoded(decoder, _packets(container, stream), threads)
                 for index, frame in islice(enumerate(decoded), first, None):
@@ -97,13 +108,13 @@ class Movie:
                 duration = packet.duration or 0
             previous = packet
         if previous is not None and previous.is_corrupt and container.format.name != "mpegts":
-            raise _truncated(self.path)
+            raise truncated(self.path)
         is_bare = stream.start_time is None  # With no container round it, only the codec states a rate.
-        stated = _fraction((is_bare and stream.codec_context.framerate) or stream.guessed_rate or DEFAULT_RATE)
+        stated = as_fraction((is_bare and stream.codec_context.framerate) or stream.guessed_rate or DEFAULT_RATE)
         self.origin: Fraction | None = None
         self.timeline = Timeline.even(max(len(times), 1), stated)
         if is_timed and times:
-            unit, starts = _fraction(stream.time_base), np.sort(times)
+            unit, starts = as_fraction(stream.time_base), np.sort(times)
             end = starts[-1] + (duration or max(round(1 / (stated * unit)), 1))
             self.origin, self.timeline = int(starts[0]) * unit, Timeline(np.append(starts, end) - starts[0], unit)
             self._keys = np.array(keys)
@@ -137,8 +148,8 @@ class Movie:
     @contextmanager
     def _open(self) -> Iterator[tuple[InputContainer, av.VideoStream]]:
         with open_container(self.path) as container:
-            if is_truncated(self.path, container.format.name):
-                raise _truncated(self.path)
+            if is_truncated(self.path) or (container.format.name == "mpegts" and ends_inside_a_packet(self.path)):
+                raise truncated(self.path)
             stream = container.streams.best("video")
             if not isinstance(stream, av.VideoStream) or stream.disposition & Disposition.attached_pic:
                 raise ValueError(f"{self.path} has no video stream")
@@ -148,7 +159,8 @@ class Movie:
                 raise ValueError(f"{self.path} uses a video codec that FFmpeg cannot decode")
             height, width = stream.codec_context.height, stream.codec_context.width
             if not (height and width):  # A decoder that refuses a size forgets it.
-                raise ValueError(f"{self.path} states no picture size, or one over the limit of {MAX_PIXELS} pixels")
+                reason = f"FFmpeg finds no picture size in it, or one over the limit of {MAX_PIXELS} pixels"
+                raise ValueError(f"{self.path} cannot be decoded: {reason}")
             check_size(height, width, f"{self.path}: a video")
             yield container, stream
 
@@ -164,12 +176,14 @@ def open_container(path: Path) -> Iterator[InputContainer]:
         try:
             container = av.open("fd:", options=_DECODER_OPTIONS, container_options=source, **_LENIENT_TAGS)
         except av.FFmpegError as error:
-            raise ValueError(f"{path} is not a video or a picture in a supported format, or is truncated") from error
+            if is_truncated(path):
+                raise truncated(path) from error
+            raise ValueError(f"{path} is not a video or a picture in a supported format") from error
         try:
             with container:
                 yield container
         except av.FFmpegError as error:
-            raise ValueError(f"{path} is damaged or truncated: FFmpeg says {error.strerror!r}") from error
+            raise ValueError(f"{path} cannot be decoded: FFmpeg says {error.strerror!r}") from error
 
 
 def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
@@ -181,15 +195,11 @@ def _jumps(previous: av.Packet | None, packet: av.Packet) -> bool:
     """Whether the clock is reset between two packets, as where pieces of a transport stream are joined."""
     if previous is None or previous.dts is None or packet.dts is None:
         return False
-    step = (packet.dts - previous.dts) * _fraction(packet.time_base)
+    step = (packet.dts - previous.dts) * as_fraction(packet.time_base)
     may_leap = packet.stream.container.format.flags & av.format.Flags.ts_discont.value
     return step < 0 or bool(may_leap and step > _LONGEST_STEP)
 
 
-def _truncated(path: Path) -> ValueError:
-    return ValueError(f"{path} is truncated: the file ends before its contents do; copy or download it again")
-
-
-def _fraction(ratio: Any) -> Fraction:
+def as_fraction(ratio: Any) -> Fraction:
     """PyAV 19 has a class of its own for ratios."""
     return Fraction(ratio.numerator, ratio.denominator)

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import av
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageSequence
 
+from jaxvae.video._appearance import in_eight_bits, in_srgb, scale_colour_key, upright
 from jaxvae.video._clip import DEFAULT_RATE, MAX_PIXELS, Clip, check_size
 from jaxvae.video._timeline import Timeline
+from jaxvae.video._truncation import is_truncated, truncated
 from jaxvae.video.paths import check_input, in_natural_order
 
 # Not all that Pillow knows: it runs Ghostscript for some formats, and recognises others that it cannot decode.
@@ -21,19 +23,19 @@ SUFFIXES = (
     *(".png", ".apng", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".gif", ".tif", ".tiff"),
     *(".bmp", ".ppm", ".pgm", ".pbm", ".jp2", ".qoi"),
 )
-_FRAME_SUFFIXES = tuple(suffix for suffix in SUFFIXES if suffix not in (".gif", ".apng"))  # Those are previews.
+STILL_SUFFIXES = tuple(suffix for suffix in SUFFIXES if suffix not in (".gif", ".apng"))
 _MILLISECOND = Fraction(1, 1000)
 
 
 def is_picture(path: Path) -> bool:
-    """Whether a file is Pillow's to read: it is named like a picture, or Pillow recognises it."""
+    """Tells whether a file is Pillow's to read. Its contents decide, since a suffix is often wrong."""
     if path.suffix.lower() in (".mjpeg", ".mjpg"):  # A video, which starts as a JPEG does.
         return False
-    with _naming(path):
+    with _WatchedFile(io.FileIO(path)) as file:
         try:
-            Image.open(path, formats=_FORMATS).close()
-        except UnidentifiedImageError:
-            return path.suffix.lower() in SUFFIXES
+            Image.open(file, formats=_FORMATS)
+        except Exception as error:  # `Pictures` names these two faults. FFmpeg would make up the end of a cut JPEG.
+            return file.ran_out or isinstance(error, Image.DecompressionBombError)
     return True
 
 
@@ -47,7 +49,13 @@ class Pictures:
     def __init__(self, path: Path) -> None:
         self.path, self._is_folder = path, path.is_dir()
         self.files = _frame_files(path) if self._is_folder else [path]
-        sizes, durations = zip(*((page.size, page.info.get("duration")) for page in _pages(self.files[0])), strict=True)
+        facts = [
+            (page.size, page.info.get("duration"), page.has_transparency_data, bool(page.info.get("icc_profile")))
+            for page in _pages(self.files[0])
+        ]
+        sizes, durations, alphas, profiles = zip(*facts, strict=True)
+        # A later file of a folder may have transparency although the first has none.
+        self.has_alpha, self.has_profile = self._is_folder or any(alphas), any(profiles)
         rate = DEFAULT_RATE
         self.timeline = Timeline.even(len(self.files) if self._is_folder else len(sizes), rate)
         if not self._is_folder and len(sizes) > 1 and None not in durations:
@@ -57,7 +65,7 @@ class Pictures:
             rate = (len(sizes) / self.timeline.seconds(len(sizes))).limit_denominator(1001)
         self.clip = Clip(sizes[0][1], sizes[0][0], rate)
 
-    def frames(self, first: int, *, alpha: bool, threads: int) -> Generator[av.VideoFrame]:
+    def frames(self, first: int, *, threads: int) -> Generator[av.VideoFrame]:
         """The frames from the one at an index on, upright, with their times in the ticks of `timeline`."""
         if self._is_folder:
             pages = ((file, _only_page(file)) for file in self.files[first:])
@@ -69,19 +77,17 @@ class Pictures:
                     f"{file} has a frame of height {page.height} and width {page.width}, after frames of "
                     f"height {self.clip.height} and width {self.clip.width}; scale them all to one size"
                 )
-            page = _in_eight_bits(page, file)
-            has_alpha = page.has_transparency_data
-            pixels = np.array(page.convert("RGBA" if has_alpha else "RGB"))
-            frame = av.VideoFrame.from_ndarray(pixels, "rgba" if has_alpha else "rgb24")
+            pixels = in_srgb(page)
+            frame = av.VideoFrame.from_ndarray(pixels, "rgba" if pixels.shape[-1] == 4 else "rgb24")
             start, end = self.timeline.ticks[index : index + 2]
             frame.pts, frame.duration = int(start), int(end - start)
             yield frame
 
 
 def _frame_files(folder: Path) -> list[Path]:
-    files = in_natural_order(f for f in folder.iterdir() if f.suffix.lower() in _FRAME_SUFFIXES and f.name[0] != ".")
+    files = in_natural_order(f for f in folder.iterdir() if f.suffix.lower() in STILL_SUFFIXES and f.name[0] != ".")
     if not files:
-        raise ValueError(f"{folder} holds no images; frames must end in one of {', '.join(_FRAME_SUFFIXES)}")
+        raise ValueError(f"{folder} holds no images; frames must end in one of {', '.join(STILL_SUFFIXES)}")
     return files
 
 
@@ -93,56 +99,54 @@ def _only_page(path: Path) -> Image.Image:
 
 
 class _WatchedFile(io.BufferedReader):
-    """Notes a read at the file's end. Pillow takes a GIF that is cut between two frames for a shorter one."""
+    """A file that notes a read at its end, which shows that Pillow wanted more than it holds."""
 
     ran_out = False
 
     def read(self, size: int | None = -1, /) -> bytes:
-        data = super().read(size)
-        self.ran_out |= bool(size) and not data
+        start, data = self.tell(), super().read(size)
+        # Pillow asks for a signature and for blocks of pixels without knowing that there is so much.
+        needed = 0 if start == 0 or size is None else size if size < ImageFile.MAXBLOCK else 1
+        self.ran_out |= len(data) < needed
         return data
 
 
 def _pages(path: Path) -> Iterator[Image.Image]:
-    """Each frame of a file, decoded and upright."""
+    """Yields each frame of a file, decoded, upright and in 8 bits."""
     check_input(path)
     with _WatchedFile(io.FileIO(path)) as file:
-        with _naming(path):
-            image = Image.open(file, formats=_FORMATS)
-        check_size(image.height, image.width, f"{path}: a picture")
-        # An APNG may start with a still for programs that cannot play it. A photo's further pictures are previews.
-        first, stop = int(image.info.get("default_image", 0)), 1 if image.format == "MPO" else None
-        with _naming(path):
-            for index, page in enumerate(islice(ImageSequence.Iterator(image), first, stop)):
-                is_thumbnail = page.format == "TIFF" and page.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1
-                if index == 0 or not is_thumbnail:
-                    yield ImageOps.exif_transpose(page)
-            if image.format == "GIF" and file.ran_out:
-                raise EOFError("it has no end mark")
+        for page in _stored_pages(file, path):
+            yield upright(in_eight_bits(page, path))
+
+
+def _stored_pages(file: _WatchedFile, path: Path) -> Iterator[Image.Image]:
+    with _naming(file, path):
+        image = Image.open(file, formats=_FORMATS)
+    check_size(image.height, image.width, f"{path}: a picture")
+    # An APNG may start with a still for programs that cannot play it. A photo's further pictures are previews.
+    first, stop = int(image.info.get("default_image", 0)), 1 if image.format == "MPO" else None
+    with _naming(file, path):
+        scale_colour_key(image)
+        for index, page in enumerate(islice(ImageSequence.Iterator(image), first, stop)):
+            is_thumbnail = page.format == "TIFF" and page.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1
+            if index == 0 or not is_thumbnail:
+                page.load()
+                yield page
+    if image.format == "GIF" and file.ran_out:  # Pillow takes a GIF that is cut between two frames for a shorter one.
+        raise truncated(path)
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def _naming(file: _WatchedFile, path: Path) -> Iterator[None]:
+    """Names the file in Pillow's errors. It is called truncated only if that has been seen."""
     try:
         yield
-    except (MemoryError, PermissionError):
+    except MemoryError:
         raise
     except Image.DecompressionBombError as error:
         raise ValueError(f"{path} is over the limit of {MAX_PIXELS} pixels; scale it down first") from error
-    except UnidentifiedImageError as error:
-        raise ValueError(f"{path} is not a picture of a kind that Pillow can read, or is truncated") from error
     except Exception as error:  # Pillow's decoders raise errors of many classes.
-        raise ValueError(f"{path} is damaged or truncated: Pillow says {str(error)!r}") from error
-
-
-def _in_eight_bits(page: Image.Image, path: Path) -> Image.Image:
-    """Scales deep grey, which `Image.convert` would clip."""
-    if not page.mode.startswith(("I", "F")):
-        return page
-    values, white = np.asarray(page), 1 if page.mode == "F" else 65535
-    if not (values.min() >= 0 and values.max() <= white):
-        raise ValueError(
-            f"{path} holds values from {values.min()} to {values.max()}, where black is 0 and white is {white}; "
-            "scale it to 8 or 16 bits first"
-        )
-    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+        if file.ran_out or is_truncated(path):
+            raise truncated(path) from error
+        advice = "save it again with another program"
+        raise ValueError(f"{path} cannot be decoded: Pillow says {str(error)!r}; {advice}") from error

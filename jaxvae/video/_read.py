@@ -44,6 +44,11 @@ class Excerpt:
     fps: Fraction | None = None
     rate: Fraction | None = None
 
+    def __post_init__(self) -> None:
+        if self.size is not None:
+            what = f"{self.source.path}: scaled to cover the size asked for, a picture"
+            check_size(*_filters.covering(self.source.clip, self.size), what)
+
     @property
     def timeline(self) -> Timeline:
         timeline = self.source.timeline
@@ -71,18 +76,27 @@ class Excerpt:
         elif self.fps is not None:
             resampling = [("fps", f"fps={self.fps}")]
         with (
-            closing(self._stored_frames(alpha, threads)) as frames,
+            closing(self._stored_frames(threads)) as frames,
             nullcontext(frames) if threads == 1 else ahead(frames, _DECODED_AHEAD) as stored,
         ):
             chosen = islice(_filters.filtered(stored, resampling, self.timeline.unit, threads=1), limit)
+            frame = None
             try:
                 for frame in _filters.in_rgb(
-                    chosen, source.clip, source.turns, self.size, alpha=alpha, threads=threads
+                    chosen,
+                    source.clip,
+                    source.turns,
+                    self.size,
+                    has_alpha=source.has_alpha,
+                    alpha=alpha,
+                    threads=threads,
                 ):
                     yield frame.to_ndarray()
             except av.FFmpegError as error:
                 path = self.source.path
                 raise ValueError(f"{path} cannot be converted to RGB: FFmpeg says {error.strerror!r}") from error
+            if frame is None:
+                raise ValueError(f"{source.path} has no frame that can be decoded")
 
     @property
     def _seconds(self) -> Fraction:
@@ -90,10 +104,10 @@ class Excerpt:
         timeline = self.timeline
         return timeline.seconds(len(timeline)) - timeline.seconds(self.first)
 
-    def _stored_frames(self, alpha: bool, threads: int) -> Generator[av.VideoFrame]:
+    def _stored_frames(self, threads: int) -> Generator[av.VideoFrame]:
         """The source's frames, with times that start from zero."""
         start = int(self.source.timeline.ticks[self.first])
-        with closing(self.source.frames(self.first, alpha=alpha, threads=threads)) as frames:
+        with closing(self.source.frames(self.first, threads=threads)) as frames:
             for index, frame in enumerate(frames):
                 if self.rate is None and frame.pts is not None:
                     frame.pts -= start
@@ -116,7 +130,7 @@ class VideoReader:
         frames: The most frames to give.
         size: `(height, width)`. The picture is scaled, keeping its shape, until it covers this, and its middle is kept.
         fps: Frames per second to resample to, by dropping and repeating frames: other frames at the same speed.
-        alpha: Gives RGBA. A source without alpha is opaque.
+        alpha: Gives RGBA, which is opaque for a source without alpha. Otherwise transparency is put on white.
 
     Attributes:
         clip: The size and rate of the frames that it gives.

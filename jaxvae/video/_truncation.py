@@ -1,4 +1,4 @@
-"""Tells a video that was cut short from a whole one.
+"""Tells a file that was cut short from a whole one.
 
 FFmpeg plays as much of a cut file as it can, without an error, and a header's frame count is too often wrong to judge
 by. The lengths in bytes that containers state are dependable, but FFmpeg does not pass them on.
@@ -8,24 +8,35 @@ import struct
 from pathlib import Path
 
 _TRANSPORT_PACKETS = (188, 192, 204)
+_TRANSPORT_SYNC = b"\x47"
 
 
-def is_truncated(path: Path, demuxer: str) -> bool:
-    """Whether an MP4, Matroska, AVI or MPEG-TS file ends early."""
+def truncated(path: Path) -> ValueError:
+    return ValueError(f"{path} is truncated: the file ends before its contents do; copy or download it again")
+
+
+def is_truncated(path: Path) -> bool:
+    """Tells whether an MP4, AVIF, Matroska, AVI or WebP file is shorter than its own structure says."""
     size = path.stat().st_size
     with path.open("rb") as file:
         head = file.read(256)
-    match demuxer.split(",")[0]:
-        case "mov":
-            return _mp4_length(path) > size
-        case "matroska":
-            return _matroska_length(head) > size
-        case "avi":
-            stated = int.from_bytes(head[4:8], "little")
-            return stated != 0xFFFFFFFF and stated + 8 > size
-        case "mpegts":
-            return all(size % packet for packet in _TRANSPORT_PACKETS)
-    return False
+    if head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide", b"free"):
+        return _mp4_length(path) > size
+    if head.startswith(b"\x1a\x45\xdf\xa3"):
+        return _matroska_length(head) > size
+    stated = int.from_bytes(head[4:8], "little")
+    return head.startswith(b"RIFF") and stated != 0xFFFFFFFF and stated + 8 > size
+
+
+def ends_inside_a_packet(path: Path) -> bool:
+    """Tells whether an MPEG-TS file stops in the middle of a packet. A recording may also start inside one."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        file.seek(max(size - 3 * max(_TRANSPORT_PACKETS), 0))
+        tail = file.read()
+    # A packet of 192 bytes starts with a time of 4 bytes, before its sync byte.
+    syncs = (tail[-(188 if packet == 192 else packet) :: -packet][:3] for packet in _TRANSPORT_PACKETS)
+    return all(size % packet for packet in _TRANSPORT_PACKETS) and 3 * _TRANSPORT_SYNC not in syncs
 
 
 def _mp4_length(path: Path) -> int:
@@ -38,7 +49,7 @@ def _mp4_length(path: Path) -> int:
             if not 8 <= length < 1 << 48:  # Zero means "to the end of the file".
                 break
             start += length
-            end = start if kind in (b"mdat", b"moov", b"moof") else end
+            end = start if kind in (b"ftyp", b"meta", b"mdat", b"moov", b"moof") else end
             file.seek(start)
     return end
 

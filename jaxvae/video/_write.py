@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import ArrayLike, Num
 
+from jaxvae.video._appearance import on_white
 from jaxvae.video._clip import DEFAULT_RATE, Clip, as_rate
 from jaxvae.video._read import Excerpt, VideoReader
 from jaxvae.video.paths import PathLike
@@ -26,7 +27,7 @@ def video_writer(
     """Yields a function that appends `(time, height, width, 3)` frames: uint8, or floats in [-1, 1].
 
     The array may be refilled as soon as the function returns. The output appears when the block ends. After an error
-    or an interruption, `path` is as it was before. Whatever the format cannot hold is named in a warning.
+    or an interruption, `path` is as it was before. Sound or alpha that the format cannot hold is named in a warning.
 
     Args:
         path: The suffix chooses the format: `.mp4`, `.m4v` and `.mov` (H.264), `.webm` (VP9), `.mkv` (lossless FFV1),
@@ -35,18 +36,13 @@ def video_writer(
         alpha: The frames are RGBA. A `.mov` is then ProRes 4444.
         audio: A reader whose sound, if it has any, is kept from its first frame for as long as the frames last.
     """
-    path, written, warned = Path(path), 0, set()
+    path, written, has_warned = Path(path), 0, False
     check_target(path, 1, clip.rate)
     shape = (clip.height, clip.width, 4 if alpha else 3)
     drops_alpha = alpha and not holds_alpha(path)
 
-    def warn_once(message: str) -> None:
-        if message not in warned:
-            warned.add(message)
-            warnings.warn(message, stacklevel=3)
-
     def write(frames: Frames) -> None:
-        nonlocal written
+        nonlocal written, has_warned
         pixels = np.asarray(frames)
         if pixels.shape[1:] != shape:
             hint = "; pass alpha=True for RGBA" if pixels.shape[-1:] == (4,) and not alpha else ""
@@ -55,10 +51,15 @@ def video_writer(
         for frame in pixels:
             levels = to_uint8(frame, f"frame {written}")
             if frame.dtype != np.uint8 and frame.max() > _OVERSHOOT and frame.min() >= 0:
-                warn_once(f"the floats for {path} seem to run from 0 to 255, but white is 1; pass x / 127.5 - 1")
-            if drops_alpha and levels[..., 3].min() < 255:
-                warn_once(f"alpha is dropped, because {path} cannot hold it; write .png, .mov, .webm or .mkv")
-            sink(np.array(levels[..., :3] if drops_alpha else levels, order="C"))  # A copy, which an encoder may keep.
+                raise ValueError(
+                    f"frame {written} has floats up to {frame.max():g} and none below 0, but black is -1 and white is "
+                    "1; pass uint8, or x / 127.5 - 1"
+                )
+            if drops_alpha and not has_warned and levels[..., 3].min() < 255:
+                advice, has_warned = "write .png, .mov, .webm or .mkv to keep it", True
+                warnings.warn(f"alpha is put on white, because {path} cannot hold it; {advice}", stacklevel=2)
+            levels = np.array(levels, order="C")  # A copy, which an encoder may keep.
+            sink(on_white(levels) if drops_alpha else levels)
             written += 1
 
     with open_sink(path, clip, alpha, _sound_of(audio)) as sink:

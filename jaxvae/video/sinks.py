@@ -1,9 +1,10 @@
 """Sinks that take 8-bit frames and make a video file, a picture or a folder of pictures, all or nothing."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import count
 from pathlib import Path
@@ -58,7 +59,7 @@ _VIDEOS = {
     ".mp4": _MP4,
     ".m4v": _MP4,
     ".mov": _Format("mov", _H264, _Codec("prores_ks", "yuva444p10le"), "aac", holds_pixel_aspect=True),
-    # Matroska has a place for the pixels' shape, which PyAV cannot set.
+    # Matroska has a place for the pixels' shape, but PyAV cannot set it.
     ".webm": _Format("webm", _VP9, _VP9_ALPHA, "libopus"),
     ".mkv": _Format("matroska", _Codec("ffv1", "bgr0"), _Codec("ffv1", "bgra"), "flac"),
     ".gif": _Format("gif", _Codec("gif", "pal8"), _Codec("gif", "pal8", {"gifflags": "0"}), None),
@@ -66,6 +67,9 @@ _VIDEOS = {
 _JPEG: dict[str, Any] = {"format": "JPEG", "quality": 95, "subsampling": 0}
 _PNG: dict[str, Any] = {"format": "PNG", "compress_level": 3}
 _PICTURES = {".png": _PNG, ".jpg": _JPEG, ".jpeg": _JPEG}
+_TAGGED = _VIDEOS.keys() - {".gif"}  # These record the colour primaries and the transfer curve.
+_WIDE_PRIMARIES = (9, 11, 12)  # In H.273's numbers, BT.2020, DCI-P3 and Display P3.
+_HDR_TRANSFERS = (16, 18)  # PQ and HLG.
 
 
 def is_media(path: Path) -> bool:
@@ -107,18 +111,42 @@ def to_uint8(frame: np.ndarray, name: str) -> np.ndarray:
     return np.rint((np.clip(values, -1, 1) + 1) * 127.5).astype(np.uint8)
 
 
-def open_sink(path: Path, clip: Clip, alpha: bool, audio: Excerpt | None) -> AbstractContextManager[Sink]:
-    """The sink that `path` asks for by its suffix. It may keep the arrays that it is given."""
-    suffix = _suffix(path)
+@contextmanager
+def open_sink(path: Path, clip: Clip, alpha: bool, audio: Excerpt | None) -> Iterator[Sink]:
+    """Yields the sink that `path` asks for by its suffix. The sink may keep the arrays that it is given.
+
+    Where the format cannot say that pixels are not square, or that their colours are HDR or wide, the frames are
+    converted so that they look the same without.
+    """
+    suffix, steps = _suffix(path), list[Callable[[np.ndarray], np.ndarray]]()
     video = _VIDEOS.get(suffix)
+    if (clip.primaries in _WIDE_PRIMARIES or clip.transfer in _HDR_TRANSFERS) and suffix not in _TAGGED:
+        steps.append(functools.partial(_in_bt709, VideoReformatter(), clip))
     if clip.pixel_aspect != 1 and not (video and video.holds_pixel_aspect):
-        advice = "write .mp4 or .mov to keep it"
-        warnings.warn(f"{path} does not record the pixels' shape of {clip.pixel_aspect}; {advice}", stacklevel=4)
+        clip = _with_square_pixels(clip)
+        steps.append(lambda pixels: np.array(Image.fromarray(pixels).resize((clip.width, clip.height))))
     if audio is not None and not (video and video.audio):
-        warnings.warn(f"the audio is dropped, because {path} cannot hold it", stacklevel=4)
+        warnings.warn(f"the audio is dropped, because {path} cannot hold it", stacklevel=5)
     if video:
-        return _video(path, clip, video, video.alpha if alpha and video.alpha else video.opaque, audio)
-    return _picture(path, _PICTURES[suffix]) if suffix else _folder(path)
+        sink = _video(path, clip, video, video.alpha if alpha and video.alpha else video.opaque, audio)
+    else:
+        sink = _picture(path, _PICTURES[suffix]) if suffix else _folder(path)
+    with sink as write:
+        yield lambda pixels: write(functools.reduce(lambda frame, step: step(frame), steps, pixels))
+
+
+def _with_square_pixels(clip: Clip) -> Clip:
+    """Returns the clip stretched to the shape in which it is shown. Neither side shrinks, so no detail is lost."""
+    aspect, square = Fraction(clip.pixel_aspect), Fraction(1)
+    height, width = round(clip.height / min(aspect, square)), round(clip.width * max(aspect, square))
+    return replace(clip, height=height, width=width, pixel_aspect=square)
+
+
+def _in_bt709(reformatter: VideoReformatter, clip: Clip, pixels: np.ndarray) -> np.ndarray:
+    frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels[..., :3]), "rgb24")
+    frame.color_primaries, frame.color_trc = clip.primaries, clip.transfer
+    colours = reformatter.reformat(frame, dst_color_primaries=BT709, dst_color_trc=BT709).to_ndarray()
+    return np.concatenate([colours, pixels[..., 3:]], axis=-1)
 
 
 def _suffix(path: Path) -> str:

@@ -156,7 +156,7 @@ def test_a_file_that_fails_while_it_is_read_spares_the_rest_of_its_batch(run, mo
     data = Path("in/1.mov").read_bytes()
     Path("in/1.mov").write_bytes(b"\0PNG".join(data.rsplit(b"\x89PNG", 1)))
     outcome = run("cache", "in", "out", "--model", model, *ONE_SIZE, "--batch", 2)
-    assert outcome.status == 1 and "1.mov is damaged" in outcome.err
+    assert outcome.status == 1 and "1.mov cannot be decoded" in outcome.err
     (example,) = LatentDataset("out")
     assert_encodes(example, "wan2.1")
 

@@ -170,4 +170,4 @@ def test_a_model_with_four_channels_keeps_alpha(run, facts):
     facts("decode", "cached/a.png.safetensors", "out.mkv")
     for name in ("out.png", "out.mkv"):
         assert_rounded(list(VideoReader(name, alpha=True)), expected)
-    assert "alpha is dropped" in run("decode", "cached/a.png.safetensors", "out.jpg").err
+    assert "alpha is put on white" in run("decode", "cached/a.png.safetensors", "out.jpg").err

@@ -1,5 +1,6 @@
 """`start`, `frames`, `size` and `fps`, and the sound that goes with them."""
 
+import functools
 from fractions import Fraction
 
 import numpy as np
@@ -84,6 +85,15 @@ def test_the_sound_is_cut_with_the_picture(tmp_path, source, target):
     part = copy(VideoReader(path, start=0.7, frames=10, fps=20), tmp_path / f"part.{target}")
     assert pitches(part) == [440] * 3 + [1320] * 2
     assert (VideoReader(part).clip.rate, numbers(VideoReader(part))[::2]) == (20, [7, 8, 9, 10, 11])
+
+
+def test_sound_may_change_its_channels_and_rate_midway(tmp_path):
+    pieces = []
+    for rate, layout in [(48000, "stereo"), (32000, "mono")]:
+        tones = functools.partial(add_tones, codec="ac3", rate=rate, layout=layout)
+        pieces.append(make_video(tmp_path / "a.ts", numbered(20, 16, 16), rate=10, prepare=tones).read_bytes())
+    (tmp_path / "a.ts").write_bytes(b"".join(pieces))
+    assert pitches(copy(VideoReader(tmp_path / "a.ts"), tmp_path / "b.mp4"))[5::10] == [440, 1320, 440, 1320]
 
 
 def test_sound_that_is_dropped_gets_a_warning(tmp_path):

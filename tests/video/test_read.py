@@ -140,7 +140,7 @@ def test_every_picture_of_scikit_image_that_pillow_opens():
     folder = Path(skimage.data.__file__).parent
     for path in (path for suffix in ("png", "jpg", "gif", "tif") for path in folder.glob(f"*.{suffix}")):
         if path.name == "multipage_rgb.tif":  # It holds 64-bit floats.
-            with pytest.raises(ValueError, match="not a picture of a kind that Pillow can read"):
+            with pytest.raises(ValueError, match="not a video or a picture in a supported format"):
                 VideoReader(path)
             continue
         with Image.open(path) as picture:
@@ -276,6 +276,20 @@ def test_data_after_the_end_is_not_truncation(tmp_path):
         assert len(read(tmp_path / name)) == len(frames)
 
 
+def test_a_recording_may_start_inside_a_packet(tmp_path):
+    path = make_video(tmp_path / "a.ts", PATTERN)
+    path.write_bytes(path.read_bytes()[-100:] + path.read_bytes())
+    assert largest_difference(read(path), PATTERN) <= 2
+
+
+@pytest.mark.parametrize("name", ["a.gif", "a.jpg", "a.webp", "a.mkv", "a.txt"])
+def test_a_file_is_read_by_its_contents_whatever_its_suffix(tmp_path, name):
+    for real, frames in [("b.mp4", PATTERN), ("b.webm", PATTERN), ("b.gif", PATTERN), ("b.png", PATTERN[:1])]:
+        write_video(tmp_path / real, frames)
+        (tmp_path / name).write_bytes((tmp_path / real).read_bytes())
+        np.testing.assert_array_equal(read(tmp_path / name), read(tmp_path / real))
+
+
 def test_a_second_picture_inside_a_photo_is_not_a_frame(tmp_path):
     write_video(tmp_path / "a.jpg", PATTERN[:1])
     write_video(tmp_path / "depth.jpg", PATTERN[:1, :8, :8])
@@ -298,6 +312,10 @@ def test_files_that_are_not_videos_are_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe.mp4")
     with av.open(str(tmp_path / "sound.m4a"), "w") as container:
         add_sound(container)
+    with av.open(str(tmp_path / "sound.aac"), "w") as container:
+        add_sound(container)
+    (tmp_path / "page.jpg").write_text("<html>Not found</html>")
+    (tmp_path / "word.png").write_text("none")
     for name, reason in [
         ("empty.mp4", "is empty"),
         ("notes.txt", "is not a video"),
@@ -305,9 +323,13 @@ def test_files_that_are_not_videos_are_refused(tmp_path):
         ("list.mp4", "is not a video"),
         ("pipe.mp4", "is not a regular file"),
         ("sound.m4a", "has no video stream"),
+        ("sound.aac", "is not a video"),
+        ("page.jpg", "is not a video"),
+        ("word.png", "is not a video"),
     ]:
-        with pytest.raises(ValueError, match=f"{name} {reason}"):
+        with pytest.raises(ValueError, match=f"{name} {reason}") as caught:
             VideoReader(tmp_path / name)
+        assert "truncated" not in str(caught.value) and "damaged" not in str(caught.value)
     with pytest.raises(FileNotFoundError):
         VideoReader(tmp_path / "missing.mp4")
 

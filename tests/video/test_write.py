@@ -12,6 +12,7 @@ import av
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from PIL import Image
 
 from jaxvae.video import Clip, VideoReader, video_writer, write_video
 from jaxvae.video.paths import check_spares
@@ -210,18 +211,30 @@ def test_other_dtypes_are_refused(tmp_path, dtype):
         write_video(tmp_path / "a.mkv", PATTERN.astype(dtype))
 
 
-def test_floats_up_to_255_get_one_warning_and_an_overshoot_none(tmp_path, recwarn):
+def test_floats_up_to_255_are_refused_and_an_overshoot_is_not(tmp_path):
     write_video(tmp_path / "a.mkv", PATTERN / 100)
-    assert not recwarn
-    write_video(tmp_path / "a.mkv", PATTERN.astype(np.float32))
-    assert ["from 0 to 255" in str(warning.message) for warning in recwarn] == [True]
+    with pytest.raises(ValueError, match=r"floats up to 227 .* x / 127\.5 - 1"):
+        write_video(tmp_path / "a.mkv", PATTERN.astype(np.float32))
 
 
-@pytest.mark.parametrize("name", ["a.mkv", "a.webm", "a.gif", "a.png", "frames"])
-def test_a_pixel_aspect_that_is_lost_gets_a_warning(tmp_path, name):
-    clip = Clip(24, 40, pixel_aspect=Fraction(32, 27))
-    with pytest.warns(UserWarning, match="shape of 32/27"), video_writer(tmp_path / name, clip) as write:
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("aspect", "shown"), [(Fraction(3, 2), (24, 60)), (Fraction(2, 3), (36, 40))])
+@pytest.mark.parametrize("name", [*OUTPUTS, "a.mov", "a.jpg"])
+def test_pixels_that_are_not_square_keep_their_shape(tmp_path, name, aspect, shown):
+    with video_writer(tmp_path / name, Clip(24, 40, pixel_aspect=aspect)) as write:
         write(PATTERN[:1])
+    clip = VideoReader(tmp_path / name).clip
+    assert clip.width * clip.pixel_aspect / clip.height == Fraction(shown[1], shown[0])
+    (frame,) = VideoReader(tmp_path / name, size=shown)
+    assert np.abs(frame - np.asarray(Image.fromarray(PATTERN[0]).resize(shown[::-1]), int)).mean() <= 6
+
+
+def test_hdr_is_converted_for_a_format_that_cannot_tag_it(tmp_path):
+    """Level 128 of PQ is 94 cd/m2, of the 203 that are white: level 185 at BT.1886's exponent of 2.4."""
+    for name, level in [("a.png", 185), ("a.gif", 185), ("a.mkv", 128)]:
+        with video_writer(tmp_path / name, Clip(8, 8, primaries=9, transfer=16)) as write:
+            write(np.full((1, 8, 8, 3), 128, np.uint8))
+        assert largest_difference(list(VideoReader(tmp_path / name)), np.full((1, 8, 8, 3), level)) <= 1
 
 
 def test_a_gif_keeps_repeated_frames_and_its_rate(tmp_path):
@@ -251,8 +264,10 @@ def test_a_gif_keeps_what_is_clear_in_each_frame(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.jpg"])
-def test_alpha_that_is_dropped_gets_a_warning(tmp_path, name):
-    with pytest.warns(UserWarning, match="alpha is dropped"):
-        write_video(tmp_path / name, np.concatenate([PATTERN, PATTERN[..., :1]], axis=-1)[:1])
-    (frame,) = VideoReader(tmp_path / name, alpha=True)
-    assert np.abs(frame[..., :3] - PATTERN[0].astype(int)).mean() <= 4 and frame[..., 3].min() == 255
+def test_alpha_that_a_format_cannot_hold_is_put_on_white(tmp_path, name):
+    alpha = PATTERN[:1, ..., :1]
+    with pytest.warns(UserWarning, match="alpha is put on white"):
+        write_video(tmp_path / name, np.concatenate([PATTERN[:1], alpha], axis=-1))
+    frames = np.stack(list(VideoReader(tmp_path / name, alpha=True)))
+    assert np.abs(frames[..., :3] - (PATTERN[:1] * (alpha / 255) + (255 - alpha))).mean() <= 4
+    assert frames[..., 3].min() == 255
