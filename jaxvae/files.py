@@ -1,7 +1,10 @@
 """Outputs that appear whole or not at all."""
 
 import errno
+import hashlib
 import os
+import platform
+import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
@@ -23,7 +26,7 @@ def atomic_write(path: str | os.PathLike[str], *, folder: bool = False, follow_l
     target = Path(os.path.realpath(path) if follow_link else os.path.abspath(path))
     with (
         naming_failures(path, target.parent),
-        tempfile.TemporaryDirectory(".partial", _DRAFT_PREFIX, target.parent) as hidden,
+        tempfile.TemporaryDirectory(".partial", f"{_machine_prefix()}{os.getpid()}-", target.parent) as hidden,
     ):
         draft = Path(hidden, target.name if folder else Path(path).name)
         (draft.mkdir if folder else draft.touch)()
@@ -34,6 +37,33 @@ def atomic_write(path: str | os.PathLike[str], *, folder: bool = False, follow_l
                 os.fsync(file.fileno())
         draft.chmod(mode)
         os.replace(draft, target)
+
+
+def remove_abandoned_drafts(folder: Path) -> None:
+    """Removes the drafts under a folder that killed processes of this machine left. Any others may be in use."""
+    if os.name != "posix":  # Elsewhere, signal 0 does not ask whether a process exists.
+        return
+    prefix = _machine_prefix()
+    for parent, folders, _ in os.walk(folder):
+        for name in folders:
+            process = name.removeprefix(prefix).partition("-")[0]
+            if name.startswith(prefix) and process.isdecimal() and not _is_running(int(process)):
+                shutil.rmtree(Path(parent, name), ignore_errors=True)
+
+
+def _machine_prefix() -> str:
+    """Returns how the names of drafts begin here. Containers on one host number their processes separately."""
+    namespace = Path("/proc/self/ns/pid")
+    machine = f"{platform.node()} {namespace.stat().st_ino if namespace.exists() else ''}"
+    return f"{_DRAFT_PREFIX}{hashlib.sha256(os.fsencode(machine)).hexdigest()[:8]}-"
+
+
+def _is_running(process: int) -> bool:
+    try:
+        os.kill(process, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
 
 
 @contextmanager

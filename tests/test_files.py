@@ -1,10 +1,12 @@
 """Outputs appear whole or not at all."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
-from jaxvae.files import atomic_write
+from jaxvae.files import atomic_write, remove_abandoned_drafts
 
 
 @pytest.mark.parametrize("folder", [False, True])
@@ -37,6 +39,18 @@ def test_links_and_the_permissions_of_what_is_replaced(tmp_path, follow_link, le
     with atomic_write(link, follow_link=follow_link) as draft:
         draft.write_text("new")
     assert (link.read_text(), real.read_text(), link.stat().st_mode & 0o777) == ("new", left, 0o640)
+
+
+def test_only_the_drafts_of_processes_that_have_ended_are_removed(tmp_path):
+    code = "import os, sys, jaxvae.files as f\nwith f.atomic_write(sys.argv[1]): os._exit(0)"
+    (tmp_path / "deep").mkdir()
+    subprocess.run([sys.executable, "-c", code, tmp_path / "deep" / "killed"], check=True, timeout=300)
+    (abandoned,) = (tmp_path / "deep").iterdir()
+    of_another_machine = tmp_path / f".jaxvae-00000000-{abandoned.name.split('-')[2]}-a.partial"
+    of_another_machine.mkdir()
+    with atomic_write(tmp_path / "live") as draft:
+        remove_abandoned_drafts(tmp_path)
+        assert (abandoned.exists(), draft.exists(), of_another_machine.exists()) == (False, True, True)
 
 
 def test_a_failure_names_the_output(tmp_path):

@@ -2,13 +2,18 @@
 
 import inspect
 import json
+import os
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import jaxvae
 import jaxvae.cli
 import jaxvae.video
+from jaxvae.video.fingerprints import fingerprint
 from tests import released
 from tests.reference import assert_exact
 from tests.released import DATA
@@ -77,3 +82,46 @@ def test_the_command_decodes_that_latent_file(tmp_path):
     assert jaxvae.cli.main(list(map(str, arguments))) == 0
     frames, _ = jaxvae.video.read_video(tmp_path / "frames")
     np.testing.assert_allclose(frames, np.load(DATA / "expected.npz")["pixels"][0, :4], atol=1.01 / 255)
+
+
+@pytest.fixture
+def old_cache(tmp_path, monkeypatch, capfd):
+    """Runs `cache` again on the folders that version 0.1.0 wrote with these options, from sources of this time."""
+    shutil.copytree(DATA, tmp_path / "data")
+    monkeypatch.chdir(tmp_path / "data" / "cache")
+    for path in Path("videos").iterdir():
+        os.utime(path, (1e9, 1e9))
+
+    def cache(format, *more):
+        command = f"cache videos {format} --model ../model --dtype float32 --devices 1 --format {format} --json"
+        status = jaxvae.cli.main([*command.split(), *more])
+        facts = json.loads(capfd.readouterr().out)
+        return status, facts["written"], facts["current"], list(facts["failed"])
+
+    return cache
+
+
+@pytest.mark.parametrize(("format", "suffix"), [("jaxvae", "safetensors"), ("comfyui", "latent")])
+def test_a_cache_opens_and_is_recognised(old_cache, format, suffix):
+    """That version missed the caption `b.png.txt`, and read `clear.png` as black, so those two are made again."""
+    assert [example["caption"] for example in jaxvae.video.LatentDataset("jaxvae")] == ["noise", "", ""]
+    tensors = load_file(f"{format}/a.mkv.{suffix}")
+    assert old_cache(format) == (0, 2, 1, [])
+    np.testing.assert_equal(load_file(f"{format}/a.mkv.{suffix}"), tensors)
+    assert old_cache(format) == (0, 0, 3, [])
+    os.utime("videos/a.mkv")
+    assert old_cache(format) == (0, 1, 2, [])
+
+
+def test_an_old_file_that_matches_no_source_is_replaced_only_on_request(old_cache):
+    os.utime("videos/a.mkv")
+    assert old_cache("jaxvae", "--prune") == (1, 2, 0, ["a.mkv"])
+    assert len(jaxvae.video.LatentDataset("jaxvae")) == 3
+    assert old_cache("jaxvae", "--adopt") == (0, 1, 2, [])
+
+
+def test_the_fingerprint_that_latent_files_store_stays_the_same():
+    assert fingerprint(jaxvae.load(DATA / "model")) == (
+        "12d75fe2198006d61802ac0cda169326 RPuE/Ff90/vr+/L9NvrS+kX77P74/vj+/f7+/v7+Av8P/xb/F/8x+0X7mPrq+t37hfr"
+        "M+979C/7g++P78fv1+6350Pty+8v7e/rh+uX6//o="
+    )

@@ -8,15 +8,15 @@ from typing import Annotated
 import numpy as np
 from typer import Argument
 
-from jaxvae.cli._job import Target, depth, has_alpha, job, protect_inputs, reading_depth, runner_for, summary
-from jaxvae.cli._options import FileFormat, Json, Loading, Model, Reading, Running
+from jaxvae.cli._job import Target, claim_for, depth, has_alpha, job, protect_inputs, reading_depth, runner_for, summary
+from jaxvae.cli._options import FileFormat, Json, Loading, Model, Overwrite, Reading, Running
 from jaxvae.cli._report import Fidelity, note, report
 from jaxvae.cli._setup import DIRECTIONS, load_model
 from jaxvae.video import VideoReader, video_writer
-from jaxvae.video.exchange import Writer
+from jaxvae.video.exchange import Writer, format_for
+from jaxvae.video.latents import MARK_KEY, LatentHeader, latent_shape
 from jaxvae.video.overlap import ahead, behind
-from jaxvae.video.paths import check_output
-from jaxvae.video.sinks import check_target, is_media
+from jaxvae.video.sinks import check_target, holds_rate
 
 Source = Annotated[Path, Argument(metavar="IN", help="A video file, a picture or a folder of frames.")]
 
@@ -28,12 +28,16 @@ def roundtrip(
     reading: Reading,
     running: Running,
     loading: Loading,
+    overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Encode and decode a clip, write the result with its sound, and print its PSNR."""
     reader, fidelity, originals, frames = reading.open(source), Fidelity(), deque[np.ndarray](), 0
     protect_inputs(target, reader.files, model, loading)
-    check_target(target, reader.expected_frames, reader.clip.rate)
+    claim = claim_for(source, overwrite)
+    check_target(target, reader.expected_frames, reader.clip.rate, claim)
+    if reading.rate and not (holds_rate(target) or reading.start or reading.fps):
+        raise ValueError(f"--rate has no effect on {target}, which has no rate; drop it, or resample with --fps")
     runner = runner_for(load_model(model, loading, running), running, reader.expected_frames, reader.clip)
     reader.alpha = has_alpha(runner)
 
@@ -48,7 +52,9 @@ def roundtrip(
 
     with (
         job("roundtrip", runner, DIRECTIONS, running) as (runner, timing, show),
-        video_writer(target, reader.clip, alpha=reader.alpha, audio=reader) as write,
+        video_writer(
+            target, reader.clip, alpha=reader.alpha, audio=reader, origin=claim.origin, overwrite=overwrite
+        ) as write,
         ahead(reader, depth(reader.clip)) as source_frames,
         behind(finish, depth(reader.clip)) as finish_later,
     ):
@@ -72,20 +78,27 @@ def encode(
     running: Running,
     loading: Loading,
     format: FileFormat = None,
+    overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Encode a clip to a latent file."""
     reader, frames = reading.open(source), 0
     protect_inputs(target, reader.files, model, loading)
-    if is_media(target):
-        raise ValueError(f"{target} is named like a video or an image, but encode writes latents; use .safetensors")
-    check_output(target)
+    format, claim = format_for(target, format), claim_for(source, overwrite)
+    claim.check(target)
     runner = runner_for(load_model(model, loading, running), running, reader.expected_frames, reader.clip)
     reader.alpha = has_alpha(runner)
-    format = format or ("comfyui" if target.suffix.lower() == ".latent" else "jaxvae")
     if format != "jaxvae":
         runner.read_weights()  # Some families keep their latents' statistics among them.
-    writer = Writer(runner.vae, format)
+    vae, writer = runner.vae, Writer(runner.vae, format)
+    writer.check_clip(source, reader.clip, reader.expected_frames)
+
+    def header(frames: int) -> LatentHeader:
+        shape, notes = latent_shape(vae, frames, reader.clip), {MARK_KEY: claim.mark}
+        return LatentHeader(reader.clip, frames, vae.family, model, shape, notes=notes, encoder=writer.encoder)
+
+    def write(latent: np.ndarray, frames: int) -> None:
+        append(header(frames), latent[None], None)
 
     def counted(source_frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         nonlocal frames
@@ -95,19 +108,23 @@ def encode(
 
     with (
         job("encode", runner, ["encode"], running) as (runner, timing, show),
-        writer.appending(target, reader.clip, model) as write,
+        writer.appending(target, claim.check) as append,
         ahead(reader, reading_depth(reader.clip)) as source_frames,
         behind(write, depth(reader.clip)) as write_later,
     ):
         for latent in runner.encode(counted(source_frames)):
-            write_later(latent[None], frames)
+            write_later(latent, frames)
             show(frames)
     _note_shortfall(reader, reading, frames)
     if reader.has_audio:
         note("the audio is dropped, because latents hold only the picture")
     shape = runner.vae.latent_shape(runner.pixel_shape(frames))
     facts, lines = summary(target, model, runner, ["encode"], frames, reader.clip, timing)
-    report(facts | {"latent_shape": shape}, [*lines, f"Latents: {shape}"], as_json=json)
+    lines.append(f"Latents: {shape}")
+    if format == "musubi":
+        facts["musubi_name"] = name = writer.name(source.name, 0, header(frames), is_picture=frames == 1)
+        lines += [f"musubi-tuner finds it in a cache folder under the name {name}"] if name != target.name else []
+    report(facts | {"latent_shape": shape}, lines, as_json=json)
 
 
 def _note_shortfall(reader: VideoReader, reading: Reading, frames: int) -> None:

@@ -1,6 +1,7 @@
 """`jaxvae decode`."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable
 from fractions import Fraction
@@ -10,17 +11,18 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from typer import Argument, Option
 
-from jaxvae.cli._job import Target, depth, has_alpha, job, protect_inputs, runner_for, summary
-from jaxvae.cli._options import MODEL_HELP, Json, Loading, Rate, Running, parse_rate
+from jaxvae.cli._job import Target, claim_for, depth, has_alpha, job, protect_inputs, runner_for, summary
+from jaxvae.cli._options import MODEL_HELP, Json, Loading, Overwrite, Rate, Running, parse_rate
 from jaxvae.cli._report import note, report
 from jaxvae.cli._setup import Loaded, load_model
 from jaxvae.models import VAE
 from jaxvae.video import LatentReader, video_writer
-from jaxvae.video.exchange import Foreign, is_own
+from jaxvae.video.exchange import Foreign, exchange_of, is_own, is_preview
+from jaxvae.video.fingerprints import are_other_encoders, fingerprint
 from jaxvae.video.latents import LatentHeader, latent_shape
 from jaxvae.video.overlap import ahead, behind
 from jaxvae.video.paths import check_spares
-from jaxvae.video.sinks import check_target
+from jaxvae.video.sinks import check_target, holds_rate
 
 
 def _flag(description: str, *names: str, **settings: Any) -> Any:
@@ -56,12 +58,21 @@ def decode(
     loading: Loading,
     model: Annotated[str | None, Option("--model", "-m", help=f"{MODEL_HELP} Default: the one that encoded.")] = None,
     rate: Rate = None,
+    any_encoder: Annotated[
+        bool, Option("--any-encoder", help="Decode another encoder's latents, if the two share one latent space.")
+    ] = False,
+    overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Decode latents to a clip, of the original size, length and rate if the file states them."""
     new_rate, opener = parse_rate(rate), _open_own if is_own(source) else _open_foreign
     check_spares(target, [source])
-    check_target(target, 1, new_rate or Fraction(1))
+    if model is not None:
+        protect_inputs(target, [], model, loading)
+    claim = claim_for(source, overwrite)
+    check_target(target, 1, new_rate or Fraction(1), claim)
+    if new_rate and not holds_rate(target):
+        raise ValueError(f"--rate has no effect on {target}, which has no rate; drop it, or write a video")
 
     def load(name: str) -> Loaded:
         protect_inputs(target, [], name, loading)
@@ -69,11 +80,18 @@ def decode(
 
     model, loaded, header, latents = opener(source, model, meaning, load)
     clip = dataclasses.replace(header.clip, rate=new_rate or header.clip.rate)
-    check_target(target, header.frames, clip.rate)
-    runner = runner_for(loaded, running, header.frames, clip)
+    check_target(target, header.frames, clip.rate, claim)
+
+    @functools.cache
+    def read_and_check_weights() -> None:
+        loaded.read_weights()
+        if not any_encoder:
+            _check_encoder(source, header, loaded.vae, model)
+
+    runner = runner_for(loaded._replace(read_weights=read_and_check_weights), running, header.frames, clip)
     with (
         job("decode", runner, ["decode"], running) as (runner, timing, show),
-        video_writer(target, clip, alpha=has_alpha(runner)) as write,
+        video_writer(target, clip, alpha=has_alpha(runner), origin=claim.origin, overwrite=overwrite) as write,
         ahead(latents, depth(clip)) as latent_frames,
         behind(write, depth(clip)) as write_later,
     ):
@@ -112,6 +130,11 @@ def _open_foreign(source: Path, model: str | None, meaning: Meaning, load: Calla
 
 def _check_decodes(reader: LatentReader, vae: VAE, model: str) -> None:
     header, encoder = reader.header, reader.header.model or "an unnamed model"
+    if header.family != vae.family and exchange_of(vae).distilled_on == "normalized":
+        raise ValueError(
+            f"{reader.path} holds raw {header.family} latents, but {model} is a {vae.family}, which takes only "
+            "normalised ones; decode them with the model that encoded them"
+        )
     if header.family != vae.family:
         raise ValueError(
             f"{reader.path} holds {header.family} latents from {encoder}, but {model} is {vae.family}; "
@@ -123,5 +146,18 @@ def _check_decodes(reader: LatentReader, vae: VAE, model: str) -> None:
             f"{reader.path} holds latents of shape {header.shape} from {encoder}, but for that clip {model} takes "
             f"{expected}; name the model that encoded them with --model"
         )
-    if header.model not in (model, ""):  # A fine-tuned decoder, or a copy under another name, is fine.
-        note(f"these latents came from {header.model}, and {model} will decode them")
+
+
+def _check_encoder(source: Path, header: LatentHeader, vae: VAE, model: str) -> None:
+    """Refuses a model whose encoder did not make the latents. A fine-tuned decoder comes with the same encoder."""
+    if is_preview(header.family, vae):
+        return
+    own = fingerprint(vae) if header.encoder else ""
+    if are_other_encoders(header.encoder, own):
+        raise ValueError(
+            f"{source} was made by the encoder of {header.model or f'another {header.family}'}, and {model} has "
+            "another; name the model that encoded it with --model, or if the two share one latent space, pass "
+            "--any-encoder"
+        )
+    if not own and header.model not in (model, ""):
+        note(f"these latents came from {header.model}, and no fingerprint can show that {model} belongs to them")

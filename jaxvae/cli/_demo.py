@@ -15,30 +15,33 @@ from typer import Argument, Option
 
 from jaxvae import checkpoints
 from jaxvae.cli._devices import find_devices, parse_mesh
-from jaxvae.cli._options import Json, Loading
+from jaxvae.cli._options import Json, Loading, Overwrite
 from jaxvae.cli._report import Fidelity, progress, report, timed
 from jaxvae.models import VAE
 from jaxvae.planning.meshes import make_mesh
 from jaxvae.video import Clip, VideoReader, video_writer
+from jaxvae.video.claims import Claim
 from jaxvae.video.paths import check_spares
 from jaxvae.video.sinks import check_target, to_uint8
 
 _FRAMES, _HEIGHT, _WIDTH, _RATE = 17, 144, 192, Fraction(12)
 _PIXELS_PER_FRAME = (1, 3)
+_ORIGIN = "the demo"
 
 
 def demo(
     target: Annotated[Path, Argument(metavar="[OUT]", help="The side-by-side video.")] = Path("jaxvae-demo.mp4"),
     mesh: Annotated[str, Option(help="How to split the second run over CPU devices.")] = "height=2,width=2",
+    overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Take a short clip through the small bundled model, on one device and on a mesh. Needs no download."""
     axes = parse_mesh(mesh)
-    check_target(target, _FRAMES, _RATE)
     check_spares(target, Loading().files("demo"))
+    check_target(target, _FRAMES, _RATE, Claim(_ORIGIN, overwrite))
     # Any machine can divide its CPU into a mesh, and few have several accelerators.
     devices = find_devices(math.prod(axes.values()), "cpu")
-    writer = video_writer(target, Clip(_HEIGHT, 3 * _WIDTH, _RATE))
+    writer = video_writer(target, Clip(_HEIGHT, 3 * _WIDTH, _RATE), origin=_ORIGIN, overwrite=overwrite)
     with writer as write, timed() as timing, progress("demo", 4, "pass") as bar, jax.default_device(devices[0]):
         vae, clip, results = checkpoints.load("demo"), _panning_clip(), []
         for where in (None, make_mesh(axes, devices)):

@@ -1,5 +1,6 @@
 """What the commands that take one clip through a model share."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from jaxvae.cli._report import Timing, describe_mesh, frame_progress, timed
 from jaxvae.cli._runner import Runner
 from jaxvae.cli._setup import Loaded, explaining_memory_errors, fit_in_memory, make_runner
 from jaxvae.video import Clip
+from jaxvae.video.claims import Claim
 from jaxvae.video.paths import check_spares
 
 Target = Annotated[
@@ -28,6 +30,18 @@ def protect_inputs(target: Path, sources: list[Path], model: str, loading: Loadi
     check_spares(target, sources)
     if target.exists():
         check_spares(target, loading.files(model))
+
+
+def claim_for(source: Path, overwrite: bool) -> Claim:
+    return Claim(os.path.realpath(source), overwrite)
+
+
+def check_running(runner: Runner, directions: Sequence[Any], running: Running) -> None:
+    """Refuses the options that would have no effect on this model in these directions."""
+    if running.timestep is not None and "decode" not in directions:
+        raise ValueError("--timestep is for the decoder, and has no effect on encoding; drop it")
+    if running.chunk is not None and not any(map(runner.takes_chunk, directions)):
+        raise ValueError(f"--chunk has no effect on {runner.vae.family}, whose steps cannot be chosen; drop it")
 
 
 def has_alpha(runner: Runner) -> bool:
@@ -52,6 +66,7 @@ def job(
     label: str, runner: Runner, directions: Sequence[str], running: Running
 ) -> Iterator[tuple[Runner, Timing, Callable[[int], None]]]:
     """Fits the work in memory, and surrounds it with a clock, a progress bar and advice for running out."""
+    check_running(runner, directions, running)
     with timed() as timing, frame_progress(label, runner.size[0]) as show:
         with explaining_memory_errors(runner, directions):
             runner = fit_in_memory(runner, directions, running.memory)

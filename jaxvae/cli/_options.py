@@ -21,6 +21,9 @@ MODEL_HELP = "A Hub id, a diffusers folder, a weights file, or 'demo'."
 
 Model = Annotated[str, Option("--model", "-m", help=MODEL_HELP, show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print the results as one JSON object.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace OUT even if it is not an earlier output from the same input.")
+]
 Rate = Annotated[
     str | None, Option(help="Plays the same frames at this rate, like 24 or 30000/1001. Default: the input's, or 25.")
 ]

@@ -66,6 +66,18 @@ class Runner:
         """How many frames an image model takes at once."""
         return (self.chunks[direction] or 1) * self._place.layout.counts[BATCH]
 
+    def takes_chunk(self, direction: Direction) -> bool:
+        """Tells whether the chunk has any effect. It has none if the model takes fixed steps, or no steps."""
+        if self.vae.is_framewise or self.vae.streaming_refusal(direction):
+            return self.vae.is_framewise
+        return not self._scheduler(direction, {}).pace.fixed
+
+    def _input_shape(self, direction: str) -> tuple[int, ...]:
+        return self.pixel_shape() if direction == "encode" else self.vae.latent_shape(self.pixel_shape())
+
+    def _scheduler(self, direction: Direction, options: Any) -> Any:
+        return calls.scheduler_for(self.vae, direction, self._input_shape(direction), options)
+
     @functools.cached_property
     def _place(self) -> Placement:
         return Placement.find(self.mesh, None, self.vae)
@@ -87,8 +99,8 @@ class Runner:
                 yield run(self._put(block, count)), len(block)
 
     def _stream(self, direction: Direction, frames: Frames, options: Any) -> Iterator[tuple[Any, int | None]]:
-        shape = self.pixel_shape() if direction == "encode" else self.vae.latent_shape(self.pixel_shape())
-        scheduler = calls.scheduler_for(self.vae, direction, shape, options)
+        shape = self._input_shape(direction)
+        scheduler = self._scheduler(direction, options)
         calls.rehearse(self.vae, direction, shape, stream=True, options=options)  # They compile side by side.
         self.read_weights()
         step = functools.partial(getattr(self.vae, f"{direction}_step"), **options)

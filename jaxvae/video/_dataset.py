@@ -1,12 +1,15 @@
 """A folder of latent files, as a data set."""
 
+import warnings
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jaxvae.video._header import LOGVAR, MEAN
+from jaxvae.video._header import ENCODER_KEY, LOGVAR, MEAN, VERSION_KEY, read_metadata
+from jaxvae.video.fingerprints import are_other_encoders
 from jaxvae.video.latents import LEAST_LOGVAR, LatentReader
 from jaxvae.video.paths import PathLike, files_under
 
@@ -23,21 +26,38 @@ class LatentDataset:
     - `source`, `start`: the video's path below the folder that was cached, or "", and the clip's start in seconds.
     - `frames`, `height`, `width`, `rate`: the clip's, in pixels and frames per second.
 
+    Making one reads every file's header, and refuses a folder that holds the latents of several encoders. Safetensors
+    files that hold something else, such as weights or text embeddings, are left out.
+
+    Args:
+        folder: It is searched at any depth.
+        any_encoder: Serves the latents of several encoders together, for encoders that share one latent space.
+
     Attributes:
         paths: The files, by index.
     """
 
-    def __init__(self, folder: PathLike) -> None:
+    def __init__(self, folder: PathLike, *, any_encoder: bool = False) -> None:
         self.folder = Path(folder)
-        self.paths: list[Path] = [path for path in files_under(self.folder) if path.suffix.lower() == ".safetensors"]
+        self.paths: list[Path] = []
+        self._any_encoder, self._makers = any_encoder, dict[_Maker, Path]()
+        for path in files_under(self.folder):
+            if path.suffix.lower() == ".safetensors":
+                metadata = read_metadata(path)
+                if metadata is None or VERSION_KEY in metadata:  # A damaged file raises an error when it is indexed.
+                    self.paths.append(path)
+                if metadata and VERSION_KEY in metadata:
+                    self._makers.setdefault(_Maker.of(metadata), path)
         if not self.paths:
             raise ValueError(f"{folder} holds no latent files; `jaxvae cache VIDEOS {folder}` makes them")
+        if not any_encoder:
+            _check_one_encoder(self._makers)
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        reader = LatentReader(self.paths[index])
+        reader = self._open(index)
         header, mean = reader.header, np.stack(list(reader._frames(MEAN)))
         return {
             "mean": mean,
@@ -73,7 +93,52 @@ class LatentDataset:
 
         alike = defaultdict(list)
         for index in order(len(self)):
-            alike[LatentReader(self.paths[index]).header.shape].append(index)
+            alike[self._open(index).header.shape].append(index)
         batches = [group[at : at + batch_size] for group in alike.values() for at in range(0, len(group), batch_size)]
         batches = [batch for batch in batches if len(batch) == batch_size or not drop_remainder]
         return [batches[index] for index in order(len(batches))]
+
+    def _open(self, index: int) -> LatentReader:
+        """Opens a file, which may have been made again with another encoder since the folder was listed."""
+        reader = LatentReader(self.paths[index])
+        maker = _Maker.of(reader.header.notes)
+        if not self._any_encoder and maker not in self._makers:
+            _check_one_encoder({**self._makers, maker: reader.path})
+        return reader
+
+
+class _Maker(NamedTuple):
+    """What a file says of the model that encoded it. The fingerprint and the model's name may be empty."""
+
+    family: str
+    model: str
+    encoder: str
+
+    @classmethod
+    def of(cls, metadata: Mapping[str, str]) -> Self:
+        return cls(*(metadata.get(key, "") for key in ("family", "model", ENCODER_KEY)))
+
+
+def _check_one_encoder(makers: Mapping[_Maker, Path]) -> None:
+    """Compares fingerprints. A file that has none is judged by its family and by the name of its model."""
+    known = [maker for maker in makers if maker.encoder]
+    names = {maker.model for maker in known}
+    for maker, path in makers.items():
+        first = known[0] if known else next(iter(makers))
+        if maker.encoder:
+            differs, relation = are_other_encoders(maker.encoder, first.encoder), "come from different encoders"
+        else:
+            differs = maker.family != first.family or bool(known and maker.model and maker.model not in names)
+            relation = "name different models, and the second has no fingerprint of its encoder"
+        if differs:
+            raise ValueError(
+                f"{makers[first]} ({first.model or first.family}) and {path} ({maker.model or maker.family}) "
+                f"{relation}. Encode one of them again or move it away; if the two share one latent space, pass "
+                "any_encoder=True"
+            )
+    if not known and len(models := sorted({maker.model for maker in makers} - {""})) > 1:
+        warnings.warn(
+            f"the latent files name the models {', '.join(models)}, and have no fingerprints to show that those are "
+            "one encoder; `jaxvae cache` adds them",
+            stacklevel=3,
+        )

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,10 +12,13 @@ from pathlib import Path
 import jax.numpy as jnp
 from safetensors import SafetensorError, safe_open
 
+from jaxvae.files import atomic_write
 from jaxvae.video._clip import MAX_PIXELS, Clip
 from jaxvae.video.paths import check_input
 
 VERSION_KEY = "jaxvae_latents_version"
+ENCODER_KEY = "jaxvae_encoder"
+MARK_KEY = "jaxvae_origin"
 MEAN, LOGVAR = "latents", "logvar"
 MAX_HEADER_BYTES = 1 << 20
 MAX_FRAME_VALUES = 4 * MAX_PIXELS
@@ -41,6 +45,7 @@ class LatentHeader:
         has_logvar: Whether the posterior's log-variance is stored beside its mean.
         caption: The text that goes with the clip.
         notes: Further metadata. In a header that was read, all of it.
+        encoder: The fingerprint of the encoder that made the latents, or "" if the file does not have one.
     """
 
     clip: Clip
@@ -52,6 +57,7 @@ class LatentHeader:
     has_logvar: bool = False
     caption: str = ""
     notes: Mapping[str, str] = field(default_factory=dict, compare=False)
+    encoder: str = ""
 
     @property
     def tensor_bytes(self) -> int:
@@ -63,9 +69,9 @@ def serialise(header: LatentHeader, room: int = 0) -> bytes:
     # Version 1 has one float32 tensor. A file that needs no more stays readable by every release.
     version = 2 if header.has_logvar or header.dtype != "float32" else 1
     facts = {VERSION_KEY: version, "family": header.family, "model": header.model, "frames": header.frames}
-    caption = {"caption": header.caption} if header.caption else {}
+    optional = {key: text for key, text in {ENCODER_KEY: header.encoder, "caption": header.caption}.items() if text}
     contents: dict[str, object] = {
-        "__metadata__": as_metadata({**header.notes, **facts, **vars(header.clip), **caption})
+        "__metadata__": as_metadata({**header.notes, **facts, **vars(header.clip), **optional})
     }
     code, size = next(code for code, name in _DTYPES.items() if name == header.dtype), header.tensor_bytes
     for index, name in enumerate([MEAN, LOGVAR] if header.has_logvar else [MEAN]):
@@ -78,8 +84,34 @@ def serialise(header: LatentHeader, room: int = 0) -> bytes:
 
 
 def as_metadata(facts: Mapping[str, object]) -> dict[str, str]:
+    return {key: as_text(value) for key, value in facts.items()}
+
+
+def as_text(value: object) -> str:
     """A file's name need not be valid Unicode, but a header must."""
-    return {key: str(value).encode(errors="replace").decode() for key, value in facts.items()}
+    return str(value).encode(errors="replace").decode()
+
+
+def read_metadata(path: Path) -> dict[str, str] | None:
+    """Returns the metadata of any safetensors file, or None if the path does not hold a whole one."""
+    try:
+        if path.is_file():  # Opening a pipe would block.
+            with safe_open(path, framework="numpy") as file:
+                return file.metadata() or {}
+    except (SafetensorError, OSError):
+        pass
+    return None
+
+
+def update_metadata(path: Path, changes: Mapping[str, str]) -> None:
+    """Replaces a safetensors file with a copy that has other metadata and the same tensors."""
+    with atomic_write(path) as draft, path.open("rb") as old, draft.open("wb") as new:
+        contents = json.loads(old.read(*_LENGTH.unpack(old.read(_LENGTH.size))))
+        contents["__metadata__"] |= changes
+        text = json.dumps(contents).encode()
+        text += b" " * (-len(text) % 8)
+        new.write(_LENGTH.pack(len(text)) + text)
+        shutil.copyfileobj(old, new)
 
 
 def read(path: Path) -> tuple[LatentHeader, dict[str, int]]:
@@ -133,7 +165,8 @@ def _parse(metadata: dict[str, str], layout: _Layout) -> LatentHeader:
         raise ValueError(f"a latent frame of shape {shape[-3:]} is over the limit of {MAX_FRAME_VALUES} values")
     clip, frames = parse_clip(metadata)
     family, model, caption = metadata["family"], metadata["model"], metadata.get("caption", "")
-    return LatentHeader(clip, frames, family, model, shape, _DTYPES[code], LOGVAR in layout, caption, metadata)
+    dtype, encoder = _DTYPES[code], metadata.get(ENCODER_KEY, "")
+    return LatentHeader(clip, frames, family, model, shape, dtype, LOGVAR in layout, caption, metadata, encoder)
 
 
 def parse_clip(metadata: Mapping[str, str]) -> tuple[Clip, int]:

@@ -68,7 +68,7 @@ class Excerpt:
             count = max(nearest(self._seconds * self.fps), 1)
         return min(count, self.frames or count)
 
-    def read(self, *, alpha: bool, threads: int = 0) -> Iterator[np.ndarray]:
+    def read(self, *, alpha: bool, threads: int = 0) -> Generator[np.ndarray]:
         """Its frames in 8-bit RGB or RGBA. No `threads` means every core. Several decode and convert side by side."""
         limit, resampling, source = self.frames, [], self.source
         if self.fps is not None and replace(self, frames=None).expected_frames == 1:

@@ -12,6 +12,7 @@ from jaxtyping import ArrayLike, Num
 from jaxvae.video._appearance import on_white
 from jaxvae.video._clip import DEFAULT_RATE, Clip, as_rate
 from jaxvae.video._read import Excerpt, VideoReader
+from jaxvae.video.claims import Claim
 from jaxvae.video.paths import PathLike
 from jaxvae.video.sinks import check_holds, check_target, holds_alpha, open_sink, to_uint8
 
@@ -22,7 +23,13 @@ _OVERSHOOT = 4  # A decoder's output passes 1 a little. Floats beyond this, with
 
 @contextmanager
 def video_writer(
-    path: PathLike, clip: Clip, *, alpha: bool = False, audio: VideoReader | None = None
+    path: PathLike,
+    clip: Clip,
+    *,
+    alpha: bool = False,
+    audio: VideoReader | None = None,
+    origin: str = "",
+    overwrite: bool = False,
 ) -> Iterator[Callable[[Frames], None]]:
     """Yields a function that appends `(time, height, width, 3)` frames: uint8, or floats in [-1, 1].
 
@@ -35,9 +42,13 @@ def video_writer(
         clip: The size and rate.
         alpha: The frames are RGBA. A `.mov` is then ProRes 4444.
         audio: A reader whose sound, if it has any, is kept from its first frame for as long as the frames last.
+        origin: Any text that names what the frames are made from, such as their source's path. An existing file is
+            replaced only if it is empty, or if jaxvae wrote it with the same origin.
+        overwrite: Replaces any other file too.
     """
     path, written, has_warned = Path(path), 0, False
-    check_target(path, 1, clip.rate)
+    claim = Claim(origin, overwrite)
+    check_target(path, 1, clip.rate, claim)
     shape = (clip.height, clip.width, 4 if alpha else 3)
     drops_alpha = alpha and not holds_alpha(path)
 
@@ -62,19 +73,21 @@ def video_writer(
             sink(on_white(levels) if drops_alpha else levels)
             written += 1
 
-    with open_sink(path, clip, alpha, _sound_of(audio)) as sink:
+    with open_sink(path, clip, alpha, _sound_of(audio), claim) as sink:
         yield write
         if written == 0:
             raise ValueError(f"there are no frames to write to {path}")
 
 
-def write_video(path: PathLike, frames: Frames, rate: float | Fraction = DEFAULT_RATE) -> None:
+def write_video(
+    path: PathLike, frames: Frames, rate: float | Fraction = DEFAULT_RATE, *, overwrite: bool = False
+) -> None:
     """Writes a whole clip of RGB or RGBA frames, as `video_writer` does."""
     pixels = np.asarray(frames)
     if pixels.ndim != 4 or pixels.shape[-1] not in (3, 4):
         raise ValueError(f"frames must be (time, height, width, 3 or 4), with no batch axis; got {pixels.shape}")
     _, height, width, channels = pixels.shape
-    with video_writer(path, Clip(height, width, as_rate(rate)), alpha=channels == 4) as write:
+    with video_writer(path, Clip(height, width, as_rate(rate)), alpha=channels == 4, overwrite=overwrite) as write:
         write(pixels)
 
 

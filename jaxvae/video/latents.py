@@ -5,6 +5,8 @@ either way. Here it checks the header, and the frames, which lie one after anoth
 """
 
 import math
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,10 +22,15 @@ from jaxvae.models import VAE, Posterior
 from jaxvae.models.options import float_dtype
 from jaxvae.video import _header
 from jaxvae.video._clip import Clip
-from jaxvae.video._header import MEAN, LatentHeader
-from jaxvae.video.paths import PathLike, check_output
+from jaxvae.video._header import MARK_KEY, MEAN, LatentHeader
+from jaxvae.video.claims import Claim
+from jaxvae.video.fingerprints import fingerprint
+from jaxvae.video.paths import PathLike
 
-Append = Callable[[ArrayLike, int], None]
+Append = Callable[[LatentHeader, ArrayLike, ArrayLike | None], None]
+"""Takes the header as it stands so far, then the next means and log-variances as `(time, height, width, channels)`."""
+
+_SPOOLED_BYTES = 4 << 20
 
 LEAST_LOGVAR = -30.0
 """Where posteriors are clamped. It stands for no spread at all."""
@@ -60,19 +67,21 @@ def write_latents(
     frames: int | None = None,
     caption: str = "",
     dtype: DTypeLike = "float32",
+    overwrite: bool = False,
 ) -> None:
     """Writes one clip's latents to a file that `jaxvae decode`, `LatentReader` and `LatentDataset` read.
 
     Args:
-        path: The file, which appears whole or not at all.
+        path: The file, which appears whole or not at all. Its name ends in `.safetensors`, or has no suffix.
         latents: What `vae.encode` gave for one clip, or raw latents as `vae.decode` takes them. To an image model, the
             batch is the clip's frames.
-        vae: The model that they belong to.
+        vae: The model whose encoder made them. The file records that encoder's fingerprint.
         model: A name that `jaxvae.load` takes for it, with which `jaxvae decode` needs no `--model`.
         clip: The source's size, before padding, and its rate. By default the decoded size, at 25 frames a second.
         frames: The source's length, before padding. By default the decoded length.
         caption: Text to keep with them.
         dtype: Of the stored values: float32, bfloat16 or float16.
+        overwrite: Replaces an existing file that this function did not write.
     """
     mean, logvar = (latents.mean, latents.logvar) if isinstance(latents, Posterior) else (latents, None)
     shape = np.shape(mean)
@@ -83,8 +92,19 @@ def write_latents(
     if frames < 1 or latent_shape(vae, frames, clip) != shape:
         size = f"{frames} frames of height {clip.height} and width {clip.width}"
         raise ValueError(f"latents of shape {shape} are not those of {size}; correct clip= and frames=")
-    header = LatentHeader(clip, frames, vae.family, model, shape, float_dtype("dtype", dtype).name, caption=caption)
-    store(Path(path), header, mean, logvar)
+    path, claim, stored = Path(path), Claim(overwrite=overwrite), float_dtype("dtype", dtype).name
+    check_suffix(path)
+    header = LatentHeader(clip, frames, vae.family, model, shape, stored, caption=caption, encoder=fingerprint(vae))
+    header = replace(header, notes={MARK_KEY: claim.mark})
+    with latent_writer(path, frame_axes(vae), claim.check) as append:
+        in_frames = (-1, *shape[-3:])
+        append(header, np.reshape(mean, in_frames), None if logvar is None else np.reshape(logvar, in_frames))
+
+
+def check_suffix(path: Path) -> None:
+    """Refuses a name that promises another format than the latent file's."""
+    if path.suffix.lower() not in ("", ".safetensors"):
+        raise ValueError(f"{path} would hold safetensors, which {path.suffix} does not stand for; use .safetensors")
 
 
 def frame_axes(vae: VAE) -> tuple[int, ...]:
@@ -100,47 +120,45 @@ def latent_shape(vae: VAE, frames: int, clip: Clip) -> tuple[int, ...]:
     return vae.latent_shape(vae.padded_shape((*front, clip.height, clip.width, vae.pixel_channels)))
 
 
-def store(path: Path, header: LatentHeader, mean: ArrayLike, logvar: ArrayLike | None) -> None:
-    """Writes a whole file."""
-    check_output(path)
-    tensors = [mean] if logvar is None else [mean, np.maximum(np.asarray(logvar, np.float32), LEAST_LOGVAR)]
-    with atomic_write(path) as draft, draft.open("wb") as file:
-        file.write(_header.serialise(replace(header, has_logvar=logvar is not None)))
-        for tensor in tensors:
-            file.write(storable(tensor, header.dtype, path).tobytes())
-
-
 @contextmanager
-def latent_writer(
-    path: PathLike, clip: Clip, *, family: str, model: str, frame_axes: tuple[int, ...]
-) -> Iterator[Append]:
-    """Yields `write(latents, frames)`, which appends `(time, height, width, channels)` latents to a new file.
+def latent_writer(path: Path, frame_axes: tuple[int, ...], check: Callable[[Path], None]) -> Iterator[Append]:
+    """Yields a function that appends latents to a new file, which appears when the block ends.
 
-    `frames` is the length of the source so far; the last one given is stored. `frame_axes` are the stored tensor's
-    axes in front of height, with -1 for the frames. The file appears when the block ends.
+    Args:
+        path: The file. It gets the last header that was given, with the shape of the latents that were appended.
+        frame_axes: The stored tensor's axes in front of height, with -1 for the frames.
+        check: Raises if `path` may not be replaced. It is called at the start, and again just before replacing.
     """
-    frame_shape: tuple[int, ...] = ()
-    latent_frames = source_frames = 0
+    last: LatentHeader | None = None
+    latent_frames = room = 0
 
-    def write(latents: ArrayLike, frames: int) -> None:
-        nonlocal frame_shape, latent_frames, source_frames
-        values = storable(latents, "float32", Path(path))
-        if values.ndim != 4 or (frame_shape and values.shape[1:] != frame_shape):
+    def append(header: LatentHeader, mean: ArrayLike, logvar: ArrayLike | None) -> None:
+        nonlocal last, latent_frames, room
+        values = storable(mean, header.dtype, path)
+        if values.ndim != 4 or (last and values.shape[1:] != last.shape[-3:]):
             raise ValueError(f"latents must be (time, height, width, channels), of one size; got {values.shape}")
+        latent_frames += len(values)
+        shape = (*(latent_frames if axis == -1 else axis for axis in frame_axes), *values.shape[1:])
+        last = replace(header, shape=shape, has_logvar=logvar is not None)
+        if not room:  # The length is known only at the end, so the header gets room for the largest numbers.
+            room = file.seek(len(_header.serialise(replace(last, frames=2**64, shape=(2**64, *shape)))))
         file.write(values.tobytes())
-        frame_shape, latent_frames, source_frames = values.shape[1:], latent_frames + len(values), frames
+        if logvar is not None:
+            clamped = np.maximum(np.asarray(logvar, np.float32), LEAST_LOGVAR)
+            logvars.write(storable(clamped, header.dtype, path).tobytes())
 
-    check_output(Path(path))
-    # The length is known only at the end, so the header gets room for the largest numbers.
-    room = len(_header.serialise(LatentHeader(clip, 2**64, family, model, (2**64,) * 5)))
-    with atomic_write(path) as draft, draft.open("wb") as file:
-        file.seek(room)
-        yield write
-        if latent_frames == 0:
-            raise ValueError(f"there are no latents to write to {path}")
-        shape = (*(latent_frames if axis == -1 else axis for axis in frame_axes), *frame_shape)
-        file.seek(0)
-        file.write(_header.serialise(LatentHeader(clip, source_frames, family, model, shape), room))
+    check(path)
+    with atomic_write(path) as draft:
+        # The log-variances follow all of the means, so they wait in a file of their own.
+        with draft.open("wb") as file, tempfile.SpooledTemporaryFile(_SPOOLED_BYTES, dir=str(draft.parent)) as logvars:
+            yield append
+            if last is None or latent_frames == 0:
+                raise ValueError(f"there are no latents to write to {path}")
+            logvars.seek(0)
+            shutil.copyfileobj(logvars, file)
+            file.seek(0)
+            file.write(_header.serialise(last, room))
+        check(path)
 
 
 def storable(latents: ArrayLike, dtype: str, path: Path) -> np.ndarray:

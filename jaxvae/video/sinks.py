@@ -1,9 +1,10 @@
 """Sinks that take 8-bit frames and make a video file, a picture or a folder of pictures, all or nothing."""
 
 import functools
+import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import count
@@ -16,14 +17,15 @@ import numpy as np
 from av.container import OutputContainer
 from av.filter import Graph
 from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from jaxvae.files import atomic_write
 from jaxvae.video._audio import soundtrack
 from jaxvae.video._clip import BT709, Clip
 from jaxvae.video._filters import ACCURATE, ready, video_source
 from jaxvae.video._read import Excerpt
-from jaxvae.video.paths import check_new_folder, check_output
+from jaxvae.video.claims import Claim
+from jaxvae.video.paths import check_new_folder
 
 Sink = Callable[[np.ndarray], None]
 
@@ -72,26 +74,25 @@ _WIDE_PRIMARIES = (9, 11, 12)  # In H.273's numbers, BT.2020, DCI-P3 and Display
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG.
 
 
-def is_media(path: Path) -> bool:
-    """Whether `path` is named like a video or a picture."""
-    return path.suffix.lower() in (*_VIDEOS, *_PICTURES)
-
-
-def check_target(path: Path, frames: int, rate: Fraction) -> None:
+def check_target(path: Path, frames: int, rate: Fraction, claim: Claim) -> None:
     """Refuses a path to which such a clip cannot be written."""
     suffix = _suffix(path)
-    if suffix and not is_media(path):
+    if suffix and suffix not in (*_VIDEOS, *_PICTURES):
         known = ", ".join([*_VIDEOS, *_PICTURES])
         raise ValueError(f"cannot write {path}: end the name with one of {known}, or with no suffix for a folder")
     check_holds(path, frames)
     if suffix == ".gif" and rate > _FASTEST_GIF:
         raise ValueError(f"{path} can hold at most {_FASTEST_GIF} frames a second, not {rate}; lower the rate")
-    (check_output if suffix else check_new_folder)(path)
+    (claim.check if suffix else check_new_folder)(path)
 
 
 def check_holds(path: Path, frames: int) -> None:
     if frames > 1 and _suffix(path) in _PICTURES:
         raise ValueError(f"{path} can hold only one frame; write a video, or leave the suffix off for a folder")
+
+
+def holds_rate(path: Path) -> bool:
+    return _suffix(path) in _VIDEOS
 
 
 def holds_alpha(path: Path) -> bool:
@@ -112,7 +113,7 @@ def to_uint8(frame: np.ndarray, name: str) -> np.ndarray:
 
 
 @contextmanager
-def open_sink(path: Path, clip: Clip, alpha: bool, audio: Excerpt | None) -> Iterator[Sink]:
+def open_sink(path: Path, clip: Clip, alpha: bool, audio: Excerpt | None, claim: Claim) -> Iterator[Sink]:
     """Yields the sink that `path` asks for by its suffix. The sink may keep the arrays that it is given.
 
     Where the format cannot say that pixels are not square, or that their colours are HDR or wide, the frames are
@@ -127,12 +128,16 @@ def open_sink(path: Path, clip: Clip, alpha: bool, audio: Excerpt | None) -> Ite
         steps.append(lambda pixels: np.array(Image.fromarray(pixels).resize((clip.width, clip.height))))
     if audio is not None and not (video and video.audio):
         warnings.warn(f"the audio is dropped, because {path} cannot hold it", stacklevel=5)
-    if video:
-        sink = _video(path, clip, video, video.alpha if alpha and video.alpha else video.opaque, audio)
-    else:
-        sink = _picture(path, _PICTURES[suffix]) if suffix else _folder(path)
-    with sink as write:
-        yield lambda pixels: write(functools.reduce(lambda frame, step: step(frame), steps, pixels))
+    with atomic_write(path, folder=not suffix) as draft:
+        sink: AbstractContextManager[Sink]
+        if video:
+            codec = video.alpha if alpha and video.alpha else video.opaque
+            sink = _video(draft, path, clip, video, codec, audio, claim.mark)
+        else:
+            sink = nullcontext(_picture(draft, _PICTURES[suffix], claim.mark) if suffix else _folder(draft))
+        with sink as write:
+            yield lambda pixels: write(functools.reduce(lambda frame, step: step(frame), steps, pixels))
+        check_target(path, 1, clip.rate, claim)  # A file may have appeared there meanwhile.
 
 
 def _with_square_pixels(clip: Clip) -> Clip:
@@ -155,8 +160,11 @@ def _suffix(path: Path) -> str:
 
 
 @contextmanager
-def _video(path: Path, clip: Clip, kind: _Format, codec: _Codec, audio: Excerpt | None) -> Iterator[Sink]:
-    with atomic_write(path) as draft, _output(draft, kind.muxer) as container, ExitStack() as stack:
+def _video(
+    draft: Path, path: Path, clip: Clip, kind: _Format, codec: _Codec, audio: Excerpt | None, comment: str
+) -> Iterator[Sink]:
+    with _output(draft, kind.muxer) as container, ExitStack() as stack:
+        container.metadata["comment"] = comment
         stream = _add_picture(container, clip, codec)
         sound = stack.enter_context(soundtrack(container, kind.audio, audio)) if audio and kind.audio else None
         _start(container, path, clip)
@@ -174,6 +182,10 @@ def _video(path: Path, clip: Clip, kind: _Format, codec: _Codec, audio: Excerpt 
         container.mux(stream.encode())
         if sound:
             sound.finish()
+    if kind.muxer == "gif":  # FFmpeg writes no metadata there, so a comment block goes before the end mark.
+        with draft.open("r+b") as file:
+            file.seek(-1, os.SEEK_END)
+            file.write(b"\x21\xfe" + bytes([len(comment)]) + comment.encode() + b"\x00\x3b")
 
 
 @contextmanager
@@ -243,14 +255,13 @@ def _with_palette(frame: av.VideoFrame) -> av.VideoFrame:
     return next(ready(graph))
 
 
-@contextmanager
-def _picture(path: Path, options: dict[str, Any]) -> Iterator[Sink]:
-    with atomic_write(path) as draft:
-        yield lambda pixels: Image.fromarray(pixels).save(draft, **options)
+def _picture(draft: Path, options: dict[str, Any], comment: str) -> Sink:
+    """Each format takes the comment under a keyword of its own, and ignores the other."""
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Comment", comment)
+    return lambda pixels: Image.fromarray(pixels).save(draft, **options, comment=comment, pnginfo=text)
 
 
-@contextmanager
-def _folder(path: Path) -> Iterator[Sink]:
+def _folder(draft: Path) -> Sink:
     numbers = count()
-    with atomic_write(path, folder=True) as draft:
-        yield lambda pixels: Image.fromarray(pixels).save(draft / f"{next(numbers):06d}.png", **_PNG)
+    return lambda pixels: Image.fromarray(pixels).save(draft / f"{next(numbers):06d}.png", **_PNG)

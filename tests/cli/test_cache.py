@@ -1,5 +1,6 @@
 """`jaxvae cache`."""
 
+import itertools
 import json
 import os
 import shutil
@@ -14,7 +15,10 @@ from safetensors.numpy import save_file
 
 import jaxvae
 from jaxvae.video import Clip, LatentDataset, LatentReader, VideoReader, read_video, write_video
+from jaxvae.video._read import Excerpt
+from jaxvae.video.caching import _encoding
 from jaxvae.video.caching._jobs import nearest_size
+from tests import taehv_samples
 from tests.planning.models import random_model
 from tests.reference import assert_exact
 from tests.video.clips import make_video, moving_pattern
@@ -95,6 +99,79 @@ def test_a_model_for_pictures_takes_each_frame(facts, saved):
     for example in LatentDataset("out"):
         assert example["mean"].shape[0] == 2
         assert_encodes(example, "qwen-image")
+
+
+@pytest.fixture
+def short_segments(monkeypatch):
+    """Cuts clips into the shortest segments, and lists the lengths that the model is given."""
+    monkeypatch.setattr(_encoding, "_SEGMENT_FRAMES", 2)
+    monkeypatch.setattr(_encoding, "_SHORT_FRAMES", 2)
+    lengths, encode = [], _encoding.Encoder.encode
+    monkeypatch.setattr(
+        _encoding.Encoder, "encode", lambda self, s: lengths.append(s.stop - s.start) or encode(self, s)
+    )
+    return lengths
+
+
+@pytest.mark.parametrize(
+    ("name", "frames", "options", "lengths"),
+    [
+        ("wan2.1", 19, ["--chunk", 2, "--mesh", "batch=2"], [9, 8, 4]),
+        ("qwen-image", 5, [], [2, 2, 1]),
+        pytest.param("wan2.1", 19, ["--chunk", 1, "--mesh", "time=2,height=2"], [9, 8, 4], marks=pytest.mark.slow),
+        pytest.param("cogvideox", 35, [], [17, 16, 8], marks=pytest.mark.slow),
+        pytest.param("hunyuan-video-1.5", 20, [], [9, 8, 4], marks=pytest.mark.slow),
+        pytest.param("ltx-video", 35, [], [17, 16, 4], marks=pytest.mark.slow),
+        pytest.param("minimax-h3", 50, [], [22, 17, 17], marks=pytest.mark.slow),
+        pytest.param("hunyuan-video", 35, [], [37], marks=pytest.mark.slow),
+    ],
+)
+def test_a_long_clip_is_encoded_in_segments_to_the_same_latents(
+    facts, saved, short_segments, name, frames, options, lengths
+):
+    videos(2 if "batch=2" in options else 1, frames)
+    facts("cache", "in", "out", "--model", saved(name), *(options or ["--devices", 1]))
+    assert short_segments == lengths
+    for example in LatentDataset("out"):
+        assert_encodes(example, name)
+
+
+@pytest.mark.slow
+def test_an_encoder_that_lags_behind_its_frames_is_flushed(facts, short_segments):
+    videos(1, 35)
+    vae = taehv_samples.narrow_model()
+    jaxvae.save(vae, "tiny")
+    facts("cache", "in", "out", "--model", "tiny", "--devices", 1)
+    assert short_segments == [17, 16, 4]
+    assert_exact(LatentDataset("out")[0]["mean"], vae.encode(vae.pad(read_video("in/0.mkv")[0][None])).mean[0])
+
+
+@pytest.mark.parametrize("is_damaged", [True, False])
+def test_a_long_clip_that_stops_midway_spares_the_rest_of_its_batch(
+    run, model, short_segments, monkeypatch, is_damaged
+):
+    def frames(excerpt, **options):
+        yield from itertools.islice(read(excerpt, **options), 10 if excerpt.source.path.stem == "0" else None)
+        if is_damaged and excerpt.source.path.stem == "0":
+            raise ValueError("0.mkv is damaged")
+
+    videos(2, 19)
+    read = Excerpt.read
+    monkeypatch.setattr(Excerpt, "read", frames)
+    outcome = run("cache", "in", "out", "--model", model, "--chunk", 2, "--mesh", "batch=2")
+    assert (outcome.status, outcome.err.count("\n")) == (is_damaged, is_damaged)
+    assert [example["frames"] for example in LatentDataset("out")] == [10, 19][is_damaged:]
+    assert len(os.listdir("out")) == 2 - is_damaged
+    for example in LatentDataset("out"):
+        assert_encodes(example, "wan2.1")
+
+
+def test_a_caption_may_have_the_source_s_whole_name(facts, model):
+    videos(3)
+    for name in ("0.mkv.txt", "1.mkv.TXT", "1.txt", "2.txt.txt"):
+        Path("in", name).write_text(name)
+    assert facts("cache", "in", "out", "--model", model, *ONE_SIZE)["ignored"] == 2
+    assert [example["caption"] for example in LatentDataset("out")] == ["0.mkv.txt", "1.mkv.TXT", ""]
 
 
 def test_a_second_run_does_only_what_is_missing_or_changed(facts, run, model):

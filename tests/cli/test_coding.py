@@ -64,6 +64,19 @@ def test_encode_then_decode_restores_the_clip(facts, clip, model):
     assert VideoReader("out.mkv").clip == VideoReader(clip).clip
 
 
+@pytest.mark.parametrize("name", ["z.safetensors", "z.latent"])
+def test_latents_are_decoded_only_by_a_model_with_their_encoder(run, facts, refusal, clip, model, name):
+    facts("encode", clip, name, "--model", model)
+    for half in ("decoder", "encoder"):
+        vae = jaxvae.load(model, dtype="bfloat16")
+        getattr(vae, half).conv_in.kernel[...] *= 2
+        jaxvae.save(vae, half)
+    outcome = run("decode", name, "out.mkv", "--model", "decoder")
+    assert (outcome.status, outcome.err) == (0, "")
+    assert "--any-encoder" in refusal("decode", name, "out.mkv", "--model", "encoder")
+    facts("decode", name, "out.mkv", "--model", "encoder", "--any-encoder")
+
+
 def test_folders_and_images_go_in_and_come_out(facts, clip, model):
     frames = in_one_call("wan2.1", clip)[1]
     write_video("in", read(clip))
@@ -78,7 +91,7 @@ def test_folders_and_images_go_in_and_come_out(facts, clip, model):
 def test_every_length_comes_back_with_nothing_new_to_compile(facts, clip, model, frames):
     facts("roundtrip", clip, "out.mkv", "--model", model)
     write_video("in.mkv", moving_pattern(frames**2, 13, 22))
-    result = facts("roundtrip", "in.mkv", "out.mkv", "--model", model)
+    result = facts("roundtrip", "in.mkv", "out.mkv", "--model", model, "--overwrite")
     assert (result["frames"], len(read("out.mkv")), result["compilations"]) == (frames**2, frames**2, 0)
 
 
@@ -98,7 +111,7 @@ def test_a_mesh_and_a_chunk_that_does_not_divide_change_nothing(facts, clip, mod
     assert result["mesh"] == {"height": 2, "width": 2}
     assert_rounded(read("out.mkv"), frames)
     write_video("long.mkv", moving_pattern(40, 13, 22))
-    facts("encode", "long.mkv", "z", "--model", model, "--chunk", 2)
+    facts("encode", "long.mkv", "z", "--model", model, "--chunk", 2, "--overwrite")
     assert facts("decode", "z", "out.mkv", "--mesh", "height=2,width=2", "--chunk", 2)["compilations"] == 0
 
 

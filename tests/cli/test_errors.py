@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import jaxvae
 from jaxvae.cli import _devices, _runner, _setup
@@ -102,6 +103,60 @@ def test_latents_are_not_written_over_a_video(refusal, clip, model):
     assert "use .safetensors" in refusal("encode", clip, "out.mp4", "--model", model)
 
 
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("z.pt", None), ("z.npy", None), ("z.latent", "jaxvae"), ("z.latent", "musubi"), ("z.safetensors", "comfyui")],
+)
+def test_a_latent_file_s_suffix_and_contents_agree(refusal, clip, model, name, format):
+    line = refusal("encode", clip, name, "--model", model, *(["--format", format] if format else []))
+    assert ("end the name with .latent" if format == "comfyui" else "use .safetensors") in line
+
+
+def test_encode_does_not_replace_weights_or_another_tool_s_latents(refusal, clip, model):
+    shutil.copy(model / "diffusion_pytorch_model.safetensors", "tuned.safetensors")
+    save_file({"latent_tensor": np.zeros((1, 4, 2, 2), np.float32)}, "theirs.latent")
+    for name in ("tuned.safetensors", "theirs.latent"):
+        assert f"{name} exists, and is not an earlier output" in refusal("encode", clip, name, "--model", model)
+
+
+@pytest.mark.parametrize(
+    ("command", "target"), [("encode", "z"), ("encode", "z.latent"), ("roundtrip", "out.mp4"), ("decode", "out.mp4")]
+)
+def test_an_output_is_replaced_only_from_the_same_input_or_on_request(facts, refusal, clip, model, command, target):
+    if command == "decode":
+        facts("encode", clip, "first", "--model", model)
+    else:
+        shutil.copy(clip, "first")
+    shutil.copy("first", "second")
+    facts(command, "first", target, "--model", model)
+    facts(command, Path("first").resolve(), target, "--model", model)
+    assert "--overwrite" in refusal(command, "second", target, "--model", model)
+    facts(command, "second", target, "--model", model, "--overwrite")
+    assert "--overwrite" in refusal(command, "first", target, "--model", model)
+
+
+def test_the_demo_does_not_replace_a_video(refusal, clip):
+    shutil.copy(clip, "jaxvae-demo.mp4")
+    assert "--overwrite" in refusal("demo")
+
+
+def test_an_option_that_would_have_no_effect_is_refused(refusal, clip, saved):
+    Path("in").mkdir()
+    shutil.copy(clip, "in")
+    for name, arguments in [
+        ("ltx-video", ["encode", clip, "z", "--timestep", 0.05]),
+        ("ltx-video", ["plan", "9x16x16", "--only", "encode", "--timestep", 0.05]),
+        ("cogvideox", ["roundtrip", clip, "out.mp4", "--chunk", 2]),
+        ("cogvideox", ["cache", "in", "out", "--chunk", 2]),
+        ("hunyuan-video", ["encode", clip, "z", "--chunk", 2]),
+        ("qwen-image", ["cache", "in", "out", "--chunk", 2]),
+        ("wan2.1", ["roundtrip", clip, "frames", "--rate", 5]),
+        ("wan2.1", ["decode", VERSION_1, "frames", "--rate", 5]),
+    ]:
+        line = refusal(*arguments, "--model", saved(name))
+        assert line.startswith(f"jaxvae: {arguments[-2]} ") and "no effect" in line
+
+
 def test_latents_of_another_model_are_refused(refusal, saved):
     assert "holds wan2.1 latents" in refusal("decode", VERSION_1, "out.mp4", "--model", saved("qwen-image"))
     assert "of shape (1, 3, 2, 3, 16)" in refusal("decode", VERSION_1, "out.mp4", "--model", saved("wan2.1"))
@@ -146,7 +201,7 @@ def test_a_full_disk_keeps_the_old_output(run, clip, model, command):
     target = Path("out.mp4" if command == "roundtrip" else "z")
     target.write_text("precious")
     with room_for(1000):
-        outcome = run(command, clip, target, "--model", model)
+        outcome = run(command, clip, target, "--model", model, "--overwrite")
     assert outcome == (1, "", f"jaxvae: {target}: File too large\n")
     assert (os.listdir(), target.read_text()) == ([target.name], "precious")
 
@@ -157,7 +212,7 @@ def test_a_signal_keeps_the_old_output(run, clip, model, monkeypatch, number):
     fail_after_some_frames(monkeypatch, lambda: signal.raise_signal(number))
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     try:
-        outcome = run("roundtrip", clip, "out.mp4", "--model", model)
+        outcome = run("roundtrip", clip, "out.mp4", "--model", model, "--overwrite")
     finally:
         signal.signal(signal.SIGINT, before)
     assert (outcome.status, outcome.out, outcome.err.strip()) == (128 + number, "", "")

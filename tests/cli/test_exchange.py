@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
@@ -17,6 +18,7 @@ from jaxvae.families import record_of
 from jaxvae.video import Clip, VideoReader, write_video
 from jaxvae.video.exchange import Foreign, Writer
 from jaxvae.video.latents import LatentHeader
+from jaxvae.video.paths import check_output
 from tests.checkpoints import layouts
 from tests.cli.test_coding import assert_rounded, in_one_call, read
 from tests.planning.models import abstract_model, random_model
@@ -43,6 +45,11 @@ def normalized(z):
 def metadata(path):
     with safe_open(path, "numpy") as file:
         return file.metadata()
+
+
+def write(vae, format, path, clip, frames, z):
+    with Writer(vae, format).appending(path, check_output) as append:
+        append(LatentHeader(clip, frames, vae.family, "", z.shape), z.reshape(-1, *z.shape[-3:]), None)
 
 
 def latents(path, tensor=None, **options):
@@ -131,7 +138,7 @@ def test_comfyui_keeps_the_latents_of_ltx_normalized(tmp_path):
     vae = random_model("ltx-video")
     shape = vae.latent_shape(vae.padded_shape((1, 7, 15, 21, 3)))
     z = np.random.default_rng(0).standard_normal(shape, np.float32)
-    Writer(vae, "comfyui").write(tmp_path / "z.latent", LatentHeader(CLIP, 7, vae.family, "", shape), z)
+    write(vae, "comfyui", tmp_path / "z.latent", CLIP, 7, z)
     assert_exact(load_file(tmp_path / "z.latent")["latent_tensor"], first(vae.normalize(z)))
     assert_exact(Foreign(tmp_path / "z.latent").latents(vae, layout=None, normalized=None, item=None)[0], z)
 
@@ -140,26 +147,85 @@ def test_musubi_keeps_the_latents_of_flux_2_in_patches(tmp_path):
     vae = random_model("flux.2")
     shape = vae.latent_shape((1, 4 * vae.space_ratio, 6 * vae.space_ratio, 3))
     z, clip = np.random.default_rng(0).standard_normal(shape, np.float32), Clip(*vae.pixel_shape(shape)[1:3])
-    Writer(vae, "musubi").write(tmp_path / "z", LatentHeader(clip, 1, vae.family, "", shape), z)
+    write(vae, "musubi", tmp_path / "z", clip, 1, z)
     assert_exact(load_file(tmp_path / "z")["latents_2x3_float32"], first(vae.normalize(z))[0])
     assert_exact(Foreign(tmp_path / "z").latents(vae, layout=None, normalized=None, item=None)[0], z)
 
 
+MUSUBI = ["--frames", 5, "--clips", "all", "--devices", 1, "--format", "musubi"]
+
+
 def test_cache_names_its_files_as_musubi_does(run, facts, model):
-    Path("in/sub").mkdir(parents=True)
+    for folder in ("in/sub", "stills/sub"):
+        Path(folder).mkdir(parents=True)
     write_video("in/sub/a_b.mkv", moving_pattern(11, 16, 24))
-    write_video("in/still.png", moving_pattern(1, 16, 24))
-    arguments = ["--model", model, "--frames", 5, "--clips", "all", "--devices", 1, "--save-dtype", "bfloat16"]
-    facts("cache", "in", "out", *arguments, "--format", "musubi")
-    names = ["a_b_00000-005_0024x0016_wan", "a_b_00005-005_0024x0016_wan", "still_0024x0016_wan"]
+    write_video("in/brief.mkv", moving_pattern(1, 16, 24))
+    facts("cache", "in", "out", "--model", model, *MUSUBI)
+    names = ["a_b_00000-005_0024x0016_wan", "a_b_00005-005_0024x0016_wan", "brief_00000-001_0024x0016_wan"]
     assert sorted(os.listdir("out")) == [f"{name}.safetensors" for name in names]
-    with safe_open(f"out/{names[2]}.safetensors", "numpy") as file:
+    facts("cache", "in", "comfy", "--model", model, *MUSUBI, "--format", "comfyui")
+    assert sorted(os.listdir("comfy/sub")) == ["a_b.mkv.0001.latent", "a_b.mkv.latent"]
+
+    write_video("stills/still.png", moving_pattern(1, 13, 22))
+    arguments = ["cache", "stills", "pictures", "--model", model, *MUSUBI, "--save-dtype", "bfloat16"]
+    facts(*arguments)
+    with safe_open("pictures/still_0024x0016_wan.safetensors", "numpy") as file:
         assert file.get_slice("latents_1x4x6_bfloat16").get_shape() == [4, 1, 4, 6]
-    shutil.copy("in/still.png", "in/sub/still.png")
-    outcome = run("cache", "in", "out", *arguments, "--format", "musubi")
-    assert outcome.status == 1 and "same name as in/still.png" in outcome.err and "3 up to date" in outcome.out
-    facts("cache", "in", "comfy", *arguments, "--format", "comfyui")
-    assert sorted(os.listdir("comfy/sub")) == ["a_b.mkv.0001.latent", "a_b.mkv.latent", "still.png.latent"]
+    shutil.copy("stills/still.png", "stills/sub/still.png")
+    outcome = run(*arguments)
+    assert outcome.status == 1 and "same name as stills/still.png" in outcome.err and "1 up to date" in outcome.out
+
+
+def test_a_cache_for_musubi_holds_videos_or_pictures_and_never_both(run, model):
+    for folder in ("mixed", "stills"):
+        Path(folder).mkdir()
+        write_video(f"{folder}/cat.png", moving_pattern(1, 16, 24))
+    write_video("mixed/cat.mkv", moving_pattern(5, 16, 24))
+    for folder in ("mixed", "stills"):
+        outcome = run("cache", folder, "out", "--model", model, *MUSUBI)
+        assert outcome.status == 1 and "cat.png is a picture, but out is a cache of videos" in outcome.err
+        assert os.listdir("out") == ["cat_00000-005_0024x0016_wan.safetensors"]
+
+
+def test_what_musubi_cannot_train_on_is_refused(refusal, clip, saved):
+    write_video("odd.png", moving_pattern(1, 20, 24))
+    for source, name, message in [
+        ("odd.png", "wan2.1", "multiples of 8; pass a size like --size 16x24"),
+        (clip, "qwen-image", "qwen_image takes pictures"),
+        ("odd.png", "sdxl", "not known to hold the latents of this autoencoder-kl"),
+    ]:
+        assert message in refusal("encode", source, "z", "--model", saved(name), "--format", "musubi")
+
+
+def test_qwen_image_s_file_gives_musubi_s_files_for_qwen_image(facts):
+    Path("in").mkdir()
+    write_video("in/a.png", moving_pattern(1, 16, 24))
+    save_file(dict(jaxvae.checkpoints.state_dict(random_model("qwen-image"))), "qwen_image_vae.safetensors")
+    Path("scaling.json").write_text(json.dumps({"latents_mean": [0] * 4, "latents_std": [2] * 4}))
+    model = ["--model", "qwen_image_vae.safetensors", "--config", "scaling.json"]
+    facts("cache", "in", "out", *model, "--devices", 1, "--format", "musubi")
+    assert os.listdir("out") == ["a_0024x0016_qi.safetensors"]
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    """A TAEHV that takes the latents of the tests' Wan."""
+    widths = {"encoder_width": 4, "decoder_widths": [4] * 3, "blocks_per_stage": 1, "latent_channels": 4}
+    factors = {"encoder_time_factors": [2, 2], "decoder_time_factors": [2, 2]}
+    jaxvae.save(jaxvae.models.build({"_class_name": "TAEHV", **widths, **factors}, rngs=nnx.Rngs(0)), tmp_path / "tiny")
+    return tmp_path / "tiny"
+
+
+def test_a_tiny_decoder_previews_normalised_latents_and_refuses_raw_ones(facts, refusal, clip, model, tiny):
+    for name, format in [("z.latent", "comfyui"), ("z", "jaxvae"), ("normalised", "musubi")]:
+        facts("encode", clip, name, "--model", model, "--format", format)
+    np.save("z.npy", RAW)
+    for arguments in (["z.latent"], ["z"], ["z.npy", "--raw"]):
+        assert "takes only normalised" in refusal("decode", *arguments, "out.mkv", "--model", tiny)
+    assert "are raw; drop --normalized" in refusal("decode", "z.latent", "out.mkv", "--model", tiny, "--normalized")
+    facts("decode", "normalised", "out.mkv", "--model", tiny)
+    expected = np.asarray(jaxvae.load(tiny).decode(normalized(in_one_call("wan2.1", clip)[0])))[0, :11, :13, :22]
+    assert_rounded(read("out.mkv"), (expected + 1) * 127.5)
 
 
 @pytest.mark.slow

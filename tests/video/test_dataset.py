@@ -1,6 +1,7 @@
 import pickle
 from fractions import Fraction
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxvae.models import Posterior
 from jaxvae.video import Clip, LatentDataset, LatentReader, write_latents
-from tests.planning.models import abstract_model
+from tests.planning.models import abstract_model, random_model
 
 MEAN, LOGVAR = np.random.default_rng(0).standard_normal((2, 1, 3, 2, 5, 4), np.float32)
 
@@ -62,6 +63,45 @@ def test_mistakes_are_named(tmp_path, vae, latents, options, message):
         write_latents(tmp_path / "a.safetensors", latents, vae, **options)
     with pytest.raises(ValueError, match="holds no latent files"):
         LatentDataset(tmp_path)
+
+
+def test_write_latents_replaces_only_its_own_files_and_keeps_to_its_suffix(tmp_path, vae):
+    save_file({"weights": MEAN}, tmp_path / "a.safetensors")
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        write_latents(tmp_path / "a.safetensors", MEAN, vae)
+    assert list(load_file(tmp_path / "a.safetensors")) == ["weights"]
+    write_latents(tmp_path / "a.safetensors", MEAN, vae, overwrite=True)
+    write_latents(tmp_path / "a.safetensors", -MEAN, vae)
+    np.testing.assert_array_equal(LatentDataset(tmp_path)[0]["mean"], -MEAN[0])
+    with pytest.raises(ValueError, match=r"use \.safetensors"):
+        write_latents(tmp_path / "a.latent", MEAN, vae)
+
+
+def test_a_data_set_holds_the_latents_of_one_encoder(tmp_path):
+    vae = random_model("wan2.1")
+    write_latents(tmp_path / "a.safetensors", MEAN, vae, model="here")
+    write_latents(tmp_path / "b.safetensors", MEAN, jax.tree.map(lambda w: w.astype("bfloat16"), vae), model="moved")
+    save_file({"embedding": MEAN}, tmp_path / "text.safetensors")
+    examples = LatentDataset(tmp_path)
+    assert len(list(examples)) == 2
+    write_latents(tmp_path / "b.safetensors", MEAN, jax.tree.map(lambda w: 2 * w, vae), model="here")
+    for use in (lambda: LatentDataset(tmp_path), lambda: examples[1], lambda: examples.batches(2)):
+        with pytest.raises(ValueError, match=r"a\.safetensors .* and .*b\.safetensors .* different encoders"):
+            use()
+    assert len(list(LatentDataset(tmp_path, any_encoder=True))) == 2
+
+
+def test_files_without_a_fingerprint_are_judged_by_their_family_and_name(tmp_path, vae):
+    write_latents(tmp_path / "a.safetensors", MEAN, vae, model="here")
+    write_latents(tmp_path / "b.safetensors", MEAN, vae, model="moved")
+    with pytest.warns(UserWarning, match="here, moved"):
+        assert len(LatentDataset(tmp_path)) == 2
+    write_latents(tmp_path / "b.safetensors", MEAN, random_model("wan2.1"), model="here")
+    assert len(LatentDataset(tmp_path)) == 2
+    for other, name in [(random_model("wan2.1"), "tuned"), (abstract_model("wan2.2"), "here")]:
+        write_latents(tmp_path / "b.safetensors", MEAN, other, model=name)
+        with pytest.raises(ValueError, match="name different models"):
+            LatentDataset(tmp_path)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxvae.video import Clip, LatentReader
 from jaxvae.video.latents import LatentHeader, latent_writer
+from jaxvae.video.paths import check_output
 
 # Written by release 0.1.0. Every later release must open it, so it is never regenerated.
 VERSION_1 = Path(__file__).parents[1] / "data" / "latents-v1.safetensors"
@@ -17,10 +18,14 @@ CLIP = Clip(15, 21, Fraction(30000, 1001))
 LATENTS = np.arange(3 * 2 * 3 * 16, dtype=np.float32).reshape(3, 2, 3, 16) / 64 - 2
 
 
+def header(frames):
+    return LatentHeader(CLIP, frames, "wan2.1", "demo", ())
+
+
 def write(path, frame_axes=(1, -1)):
-    with latent_writer(path, CLIP, family="wan2.1", model="demo", frame_axes=frame_axes) as append:
-        append(LATENTS[:1], 1)
-        append(LATENTS[1:], 7)
+    with latent_writer(path, frame_axes, check_output) as append:
+        append(header(1), LATENTS[:1], None)
+        append(header(7), LATENTS[1:], None)
     return path
 
 
@@ -91,8 +96,7 @@ def test_a_huge_header_is_refused_unread(tmp_path):
 )
 def test_a_failed_write_keeps_the_old_file(tmp_path, latents, message):
     before = write(tmp_path / "z").read_bytes()
-    writer = latent_writer(tmp_path / "z", CLIP, family="wan2.1", model="other", frame_axes=(1, -1))
-    with pytest.raises(ValueError, match=message), writer as append:
-        append(LATENTS, 9)
-        append(latents, 21)
+    with pytest.raises(ValueError, match=message), latent_writer(tmp_path / "z", (1, -1), check_output) as append:
+        append(header(9), LATENTS, -LATENTS)
+        append(header(21), latents, -LATENTS)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]

@@ -16,7 +16,7 @@ from PIL import Image
 
 from jaxvae.video import Clip, VideoReader, video_writer, write_video
 from jaxvae.video.paths import check_spares
-from tests.video.clips import largest_difference, moving_pattern
+from tests.video.clips import largest_difference, make_video, moving_pattern
 
 PATTERN = moving_pattern(6, 24, 40)
 OUTPUTS = ["a.mp4", "a.mkv", "a.webm", "a.gif", "a.png", "frames"]
@@ -108,7 +108,7 @@ def test_ctrl_c_leaves_everything_as_it_was(tmp_path, name):
     if "." in name:
         (tmp_path / name).write_bytes(b"precious")
     before = contents(tmp_path)
-    with pytest.raises(KeyboardInterrupt), video_writer(tmp_path / name, Clip(24, 40)) as write:
+    with pytest.raises(KeyboardInterrupt), video_writer(tmp_path / name, Clip(24, 40), overwrite=True) as write:
         write(PATTERN[:1])
         raise KeyboardInterrupt
     assert contents(tmp_path) == before
@@ -117,7 +117,7 @@ def test_ctrl_c_leaves_everything_as_it_was(tmp_path, name):
 KILLED_WHILE_WRITING = """
 import os, signal, numpy as np
 from jaxvae.video import Clip, video_writer
-with video_writer("old.mp4", Clip(64, 64)) as a, video_writer("new.mkv", Clip(64, 64)) as b:
+with video_writer("old.mp4", Clip(64, 64), overwrite=True) as a, video_writer("new.mkv", Clip(64, 64)) as b:
     with video_writer("frames", Clip(64, 64)) as c:
         for write in (a, b, c):
             write(np.random.default_rng(0).uniform(-1, 1, (100, 64, 64, 3)))
@@ -164,6 +164,34 @@ def test_replacing_follows_a_link_and_keeps_the_mode(tmp_path):
     assert (tmp_path / "link.mkv").is_symlink()
     assert (tmp_path / "real.mkv").stat().st_mode & 0o777 == 0o600
     assert VideoReader(tmp_path / "real.mkv").expected_frames == 6
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mov", "a.mkv", "a.webm", "a.gif", "a.png", "a.jpg"])
+def test_only_an_earlier_output_of_the_same_origin_is_replaced(tmp_path, name):
+    def write(frames, **options):
+        with video_writer(tmp_path / name, Clip(24, 40), **options) as append:
+            append(frames)
+        return contents(tmp_path)
+
+    first = write(PATTERN[:1], origin="/secret/cat.mp4")
+    assert b"secret" not in first[name] and VideoReader(tmp_path / name).expected_frames == 1
+    second = write(PATTERN[1:2], origin="/secret/cat.mp4")
+    assert second != first
+    for origin in ("/secret/dog.mp4", ""):
+        with pytest.raises(FileExistsError, match="overwrite=True"):
+            write(PATTERN[:1], origin=origin)
+    assert contents(tmp_path) == second != write(PATTERN[:1], overwrite=True)
+
+
+def test_a_file_of_another_program_is_kept_even_if_it_appears_during_the_work(tmp_path):
+    with pytest.raises(FileExistsError), video_writer(tmp_path / "a.mp4", Clip(24, 40)) as write:
+        write(PATTERN)
+        theirs = make_video(tmp_path / "a.mp4", PATTERN).read_bytes()
+    with pytest.raises(FileExistsError):
+        write_video(tmp_path / "a.mp4", PATTERN)
+    assert contents(tmp_path) == {"a.mp4": theirs}
+    write_video(tmp_path / "a.mp4", PATTERN[:2], overwrite=True)
+    assert VideoReader(tmp_path / "a.mp4").expected_frames == 2
 
 
 def test_a_folder_with_contents_is_never_replaced(tmp_path):

@@ -21,6 +21,8 @@ class Musubi(NamedTuple):
     scale: Scale
     names_frames: bool = True
     """Whether its tensor is called `latents_FxHxW_dtype`, or leaves the frames out."""
+    fits: Callable[[Config], bool] = lambda config: True
+    """Tells whether it takes the latents of a model with this config, where a family has several latent spaces."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,4 +59,6 @@ class Exchange:
     """Of ComfyUI's latents."""
     musubi: tuple[Musubi, ...] = ()
     """The architectures that use the family. Files are written for the first."""
+    distilled_on: Scale | None = None
+    """Says which of a large model's latents a tiny autoencoder takes in their place. It is None for a large model."""
     single_file: Callable[[Config], SingleFile] | None = None

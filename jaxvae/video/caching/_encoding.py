@@ -1,7 +1,8 @@
-"""Batches of clips of one size: read in threads, sent as uint8, and encoded over a mesh."""
+"""Clips of one size form a batch, which is read in threads, sent as uint8, and encoded over a mesh in segments."""
 
 import dataclasses
 import functools
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,56 +12,94 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxvae.models import VAE, Posterior
+from jaxvae.models import VAE, Posterior, StreamState
 from jaxvae.models.pixels import from_uint8
-from jaxvae.parallel.mesh import BATCH, Placement
-from jaxvae.video._header import LatentHeader
-from jaxvae.video.caching._jobs import Job, padded_size
+from jaxvae.parallel.mesh import BATCH, TIME, Placement
+from jaxvae.video._clip import Clip
+from jaxvae.video.caching._jobs import ClipReader, Job, padded_size
 
 _READ_AHEAD_BYTES = 2 << 30
+# A clip within both limits, as the usual training clips are, is read whole and encoded in one call.
+_SHORT_FRAMES, _SHORT_BYTES = 129, 512 << 20
+_SEGMENT_FRAMES = 16
+_LARGEST_DEFAULT_CHUNK = 4
 
 
 @dataclasses.dataclass
-class Batch:
-    """Jobs of one size. Each of `reads` gives the job's header, or raises what is wrong with its source."""
+class Segment:
+    """A segment holds consecutive frames of each clip in a batch. A short clip has only one.
 
-    jobs: list[Job]
-    reads: list[Future[LatentHeader]]
-    pixels: Any
+    Attributes:
+        readers: One for each clip. The segments of a batch share them.
+        size: The padded frames, height and width of the whole clips.
+        start, stop: The frames that it holds.
+        reads: Each gives how many of its clip's frames have decoded so far, or raises what is wrong with the source.
+        pixels: On the host while they are being read.
+        sent: The same on the devices: one array for each frame if the model takes pictures, and otherwise one in all.
+    """
+
+    readers: list[ClipReader]
+    size: tuple[int, int, int]
+    start: int
+    stop: int
+    reads: list[Future[int]]
+    pixels: np.ndarray | None
+    sent: list[jax.Array] = dataclasses.field(default_factory=list)
+
+    @property
+    def is_last(self) -> bool:
+        return self.stop == self.size[0]
 
 
 class Encoder:
-    """A model on its devices. Every batch of a size has the same shape, so that a size compiles once."""
+    """A model on its devices. Every batch of a size has the same shape, so that a size compiles once.
+
+    Attributes:
+        takes_whole_clips: Whether a clip cannot be cut into segments without changing its latents.
+    """
 
     def __init__(self, vae: VAE, mesh: Mesh | None, per_device: int, options: Mapping[str, Any]) -> None:
         self._place = Placement.find(mesh, None, vae)
         self.vae, self._options = self._place.replicate(vae), {"mesh": mesh, **options}
+        self._tiles = self._options.pop("tiles", None)
         self._batch_size = per_device * self._place.layout.counts[BATCH]
+        self._state: StreamState | None = None
+        self.takes_whole_clips = not vae.is_framewise and bool(self._tiles or vae.streaming_refusal("encode"))
 
-    def batches(self, jobs: Iterable[Job], pool: ThreadPoolExecutor, readers: int, *, whole: bool) -> Iterator[Batch]:
-        """Batches on the devices. As many are being read as keep `readers` threads busy, within a bound on memory."""
-        begun = deque[Batch]()
+    def segments(self, jobs: Iterable[Job], pool: ThreadPoolExecutor, threads: int) -> Iterator[Segment]:
+        """Yields each batch's segments on the devices. Enough batches are begun to keep `threads` threads busy."""
+        begun = deque[Segment]()
         for size, group in self._groups(jobs):
-            pixels = np.zeros((self._batch_size, *size, self.vae.pixel_channels), np.uint8)
-            reads = [pool.submit(job.read_into, pixels[index], is_whole=whole) for index, job in enumerate(group)]
-            begun.append(Batch(group, reads, pixels))
+            # Short clips are read side by side. A long one is read alone for most of its length, so it gets every core.
+            is_long = self._stop(size, 0) < size[0]
+            readers = [ClipReader(job, alpha=self.vae.pixel_channels == 4, is_long=is_long) for job in group]
+            begun.append(self._read(readers, size, 0, pool))
             while len(begun) > 1 and (
-                sum(len(batch.jobs) for batch in begun) > readers
-                or sum(batch.pixels.nbytes for batch in begun) > _READ_AHEAD_BYTES
+                sum(len(segment.readers) for segment in begun) > threads
+                or sum(segment.pixels.nbytes for segment in begun if segment.pixels is not None) > _READ_AHEAD_BYTES
             ):
-                yield self._sent(begun.popleft())
+                yield from self._from_here_on(begun.popleft(), pool)
         while begun:
-            yield self._sent(begun.popleft())
+            yield from self._from_here_on(begun.popleft(), pool)
 
-    def encode(self, pixels: list[jax.Array]) -> list[Posterior]:
-        """Starts the work for a batch's pixels, and returns without waiting for it."""
-        return [self.vae.encode(_as_floats(piece, self.vae.dtype), **self._options) for piece in pixels]
+    def encode(self, segment: Segment) -> list[Posterior]:
+        """Starts the work for a segment, and returns without waiting for it. Segments must come in order."""
+        floats = (_as_floats(piece, self.vae.dtype) for piece in segment.sent)
+        state, self._state = self._state if segment.start else None, None
+        if self.vae.is_framewise or not segment.sent or (segment.start == 0 and segment.is_last):
+            return [self.vae.encode(x, tiles=self._tiles, **self._options) for x in floats]
+        # A model that attends to all earlier frames compiles for this number, so clips of similar lengths share it.
+        room = None if segment.start else segment.stop * math.ceil(segment.size[0] / segment.stop)
+        posterior, self._state = self.vae.encode_step(
+            next(floats), state, last=segment.is_last, max_frames=room, **self._options
+        )
+        return [posterior]
 
     def fetch(self, posteriors: list[Posterior]) -> Posterior:
-        """On the host, as `(batch, time, height, width, channels)`."""
+        """Returns them on the host, as `(batch, time, height, width, channels)`."""
 
         def joined(*pieces: jax.Array) -> np.ndarray:
-            return np.concatenate([np.asarray(piece).reshape(len(piece), -1, *piece.shape[-3:]) for piece in pieces], 1)
+            return np.concatenate([np.asarray(x) if x.ndim == 5 else np.asarray(x)[:, None] for x in pieces], 1)
 
         return jax.tree.map(joined, *posteriors)
 
@@ -73,18 +112,46 @@ class Encoder:
                 yield size, waiting.pop(size)
         yield from waiting.items()
 
-    def _sent(self, batch: Batch) -> Batch:
-        """A model for pictures gets a piece for each frame, and any other the whole."""
-        if all([read.exception() for read in batch.reads]):
-            return dataclasses.replace(batch, pixels=[])
-        pieces = [batch.pixels]
+    def _stop(self, size: tuple[int, int, int], start: int) -> int:
+        """Returns where a segment ends. That is always a length that the model takes, so `encode_step` accepts it."""
+        frames, height, width = size
+        is_short = frames <= _SHORT_FRAMES and math.prod(size) * self.vae.pixel_channels <= _SHORT_BYTES
+        if self.takes_whole_clips or is_short:
+            return frames
+        chunk = (self._options.get("chunk") or _LARGEST_DEFAULT_CHUNK) * self._place.layout.counts[TIME]
+        step = 1 if self.vae.is_framewise else chunk * self.vae.time_ratio
+        stop = start + max(_SEGMENT_FRAMES - _SEGMENT_FRAMES % step, step)
+        return min(padded_size(self.vae, stop, Clip(height, width))[0], frames)
+
+    def _read(
+        self, readers: list[ClipReader], size: tuple[int, int, int], start: int, pool: ThreadPoolExecutor
+    ) -> Segment:
+        stop = self._stop(size, start)
+        pixels = np.zeros((self._batch_size, stop - start, *size[1:], self.vae.pixel_channels), np.uint8)
+        reads = [pool.submit(reader.read_into, pixels[index]) for index, reader in enumerate(readers)]
+        return Segment(readers, size, start, stop, reads, pixels)
+
+    def _from_here_on(self, segment: Segment, pool: ThreadPoolExecutor) -> Iterator[Segment]:
+        """Yields a segment and those after it, each while the next is being read. It stops once every clip fails."""
+        while not all([read.exception() for read in segment.reads]):
+            following = None if segment.is_last else self._read(segment.readers, segment.size, segment.stop, pool)
+            yield self._sent(segment)
+            if following is None:
+                return
+            segment = following
+        yield segment
+
+    def _sent(self, segment: Segment) -> Segment:
+        assert segment.pixels is not None
+        pieces = [segment.pixels]
         if self.vae.is_framewise:
-            frames = np.moveaxis(batch.pixels, 1, 0)
+            frames = np.moveaxis(segment.pixels, 1, 0)
             pieces = list(frames[:, :, None] if self.vae.is_video else frames)
         # Nothing refills these arrays, so they need not be copied first, as a model copies what it is given.
         mesh, spec = self._place.mesh, self._place.layout.spec(pieces[0].shape, even_only=True)
         sent = jax.device_put(pieces, None if mesh is None else NamedSharding(mesh, spec))
-        return dataclasses.replace(batch, pixels=jax.block_until_ready(sent))
+        segment.pixels, segment.sent = None, jax.block_until_ready(sent)
+        return segment
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -15,6 +15,7 @@ from jaxvae.models.options import float_dtype
 from jaxvae.video._clip import Clip
 from jaxvae.video._header import LatentHeader
 from jaxvae.video._read import Excerpt, Source, check_selection
+from jaxvae.video.caching._stamps import SourceFile
 
 MAX_CLIP_BYTES = 4 << 30
 _ALIKE = math.log(1.05)  # Shapes this close, such as those of 480x832 and 720x1280, count as one.
@@ -25,7 +26,7 @@ class TooShort(ValueError):
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class CacheSettings:
     """What decides the files that a source gives.
 
     Attributes:
@@ -69,24 +70,53 @@ class Settings:
 class Job:
     """One clip, and the file that it becomes."""
 
+    source: SourceFile
     excerpt: Excerpt
     header: LatentHeader
     target: Path
     share: Fraction
     """Of its source's work."""
 
-    def read_into(self, pixels: np.ndarray, *, is_whole: bool) -> LatentHeader:
-        """Fills padded `(time, height, width, channels)` pixels. Returns the header, with the length that decoded."""
-        clip, count = self.header.clip, 0
-        frames = self.excerpt.read(alpha=pixels.shape[-1] == 4, threads=1)
-        for count, frame in enumerate(itertools.islice(frames, self.header.frames), start=1):
+
+class ClipReader:
+    """Reads a job's frames a segment at a time, and pads them by repeating the last row, column and frame.
+
+    Attributes:
+        error: Why the job has failed, in reading or at any later stage. Nothing more is read then.
+    """
+
+    def __init__(self, job: Job, *, alpha: bool, is_long: bool) -> None:
+        self.job = job
+        self.error: Exception | None = None
+        self._frames = job.excerpt.read(alpha=alpha, threads=0 if is_long else 1)
+        self._count, self._last = 0, np.zeros(0, np.uint8)
+
+    def read_into(self, pixels: np.ndarray) -> int:
+        """Fills `(time, height, width, channels)` pixels, and returns how many frames have decoded so far."""
+        try:
+            if self.error:
+                raise self.error
+            self._fill(pixels)
+        except Exception as error:
+            self.error = error
+            self._frames.close()
+            raise
+        if self._count == self.job.header.frames:
+            self._frames.close()
+        return self._count
+
+    def _fill(self, pixels: np.ndarray) -> None:
+        clip, promised, count = self.job.header.clip, self.job.header.frames, 0
+        wanted = min(len(pixels), promised - self._count)
+        for count, frame in enumerate(itertools.islice(self._frames, wanted), start=1):
             pixels[count - 1, : clip.height, : clip.width] = frame
-        if count == 0 or (count < self.header.frames and not is_whole):
-            raise TooShort(f"{self.excerpt.source.path} ended after {count} of a clip's {self.header.frames} frames")
+        self._count += count
+        if self._count == 0 or (count < wanted and self.job.excerpt.frames is not None):
+            raise TooShort(f"{self.job.source.path} ended after {self._count} of a clip's {promised} frames")
         pixels[:count, clip.height :] = pixels[:count, clip.height - 1 : clip.height]
         pixels[:count, :, clip.width :] = pixels[:count, :, clip.width - 1 : clip.width]
-        pixels[count:] = pixels[count - 1]
-        return dataclasses.replace(self.header, frames=count)
+        self._last = pixels[count - 1].copy() if count else self._last
+        pixels[count:] = self._last
 
 
 def padded_size(vae: VAE, frames: int, clip: Clip) -> tuple[int, int, int]:
@@ -96,7 +126,7 @@ def padded_size(vae: VAE, frames: int, clip: Clip) -> tuple[int, int, int]:
     return frames if vae.is_framewise else shape[1], shape[-3], shape[-2]
 
 
-def excerpts(source: Source, settings: Settings) -> list[Excerpt]:
+def excerpts(source: Source, settings: CacheSettings) -> list[Excerpt]:
     """The clips of a source. There is at least one."""
     size = nearest_size(source.clip, settings.sizes) if settings.sizes else None
     if len(source.timeline) == 1:
@@ -107,13 +137,17 @@ def excerpts(source: Source, settings: Settings) -> list[Excerpt]:
         after = f" after {settings.start:g} s" if settings.start else ""
         at = f" at {settings.fps} fps" if settings.fps else ""
         raise TooShort(f"{source.path} has {rest.expected_frames} frames{at}{after}, of {settings.frames or 1} needed")
-    needed = 3 * clips[0].expected_frames * rest.clip.height * rest.clip.width
+    return clips
+
+
+def check_fits_in_memory(excerpt: Excerpt) -> None:
+    """Refuses a clip that is too long for a model that takes it whole."""
+    needed = 3 * excerpt.expected_frames * excerpt.clip.height * excerpt.clip.width
     if needed > MAX_CLIP_BYTES:
         raise ValueError(
-            f"{source.path} has {naturalsize(needed, binary=True)} of pixels, over the limit of "
-            f"{naturalsize(MAX_CLIP_BYTES, binary=True)} for one clip; lower --frames or --size"
+            f"{excerpt.source.path} has {naturalsize(needed, binary=True)} of pixels, over the limit of "
+            f"{naturalsize(MAX_CLIP_BYTES, binary=True)} for a clip that is encoded whole; lower --frames or --size"
         )
-    return clips
 
 
 def _consecutive(rest: Excerpt, frames: int | None) -> Iterator[Excerpt]:

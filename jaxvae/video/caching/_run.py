@@ -2,13 +2,12 @@
 
 import dataclasses
 import errno
-import math
 import os
-import shutil
+import re
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -17,19 +16,23 @@ import jax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
+from jaxvae.files import remove_abandoned_drafts
 from jaxvae.models import Posterior
 from jaxvae.video._header import LatentHeader
-from jaxvae.video._read import open_source
-from jaxvae.video.caching._encoding import Batch, Encoder
-from jaxvae.video.caching._inputs import Inputs
-from jaxvae.video.caching._jobs import Job, Settings, TooShort, excerpts
-from jaxvae.video.caching._stamps import STAMP_KEY, Existing, Stamp, digest, model_digest
+from jaxvae.video._read import Source, open_source
+from jaxvae.video.caching._drafts import Draft
+from jaxvae.video.caching._encoding import Encoder, Segment
+from jaxvae.video.caching._inputs import Inputs, is_named_like_a_picture
+from jaxvae.video.caching._jobs import CacheSettings, ClipReader, Job, TooShort, check_fits_in_memory, excerpts
+from jaxvae.video.caching._outputs import Outputs
+from jaxvae.video.caching._stamps import STAMP_KEY, SourceFile, digest, versions
 from jaxvae.video.exchange import Writer
 from jaxvae.video.latents import latent_shape
 from jaxvae.video.overlap import ahead, behind, in_order, workers
 
 _MOST_READERS = 32
 _SPOILS_EVERY_FILE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+_MUSUBI_VIDEO = re.compile(r".*_\d+-\d+(-\d+)?_\d+x\d+_[^_]+")
 
 
 @dataclasses.dataclass
@@ -43,7 +46,9 @@ class Tally:
         current: Latent files that were up to date.
         short: The sources that have too few frames, and the reason for each.
         failed: Those that could not be read or encoded, likewise.
-        leftovers: Files from earlier runs that no source gives now.
+        leftovers: Files from earlier runs on this folder that no source gives now. Pruning deletes them.
+        kept: The other files from earlier runs: of sources that were skipped or are out of reach, or of other folders.
+        mixed: The files that are still there and hold the latents of another encoder.
     """
 
     sources: int
@@ -53,18 +58,22 @@ class Tally:
     short: dict[str, str] = dataclasses.field(default_factory=dict)
     failed: dict[str, str] = dataclasses.field(default_factory=dict)
     leftovers: list[Path] = dataclasses.field(default_factory=list)
+    kept: list[Path] = dataclasses.field(default_factory=list)
+    mixed: list[Path] = dataclasses.field(default_factory=list)
 
 
 def cache(
     inputs: Inputs,
     folder: Path,
     writer: Writer,
-    settings: Settings,
+    settings: CacheSettings,
     *,
     model: str,
     mesh: Mesh | None,
     per_device: int,
     options: Mapping[str, Any],
+    prune: bool,
+    adopt: bool,
     watch: Callable[[Tally, str | None], None],
 ) -> Tally:
     """Brings `folder` up to date with this process's share of `inputs`.
@@ -78,138 +87,209 @@ def cache(
         mesh: Of this process's devices.
         per_device: Clips in a batch, for each device along the mesh's batch axis.
         options: More keywords for `vae.encode`.
+        prune: Deletes the leftovers.
+        adopt: Takes every file that `cache` wrote in `folder` as made from these sources' folder.
         watch: Called from any thread, one call at a time, after each step; with a reason if a source was skipped.
     """
     settings.check_suits(writer.vae)
-    folder.mkdir(parents=True, exist_ok=True)
-    for draft in list(folder.rglob(".jaxvae-*.partial")):  # A killed run leaves the one that it was writing.
-        shutil.rmtree(draft, ignore_errors=True)
-    version = digest(model_digest(writer.vae), dataclasses.asdict(settings), writer.version, options.get("tiles"))
-    run = _Run(inputs, folder, writer, settings, model, version, watch)
-    if jax.process_count() > 1:  # None may write until all have tidied up.
-        multihost_utils.sync_global_devices("jaxvae cache")
+    digests = versions(writer, dataclasses.asdict(settings), options.get("tiles"))
+    outputs = Outputs(folder, inputs.folder, writer, digests, adopt=adopt)
     encoder = Encoder(writer.vae, mesh, per_device, options)
-    readers = min(os.cpu_count() or 1, _MOST_READERS)
+    run = _Run(inputs, outputs, writer, encoder, settings, model, watch)
+    run.check_one_encoder()
+    folder.mkdir(parents=True, exist_ok=True)
+    remove_abandoned_drafts(folder)
+    if jax.process_count() > 1:  # None may write until all have listed the folder.
+        multihost_utils.sync_global_devices("jaxvae cache")
+    threads = min(os.cpu_count() or 1, _MOST_READERS)
     with (
-        workers(readers) as lookers,
-        workers(readers) as pool,
-        ahead(encoder.batches(run.jobs(lookers, readers), pool, readers, whole=settings.frames is None), 1) as batches,
+        ExitStack() as last_to_end,
+        workers(threads) as lookers,
+        workers(threads) as pool,
+        ahead(encoder.segments(run.jobs(lookers, threads), pool, threads), 1) as segments,
         behind(run.store, 2) as store_later,
         ExitStack() as first_to_end,
     ):
+        last_to_end.callback(run.discard_drafts)
         # After Ctrl-C, the thread that waits for a batch would otherwise look through every file that is up to date.
         first_to_end.callback(lookers.shutdown, cancel_futures=True)
-        for batch in batches:
+        for segment in segments:
+            posteriors = []
             try:
-                posteriors = encoder.encode(batch.pixels)
+                if not all(reader.error for reader in segment.readers):
+                    posteriors = encoder.encode(segment)
             except jax.errors.JaxRuntimeError as error:
-                run.lose(batch, error)
-            else:
-                store_later(dataclasses.replace(batch, pixels=None), encoder, posteriors)
-    return run.finish()
+                _give_up(segment, error)
+            segment.sent = []
+            store_later(segment, posteriors)
+    return run.finish(prune=prune)
+
+
+def _give_up(segment: Segment, error: jax.errors.JaxRuntimeError) -> None:
+    """Fails a batch that does not fit on the devices. Any other failure of theirs ends the run."""
+    if "RESOURCE_EXHAUSTED" not in str(error):
+        raise error
+    reason = "the device is out of memory; lower --batch, --chunk or --size"
+    for reader in segment.readers:
+        reader.error = reader.error or ValueError(f"{reader.job.source.path} cannot be encoded: {reason}")
 
 
 class _Run:
     def __init__(
         self,
         inputs: Inputs,
-        folder: Path,
+        outputs: Outputs,
         writer: Writer,
-        settings: Settings,
+        encoder: Encoder,
+        settings: CacheSettings,
         model: str,
-        version: str,
         watch: Callable[[Tally, str | None], None],
     ) -> None:
-        self.inputs, self.folder, self.writer, self.settings = inputs, folder, writer, settings
-        self.model, self.version, self.watch = model, version, watch
+        self.inputs, self.outputs, self.writer, self.encoder = inputs, outputs, writer, encoder
+        self.settings, self.model, self.watch = settings, model, watch
         self.share = inputs.share
-        self.existing, self.tally, self.lock = Existing(folder), Tally(len(self.share)), threading.Lock()
-        self.outdated = set(self.existing.stamps)
+        self.tally, self.lock = Tally(len(self.share)), threading.Lock()
+        self.untouched = set(outputs.cached)
+        self.earlier: set[Path] = set()  # The earlier outputs of the sources that had work to do.
+        self.drafts: dict[ClipReader, Draft] = {}
+        self.by_digest = {digest(inputs.name(path)): path for path in inputs.media}
+        # musubi-tuner reads a folder as videos or as pictures, and each reader fails on the other kind.
+        self.holds_videos = any(map(_MUSUBI_VIDEO.fullmatch, outputs.names)) or not (
+            outputs.names or all(map(is_named_like_a_picture, inputs.media))
+        )
         # Where a format's names leave out the folder, the first source of a name has it, in whichever process.
-        self.owners = {writer.stem(inputs.name(path)): path for path in reversed(inputs.media)}
+        self.owners = {writer.stem(inputs.name(path)): path for path in reversed(inputs.media) if self._suits(path)}
+
+    def check_one_encoder(self) -> None:
+        """Refuses to add to latents of another encoder that this run could neither replace nor delete."""
+        for path in sorted(self.outputs.of_other_encoders):
+            if not self._is_ours(path):
+                raise ValueError(
+                    f"{path} holds the latents of another encoder than that of {self.model}, and is not known to be "
+                    f"made from {self.inputs.folder}; choose another output, or if it is, pass --adopt"
+                )
 
     def jobs(self, pool: ThreadPoolExecutor, depth: int) -> Iterator[Job]:
         for jobs in in_order(pool, self._look_at, self.share, depth):
             yield from jobs
 
-    def store(self, batch: Batch, encoder: Encoder, posteriors: list[Posterior]) -> None:
+    def store(self, segment: Segment, posteriors: list[Posterior]) -> None:
+        """Appends a segment's latents to each clip's file, and finishes the files after the last segment."""
         try:
-            latents = encoder.fetch(posteriors) if posteriors else None
+            latents = self.encoder.fetch(posteriors) if posteriors else None
         except jax.errors.JaxRuntimeError as error:
-            return self.lose(batch, error)
-        for index, (job, read) in enumerate(zip(batch.jobs, batch.reads, strict=True)):
+            _give_up(segment, error)
+        for index, (reader, read) in enumerate(zip(segment.readers, segment.reads, strict=True)):
+            job = reader.job
+            if segment.start == 0:
+                self.drafts[reader] = Draft(self.writer, job, self.outputs)
+            if (draft := self.drafts.get(reader)) is None:  # It failed in an earlier segment.
+                continue
             try:
-                header = read.result()
+                frames = read.result()
+                if reader.error:
+                    raise reader.error
                 assert latents is not None
-                self._write(job.target, header, latents.mean[index], latents.logvar[index])
+                draft.append(frames, latents.mean[index], latents.logvar[index])
+                if segment.is_last:
+                    self.drafts.pop(reader).finish()
+                    self._count(job.share, written=[job.target])
             except (ValueError, OSError) as error:
-                self._skip(job.excerpt.source.path, error, job.share)
+                reader.error = error
+                self.drafts.pop(reader, None)
+                draft.discard()
+                self._skip(job.source.path, error, job.share)
+
+    def discard_drafts(self) -> None:
+        while self.drafts:
+            self.drafts.popitem()[1].discard()
+
+    def finish(self, *, prune: bool) -> Tally:
+        """Sorts the files that the run did not touch. One whose source is not listed is the first process's to sort."""
+        tally, share, is_first = self.tally, set(self.share), jax.process_index() == 0
+        for path in sorted(self.untouched):
+            stamp, name, _ = self.outputs.cached[path]
+            source = self.by_digest.get(stamp.name)
+            if source in share:
+                is_skipped = any(self.inputs.name(source) in names for names in (tally.short, tally.failed))
+                is_leftover = path in self.earlier and not is_skipped
+            elif source is None and is_first:
+                # A name that is not valid Unicode was not stored whole, so it cannot be looked for.
+                is_whole = digest(name) == stamp.name
+                is_leftover = self.outputs.is_from_this_folder(stamp) and is_whole and self.inputs.is_gone(name)
             else:
-                self._count(job.share, written=[job.target])
+                continue
+            (tally.leftovers if is_leftover else tally.kept).append(path)
+        for path in tally.leftovers if prune else []:
+            self.outputs.delete(path)
+        tally.mixed = sorted(self.outputs.of_other_encoders.intersection([*tally.kept, *tally.leftovers]))
+        return tally
 
-    def lose(self, batch: Batch, error: jax.errors.JaxRuntimeError) -> None:
-        """Skips a batch that does not fit on the devices. Any other failure of theirs ends the run."""
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise error
-        reason = "the device is out of memory; lower --batch, --frames or --size"
-        for job in batch.jobs:
-            path = job.excerpt.source.path
-            self._skip(path, ValueError(f"{path} cannot be encoded: {reason}"), job.share)
+    def _is_ours(self, path: Path) -> bool:
+        if (cached := self.outputs.cached.get(path)) is None:
+            return False
+        if self.outputs.is_from_this_folder(cached.stamp):
+            return True
+        with suppress(KeyError, ValueError, OSError):
+            return path in self.outputs.files_of(self.inputs.open(self.by_digest[cached.stamp.name]))
+        return False
 
-    def finish(self) -> Tally:
-        """A file whose source is gone is the first process's to report."""
-        known, mine = ({digest(self.inputs.name(path)) for path in paths} for paths in (self.inputs.media, self.share))
-        for path in sorted(self.outdated):
-            source = self.existing.stamps[path].source
-            if source in mine or (source not in known and jax.process_index() == 0):
-                self.tally.leftovers.append(path)
-        return self.tally
+    def _suits(self, path: Path) -> bool:
+        has_one_kind = self.writer.format == "musubi" and not self.writer.vae.is_framewise
+        return not has_one_kind or is_named_like_a_picture(path) != self.holds_videos
 
     def _look_at(self, path: Path) -> list[Job]:
-        """The jobs that are left to do for a source."""
+        """Returns the jobs that are left to do for a source."""
         try:
-            name, status, caption = self.inputs.name(path), path.stat(), self.inputs.caption(path)
-            identity, contents = digest(name), digest(self.version, status.st_size, status.st_mtime_ns, caption)
-            if files := self.existing.complete(identity, contents):
-                self._count(Fraction(1), current=files)
-                return []
-            jobs = self._jobs_of(path, caption, identity, contents)
+            if not self._suits(path):
+                kind, others = ("picture", "videos") if self.holds_videos else ("video", "pictures")
+                raise ValueError(
+                    f"{path} is a {kind}, but {self.outputs.folder} is a cache of {others}, and musubi-tuner cannot "
+                    f"read both from one folder; cache the {kind}s from a folder of their own into another output"
+                )
+            source = self.inputs.open(path)
+            earlier = self.outputs.files_of(source)
+            current = {file: stamp for file, stamp in earlier.items() if self.outputs.is_current(source, stamp)}
+            if not all(stamp.folder for stamp in current.values()) and _was_read_otherwise(open_source(path)):
+                current = {}
+            is_complete = current and all(stamp.clips == len(current) for stamp in current.values())
+            jobs = [] if is_complete else self._jobs_of(source)
+            for file, stamp in current.items():
+                self.outputs.bring_up_to_date(file, source, stamp)
         except (ValueError, OSError) as error:
             self._skip(path, error, Fraction(1))
             return []
-        stamp = Stamp(identity, contents, len(jobs))
-        current = {job.target for job in jobs if self.existing.stamps.get(job.target) == stamp}
-        self._count(Fraction(len(current), len(jobs)), current=current)
-        return [job for job in jobs if job.target not in current]
+        with self.lock:
+            self.earlier.update(earlier.keys() - current.keys())
+        left = [job for job in jobs if job.target not in current]
+        self._count(1 - sum((job.share for job in left), Fraction(0)), current=current)
+        return left
 
-    def _jobs_of(self, path: Path, caption: str, identity: str, contents: str) -> list[Job]:
-        name, vae, jobs = self.inputs.name(path), self.writer.vae, []
-        if (owner := self.owners[self.writer.stem(name)]) != path:
+    def _jobs_of(self, source: SourceFile) -> list[Job]:
+        path, vae, jobs = source.path, self.writer.vae, []
+        if (owner := self.owners[self.writer.stem(source.name)]) != path:
             raise ValueError(f"{path} would get the same name as {owner} in this format; rename one of them")
-        clips = excerpts(open_source(path), self.settings)
+        clips, is_picture = excerpts(open_source(path), self.settings), is_named_like_a_picture(path)
+        if self.encoder.takes_whole_clips:
+            check_fits_in_memory(clips[0])
+        stamp = str(self.outputs.stamp(source, len(clips)))
         for index, excerpt in enumerate(clips):
             frames, start = excerpt.expected_frames, float(excerpt.timeline.seconds(excerpt.first))
-            notes = {"source": name, "start": str(start), STAMP_KEY: str(Stamp(identity, contents, len(clips)))}
+            self.writer.check_clip(path, excerpt.clip, frames)
+            if is_picture and frames > 1 and self.writer.format == "musubi":
+                raise ValueError(f"{path} is animated, but musubi-tuner takes it for a picture; convert it to a video")
+            notes = {STAMP_KEY: stamp, "source": source.name, "start": str(start)}
             shape, dtype = latent_shape(vae, frames, excerpt.clip), self.settings.dtype
-            header = LatentHeader(
-                excerpt.clip, frames, vae.family, self.model, shape, dtype, caption=caption, notes=notes
-            )
-            target = self.folder / self.writer.name(name, index, header, is_still=len(excerpt.timeline) == 1)
-            if target in self.existing.others:
-                raise ValueError(f"{path} would replace {target}, which cache did not write; move that away")
-            jobs.append(Job(excerpt, header, target, Fraction(1, len(clips))))
+            header = LatentHeader(excerpt.clip, frames, vae.family, self.model, shape, dtype, notes=notes)
+            header = dataclasses.replace(header, caption=source.caption, encoder=self.writer.encoder)
+            target = self.outputs.folder / self.writer.name(source.name, index, header, is_picture=is_picture)
+            self.outputs.check_replaceable(source, target)
+            jobs.append(Job(source, excerpt, header, target, Fraction(1, len(clips))))
         return jobs
-
-    def _write(self, target: Path, header: LatentHeader, mean: Any, logvar: Any) -> None:
-        """A whole video may have decoded to fewer frames than it promised, and then has fewer latents."""
-        shape = latent_shape(self.writer.vae, header.frames, header.clip)
-        mean, logvar = (values[: math.prod(shape[:-3])].reshape(shape) for values in (mean, logvar))
-        target.parent.mkdir(parents=True, exist_ok=True)
-        self.writer.write(target, dataclasses.replace(header, shape=shape), mean, logvar)
 
     def _count(self, share: Fraction, *, written: Collection[Path] = (), current: Collection[Path] = ()) -> None:
         with self.lock:
-            self.outdated.difference_update(written, current)
+            self.untouched.difference_update(written, current)
             self.tally.done += share
             self.tally.written += len(written)
             self.tally.current += len(current)
@@ -225,3 +305,8 @@ class _Run:
             skipped.setdefault(name, reason)
             self.tally.done += share
             self.watch(self.tally, reason if is_new else None)
+
+
+def _was_read_otherwise(source: Source) -> bool:
+    """Tells whether the release whose stamps have no folder got other pixels from a source: it ignored these two."""
+    return source.has_alpha or source.has_profile

@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from jaxvae.checkpoints.formats import FLOAT_DTYPES, Contents, LazyTensor, read_weights
+from jaxvae.families import families
 from jaxvae.families.common.exchange import Scale
 from jaxvae.models import VAE
 from jaxvae.video._clip import Clip
-from jaxvae.video._header import VERSION_KEY, LatentHeader, parse_clip
+from jaxvae.video._header import ENCODER_KEY, VERSION_KEY, LatentHeader, parse_clip
 from jaxvae.video.exchange._writing import COMFYUI_MARK, COMFYUI_TENSOR, exchange_of, sample_latents
 from jaxvae.video.latents import frame_axes, latent_shape, storable
 from jaxvae.video.paths import check_input
@@ -27,6 +28,12 @@ _LAYOUTS = {5: ("bcthw", "btchw", "bthwc"), 4: ("cthw", "tchw", "thwc"), 3: ("ch
 def is_own(path: Path) -> bool:
     """Whether a file is a latent file of jaxvae's."""
     return VERSION_KEY in _read(path).metadata
+
+
+def is_preview(family: str, vae: VAE) -> bool:
+    """Tells whether a tiny autoencoder meets another family's latents, or another family meets a tiny one's."""
+    records = [families().get(name) for name in (family, vae.family)]
+    return family != vae.family and any(record and record.exchange.distilled_on for record in records)
 
 
 class Foreign:
@@ -62,7 +69,12 @@ class Foreign:
             normalized: Whether they are in the diffusion model's space.
             item: Which clip of a batch.
         """
-        scale = self._scale(vae) if normalized is None else "normalized" if normalized else "raw"
+        scale = self._scale(vae, None if normalized is None else "normalized" if normalized else "raw")
+        if scale == "raw" and exchange_of(vae).distilled_on == "normalized":
+            raise ValueError(
+                f"{self.path} holds raw latents, but {vae.family} takes only normalised ones and does not know the "
+                "large model's scaling; decode them with the large model, or save its `normalize(latents)` first"
+            )
         # Normalising may pack several positions into the channels of one.
         channels = vae.latent_channels
         if scale == "normalized":
@@ -87,8 +99,15 @@ class Foreign:
             return "comfyui"
         return "musubi" if "architecture" in self._metadata and _MUSUBI_TENSOR.fullmatch(name) else None
 
-    def _scale(self, vae: VAE) -> Scale | None:
-        exchange = exchange_of(vae)
+    def _scale(self, vae: VAE, given: Scale | None) -> Scale | None:
+        """Returns the scale that jaxvae wrote into the file, or else the caller's, or else the tool's."""
+        exchange, written = exchange_of(vae), self._metadata.get("jaxvae_scale")
+        if written in ("raw", "normalized"):
+            if given not in (None, written):
+                raise ValueError(f"{self.path} says that its latents are {written}; drop --{given}")
+            return "raw" if written == "raw" else "normalized"
+        if given is not None:
+            return given
         if self._tool != "musubi":
             return exchange.comfyui if self._tool else None
         stated = self._metadata["architecture"]
@@ -139,25 +158,29 @@ class Foreign:
         return values[item]
 
     def _header(self, vae: VAE, shape: tuple[int, ...]) -> LatentHeader:
-        """A file that jaxvae wrote for another tool still knows the clip's rate, and its size before padding."""
+        """A file that jaxvae wrote for another tool knows its encoder, and the clip's rate and unpadded size."""
         ours = {
             key.removeprefix("jaxvae_"): value for key, value in self._metadata.items() if key.startswith("jaxvae_")
         }
-        with suppress(KeyError, ValueError):
-            clip, frames = parse_clip(ours)
-            if latent_shape(vae, frames, clip) == shape:
-                return LatentHeader(clip, frames, vae.family, "", shape)
         *front, height, width, _ = vae.pixel_shape(shape)
-        return LatentHeader(Clip(height, width), math.prod(front), vae.family, "", shape)
+        clip, frames = Clip(height, width), math.prod(front)
+        with suppress(KeyError, ValueError):
+            stated_clip, stated_frames = parse_clip(ours)
+            if latent_shape(vae, stated_frames, stated_clip) == shape:
+                clip, frames = stated_clip, stated_frames
+        family, encoder = ours.get("family", vae.family), self._metadata.get(ENCODER_KEY, "")
+        return LatentHeader(clip, frames, family, "", shape, encoder=encoder)
 
 
 def _read(path: Path) -> Contents:
     check_input(path)
+    with path.open("rb") as file:
+        is_numpy = file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
     try:
-        if path.suffix.lower() != ".npy":
+        if not is_numpy:
             return read_weights(path)
         array = np.lib.format.open_memmap(path, mode="r")
     except ValueError as error:
         reason = str(error).removeprefix(f"{path} ").split(". ")[0]
-        raise ValueError(f"{path} is not a file of latents, or is truncated: {reason}") from error
+        raise ValueError(f"{path} is not a file of latents that can be read: {reason}") from error
     return Contents({"": LazyTensor(array.shape, array.dtype.name, lambda: array)})
