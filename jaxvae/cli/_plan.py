@@ -8,6 +8,7 @@ import jax
 from typer import Argument, Option
 
 from jaxvae import planning
+from jaxvae.cli._job import check_running
 from jaxvae.cli._options import Json, Loading, Model, Reading, Running
 from jaxvae.cli._report import describe_mesh, progress, report
 from jaxvae.cli._runner import Runner
@@ -35,6 +36,7 @@ def plan(
     runner = make_runner(load_model(model, loading, running), running, _parse_size(subject, reading))
     budget = None if running.memory is None else parse_bytes(running.memory)
     directions, plans = [only] if only else list(DIRECTIONS), []
+    check_running(runner, directions, running)
     with progress("compiling", len(directions), "direction") as bar, explaining_memory_errors(runner, directions):
         for direction in directions:
             plans.append(_plan(runner, direction, budget, whole))

@@ -141,6 +141,12 @@ def single_file(config: Config) -> SingleFile:
     return ladder_files.single_file(config, network, unit_axes=2)
 
 
+def _may_be_flux(config: Config) -> bool:
+    flux = _RELEASES["flux.1"]
+    is_open = config.scaling_factor is None and flux.applies_to(config)
+    return is_open or config.scaling_factor == flux.fields["scaling_factor"]
+
+
 def _tiles(config: Config) -> Tiles | None:
     size = config.sample_size[0] if isinstance(config.sample_size, tuple) else config.sample_size
     return Tiles(size) if size else None
@@ -186,7 +192,7 @@ AUTOENCODER_KL = Family(
     release=_release,
     exchange=Exchange(
         comfyui="raw",
-        musubi=(Musubi("z_image", "zi", "raw"), Musubi("flux_kontext", "fk", "normalized")),
+        musubi=(Musubi("z_image", "zi", "raw", fits=_may_be_flux), Musubi("flux_kontext", "fk", "normalized")),
         single_file=single_file,
     ),
     overflows_float16=lambda config: config.force_upcast,

@@ -87,6 +87,7 @@ TAESD = Family(
     halves_load_alone=True,
     paths=((r"\.layers_", ".layers."), parts.BODY),
     tiles=lambda config: Tiles(512, 448),
+    exchange=Exchange(distilled_on="normalized"),
     pipeline_attributes=_for_picture_pipelines,
 )
 TAEF2 = dataclasses.replace(
@@ -97,7 +98,7 @@ TAEF2 = dataclasses.replace(
     in_diffusers=False,
     defaults={**TAESD.defaults, "latent_channels": 32},
     match=taesd_files.match_taef2,
-    exchange=Exchange(comfyui="normalized"),
+    exchange=Exchange(comfyui="normalized", distilled_on="normalized"),
     pipeline_attributes=_for_flux2_pipelines,
 )
 TAEHV = Family(
@@ -121,7 +122,7 @@ TAEHV = Family(
     flat_taps=((r"\.conv\.0\.weight$", "latest first"), (r"\.conv\.weight$", "earliest first")),
     releases={"taecvx": Scaling(16, {"even_clips_keep_start": True})},
     release=taehv_files.release,
-    exchange=Exchange(single_file=taehv_files.single_file),
+    exchange=Exchange(distilled_on="normalized", single_file=taehv_files.single_file),
     pipeline_attributes=_for_video_pipelines,
 )
 TAEH3 = dataclasses.replace(
@@ -154,7 +155,7 @@ LIGHTTAE = dataclasses.replace(
     infer=taehv_files.infer_lighttae,
     releases={},
     release=lambda evidence, config: None,
-    exchange=Exchange(comfyui="raw", single_file=taehv_files.single_file_lighttae),
+    exchange=Exchange(comfyui="raw", distilled_on="raw", single_file=taehv_files.single_file_lighttae),
     pipeline_attributes=_for_raw_latents,
 )
 FAMILIES = (TAESD, TAEF2, TAEHV, TAEH3, LIGHTTAE)
