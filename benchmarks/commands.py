@@ -181,7 +181,7 @@ def benchmark(folder: Path, args: argparse.Namespace) -> None:
         zeros = np.zeros(vae.latent_shape((1, *args.long, 3)), np.float32)
         write_latents(folder / "zeros.safetensors", zeros, vae, model=model)
         encoding = Command("encode", folder / "long.mp4", folder / "long.safetensors", "--model", model)
-        Command("decode", folder / "zeros.safetensors", folder / "decoded.mp4").result()
+        Command("decode", folder / "zeros.safetensors", folder / "zeros.mp4").result()
         encoding.result()
     if "cache" in args.only:
         caching.process.stdout.readline()
