@@ -62,7 +62,9 @@ def add_tones(container, _=None, codec="aac", rate=44100, layout="mono"):
     """Two seconds of sound: 440 Hz in the first and 1320 Hz in the second."""
     sound, time = container.add_stream(codec, rate=rate, layout=layout), np.arange(2 * rate) / rate
     wave = 0.5 * np.sin(2 * np.pi * np.where(time < 1, 440, 1320) * time)
-    frame = av.AudioFrame.from_ndarray(np.tile(wave, (sound.channels, 1)).astype(np.float32), "fltp", layout)
+    frame = av.AudioFrame.from_ndarray(
+        np.tile(wave, (sound.codec_context.layout.nb_channels, 1)).astype(np.float32), "fltp", layout
+    )
     frame.sample_rate, frame.pts, frame.time_base = rate, 0, Fraction(1, rate)
     container.mux([*sound.encode(frame), *sound.encode()])
 
