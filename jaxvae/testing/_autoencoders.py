@@ -143,7 +143,7 @@ def _torch_decode(module: Any, *arguments: Any) -> dict[str, Any]:
 def _random_input(vae: VAE) -> np.ndarray:
     """Returns two samples that are not square. A clip has a first latent frame, and two that depend on history."""
     frames = [1 if vae.is_framewise else 3] if vae.is_video else []
-    shape: tuple[int, ...] = (2, *frames, 2, 3, vae.latent_channels)
+    shape: tuple[int, ...] = (2, *frames, 3, 4, vae.latent_channels)
     if vae.encoder is not None:
         shape = vae.padded_shape((*vae.pixel_shape(shape)[:-1], vae.pixel_channels))
     return np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
