@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = ["VAE", "from_torch", "load", "models", "nn", "parallel", "plan", "save", "shard", "stream", "testing"]
 

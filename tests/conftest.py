@@ -4,6 +4,7 @@ import gc
 import os
 
 import jax
+import pytest
 
 # Compiling is most of the suite's time, and the models are too small for LLVM's optimiser to pay.
 _FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
@@ -22,3 +23,13 @@ gc.set_threshold(100_000)
 
 def pytest_collection_finish():
     gc.freeze()
+
+
+@pytest.fixture
+def no_known_faults(monkeypatch):
+    """Forgets which back ends have failed and been warned of, and keeps this test's faults from the others."""
+    from jaxvae.kernels.conv import self_check
+
+    monkeypatch.setattr("jaxvae.kernels.fallback._faults", {})
+    monkeypatch.setattr("jaxvae.kernels.fallback._warned", set())
+    self_check._check.cache_clear()

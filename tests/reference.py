@@ -1,12 +1,15 @@
 """diffusers models with random weights, and the comparison that "exact" means. Arrays here are channels-last."""
 
+import dataclasses
 import functools
+import itertools
 import json
 import math
 from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 import jaxvae
 
@@ -120,9 +123,7 @@ def config(name, published=False):
 
 def torch_model(config, seed=0, device="cpu"):
     """Every gain, bias and statistic is random, since fresh ones are 1 and 0 and would hide mistakes."""
-    import diffusers
-    import torch
-
+    diffusers, torch = pytest.importorskip("diffusers"), pytest.importorskip("torch")
     with torch.device("meta"):
         model = getattr(diffusers, config["_class_name"]).from_config(config)
     model = model.to_empty(device=device).eval().requires_grad_(False)
@@ -229,3 +230,38 @@ def relative_error(actual, expected):
 def mesh(**sizes):
     """`mesh(height=2, width=4)`, with Explicit axes, on the first devices."""
     return jax.make_mesh(tuple(sizes.values()), tuple(sizes), devices=jax.devices()[: math.prod(sizes.values())])
+
+
+def stream(step, x, lengths, *, opening=(), closes=True, **options):
+    """Each call's frames, or mean, when `x` is fed in chunks of `lengths`. The first call also gets `opening`."""
+    state, results, step = None, [], functools.partial(step, **options)
+    for i, (start, end) in enumerate(itertools.pairwise(np.cumsum([0, *lengths]))):
+        y, state = step(x[:, start:end], state, last=closes and i == len(lengths) - 1, **dict(() if i else opening))
+        results.append(np.asarray(y.mean if isinstance(y, jaxvae.models.Posterior) else y))
+    return results
+
+
+@functools.cache
+def random_model(name):
+    """A tiny model with random weights that needs no PyTorch. All tests share it: do not modify it."""
+    generator = np.random.default_rng(0)
+
+    def draw(weight):
+        noise = generator.uniform(-1, 1, weight.shape).astype(weight.dtype)
+        return jax.device_put(noise / math.sqrt(math.prod(weight.shape[:-1])) if weight.ndim > 1 else 0.3 + 0.2 * noise)
+
+    return jax.tree.map(draw, jaxvae.families.abstract_model(config(name)))
+
+
+def with_tiles(vae, tiles):
+    """A copy of a model for which `tiles=True` means these."""
+    copy = jax.tree.map(lambda weight: weight, vae)
+    copy._declared = dataclasses.replace(vae.spec, tiles=tiles)
+    return copy
+
+
+@jax.jit
+def in_two_steps(network, x):
+    """A causal network on a clip's first frame and then on the rest, which takes no part of the runtime."""
+    y, state = network.advance(x[:, :1], None, jaxvae.nn.Step(last=False))
+    return jax.numpy.concatenate([y, network.advance(x[:, 1:], state, jaxvae.nn.Step(first=False))[0]], 1)

@@ -14,7 +14,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 COLAB = dict(re.findall(r"^([\w-]+)==(\S+)", (ROOT / ".ci" / "colab.txt").read_text(), re.M))
-WHEEL = "jaxvae-0.1.0-py3-none-any.whl"
+del COLAB["jax-cuda13-plugin"], COLAB["triton"]  # Each test says which runtime it is on.
+WHEEL = "jaxvae-0.2.0-py3-none-any.whl"
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
@@ -38,7 +39,8 @@ def set_up(monkeypatch, tmp_path):
     """Runs the first cell in `tmp_path` on a pretended Colab runtime, and gives what it asks pip to install."""
     jax.devices()  # JAX looks for its plugins among the real distributions.
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(os, "environ", dict(os.environ, HOME=str(tmp_path)))
+    cache = jax.config.values["jax_compilation_cache_dir"]
 
     def run_cell(packages=None, *, has_jaxvae=False, has_gpu=False, pip_error=b""):
         requested = []
@@ -56,23 +58,26 @@ def set_up(monkeypatch, tmp_path):
         exec(code_cells(NOTEBOOKS[0])[0].source, {})
         return requested
 
-    return run_cell
+    yield run_cell
+    jax.config.update("jax_compilation_cache_dir", cache)
 
 
 @pytest.mark.parametrize(
     ("packages", "has_gpu", "extra", "kept"),
     [
         ({}, False, "", []),
-        ({"jax_cuda12_plugin": "0.7.2", "triton": "3.6.0"}, True, "[cuda12]", ["triton==3.6.0"]),
+        ({"jax_cuda13_plugin": "0.11.1", "triton": "3.6.0"}, True, "[cuda-keep-triton]", ["triton==3.6.0"]),
         ({"jax-cuda13-plugin": "0.9.0"}, True, "[cuda]", []),
+        ({"jax-cuda12-plugin": "0.7.2"}, True, "[cuda12]", []),
         ({}, True, "[cuda12]", []),
-        ({"libtpu": "0.0.21.1"}, False, "[tpu]", []),
+        ({"jax": "0.11.2", "libtpu": "0.0.50"}, False, "", ["jax==0.11.2", "libtpu==0.0.50"]),
+        ({"jax": "0.7.2", "libtpu": "0.0.17"}, False, "[tpu]", []),
     ],
-    ids=["cpu", "gpu", "cuda13", "gpu without a plugin", "tpu"],
+    ids=["cpu", "colab gpu", "no triton", "cuda12", "gpu without a plugin", "colab tpu", "old tpu"],
 )
 def test_the_set_up_upgrades_the_runtimes_plugin_and_keeps_numpy(set_up, tmp_path, packages, has_gpu, extra, kept):
     (tmp_path / WHEEL).touch()
-    expected = [f"jaxvae{extra} @ {(tmp_path / WHEEL).as_uri()}", f"numpy=={np.__version__}", *kept]
+    expected = [f"jaxvae{extra} @ {(tmp_path / WHEEL).as_uri()}", *kept, f"numpy=={np.__version__}"]
     assert set_up(packages, has_gpu=has_gpu) == expected
 
 
@@ -86,9 +91,10 @@ def test_the_set_up_finds_a_checkout(set_up, tmp_path, monkeypatch, folder):
     assert set_up()[0] == f"jaxvae @ {checkout.as_uri()}"
 
 
-def test_the_set_up_leaves_an_installed_jaxvae_alone_and_names_the_device(set_up, capsys):
+def test_the_set_up_leaves_an_installed_jaxvae_alone_and_names_the_device(set_up, capsys, tmp_path):
     assert set_up(has_jaxvae=True) == []
     assert re.fullmatch(r"JAX \S+ on \d+ x .+\nBack end: \w+, in \w+\n", capsys.readouterr().out)
+    assert jax.config.values["jax_compilation_cache_dir"] == str(tmp_path / ".cache/jaxvae/notebooks")
 
 
 def test_the_set_up_says_what_stops_it(set_up, tmp_path, monkeypatch):
@@ -106,6 +112,7 @@ def test_the_set_up_says_what_stops_it(set_up, tmp_path, monkeypatch):
 @each_notebook
 def test_it_draws_and_plays_with_every_cell_run_twice(path, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(path, as_version=4)
     notebook.cells = [nbformat.v4.new_code_cell(cell.source) for cell in code_cells(path) for _ in range(2)]

@@ -24,8 +24,8 @@ from huggingface_hub import hf_hub_download
 
 import jaxvae
 from jaxvae.cli import main
+from jaxvae.compilation.target import default_target
 from jaxvae.kernels.conv import back_end_for
-from jaxvae.kernels.dispatch import default_target
 from jaxvae.testing import assert_parity, compare
 from tests import reference
 

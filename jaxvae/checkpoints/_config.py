@@ -8,7 +8,7 @@ from jaxvae.checkpoints.errors import CheckpointError
 from jaxvae.families import by_class, families, record_for
 from jaxvae.families.common.evidence import Evidence, Fields, Unknown
 from jaxvae.families.common.record import Family, Match
-from jaxvae.models.config import LOOK_ALIKES
+from jaxvae.runtime.config import LOOK_ALIKES
 
 
 def is_vae_config(config: Mapping[str, Any]) -> bool:

@@ -14,10 +14,9 @@ from jaxvae.checkpoints.errors import blaming
 from jaxvae.checkpoints.formats import Contents
 from jaxvae.checkpoints.live import tensors_of, unwrap
 from jaxvae.checkpoints.settings import apply_paddings, changed_paddings, live_config
-from jaxvae.families import abstract_model, record_for
-from jaxvae.families.common.base import ConfiguredVAE
+from jaxvae.families import abstract_model
 from jaxvae.models import VAE
-from jaxvae.models.options import float_dtype, precision_name
+from jaxvae.runtime.options import float_dtype, precision_name
 
 
 def load(
@@ -40,7 +39,8 @@ def load(
     Args:
         source: A Hub id, of which only the VAE's files are downloaded; a diffusers folder, of the VAE or of a whole
             pipeline; a safetensors, .pth, .pt, .bin or .ckpt file; or "demo", the small bundled model.
-        dtype: Of the arithmetic's operands and the results: "float32", "bfloat16" or "float16".
+        dtype: The dtype of the arithmetic's operands and the results: "float32", "bfloat16" or "float16". "auto" takes
+            the fastest that the model is right in on the default device.
         param_dtype: Of the stored weights; by default `dtype`. The file's own dtype does not matter.
         precision: "highest" makes float32 true float32 on accelerators.
         mesh: Puts a copy of the weights on each of its devices. Without it they are uncommitted.
@@ -74,7 +74,7 @@ def load_later(
     precision: Any = None,
     mesh: Mesh | None = None,
     **selection: Any,
-) -> tuple[ConfiguredVAE, Callable[[], None]]:
+) -> tuple[VAE, Callable[[], None]]:
     """`load` in two parts: a model of shapes, which can be compiled, and a function that reads its weights in."""
     _check_options(dtype, param_dtype, precision, mesh)  # before gigabytes are downloaded
     return _unfilled(read_checkpoint(source, **selection), dtype, param_dtype, precision, mesh)
@@ -102,20 +102,21 @@ def from_torch(
 
 
 def _check_options(dtype: Any, param_dtype: Any, precision: Any, mesh: Mesh | None) -> None:
-    float_dtype("dtype", dtype)
-    float_dtype("param_dtype", dtype if param_dtype is None else param_dtype)
+    if not (isinstance(dtype, str) and dtype == "auto"):
+        float_dtype("dtype", dtype)
+    float_dtype("param_dtype", "float32" if param_dtype is None else param_dtype)
     precision_name(precision)
     check_mesh(mesh)
 
 
 def _unfilled(
     checkpoint: Checkpoint, dtype: Any, param_dtype: Any, precision: Any, mesh: Mesh | None
-) -> tuple[ConfiguredVAE, Callable[[], None]]:
+) -> tuple[VAE, Callable[[], None]]:
     config, tensors = checkpoint.config, checkpoint.tensors
     with blaming(checkpoint.where):
         # A config that is only a little too large gets the list of what is missing.
         most = 2 * len(tensors) + 100
         vae = abstract_model(config, dtype=dtype, param_dtype=param_dtype, precision=precision, most_tensors=most)
     check_fits(vae, tensors, checkpoint.where)
-    runs_in_float16 = vae.dtype == "float16" and not record_for(config).overflows_float16(vae.config)
+    runs_in_float16 = vae.dtype == "float16" and not vae.spec.overflows_float16
     return vae, functools.cache(functools.partial(fill, vae, tensors, mesh, runs_in_float16=runs_in_float16))

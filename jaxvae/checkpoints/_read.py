@@ -18,7 +18,7 @@ from jaxvae.checkpoints.errors import CheckpointError, blaming
 from jaxvae.checkpoints.formats import Contents, Tensors, parse_json, read_json
 from jaxvae.families.common.evidence import Evidence
 from jaxvae.families.common.record import Family
-from jaxvae.models.config import LOOK_ALIKES
+from jaxvae.runtime.config import LOOK_ALIKES
 
 CONFIG_KEY = "jaxvae_config"
 """A single file that jaxvae wrote keeps the model's whole config under this key of its metadata."""

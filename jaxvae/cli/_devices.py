@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 
-from jaxvae.kernels.dispatch import Target
 from jaxvae.parallel.mesh import DIMENSIONS
 
 MAX_CPU_DEVICES = 256
@@ -49,10 +48,6 @@ def requested(mesh: str | None, count: int | None) -> tuple[dict[str, int] | Non
     if count not in (None, math.prod(axes.values())):
         raise ValueError(f"--mesh {mesh} takes {math.prod(axes.values())} devices, not {count}; drop --devices")
     return axes, find_devices(math.prod(axes.values()))
-
-
-def default_dtype(device: Any) -> str:
-    return Target.of(device).fast_dtype
 
 
 def capacity(devices: list[Any]) -> int | None:

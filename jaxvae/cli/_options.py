@@ -90,7 +90,7 @@ class Running:
         int | None, Option(min=1, help="How many devices --mesh auto may use. Implies it.", rich_help_panel="Running")
     ] = None
     dtype: Annotated[
-        str | None, _text("Running", "float32, bfloat16 or float16. Default: half precision on an accelerator.")
+        str | None, _text("Running", "float32, bfloat16 or float16. Default: the fastest that the model is right in.")
     ] = None
     chunk: Annotated[
         int | None, Option(min=1, help="Latent frames per step; more takes more memory.", rich_help_panel="Running")

@@ -11,10 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxvae.models import VAE, Posterior, calls
-from jaxvae.models.options import Direction
-from jaxvae.models.pixels import from_uint8, to_uint8
-from jaxvae.parallel.mesh import BATCH, Placement
+from jaxvae.models import VAE, Posterior
+from jaxvae.parallel.mesh import BATCH, TIME, Placement
+from jaxvae.runtime import blocks, dispatch
+from jaxvae.runtime.call import Call
+from jaxvae.runtime.fixed_clips import scheduler_for
+from jaxvae.runtime.options import Direction
+from jaxvae.runtime.pixels import from_uint8, to_uint8
 from jaxvae.video.latents import frame_axes
 
 Frames = Iterator[np.ndarray]
@@ -67,16 +70,19 @@ class Runner:
         return (self.chunks[direction] or 1) * self._place.layout.counts[BATCH]
 
     def takes_chunk(self, direction: Direction) -> bool:
-        """Tells whether the chunk has any effect. It has none if the model takes fixed steps, or no steps."""
-        if self.vae.is_framewise or self.vae.streaming_refusal(direction):
-            return self.vae.is_framewise
-        return not self._scheduler(direction, {}).pace.fixed
+        """Returns whether the chunk has any effect. It has none if the model takes fixed steps, or no steps."""
+        streaming = self.vae.spec.streaming(direction)
+        return self.vae.is_framewise or not (streaming.refusal or streaming.fixed)
 
-    def _input_shape(self, direction: str) -> tuple[int, ...]:
-        return self.pixel_shape() if direction == "encode" else self.vae.latent_shape(self.pixel_shape())
+    def call(self, direction: Direction) -> Call:
+        """Returns the runtime's description of a call in this direction."""
+        options: Any = {"mesh": self.mesh, "chunk": self.chunks.get(direction), **self.options.get(direction, {})}
+        shape = self._input_shape(direction, 1 if self.vae.is_framewise else None)
+        return Call.of(self.vae.spec, direction, shape, options, arrays=self.vae, tiles=self.tiles)
 
-    def _scheduler(self, direction: Direction, options: Any) -> Any:
-        return calls.scheduler_for(self.vae, direction, self._input_shape(direction), options)
+    def _input_shape(self, direction: str, frames: int | None = None) -> tuple[int, ...]:
+        pixels = self.pixel_shape(frames)
+        return pixels if direction == "encode" else self.vae.latent_shape(pixels)
 
     @functools.cached_property
     def _place(self) -> Placement:
@@ -92,41 +98,27 @@ class Runner:
         self.read_weights()
         if self.mode(direction) == "whole":
             clip = list(frames)
-            yield run(self._put(clip, self._valid(direction, len(clip))), chunk=self.chunks[direction]), None
+            length = self.pixel_shape(len(clip))[TIME] if direction == "encode" else len(clip)
+            yield run(self._put(blocks.padded(clip, length)), chunk=self.chunks[direction]), None
         else:
             count = self.frames_per_call(direction)
-            for block, _ in _blocks(frames, count, count):
-                yield run(self._put(block, count)), len(block)
+            for block, _ in blocks.batched(frames, count, count):
+                yield run(self._put(blocks.padded(block, count))), len(block)
 
     def _stream(self, direction: Direction, frames: Frames, options: Any) -> Iterator[tuple[Any, int | None]]:
-        shape = self._input_shape(direction)
-        scheduler = self._scheduler(direction, options)
-        calls.rehearse(self.vae, direction, shape, stream=True, options=options)  # They compile side by side.
+        call, expected = self.call(direction), self._input_shape(direction)[TIME]
+        dispatch.precompile(call, self.vae, expected, options, stream=True)  # They compile while the weights are read.
         self.read_weights()
+        scheduler, state = scheduler_for(call), None
         step = functools.partial(getattr(self.vae, f"{direction}_step"), **options)
-        size, flushes, ratio = scheduler.size, scheduler.pace.looks_ahead, self.vae.time_ratio
-        state, fed = None, 0
-        for block, is_last in _blocks(frames, scheduler.calls(shape[1])[0].frames, size):
-            length = self._valid(direction, fed + len(block)) - fed
-            fed += length
-            if state is None:
-                result, state = step(self._put(block, length), None, last=is_last, max_frames=scheduler.room(shape[1]))
-                yield result, None
-                continue
-            if flushes:
-                result, state = step(self._put(block, length), state, last=is_last)
-                yield result, None
-            else:
-                result, state = step(self._put(block, size), state)
-                yield result, length // ratio if direction == "encode" else length * ratio
+        for block in blocks.stream_blocks(scheduler, frames, expected):
+            room = None if state else scheduler.max_frames(expected)
+            result, state = step(self._put(block.frames), state, last=block.last, max_frames=room)
+            yield result, block.results
 
-    def _valid(self, direction: str, frames: int) -> int:
-        """The next length of clip that the model takes."""
-        return self.pixel_shape(frames)[1] if direction == "encode" else frames
-
-    def _put(self, block: list[np.ndarray], length: int) -> jax.Array:
-        """Frames on the devices, the last repeated up to `length`. Pixels travel as uint8."""
-        stacked = np.stack(block + block[-1:] * (length - len(block)))
+    def _put(self, block: list[np.ndarray]) -> jax.Array:
+        """Returns the frames on the devices. Pixels travel as uint8."""
+        stacked = np.stack(block)
         x: Any = stacked.reshape(*frame_axes(self.vae), *stacked.shape[1:])
         x = x if self.mesh is None else self._place.put(x)
         return _from_uint8(x) if x.dtype == np.uint8 else x
@@ -140,15 +132,6 @@ class Runner:
                     cure = "float16 may have overflowed, so try --dtype bfloat16 or float32"
                 raise ValueError(f"the model's {direction}r gave NaN or infinite values; {cure}")
             yield from np.asarray(values).reshape(-1, *values.shape[-3:])[:count]
-
-
-def _blocks(frames: Frames, first: int, size: int) -> Iterator[tuple[list[np.ndarray], bool]]:
-    """Lists of `first`, then of `size` frames, and whether each is the last, which may be short."""
-    block = list(itertools.islice(frames, first))
-    while block:
-        following = list(itertools.islice(frames, 1))
-        yield block, not following
-        block = following + list(itertools.islice(frames, size - 1))
 
 
 def _one_late(items: Iterator[Any]) -> Iterator[Any]:

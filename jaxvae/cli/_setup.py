@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxvae.cli._devices import capacity, default_dtype, requested
+from jaxvae.cli._devices import capacity, requested
 from jaxvae.cli._options import Loading, Running
 from jaxvae.cli._runner import Runner
 from jaxvae.models import VAE
@@ -40,7 +40,7 @@ def load_model(model: str, loading: Loading, running: Running) -> Loaded:
     if running.memory is not None:
         parse_bytes(running.memory)  # Every option is checked before a download starts.
     axes, devices = requested(running.mesh, running.devices)
-    dtype = running.dtype or default_dtype(devices[0])
+    dtype = running.dtype or "auto"
     vae, read_weights = loading.load_later(model, dtype=dtype, precision=running.precision)
     return Loaded(vae, axes, devices, read_weights)
 
@@ -99,7 +99,7 @@ def plan_within(runner: Runner, directions: Sequence[str], budget: int, *, toget
         except DoesNotFit as error:
             raise ValueError(
                 f"to {direction} this takes {format_bytes(error.smallest.memory_bytes + others)} on each device, and "
-                f"there is room for {format_bytes(budget)}; {_ways_to_fit(runner, [direction])}"
+                f"there is room for {format_bytes(budget)}. {_ways_to_fit(runner, [direction])}"
             ) from None
     return plans
 
@@ -132,20 +132,8 @@ def explaining_memory_errors(runner: Runner, directions: Sequence[str]) -> Itera
         is_exhaustion = "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
         if not (isinstance(error, MemoryError) or is_exhaustion):
             raise
-        raise MemoryError(f"out of memory; {_ways_to_fit(runner, directions)}") from error
+        raise MemoryError(f"out of memory. {_ways_to_fit(runner, directions)}") from error
 
 
-def _ways_to_fit(runner: Runner, directions: Sequence[str]) -> str:
-    ways = []
-    if any((runner.chunks[direction] or 1) > 1 for direction in directions):
-        ways.append("lower --chunk")
-    if jax.default_backend() != "cpu":  # CPU devices share one memory, and compute in float32 whatever is asked.
-        ways.append("split it over more devices with --mesh")
-        ways += ["use --dtype bfloat16"] if runner.vae.dtype == "float32" else []
-    modes = {runner.mode(direction) for direction in directions}
-    if modes != {"streamed"} and runner.vae.tiles and not runner.tiles:
-        ways.append("blend tiles with --tiles")
-    if "whole" in modes:
-        ways.append("shorten the clip, which is taken whole")
-    ways.append("scale the picture down")
-    return f"{', or '.join(ways)} (`jaxvae plan` gives the memory for any size and mesh)"
+def _ways_to_fit(runner: Runner, directions: Sequence[Any]) -> str:
+    return runner.call(directions[-1]).memory_advice(as_flags=True)

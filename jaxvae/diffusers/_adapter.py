@@ -1,7 +1,7 @@
 """The calls of a diffusers autoencoder, answered by a jaxvae model."""
 
 import inspect
-from typing import Any, Never
+from typing import Any, Never, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,11 @@ from jaxvae.diffusers import _changes, _shell
 from jaxvae.diffusers._tensors import check_tensor, entry_device, to_jax, to_torch, torch_device
 from jaxvae.diffusers._tiles import tiles_of
 from jaxvae.families import record_of
-from jaxvae.models import VAE, Posterior, Tiles, calls
-from jaxvae.models.pixels import PixelScale
+from jaxvae.models import VAE, Posterior, Tiles
 from jaxvae.parallel.mesh import TIME, Split
+from jaxvae.runtime import dispatch
+from jaxvae.runtime.frames import FixedClips
+from jaxvae.runtime.pixels import PixelScale
 
 
 class PipelineVAE(torch.nn.Module):
@@ -143,19 +145,19 @@ def _encode_any_size(vae: VAE, x: jax.Array, tiles: Tiles | bool, options: Any) 
         return vae.encode(x, tiles=tiles, **options)
     if isinstance(tiles, Tiles) and (tiles.size or x.shape[TIME] > (tiles.frames or 0)):  # They must end on latents.
         vae.latent_shape((*vae.padded_shape(x.shape)[:-3], *x.shape[-3:]))
-    scheduler = calls.scheduler_for(vae, "encode", x.shape, options)
-    frames, clips = x.shape[TIME], scheduler.pace.clips
-    extra = (frames - 1) % vae.time_ratio if scheduler.streams and not scheduler.pace.fixed else 0
+    frames, streaming = x.shape[TIME], vae.spec.streaming("encode")
+    clips = vae.spec.frames if isinstance(vae.spec.frames, FixedClips) else None
+    extra = 0 if streaming.refusal or streaming.fixed else (frames - 1) % vae.time_ratio
     if clips and frames > 1:  # The last clip is cut, or filled with its last frame, to the length of a short one.
-        extra = (frames - 1) % clips.frames + 1 - clips.overlap_frames
+        extra = (frames - 1) % clips.multiple + 1 - clips.extra
         x = jnp.asarray(vae.pad(x)) if extra < 0 else x
     if extra > 0:
         logging.get_logger("diffusers").warning(
             f"The last {extra} of {frames} frames reach no latent, as in diffusers. {vae.family} encodes all of "
-            + (f"{clips.frames}k+{clips.overlap_frames} frames." if clips else f"{vae.time_ratio}k+1 frames.")
+            + (f"{clips.multiple}k+{clips.extra} frames." if clips else f"{vae.time_ratio}k+1 frames.")
         )
         x = x[:, :-extra]
-    return calls.run(vae, "encode", x, None, last=True, options=options, tiles=tiles)[0]
+    return cast(Posterior, dispatch.run(vae.spec, vae, "encode", x, options, tiles, any_size=True))
 
 
 def _put_weights(shell: PipelineVAE, tensors: dict[str, torch.Tensor], prefix: str, _metadata: object) -> None:

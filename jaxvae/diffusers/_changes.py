@@ -18,7 +18,7 @@ from jaxvae.diffusers import _shell
 from jaxvae.diffusers._tiles import TIME_SWITCHES, tiles_in_time
 from jaxvae.families import abstract_model, record_of
 from jaxvae.models import VAE
-from jaxvae.models.config import Config
+from jaxvae.runtime.config import Config
 
 # Pipelines read these from the config or as attributes, and the autoencoder itself does not.
 _READ_BY_PIPELINES = frozenset(

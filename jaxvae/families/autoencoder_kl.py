@@ -1,5 +1,6 @@
 """AutoencoderKL: the image VAE of Stable Diffusion 1.5, SDXL, Stable Diffusion 3 and FLUX.1."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,13 +8,13 @@ import numpy as np
 from flax import nnx
 
 from jaxvae.families.common import ladder, ladder_files
-from jaxvae.families.common.base import ConfiguredVAE, check_statistics
 from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.exchange import ComfyUINetwork, Exchange, Musubi, SingleFile
+from jaxvae.families.common.networks import Networks, scale_from_std, usual_spec
 from jaxvae.families.common.record import Family, Match, Scaling
-from jaxvae.models import Tiles
-from jaxvae.models.config import Config
 from jaxvae.nn import Attention, Chain, Conv, GroupNorm
+from jaxvae.runtime.config import Config
+from jaxvae.runtime.tiles import Tiles
 
 _DOWN, _UP = "DownEncoderBlock2D", "UpDecoderBlock2D"
 _RELEASES = {
@@ -46,52 +47,43 @@ _RELEASE_BY_NEIGHBOUR = {
 _RELEASE_BY_TEXT_WIDTH = {768: "sd1.5", 1024: "sd1.5", 1280: "sdxl", 2048: "sdxl"}
 
 
-class AutoencoderKL(ConfiguredVAE):
-    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        ladder.check(config, _DOWN, _UP, attention=True)
-        self.is_video = False
-        self.space_ratio = 2 ** (len(config.block_out_channels) - 1)
-        self.latent_channels, self.pixel_channels = config.latent_channels, config.in_channels
-        self._decoded_channels = config.out_channels
-        groups, deepest = config.norm_num_groups, config.block_out_channels[-1]
-        blocks = ladder.group_normed(config, lambda before, width, size: Conv(before, width, (size, size), rngs=rngs))
+def autoencoder_kl(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
+    """Builds the image autoencoder of Stable Diffusion and FLUX."""
+    ladder.check(config, _DOWN, _UP, attention=True)
+    groups, deepest = config.norm_num_groups, config.block_out_channels[-1]
+    blocks = ladder.group_normed(config, lambda before, width, size: Conv(before, width, (size, size), rngs=rngs))
 
-        def attention(width: int, wanted: bool) -> Attention | None:
-            return Attention(width, GroupNorm(width, groups), fused_qkv=False, rngs=rngs) if wanted else None
+    def attention(width: int, wanted: bool) -> Attention | None:
+        return Attention(width, GroupNorm(width, groups), fused_qkv=False, rngs=rngs) if wanted else None
 
-        def downsampler(stage: int, width: int) -> Chain:
-            return Chain(conv=Conv(width, width, (3, 3), 2, padding=((0, 1), (0, 1)), rngs=rngs))
+    def downsampler(stage: int, width: int) -> Chain:
+        return Chain(conv=Conv(width, width, (3, 3), 2, padding=((0, 1), (0, 1)), rngs=rngs))
 
-        def upsampler(stage: int, width: int) -> Chain:
-            return Chain(conv=Conv(width, width, (3, 3), upsample=True, rngs=rngs))
+    def upsampler(stage: int, width: int) -> Chain:
+        return Chain(conv=Conv(width, width, (3, 3), upsample=True, rngs=rngs))
 
-        self.encoder = ladder.encoder(
-            config,
-            blocks,
-            downsampler,
-            attention(deepest, config.mid_block_add_attention),
-            quant=config.use_quant_conv,
-            stage_attention=lambda stage, width: attention(width, config.down_block_types[stage] != _DOWN),
-        )
-        widths = self._decoder_widths(config)
-        self.decoder = ladder.decoder(
-            Config({**config, "block_out_channels": widths}),
-            blocks,
-            upsampler,
-            attention(widths[-1], config.mid_block_add_attention),
-            quant=config.use_post_quant_conv,
-            stage_attention=lambda stage, width: attention(width, config.up_block_types[stage] != _UP),
-        )
-
-    def _decoder_widths(self, config: Config) -> tuple[int, ...]:
-        return config.block_out_channels
-
-    def _statistics(self) -> tuple[Any, Any]:
-        config = self.config
-        if None in (config.latents_mean, config.latents_std, config.scaling_factor):
-            return config.shift_factor or 0, config.scaling_factor
-        check_statistics(config, self.latent_channels)
-        return config.latents_mean, config.scaling_factor / np.array(config.latents_std)
+    encoder = ladder.encoder(
+        config,
+        blocks,
+        downsampler,
+        attention(deepest, config.mid_block_add_attention),
+        quant=config.use_quant_conv,
+        stage_attention=lambda stage, width: attention(width, config.down_block_types[stage] != _DOWN),
+    )
+    widths = config.get("decoder_block_out_channels") or config.block_out_channels
+    decoder = ladder.decoder(
+        Config({**config, "block_out_channels": widths}),
+        blocks,
+        upsampler,
+        attention(widths[-1], config.mid_block_add_attention),
+        quant=config.use_post_quant_conv,
+        stage_attention=lambda stage, width: attention(width, config.up_block_types[stage] != _UP),
+    )
+    spec = usual_spec(config, 2 ** (len(config.block_out_channels) - 1), None, shift=config.get("shift_factor") or 0.0)
+    if None not in (config.get("latents_mean"), config.get("latents_std"), spec.scale):
+        scale = scale_from_std(config.latents_std, config.scaling_factor)
+        spec = dataclasses.replace(spec, shift=config.latents_mean, scale=scale)
+    return Networks(spec, encoder, decoder)
 
 
 def _unread_scaling(config: Mapping[str, Any]) -> tuple[str, ...]:
@@ -154,7 +146,7 @@ def _tiles(config: Config) -> Tiles | None:
 
 AUTOENCODER_KL = Family(
     name="autoencoder-kl",
-    network=AutoencoderKL,
+    networks=autoencoder_kl,
     class_name="AutoencoderKL",
     defaults={
         "in_channels": 3,

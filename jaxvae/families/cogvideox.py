@@ -1,22 +1,21 @@
 """CogVideoX: causal convolutions between norms that span one chunk of the clip, so its chunks are part of the model."""
 
-import dataclasses
-from typing import Any
-
 import jax
+import numpy as np
 from flax import nnx
 
 from jaxvae.families.common import ladder, ladder_files
-from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.families.common.blocks import BLOCK_PATHS, Blocks, wrapped_convs
 from jaxvae.families.common.evidence import Evidence, Fields
+from jaxvae.families.common.networks import Networks, usual_spec
 from jaxvae.families.common.record import Family, Match, Scaling
-from jaxvae.models import Tiles
-from jaxvae.models.config import Config
-from jaxvae.models.schedule import Pace
-from jaxvae.nn import CausalConv, Chain, Conv, Step
+from jaxvae.nn import CausalConv, Chain, Conv
 from jaxvae.nn.modulation import SpatialNorm
 from jaxvae.nn.resample import AverageFrames, RepeatFrames
+from jaxvae.runtime.config import Config
+from jaxvae.runtime.frames import PairedFrames
+from jaxvae.runtime.spec import Model, Streaming
+from jaxvae.runtime.tiles import Tiles
 
 _DOWN, _UP = "CogVideoXDownBlock3D", "CogVideoXUpBlock3D"
 _RELEASES = {
@@ -28,54 +27,46 @@ _CHUNK_FRAMES = {"encode": 8, "decode": 2}
 """As in diffusers. A frame that is left over joins the first chunk."""
 
 
-class CogVideoX(ConfiguredVAE):
-    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        ladder.check(config, _DOWN, _UP, fewest_stages=3)
-        config.require("act_fn", config.act_fn in ("silu", "swish"), "'silu'")
-        self.time_ratio, self.space_ratio = 4, 2 ** (len(config.block_out_channels) - 1)
-        self.latent_channels, self.pixel_channels = config.latent_channels, config.in_channels
-        self._decoded_channels = config.out_channels
-        groups = config.norm_num_groups
+def cogvideox(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
+    """Builds CogVideoX's autoencoder, whose group norms take their statistics over fixed chunks of frames."""
+    ladder.check(config, _DOWN, _UP, fewest_stages=3)
+    config.require("act_fn", config.act_fn in ("silu", "swish"), "'silu'")
+    groups = config.norm_num_groups
 
-        def conv(before: int, width: int, size: int) -> CausalConv:
-            return CausalConv(before, width, size, time_padding_mode="replicate", rngs=rngs)
+    def conv(before: int, width: int, size: int) -> CausalConv:
+        return CausalConv(before, width, size, time_padding_mode="replicate", rngs=rngs)
 
-        def downsampler(stage: int, width: int) -> Chain:
-            return Chain(
-                time=AverageFrames() if stage < 2 else None,
-                conv=Conv(width, width, (3, 3), 2, padding=((0, 1), (0, 1)), rngs=rngs),
-            )
+    def downsampler(stage: int, width: int) -> Chain:
+        return Chain(
+            time=AverageFrames() if stage < 2 else None,
+            conv=Conv(width, width, (3, 3), 2, padding=((0, 1), (0, 1)), rngs=rngs),
+        )
 
-        def upsampler(stage: int, width: int) -> Chain:
-            # The convolution takes frames singly, so repeating them after it gives the same for half the work.
-            return Chain(
-                conv=Conv(width, width, (3, 3), upsample=True, rngs=rngs),
-                time=RepeatFrames(even_doubles_all=True) if stage < 2 else None,
-            )
+    def upsampler(stage: int, width: int) -> Chain:
+        # The convolution takes frames singly, so repeating them after it gives the same for half the work.
+        return Chain(
+            conv=Conv(width, width, (3, 3), upsample=True, rngs=rngs),
+            time=RepeatFrames(even_doubles_all=True) if stage < 2 else None,
+        )
 
-        plain = ladder.group_normed(config, conv, config.norm_eps)
-        guided = Blocks(conv, norm=lambda width: SpatialNorm(width, config.latent_channels, groups, rngs=rngs))
-        self.encoder = ladder.encoder(config, plain, downsampler, attention=None, quant=False)
-        self.decoder = ladder.decoder(config, guided, upsampler, attention=None, quant=False)
+    plain = ladder.group_normed(config, conv, config.norm_eps)
+    guided = Blocks(conv, norm=lambda width: SpatialNorm(width, config.latent_channels, groups, rngs=rngs))
+    encoder = ladder.encoder(config, plain, downsampler, attention=None, quant=False)
+    decoder = ladder.decoder(config, guided, upsampler, attention=None, quant=False)
+    spec = usual_spec(
+        config,
+        2 ** (len(config.block_out_channels) - 1),
+        PairedFrames(4),
+        encoding=Streaming(first=_CHUNK_FRAMES["encode"], chunk=_CHUNK_FRAMES["decode"], fixed=True),
+        decoding=Streaming(first=_CHUNK_FRAMES["decode"], chunk=_CHUNK_FRAMES["decode"], fixed=True),
+        condition=_latents_as_condition,
+    )
+    return Networks(spec, encoder, decoder)
 
-    def _statistics(self) -> tuple[Any, Any]:
-        return 0, self.config.scaling_factor
 
-    def _advance(self, direction: str, x: jax.Array, state: Any, step: Step) -> tuple[jax.Array, Any]:
-        return super()._advance(direction, x, state, dataclasses.replace(step, condition=x))
-
-    @property
-    def _frame_multiple(self) -> int:
-        return _CHUNK_FRAMES["encode"]
-
-    def _round_trips(self, frames: int) -> bool:
-        return frames % self._frame_multiple in (0, 1)
-
-    def _decoded_frames(self, latent_frames: int) -> int:
-        return 4 * latent_frames - 3 * (latent_frames % 2)
-
-    def _pace(self, direction: str) -> Pace:
-        return Pace(first=_CHUNK_FRAMES[direction], chunk=_CHUNK_FRAMES["decode"], fixed=True)
+def _latents_as_condition(model: Model, x: jax.Array, timestep: jax.Array | None) -> jax.Array:
+    """Hands the step's input to the decoder's spatial norms."""
+    return x
 
 
 def _infer(evidence: Evidence) -> Fields:
@@ -91,7 +82,7 @@ def _tiles(config: Config) -> Tiles | None:
 
 COGVIDEOX = Family(
     name="cogvideox",
-    network=CogVideoX,
+    networks=cogvideox,
     class_name="AutoencoderKLCogVideoX",
     defaults={
         "in_channels": 3,

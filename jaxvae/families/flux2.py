@@ -2,41 +2,41 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
-from jaxvae.families.autoencoder_kl import AUTOENCODER_KL, AutoencoderKL, single_file
+from jaxvae.families.autoencoder_kl import AUTOENCODER_KL, autoencoder_kl, single_file
 from jaxvae.families.common.evidence import Evidence, Fields, Unknown
 from jaxvae.families.common.exchange import Exchange, Musubi, SingleFile
 from jaxvae.families.common.names import Table
-from jaxvae.families.common.packed import PackedVAE
+from jaxvae.families.common.networks import Networks
 from jaxvae.families.common.record import Match
-from jaxvae.models.config import Config
+from jaxvae.runtime.config import Config
+from jaxvae.runtime.spec import Model
 
 _QUANT_CONVS = {"encoder.quant_conv": "quant_conv", "decoder.post_quant_conv": "post_quant_conv"}
 """The authors keep them inside the halves."""
 _SCALING_FIELDS = ("scaling_factor", "shift_factor", "latents_mean", "latents_std", "force_upcast")
 
 
-class Flux2(PackedVAE, AutoencoderKL):
-    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        stages = len(config.block_out_channels)
-        holds = len(self._decoder_widths(config)) == stages
-        config.require("decoder_block_out_channels", holds, f"{stages} widths, as block_out_channels has")
-        config.require("patch_size", len(config.patch_size) == 2, "a pair (rows, columns)")
-        super()._build(config, rngs)
-        self._patch = config.patch_size
-        self.bn = nnx.BatchNorm(
-            self._packed_channels, epsilon=config.batch_norm_eps, use_scale=False, use_bias=False, rngs=rngs
-        )
+def flux2(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
+    """Builds FLUX.2's autoencoder, which normalises patches of latents by a batch norm's stored statistics."""
+    stages = len(config.block_out_channels)
+    holds = len(config.decoder_block_out_channels or config.block_out_channels) == stages
+    config.require("decoder_block_out_channels", holds, f"{stages} widths, as block_out_channels has")
+    config.require("patch_size", len(config.patch_size) == 2, "a pair (rows, columns)")
+    spec, encoder, decoder, _ = autoencoder_kl(config, dtype, rngs)
+    spec = dataclasses.replace(spec, patch=config.patch_size, stored_scaling=_stored_scaling)
+    bn = nnx.BatchNorm(
+        spec.normalized_channels, epsilon=config.batch_norm_eps, use_scale=False, use_bias=False, rngs=rngs
+    )
+    return Networks(spec, encoder, decoder, {"bn": bn})
 
-    def _decoder_widths(self, config: Config) -> tuple[int, ...]:
-        return config.decoder_block_out_channels or config.block_out_channels
 
-    def _statistics(self) -> tuple[Any, Any]:
-        return self.bn.mean[...], jax.lax.rsqrt(self.bn.var[...] + self.bn.epsilon)
+def _stored_scaling(model: Model) -> tuple[jax.Array, jax.Array]:
+    return model.bn.mean[...], jax.lax.rsqrt(model.bn.var[...] + model.bn.epsilon)
 
 
 def _match(evidence: Evidence) -> Match:
@@ -72,7 +72,7 @@ def _infer(evidence: Evidence) -> Fields:
 FLUX_2 = dataclasses.replace(
     AUTOENCODER_KL,
     name="flux.2",
-    network=Flux2,
+    networks=flux2,
     class_name="AutoencoderKLFlux2",
     defaults={
         **{name: value for name, value in AUTOENCODER_KL.defaults.items() if name not in _SCALING_FIELDS},

@@ -3,65 +3,60 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from flax import nnx
 
 from jaxvae.families.common import ladder, ladder_files
-from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.families.common.blocks import wrapped_convs
 from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.exchange import ComfyUINetwork, Exchange, Musubi, SingleFile
+from jaxvae.families.common.networks import Networks, usual_spec
 from jaxvae.families.common.record import Family, Match, Scaling
-from jaxvae.models import Tiles
-from jaxvae.models.config import Config
 from jaxvae.nn import Attention, CausalConv, Chain, GroupNorm
 from jaxvae.nn.resample import RepeatFrames
+from jaxvae.runtime.config import Config
+from jaxvae.runtime.frames import FrameRatio
+from jaxvae.runtime.spec import Streaming
+from jaxvae.runtime.tiles import Tiles
 
 _DOWN, _UP = "HunyuanVideoDownBlock3D", "HunyuanVideoUpBlock3D"
 _AUTHORS_BLOCKS = {"DownEncoderBlockCausal3D": _DOWN, "UpDecoderBlockCausal3D": _UP}
 _SCALING = Scaling(16, {"scaling_factor": 0.476986}, encoder={"block_out_channels": (128, 256, 512, 512)})
 
 
-class HunyuanVideo(ConfiguredVAE):
-    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        ladder.check(config, _DOWN, _UP)
-        config.require("spatial_compression_ratio", config.spatial_compression_ratio >= 1, "ratios of 1 or more")
-        # The first stages halve space, and the two before the last halve time, as far as there are such stages.
-        stages = len(config.block_out_channels)
-        in_space = [2 ** (stage + 1) <= config.spatial_compression_ratio for stage in range(stages)]
-        in_time = [stages - 3 <= stage < stages - 1 for stage in range(stages)]
-        self.time_ratio, self.space_ratio = 2 ** sum(in_time), 2 ** sum(in_space)
-        self.latent_channels, self.pixel_channels = config.latent_channels, config.in_channels
-        self._decoded_channels = config.out_channels
-        groups, deepest = config.norm_num_groups, config.block_out_channels[-1]
+def hunyuan_video(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
+    """Builds HunyuanVideo's autoencoder."""
+    ladder.check(config, _DOWN, _UP)
+    config.require("spatial_compression_ratio", config.spatial_compression_ratio >= 1, "ratios of 1 or more")
+    # The first stages halve space, and the two before the last halve time, as far as there are such stages.
+    stages = len(config.block_out_channels)
+    in_space = [2 ** (stage + 1) <= config.spatial_compression_ratio for stage in range(stages)]
+    in_time = [stages - 3 <= stage < stages - 1 for stage in range(stages)]
+    groups, deepest = config.norm_num_groups, config.block_out_channels[-1]
 
-        def conv(*shape: Any, **options: Any) -> CausalConv:
-            return CausalConv(*shape, padding_mode="replicate", time_padding_mode="replicate", rngs=rngs, **options)
+    def conv(*shape: Any, **options: Any) -> CausalConv:
+        return CausalConv(*shape, padding_mode="replicate", time_padding_mode="replicate", rngs=rngs, **options)
 
-        def attention() -> Attention | None:
-            if not config.mid_block_add_attention:
-                return None
-            return Attention(deepest, GroupNorm(deepest, groups), causal=True, fused_qkv=False, rngs=rngs)
+    def attention() -> Attention | None:
+        if not config.mid_block_add_attention:
+            return None
+        return Attention(deepest, GroupNorm(deepest, groups), causal=True, fused_qkv=False, rngs=rngs)
 
-        def downsampler(stage: int, width: int) -> Chain | None:
-            strides = (1 + in_time[stage], 1 + in_space[stage], 1 + in_space[stage])
-            return Chain(conv=conv(width, width, 3, strides, padding=1)) if max(strides) > 1 else None
+    def downsampler(stage: int, width: int) -> Chain | None:
+        strides = (1 + in_time[stage], 1 + in_space[stage], 1 + in_space[stage])
+        return Chain(conv=conv(width, width, 3, strides, padding=1)) if max(strides) > 1 else None
 
-        def upsampler(stage: int, width: int) -> Chain | None:
-            if not (in_time[stage] or in_space[stage]):
-                return None
-            return Chain(
-                time=RepeatFrames() if in_time[stage] else None, conv=conv(width, width, upsample=in_space[stage])
-            )
+    def upsampler(stage: int, width: int) -> Chain | None:
+        if not (in_time[stage] or in_space[stage]):
+            return None
+        return Chain(time=RepeatFrames() if in_time[stage] else None, conv=conv(width, width, upsample=in_space[stage]))
 
-        blocks = ladder.group_normed(config, conv)
-        self.encoder = ladder.encoder(config, blocks, downsampler, attention(), quant=True, last_resamples=True)
-        self.decoder = ladder.decoder(config, blocks, upsampler, attention(), quant=True, last_resamples=True)
-
-    def streaming_refusal(self, direction: str) -> str | None:
-        return "its group norms take their statistics over all frames, so early frames depend on late ones"
-
-    def _statistics(self) -> tuple[Any, Any]:
-        return 0, self.config.scaling_factor
+    blocks = ladder.group_normed(config, conv)
+    encoder = ladder.encoder(config, blocks, downsampler, attention(), quant=True, last_resamples=True)
+    decoder = ladder.decoder(config, blocks, upsampler, attention(), quant=True, last_resamples=True)
+    whole = Streaming("its group norms take their statistics over all frames, so early frames depend on late ones")
+    spec = usual_spec(config, 2 ** sum(in_space), FrameRatio(2 ** sum(in_time)), encoding=whole, decoding=whole)
+    return Networks(spec, encoder, decoder)
 
 
 def _match(evidence: Evidence) -> Match:
@@ -93,7 +88,7 @@ def _single_file(config: Config) -> SingleFile:
 
 HUNYUAN_VIDEO = Family(
     name="hunyuan-video",
-    network=HunyuanVideo,
+    networks=hunyuan_video,
     class_name="AutoencoderKLHunyuanVideo",
     defaults={
         "in_channels": 3,

@@ -1,52 +1,46 @@
 """HunyuanVideo 1.5: a causal network that resamples by folding, and whose attention remembers every earlier frame."""
 
 import math
-from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 from jaxvae.families.common import ladder_files
-from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.families.common.blocks import BLOCK_PATHS, GAMMA, Blocks, wrapped_convs
 from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.exchange import ComfyUINetwork, Exchange, Musubi, SingleFile
+from jaxvae.families.common.networks import Networks, usual_spec
 from jaxvae.families.common.record import Family, Match, Scaling
-from jaxvae.models import Tiles
-from jaxvae.models.config import Config
-from jaxvae.models.schedule import Pace
 from jaxvae.nn import Attention, CausalConv, Chain, Layer, Residual, RMSNorm, Step
 from jaxvae.nn.channels import AverageChannels, RepeatChannels, TileChannels
 from jaxvae.nn.layer import State
 from jaxvae.nn.resample import first_frame_only, fold, unfold
+from jaxvae.runtime.config import Config
+from jaxvae.runtime.frames import FrameRatio
+from jaxvae.runtime.spec import Streaming
+from jaxvae.runtime.tiles import Tiles
 
 _SCALING = Scaling(32, {"scaling_factor": 1.03682}, encoder={"block_out_channels": (128, 256, 512, 1024, 1024)})
 _AUTHORS_FIELDS = {"ffactor_temporal": "temporal_compression_ratio", "ffactor_spatial": "spatial_compression_ratio"}
 
 
-class HunyuanVideo15(ConfiguredVAE):
-    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        down, up = _factors(config)
-        self.time_ratio, self.space_ratio = math.prod(down), 2 ** len(down)
-        widens = config.downsample_match_channel or config.upsample_match_channel
-        has_room = len(down) < len(config.block_out_channels) or not widens
-        config.require("spatial_compression_ratio", has_room, "a last stage that does not resample, to match channels")
-        undoes = (math.prod(up), len(up)) == (math.prod(down), len(down))
-        config.require("temporal_compression_ratio", undoes, "ratios with which the decoder undoes the encoder")
-        self.latent_channels, self.pixel_channels = config.latent_channels, config.in_channels
-        self._decoded_channels = config.out_channels
+def hunyuan_video_15(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
+    """Builds HunyuanVideo 1.5's autoencoder, which attends to all earlier frames."""
+    down, up = _factors(config)
+    widens = config.downsample_match_channel or config.upsample_match_channel
+    has_room = len(down) < len(config.block_out_channels) or not widens
+    config.require("spatial_compression_ratio", has_room, "a last stage that does not resample, to match channels")
+    undoes = (math.prod(up), len(up)) == (math.prod(down), len(down))
+    config.require("temporal_compression_ratio", undoes, "ratios with which the decoder undoes the encoder")
 
-        def conv(before: int, width: int, size: int) -> CausalConv:
-            return CausalConv(before, width, size, padding_mode="replicate", time_padding_mode="replicate", rngs=rngs)
+    def conv(before: int, width: int, size: int) -> CausalConv:
+        return CausalConv(before, width, size, padding_mode="replicate", time_padding_mode="replicate", rngs=rngs)
 
-        blocks = Blocks(conv, norm=lambda width: RMSNorm(width, silu=True))
-        self.encoder, self.decoder = _encoder(config, blocks, rngs), _decoder(config, blocks, rngs)
-
-    def _statistics(self) -> tuple[Any, Any]:
-        return 0, self.config.scaling_factor
-
-    def _pace(self, direction: str) -> Pace:
-        return Pace(remembers_all=True)
+    blocks = Blocks(conv, norm=lambda width: RMSNorm(width, silu=True))
+    streaming = Streaming(remembers_all=True)
+    spec = usual_spec(config, 2 ** len(down), FrameRatio(math.prod(down)), encoding=streaming, decoding=streaming)
+    return Networks(spec, _encoder(config, blocks, rngs), _decoder(config, blocks, rngs))
 
 
 def _factors(config: Config) -> tuple[list[int], list[int]]:
@@ -170,7 +164,7 @@ def _single_file(config: Config) -> SingleFile:
 
 HUNYUAN_VIDEO_15 = Family(
     name="hunyuan-video-1.5",
-    network=HunyuanVideo15,
+    networks=hunyuan_video_15,
     class_name="AutoencoderKLHunyuanVideo15",
     defaults={
         "in_channels": 3,

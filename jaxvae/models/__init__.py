@@ -1,9 +1,9 @@
-"""What every autoencoder does with its two networks."""
+"""The autoencoder class, what its methods take and return, and a way to build one with random weights."""
 
-from jaxvae.models._base import VAE
-from jaxvae.models._build import build
-from jaxvae.models._posterior import Posterior
-from jaxvae.models._stream import StreamState
-from jaxvae.models._tiles import Tiles
+from jaxvae.families.registry import build
+from jaxvae.nn.streaming import StreamState
+from jaxvae.runtime.posterior import Posterior
+from jaxvae.runtime.tiles import Tiles
+from jaxvae.vae.model import VAE
 
 __all__ = ["VAE", "Posterior", "StreamState", "Tiles", "build"]

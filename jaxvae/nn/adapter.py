@@ -5,11 +5,9 @@ from collections.abc import Callable
 import jax
 from flax import nnx
 
-from jaxvae.nn.layer import Layer, NewVideo, NotStreamable, State, Step, Video, is_plain_layer
-from jaxvae.nn.streaming import advance, streaming_refusal
-from jaxvae.parallel.mesh import holdable
-
-__all__ = ["Adapter", "LayerLike", "NotStreamable", "as_layer", "streaming_refusal"]
+from jaxvae.nn.layer import LISTENER, Layer, NewVideo, State, Step, Video, is_plain_layer, is_whole
+from jaxvae.nn.streaming import advance
+from jaxvae.parallel.mesh import holdable, refuse_frozen_weights
 
 LayerLike = Callable[[jax.Array], jax.Array]
 
@@ -24,6 +22,9 @@ class Adapter(Layer):
         self.fn = holdable(fn)
 
     def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
+        if is_whole(step):
+            with LISTENER(None):
+                refuse_frozen_weights(self.fn, x)
         return advance(self.fn, x, state, step, holder=self)
 
     @property

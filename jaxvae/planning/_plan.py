@@ -9,17 +9,16 @@ from typing import Any, Literal, Unpack
 import jax
 from jax.sharding import Mesh
 
-from jaxvae.models import VAE, Tiles, calls
-from jaxvae.models.options import Direction, ModelOptions, Options, spelled_out
-from jaxvae.models.schedule import Scheduler
+from jaxvae.models import VAE, Tiles
 from jaxvae.parallel.mesh import TIME, Split
 from jaxvae.planning._traffic import exchanged_bytes
 from jaxvae.planning.amounts import parse_bytes
 from jaxvae.planning.meshes import choose_axes, make_mesh
 from jaxvae.planning.result import DoesNotFit, Plan
-
-# Each one tried is a compilation, and a step of 16 latent frames already keeps a device busy.
-_CHUNKS = (1, 2, 4, 8, 16)
+from jaxvae.runtime import dispatch
+from jaxvae.runtime.call import Call
+from jaxvae.runtime.fixed_clips import scheduler_for
+from jaxvae.runtime.options import Direction, ModelOptions, Options, spelled_out
 
 
 @spelled_out
@@ -63,30 +62,23 @@ def plan(
             "jaxvae.VAE(encoder, decoder, latent_channels=...). For any other model, compile "
             "jax.jit(jaxvae.shard(model, mesh)), and read its memory_analysis() and jaxvae.planning.exchanged_bytes."
         )
-    given = vae._input_shape(direction, shape, stream=stream, tiles=tiles)
+    given = dispatch.input_shape(vae.spec, vae, direction, tuple(shape), stream=stream)
     budget, latents = parse_bytes(memory) if isinstance(memory, str) else memory, vae.latent_shape(shape)
     chosen: Options = {**options, "mesh": _choose_mesh(mesh, devices, split, latents), "split": split, "chunk": chunk}
-    scheduler = calls.scheduler_for(vae, direction, given, chosen)
-    measure = functools.cache(functools.partial(_measure, scheduler, stream, tiles, as_uint8, chosen))
-    if budget is None:
-        return measure(chunk)
+    call = Call.of(vae.spec, direction, given, chosen, arrays=vae, tiles=tiles, as_uint8=as_uint8)
+    frames = given[TIME] if vae.is_video else 1
 
-    chunks = [chunk] if chunk else _chunks_to_try(scheduler)
+    @functools.cache
+    def measure(chunk: int | None) -> Plan:
+        return _measure(dataclasses.replace(call, chunk=chunk), vae, frames, chosen, stream)
+
+    if budget is None:
+        return measure(call.chunk)
+    chunks = [call.chunk] if call.chunk else scheduler_for(call).chunks_to_try(frames)
     fitting = bisect.bisect(chunks, budget, key=lambda chunk: measure(chunk).memory_bytes)
     if fitting == 0:
-        smallest = measure(chunks[0])
-        raise DoesNotFit(smallest, budget, "smaller tiles" if smallest.tiles else f"blended tiles ({vae._tiles_offer})")
+        raise DoesNotFit(measure(chunks[0]), budget, dataclasses.replace(call, chunk=chunks[0]).memory_advice())
     return measure(chunks[fitting - 1])
-
-
-def _chunks_to_try(scheduler: Scheduler) -> Sequence[int | None]:
-    """Those that the clip is long enough to fill, or just the default for a model whose steps are fixed."""
-    if not scheduler.streams or scheduler.pace.fixed:
-        return [None]
-    if scheduler.pace.clips:
-        return [chunk for chunk in _CHUNKS if chunk <= scheduler.pace.tiles_at_once]
-    sizes = [dataclasses.replace(scheduler, chunk=chunk).size for chunk in _CHUNKS]
-    return _CHUNKS[: max(bisect.bisect(sizes, scheduler.shape[TIME] - 1), 1)]
 
 
 def _choose_mesh(mesh: Any, devices: Sequence[Any] | None, split: Split | None, latents: tuple[int, ...]) -> Any:
@@ -100,22 +92,19 @@ def _choose_mesh(mesh: Any, devices: Sequence[Any] | None, split: Split | None, 
     return make_mesh(choose_axes(latents[0], latents[-3], latents[-2], len(devices)), devices)
 
 
-def _measure(
-    scheduler: Scheduler, stream: bool, tiles: Any, as_uint8: bool, options: Options, chunk: int | None
-) -> Plan:
+def _measure(call: Call, vae: VAE, frames: int, options: Options, stream: bool) -> Plan:
     """Compiles each distinct call, and keeps the memory of the largest and the exchanges of all."""
-    vae, direction, shape, mesh = scheduler.vae, scheduler.direction, scheduler.shape, scheduler.place.mesh
-    options = {**options, "chunk": chunk}
-    rehearsals = calls.rehearse(vae, direction, shape, stream=stream, options=options, tiles=tiles, as_uint8=as_uint8)
-    assert mesh is None or isinstance(mesh, Mesh), "a rehearsal refuses to be traced"
-    result_shape = vae.latent_shape(shape) if direction == "encode" else vae.pixel_shape(shape)
+    precompiled, mesh = dispatch.precompile(call, vae, frames, options, stream=stream), call.place.mesh
+    assert mesh is None or isinstance(mesh, Mesh), "precompile refuses to be traced"
+    shapes = call.shape(frames), call.spec.result_shape(call.direction, call.shape(frames))
     plans, exchanged = [], 0
-    for times, uses, weights, given, result, state in rehearsals:
+    for executable, times, given, result, state in precompiled:
+        uses = list(executable.uses(with_state=not stream))
         working = max(use.held + _working_bytes(use.program.wait()) for use in uses)
-        plans.append(Plan(direction, shape, result_shape, mesh, chunk, weights, given, result, state, working, 0))
+        held = executable.weight_bytes, given, result, state, working
+        plans.append(Plan(call.direction, *shapes, mesh, call.chunk, *held, 0, call.tiles))
         exchanged += times * sum(use.times * exchanged_bytes(use.program.wait()) for use in uses) if mesh else 0
-    largest = max(plans, key=lambda plan: plan.memory_bytes)
-    return dataclasses.replace(largest, exchanged_bytes=exchanged, tiles=vae._chosen_tiles(tiles))
+    return dataclasses.replace(max(plans, key=lambda plan: plan.memory_bytes), exchanged_bytes=exchanged)
 
 
 def _working_bytes(compiled: jax.stages.Compiled) -> int:

@@ -67,10 +67,9 @@ class Plan:
 class DoesNotFit(ValueError):
     """No chunk brings a call within the memory budget. `smallest` is the plan that came nearest."""
 
-    def __init__(self, smallest: Plan, budget: int, tiles: str) -> None:
+    def __init__(self, smallest: Plan, budget: int, advice: str) -> None:
         super().__init__(
             f"To {smallest.direction} {smallest.input_shape} takes {format_bytes(smallest.memory_bytes)} on each "
-            f"device, over the budget of {format_bytes(budget)}. Split it over more devices, use half precision, "
-            f"stream it if the model allows, choose a smaller size or chunk, or take {tiles}."
+            f"device, over the budget of {format_bytes(budget)}. {advice}"
         )
         self.smallest = smallest

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvae.models.options import precision_name
 from jaxvae.parallel import shard
+from jaxvae.runtime.options import precision_name
 from jaxvae.testing._arrays import layouts
 from jaxvae.testing._outputs import named_outputs
 from jaxvae.testing._torch_side import to_tensor

@@ -19,7 +19,7 @@ from numpy.typing import DTypeLike
 
 from jaxvae.files import atomic_write
 from jaxvae.models import VAE, Posterior
-from jaxvae.models.options import float_dtype
+from jaxvae.runtime.options import float_dtype
 from jaxvae.video import _header
 from jaxvae.video._clip import Clip
 from jaxvae.video._header import MARK_KEY, MEAN, LatentHeader

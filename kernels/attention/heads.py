@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxvae.compilation.target import Target
 from jaxvae.kernels.attention.xla import attention
-from jaxvae.kernels.dispatch import Target
 
 Heads = Float[Array, "batch tokens heads channels"]
 

@@ -6,10 +6,15 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from jaxvae.kernels.autodiff import opaque, with_gradient_of
+from jaxvae.compilation.autodiff import opaque, with_gradient_of
+from jaxvae.compilation.target import Target, default_target
 from jaxvae.kernels.cat_pad import reference
-from jaxvae.kernels.conv.triton import MAX_CHANNELS
-from jaxvae.kernels.dispatch import Declined, Target, default_target, require_mosaic_gpu, require_triton, select
+from jaxvae.kernels.conv.hopper import require_mosaic_gpu
+from jaxvae.kernels.conv.self_check import require_usable
+from jaxvae.kernels.conv.triton import MAX_CHANNELS, TRITON
+from jaxvae.kernels.fallback import Declined, guard, select
+
+CatPad = Callable[..., jax.Array]
 
 
 def causal_cat_pad(
@@ -44,22 +49,26 @@ def causal_cat_pad(
         used = min(cache.shape[1], pairs[0][0])
         cache = cache[:, cache.shape[1] - used :] if used else None
     target = default_target()
-    checks: dict[str, Callable[[], str]] = {
+    back_ends: dict[str, Callable[[], CatPad]] = {
         "mosaic_gpu": lambda: _mosaic_gpu(x, target),
         "triton": lambda: _triton(x, target),
-        "xla": lambda: "reference",
+        "xla": lambda: reference.cat_pad,
         "mosaic_tpu": lambda: _mosaic_tpu(x, target),
     }
-    return _run(x, cache, pairs, select("causal_cat_pad", checks, implementation))
+    return _run(x, cache, pairs, select("causal_cat_pad", back_ends, implementation))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _run(x: jax.Array, cache: jax.Array | None, padding: reference.Padding, module: str) -> jax.Array:
+def _run(x: jax.Array, cache: jax.Array | None, padding: reference.Padding, cat_pad: CatPad) -> jax.Array:
     plain = functools.partial(reference.cat_pad, padding=padding)
-    if module == "reference":
+    if cat_pad is reference.cat_pad:
         return plain(x, cache)
-    kernel = functools.partial(importlib.import_module(f"jaxvae.kernels.cat_pad.{module}").cat_pad, padding=padding)
-    return with_gradient_of(plain, opaque(kernel), x, cache)
+    return with_gradient_of(plain, opaque(functools.partial(cat_pad, padding=padding)), x, cache)
+
+
+def _load(name: str, target: Target) -> CatPad:
+    with guard(name, target, "to load its kernels"):
+        return importlib.import_module(f"jaxvae.kernels.cat_pad.{name}").cat_pad
 
 
 def _pairs(padding: Sequence[int | Sequence[int]]) -> reference.Padding:
@@ -77,26 +86,26 @@ def _require_floats(x: jax.Array) -> None:
         raise Declined(f"takes non-empty arrays of float32, bfloat16 or float16, not {x.dtype}{list(x.shape)}")
 
 
-def _mosaic_gpu(x: jax.Array, target: Target) -> str:
+def _mosaic_gpu(x: jax.Array, target: Target) -> CatPad:
     require_mosaic_gpu(target)
     _require_floats(x)
     if x.shape[4] * x.dtype.itemsize % 16:
         raise Declined(f"needs a multiple of 16 bytes per pixel, not {x.shape[4]} channels of {x.dtype}")
-    return "mosaic_gpu"
+    return _load("mosaic_gpu", target)
 
 
-def _triton(x: jax.Array, target: Target) -> str:
-    require_triton(target, x.dtype)
+def _triton(x: jax.Array, target: Target) -> CatPad:
     _require_floats(x)
     if x.shape[4] > MAX_CHANNELS:
         raise Declined(f"takes at most {MAX_CHANNELS} channels, not {x.shape[4]}")
-    return "triton"
+    require_usable(TRITON, target, x.dtype)
+    return _load("triton", target)
 
 
-def _mosaic_tpu(x: jax.Array, target: Target) -> str:
+def _mosaic_tpu(x: jax.Array, target: Target) -> CatPad:
     if target.platform != "tpu":
         raise Declined(f"needs a TPU, not a {target.platform.upper()}")
     _require_floats(x)
     if x.dtype.name == "float16":
         raise Declined("takes float32 or bfloat16, not float16")
-    return "mosaic_tpu"
+    return _load("mosaic_tpu", target)

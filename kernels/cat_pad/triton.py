@@ -1,9 +1,9 @@
 """The causal cat+pad through jax-triton: the convolution's input pass, with nothing fused into it."""
 
+from jaxvae.compilation.target import default_target
 from jaxvae.kernels.cat_pad.reference import Padding
 from jaxvae.kernels.conv.notes import Video
 from jaxvae.kernels.conv.triton import passes
-from jaxvae.kernels.dispatch import default_target
 
 
 def cat_pad(x: Video, cache: Video | None, padding: Padding) -> Video:

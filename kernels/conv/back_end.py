@@ -12,9 +12,9 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
-from jaxvae.kernels.autodiff import Backward, differentiated_as, opaque, with_gradient_of
+from jaxvae.compilation.autodiff import Backward, differentiated_as, opaque, with_gradient_of
+from jaxvae.compilation.target import Target
 from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights
-from jaxvae.kernels.dispatch import Target
 
 
 class BackEnd(abc.ABC):
@@ -28,7 +28,7 @@ class BackEnd(abc.ABC):
     """For compiling the steps that jaxvae drives itself."""
 
     def require(self, target: Target, dtype: DTypeLike) -> None:  # noqa: B027
-        """Raises `Declined`, with the reason, where the back end does not apply."""
+        """Raises `Declined` where the back end does not apply, or `Unusable` if only a package stands in its way."""
 
     def is_default(self, target: Target, dtype: DTypeLike) -> bool:
         """Whether it may be chosen, where it applies, without having been named."""
@@ -47,8 +47,12 @@ class BackEnd(abc.ABC):
         return 1
 
     def trials(self, target: Target) -> Sequence[Problem]:
-        """Small problems to check before first use. There are none where the project has run this very set-up."""
+        """Returns small problems that between them reach all of its kernels, for the check before first use."""
         return ()
+
+    def is_tested(self, target: Target) -> bool:
+        """Returns whether the project's tests have passed on this kind of device with the installed versions."""
+        return False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,8 +17,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
+from jaxvae.compilation.target import Target
 from jaxvae.kernels.conv.notes import Notes, Video
-from jaxvae.kernels.dispatch import Target
 from jaxvae.kernels.norm import Norm
 
 Triple = tuple[int, int, int]

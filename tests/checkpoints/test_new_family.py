@@ -11,14 +11,14 @@ import jaxvae
 import jaxvae.cli
 import jaxvae.video
 from jaxvae.checkpoints import state_dict
-from jaxvae.families import _registry
+from jaxvae.families import registry
 from tests import reference
 
 
 @pytest.fixture
 def authors_model(tmp_path, monkeypatch):
     """The toy in PyTorch, saved in `tmp_path` as one file for each half."""
-    monkeypatch.setattr(_registry, "HOMES", (*_registry.HOMES, "tests.checkpoints.toy_family"))
+    monkeypatch.setattr(registry, "HOMES", (*registry.HOMES, "tests.checkpoints.toy_family"))
     torch.manual_seed(0)
     encoder, decoder = torch.nn.Sequential(), torch.nn.Sequential()
     encoder.squeeze = torch.nn.Conv2d(3, 2, 2, 2)
@@ -50,7 +50,7 @@ def test_its_decoder_loads_alone_and_is_saved_with_its_counter(tmp_path, authors
 
 
 def test_no_code_outside_the_families_names_one():
-    families = _registry.families().values()
+    families = registry.families().values()
     names = [name for family in families for name in (family.name, family.class_name, *family.releases)]
     pattern = re.compile("|".join(f"""["']{re.escape(name)}["']""" for name in names))
     root = Path(jaxvae.__file__).parent

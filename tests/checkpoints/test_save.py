@@ -154,7 +154,6 @@ def test_shards_without_their_index_are_not_deleted(tmp_path, vae):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda vae: setattr(vae, "tiles", jaxvae.models.Tiles(64)), r"tiles\.size"),
         (lambda vae: setattr(vae, "encoder", None), "encoder"),
         (lambda vae: setattr(vae, "normalize", abs), "normalize"),
         (lambda vae: setattr(vae.decoder, "norm_out", jaxvae.nn.RMSNorm(4)), r"decoder\.norm_out"),

@@ -4,23 +4,19 @@ import jax
 import jax.numpy as jnp
 
 from jaxvae import nn
-from jaxvae.families.common.base import Buffer, ConfiguredVAE
 from jaxvae.families.common.names import Table
+from jaxvae.families.common.networks import Buffer, Networks
 from jaxvae.families.common.record import Family, Match, Scaling
+from jaxvae.runtime.spec import Spec
 
 
-class Toy(ConfiguredVAE):
-    def _build(self, config, rngs):
-        self.is_video, self.space_ratio, self.latent_channels = False, 2, config.latent_channels
-        latents = config.latent_channels
-        squeeze = nn.Conv(3, latents, (2, 2), 2, padding=0, rngs=rngs)
-        self.encoder = nn.Chain(squeeze=squeeze) if config.has_encoder else None
-        stretch = nn.Conv(latents, 3, (3, 3), upsample=True, rngs=rngs)
-        self.decoder = nn.Chain(stretch=stretch, clamp=jax.nn.tanh)
-        self.decoder.steps = Buffer(jnp.int32(0))
-
-    def _statistics(self):
-        return 0, self.config.scaling_factor
+def toy(config, dtype, rngs):
+    latents = config.latent_channels
+    encoder = nn.Chain(squeeze=nn.Conv(3, latents, (2, 2), 2, padding=0, rngs=rngs)) if config.has_encoder else None
+    decoder = nn.Chain(stretch=nn.Conv(latents, 3, (3, 3), upsample=True, rngs=rngs), clamp=jax.nn.tanh)
+    decoder.steps = Buffer(jnp.int32(0))
+    spec = Spec(space_ratio=2, frames=None, latent_channels=latents, scale=config.scaling_factor)
+    return Networks(spec, encoder, decoder)
 
 
 def infer(evidence):
@@ -31,7 +27,7 @@ def infer(evidence):
 FAMILIES = (
     Family(
         name="toy",
-        network=Toy,
+        networks=toy,
         class_name="Toy",
         in_diffusers=False,
         defaults={"latent_channels": 2, "has_encoder": True, "scaling_factor": None},

@@ -1,15 +1,15 @@
 """The commands' compilation cache, in a cache folder of the test's own."""
 
-import functools
 import os
 import sys
 
 import jax
 import pytest
 
-from jaxvae.cli import _compile_cache, _main
+from jaxvae.cli import _main
 from jaxvae.cli._report import timed
-from jaxvae.models import _route, _steppers
+from jaxvae.compilation import persistent_cache
+from jaxvae.runtime import executable, step_programs
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="XDG_CACHE_HOME moves the cache folder on Linux")
 
@@ -36,6 +36,15 @@ def test_a_second_run_finds_the_program_and_the_settings_come_back(run, cache):
     assert dict(jax.config.values) == before
 
 
+def test_a_damaged_entry_is_made_again_without_a_word(run, cache):
+    run("convert")
+    os.truncate(*cache.glob("*-cache"), 100)
+    for hits in (0, 1):
+        with timed() as timing:
+            assert run("convert") == (0, "", "")
+        assert timing.cache_hits == hits
+
+
 def test_it_can_be_turned_off(run, cache, monkeypatch):
     assert run("--no-compile-cache", "convert").status == 0
     monkeypatch.setenv("JAXVAE_COMPILE_CACHE", "0")
@@ -48,8 +57,8 @@ def test_its_size_is_bounded(run, cache, monkeypatch):
     for age, name in enumerate(["new", "old", "older"]):
         (cache / "jaxvae" / name).write_bytes(bytes(100))
         os.utime(cache / "jaxvae" / name, (0, 1000 - age))
-    monkeypatch.setattr(_compile_cache, "KERNEL_BYTES", 150)
-    monkeypatch.setattr(_compile_cache, "PROGRAM_BYTES", 10)
+    monkeypatch.setattr(persistent_cache, "EXPORT_BYTES", 150)
+    monkeypatch.setattr(persistent_cache, "PROGRAM_BYTES", 10)
     assert run("convert").status == 0
     assert os.listdir(cache / "jaxvae") == ["new"] and not list(cache.glob("*-cache"))
 
@@ -63,13 +72,9 @@ def test_a_folder_that_cannot_be_made_does_not_stop_a_command(run, cache):
 def test_a_stream_runs_the_steps_that_were_compiled_before_its_weights_were_read(
     facts, cache, clip, model, monkeypatch
 ):
-    made = []
-
-    @functools.cache
-    def stepper_for(*key):
-        made.append(key[-2:])
-        return _steppers.stepper_for.__wrapped__(*key)
-
-    monkeypatch.setattr(_route, "stepper_for", stepper_for)
+    made, make = [], step_programs.StepPrograms
+    executable.executable_for.cache_clear()
+    monkeypatch.setattr(step_programs, "_in_use", {})
+    monkeypatch.setattr(step_programs, "StepPrograms", lambda *key: made.append(key[-2:]) or make(*key))
     facts("encode", clip, "z", "--model", model)
     assert made == [(True, False), (False, False)]

@@ -4,7 +4,6 @@ import os
 import shutil
 import signal
 from pathlib import Path
-from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -12,8 +11,12 @@ import pytest
 from safetensors.numpy import save_file
 
 import jaxvae
-from jaxvae.cli import _devices, _runner, _setup
+from jaxvae.cli import _runner, _setup
+from jaxvae.cli._options import Loading, Running
+from jaxvae.cli._setup import load_model
+from jaxvae.compilation.target import Target
 from jaxvae.video import write_video
+from tests import reference
 from tests.planning.models import random_model
 from tests.video.clips import moving_pattern
 from tests.video.test_latents import VERSION_1, edited
@@ -177,7 +180,7 @@ def test_nan_is_an_error_and_not_a_black_video(refusal, clip, half):
 
 def test_a_budget_that_is_too_small_says_what_is_needed(refusal, clip, model):
     line = refusal("encode", clip, "z", "--model", model, "--memory", "1KiB")
-    assert "KiB on each device, and there is room for 1.0 KiB" in line and "scale the picture down" in line
+    assert "KiB on each device, and there is room for 1.0 KiB" in line and "--tiles" in line
 
 
 def test_work_that_would_exhaust_the_host_is_refused_first(refusal, model, monkeypatch):
@@ -193,7 +196,9 @@ def fail_after_some_frames(monkeypatch, fail):
 
 def test_running_out_of_memory_says_what_to_change(refusal, clip, model, monkeypatch):
     fail_after_some_frames(monkeypatch, lambda: jax.numpy.zeros((2**25, 2**25), "uint8").block_until_ready())
-    assert "out of memory; scale the picture down" in refusal("roundtrip", clip, "out.mp4", "--model", model)
+    assert "out of memory. To take less memory, try --chunk 1" in refusal(
+        "roundtrip", clip, "out.mp4", "--model", model
+    )
 
 
 @pytest.mark.parametrize("command", ["roundtrip", "encode"])
@@ -225,13 +230,21 @@ def test_a_mistake_in_the_arguments_has_its_own_status(run):
 
 
 @pytest.mark.parametrize(
-    ("platform", "capability", "dtype"),
-    [("cpu", "", "float32"), ("tpu", "", "bfloat16"), ("gpu", "9.0", "bfloat16"), ("gpu", "7.5", "float16")],
+    ("target", "name", "dtype", "precision"),
+    [
+        (Target("cpu"), "wan2.1", "float32", None),
+        (Target("tpu"), "wan2.1", "bfloat16", None),
+        (Target("gpu", (9, 0)), "wan2.1", "bfloat16", None),
+        (Target("gpu", (7, 5)), "wan2.1", "float16", None),
+        (Target("gpu", (9, 0)), "sdxl", "float32", None),
+        (Target("gpu", (7, 5)), "flux.1", "float32", None),
+        (Target("tpu"), "sdxl", "float32", "high"),
+    ],
 )
-def test_accelerators_default_to_half_precision(platform, capability, dtype):
-    assert (
-        _devices.default_dtype(
-            SimpleNamespace(platform=platform, compute_capability=capability, core_count=1, device_kind="TPU v5 lite")
-        )
-        == dtype
-    )
+def test_the_default_precision_is_the_fastest_that_the_model_is_right_in(
+    monkeypatch, tmp_path, target, name, dtype, precision
+):
+    jaxvae.save(reference.random_model(name), tmp_path / "model")
+    monkeypatch.setattr("jaxvae.families.registry.default_target", lambda: target)
+    vae = load_model(str(tmp_path / "model"), Loading(), Running()).vae
+    assert (vae.dtype, vae.precision) == (dtype, precision)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxvae.compilation.target import Target, default_target
 from jaxvae.kernels.conv import choose, winograd
 from jaxvae.kernels.conv.notes import Affine, Guide, Interior, Moments, Notes, Products
 from jaxvae.kernels.conv.problem import Operands, Problem, Weights, has_rectified
-from jaxvae.kernels.dispatch import Target, default_target
 from jaxvae.kernels.norm import Norm
 
 H100 = Target("gpu", (9, 0), 132)

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxvae.kernels.dispatch import Target
+from jaxvae.compilation.target import Target
 
 A100 = Target("gpu", (8, 0), 108)
 
@@ -87,7 +87,7 @@ def _tanh(x):
 def install(monkeypatch):
     if not is_on or not importlib.metadata.version("triton").startswith("3.6."):
         pytest.skip("needs Triton 3.6, jax-triton and TRITON_INTERPRET=1")
-    monkeypatch.setattr("jaxvae.kernels.triton_launch.jax_triton.triton_call", _triton_call)
+    monkeypatch.setattr("jaxvae.compilation.triton_launch.jax_triton.triton_call", _triton_call)
     monkeypatch.setattr("triton.language.constexpr.__rmod__", lambda self, other: other % self.value, raising=False)
     monkeypatch.setattr("jaxvae.kernels.conv.triton.blocks.quick_tanh", _tanh)  # It cannot read assembly.
     _let_loops_take_computed_bounds(monkeypatch)

@@ -4,8 +4,9 @@ import jax
 import numpy as np
 import pytest
 
+from jaxvae.compilation.target import default_target
 from jaxvae.kernels.conv import choose
-from jaxvae.kernels.dispatch import Declined, default_target
+from jaxvae.kernels.fallback import Declined
 from tests.kernels import cases
 from tests.kernels.cases import CASES, NORM, TOLERANCE, VALID, assert_close, case, in_shard_map, loss, solve
 

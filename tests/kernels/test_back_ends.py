@@ -1,20 +1,18 @@
 """The table of back ends: every entry passes one suite, a new one is one entry, and a faulty one is found out."""
 
-import dataclasses
 from types import SimpleNamespace
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 from flax import nnx
 
 import jaxvae
-from jaxvae.kernels.conv import BackEnd, back_end_for, table
-from jaxvae.kernels.conv.problem import Problem
-from jaxvae.kernels.conv.reference import REFERENCE, Reference
-from jaxvae.kernels.dispatch import Declined, Target, default_target
+from jaxvae.compilation.target import Target, default_target
+from jaxvae.kernels.conv import back_end_for, table
+from jaxvae.kernels.conv.diagnosis import diagnose
+from jaxvae.kernels.conv.reference import REFERENCE
 from tests.kernels import suite
+from tests.kernels.toy import Toy
 
 
 class TestEveryEntry(suite.Anywhere):
@@ -28,47 +26,10 @@ class TestEveryKernel(suite.AtFullWidth):
     def back_end(self, request):
         return request.param
 
-    def test_passes_its_trials_under_a_jax_that_has_not_been_run(self, back_end, monkeypatch):
+    def test_passes_its_trials(self, back_end):
         suite.choice_of(back_end, suite.SMALL["fused"], "float16")
-        monkeypatch.setattr(jax, "__version__", "99.0")
-        fresh = type(back_end)()
-        monkeypatch.setattr(table, "BACK_ENDS", (fresh,))
-        assert back_end_for(default_target(), "float16") is fresh
-
-
-@dataclasses.dataclass(frozen=True)
-class Opaque(Reference):
-    """Stands for a kernel: JAX cannot differentiate it."""
-
-    error: float = 0.0
-
-    def run(self, operands, packed):
-        result = jax.lax.stop_gradient(super().run(operands, packed))
-        return result._replace(raw=result.raw + self.error)
-
-
-class Toy(BackEnd):
-    name = "toy"
-
-    def __init__(self, error=0.0):
-        self.error, self.planned = error, []
-
-    def require(self, target, dtype):
-        if target.platform == "tpu":
-            raise Declined("is afraid of TPUs")
-
-    def plan(self, problem):
-        self.planned.append(problem)
-        return Opaque(problem, self.error) if problem.is_dense_3x3 else None
-
-    def twin(self, problem):
-        return Reference(problem)
-
-    def chunk(self, pixels):
-        return 2
-
-    def trials(self, target):
-        return [Problem((1, 1, 3, 4), (3, 3, 3, 2, 5), jnp.dtype("float16"), target)]
+        (verdict,) = (found for found in diagnose(default_target(), "float16") if found.name == back_end.name)
+        assert verdict.status in ("default", "usable"), verdict.detail
 
 
 @pytest.fixture
@@ -97,19 +58,6 @@ class TestAToyEntry(suite.Anywhere):
         assert back_end_for(Target("tpu"), "float32") is not back_end
         with pytest.raises(ValueError, match="'toy' is afraid of TPUs"):
             back_end_for(Target("tpu"), "float32", "toy")
-
-
-@pytest.mark.parametrize("error", [0.5, np.nan])
-def test_a_faulty_kernel_is_found_once_inside_jit_and_not_used(install, error):
-    toy, conv = install(Toy(error)), jaxvae.nn.CausalConv(2, 3, rngs=nnx.Rngs(0))
-    x = np.random.default_rng(0).standard_normal((1, 2, 3, 4, 2), np.float32)
-    with pytest.warns(RuntimeWarning, match="'toy' kernels failed their check against XLA") as warned:
-        y = jax.jit(lambda x: conv(conv(x)[..., :2]))(x)
-    assert len(warned) == len(toy.planned) == 1
-    plain = jaxvae.shard(conv, implementation="xla")
-    np.testing.assert_allclose(y, plain(plain(x)[..., :2]), atol=1e-5)
-    with pytest.raises(ValueError, match="'toy' failed its check against XLA"):
-        back_end_for(default_target(), "float32", "toy")
 
 
 @pytest.mark.parametrize(

@@ -14,19 +14,20 @@ from flax import nnx
 
 import jaxvae
 from jaxvae import nn
-from jaxvae.kernels.conv import backward, choose, trust
+from jaxvae.compilation.target import Target, default_target
+from jaxvae.kernels.conv import backward, choose, self_check
 from jaxvae.kernels.conv.back_end import Choice
 from jaxvae.kernels.conv.hopper import HOPPER
 from jaxvae.kernels.conv.problem import Operands, Problem, Result
 from jaxvae.kernels.conv.reference import REFERENCE, Reference
 from jaxvae.kernels.conv.triton import TRITON
-from jaxvae.kernels.dispatch import Declined, Target, default_target
+from jaxvae.kernels.fallback import Declined
 from jaxvae.parallel.mesh import _entry
 from tests import reference
+from tests.compilation.test_autodiff import TRANSFORMS, grad
 from tests.kernels import cases, emulator, interpreter
 from tests.kernels.cases import AFTER_GROUP_NORM, NORM, TOLERANCE, VALID, assert_close, case
 from tests.kernels.interpreter import A100
-from tests.kernels.test_autodiff import TRANSFORMS, grad
 
 SMALL_HOPPER = Target("gpu", (9, 0), 2)
 """Has Hopper's tiles, and so few multiprocessors that a program takes several steps."""
@@ -142,7 +143,7 @@ def check(fn, problem, arrays, scale=1.0):
 @pytest.fixture
 def launched(in_triton, monkeypatch):
     """Interprets the kernels, and collects their names."""
-    from jaxvae.kernels import triton_launch
+    from jaxvae.compilation import triton_launch
 
     names, call = set(), triton_launch._call
     monkeypatch.setattr(triton_launch, "_call", lambda job, x: names.add(job.kernel.__name__) or call(job, x))
@@ -230,30 +231,31 @@ def test_a_residual_block_split_by_height_with_remat(launched, monkeypatch):
 
 
 @pytest.fixture
-def unproven(monkeypatch):
+def unproven(monkeypatch, no_known_faults):
     """Makes this machine's device pass for a card on which the kernels have never run."""
-    monkeypatch.setattr(trust.Target, "of", lambda _: A100)
-    backward._fault.cache_clear()
+    monkeypatch.setattr(self_check.Target, "of", lambda _: A100)
+    backward._check.cache_clear()
     yield
-    backward._fault.cache_clear()
+    backward._check.cache_clear()
 
 
 def test_the_trials_reach_every_kernel(launched, unproven, monkeypatch):
     """They are only traced here, and run on a card."""
     monkeypatch.setattr(jax, "jit", lambda fn: functools.partial(jax.eval_shape, fn))
-    monkeypatch.setattr(trust, "compare", lambda *_: None)
-    assert backward._fault(TRITON, A100) is None
+    monkeypatch.setattr(self_check, "compare", lambda *_: None)
+    backward.require_usable(TRITON, A100)
     assert launched == {"norm_gradient", "spread_tiles", "gather_tiles", "transposed_conv", "correlate"}
 
 
+@pytest.mark.skipif(not interpreter.has_triton, reason="needs Triton and jax-triton")
 def test_faulty_kernels_are_found_at_the_first_gradient_and_not_used(monkeypatch, unproven):
-    monkeypatch.setattr(type(TRITON), "trials", lambda *_: ["unproven"])
+    monkeypatch.setattr(type(TRITON), "trials", lambda *_: [])
     monkeypatch.setattr(backward.Kernels, "__call__", lambda self, args, *_: args)
     one = case(1, 1, 1, 2, 3, 2, norm=NORM)
     problem, arrays = one.problem("float16", A100), one.arrays("float16")
     with_kernels(problem)(*arrays)
-    assert backward._fault.cache_info().currsize == 0
-    with pytest.warns(RuntimeWarning, match="backward kernels failed their check .* the gradient of the x"):
+    assert backward._check.cache_info().currsize == 0
+    with pytest.warns(RuntimeWarning, match="'backward' .* the check of its gradients .* the gradient of the x"):
         check(with_kernels(problem), problem, arrays)
 
 
@@ -334,10 +336,9 @@ class TestOnACard:
         actual, expected = (gradients(one, arrays, cotangents)[1].kernel for one in (fn, truth(problem)))
         assert_close(actual[..., 1:50, 1:50], expected[..., 1:50, 1:50], 2 * TOLERANCE["bfloat16"])
 
-    def test_passes_its_trials_under_a_jax_that_has_not_been_run(self, back_end, monkeypatch):
+    def test_passes_its_trials(self, back_end):
         on_a_card(CASES["fused"], back_end)
-        monkeypatch.setattr(jax, "__version__", "99.0")
-        assert backward._fault.__wrapped__(back_end, default_target()) is None
+        backward.require_usable(back_end, default_target(), always_check=True)
 
 
 @pytest.mark.gpu

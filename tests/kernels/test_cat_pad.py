@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
+from jaxvae.compilation.target import default_target
 from jaxvae.kernels.cat_pad import api, causal_cat_pad
-from jaxvae.kernels.dispatch import default_target
 from tests.kernels.cases import H100, needs_mosaic_gpu, skip_without_hopper
 
 # The input's shape, the cache's frames, and the padding.

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
+from jaxvae.compilation.target import Target
 from jaxvae.kernels.conv import choose, hopper
-from jaxvae.kernels.dispatch import Target
 from tests.kernels import cases, interpreter
 from tests.kernels.cases import AFTER_GROUP_NORM, CASES, H100, case, in_shard_map, loss, needs_mosaic_gpu, solve
 
@@ -21,7 +21,7 @@ def kernels_in(fn, *args):
     [
         (Target("cpu"), "bfloat16", "needs a Hopper GPU .* not a CPU"),
         (Target("gpu", (8, 0), 108), "bfloat16", r"not a GPU of compute capability 8.0 \(Ampere\)"),
-        (H100, "float32", "not float32" if cases.HAS_MOSAIC_GPU else "needs JAX 0.11.2"),
+        (H100, "float32", "not float32"),
     ],
 )
 def test_declines_with_a_reason(target, dtype, reason):

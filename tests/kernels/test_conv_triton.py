@@ -12,13 +12,13 @@ from flax import nnx
 
 import jaxvae
 from jaxvae import nn
+from jaxvae.compilation.target import Target
 from jaxvae.kernels.cat_pad import reference
 from jaxvae.kernels.conv import back_end_for, choose
 from jaxvae.kernels.conv.back_end import Choice
 from jaxvae.kernels.conv.notes import Moments, Notes
 from jaxvae.kernels.conv.triton import TRITON
 from jaxvae.kernels.conv.xla import methods as xla
-from jaxvae.kernels.dispatch import Target
 from jaxvae.parallel.mesh import _entry
 from tests.kernels import cases, interpreter
 from tests.kernels.cases import AFTER_GROUP_NORM, NORM, VALID, case
@@ -76,7 +76,7 @@ def test_matches_the_reference(in_triton, name):
     "options", [{"norm": NORM, "residual": True}, {"upsample": True, "border": "replicate"}], ids=["normed", "upsample"]
 )
 def test_what_cudnn_takes_in_slices_is_not_stacked_whole(in_triton, monkeypatch, options):
-    from jaxvae.kernels import triton_launch
+    from jaxvae.compilation import triton_launch
 
     long = case(1, 6, 3, 5, 8, 4, **options)
     problem, forms, launch = long.problem("float16", A100), [], triton_launch.launch
@@ -147,7 +147,7 @@ def test_moments_alone(in_triton):
 
 @pytest.mark.parametrize(("time_padding", "border", "interior"), [((1, 1), "reflect", True), ((3, 0), "zeros", False)])
 def test_a_layer_whole_and_in_chunks(in_triton, monkeypatch, time_padding, border, interior):
-    from jaxvae.kernels import triton_launch
+    from jaxvae.compilation import triton_launch
 
     modes = "replicate", border, border
     conv = nn.Conv(64, 64, (3, 3, 3), padding=(time_padding, 1, 1), padding_mode=modes, rngs=nnx.Rngs(0))
@@ -181,7 +181,7 @@ def test_the_input_pass_alone_is_the_causal_cat_pad(in_triton, cached, padding):
     [
         (Target("cpu"), "float16", "needs an NVIDIA GPU .* not a CPU"),
         (Target("gpu", (7, 0), 80), "float16", "7.5 or later"),
-        (Target("gpu", (7, 5), 40), "bfloat16", "not bfloat16" if interpreter.has_triton else "extras bring"),
+        (Target("gpu", (7, 5), 40), "bfloat16", "not bfloat16"),
     ],
 )
 def test_declines_with_a_reason(target, dtype, reason):

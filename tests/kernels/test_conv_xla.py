@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pytest
 
+from jaxvae.compilation.target import Target, default_target
 from jaxvae.kernels.conv import choose, winograd
 from jaxvae.kernels.conv.xla import methods as xla
-from jaxvae.kernels.dispatch import Target, default_target
 from tests.kernels import cases
 from tests.kernels.cases import NORM, VALID, assert_close, case, solve
 

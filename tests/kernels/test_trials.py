@@ -5,11 +5,11 @@ import dataclasses
 import jax
 import pytest
 
-from jaxvae.kernels.conv import trust
+from jaxvae.compilation.target import Target
+from jaxvae.kernels.conv import self_check
 from jaxvae.kernels.conv.back_end import Choice
 from jaxvae.kernels.conv.hopper import HOPPER
 from jaxvae.kernels.conv.triton import TRITON
-from jaxvae.kernels.dispatch import Target
 from tests.kernels import cases, interpreter
 from tests.kernels.interpreter import A100
 
@@ -28,7 +28,7 @@ def fresh_traces():
 
 
 def launches(back_end, target, monkeypatch):
-    from jaxvae.kernels import triton_launch
+    from jaxvae.compilation import triton_launch
 
     seen, launch = [], triton_launch.launch
 
@@ -38,7 +38,7 @@ def launches(back_end, target, monkeypatch):
 
     monkeypatch.setattr(triton_launch, "launch", noting)
     for problem in back_end.trials(target):
-        jax.eval_shape(Choice(back_end, back_end.plan(problem)).solve, *trust.random_arrays(problem))
+        jax.eval_shape(Choice(back_end, back_end.plan(problem)).solve, *self_check.random_arrays(problem))
     return seen
 
 
@@ -53,7 +53,6 @@ def test_tritons_reach_every_kernel_after_either_norm(target, multiplies, monkey
 
 @cases.needs_mosaic_gpu
 def test_hoppers_reach_the_kernel_that_triton_never_launches(monkeypatch):
-    monkeypatch.setattr("jaxvae.kernels.conv.triton._PROVEN", ())
     assert "take_moments" in {name for name, _ in launches(HOPPER, cases.H100, monkeypatch)}
 
 
@@ -72,22 +71,22 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_sound_kernels_pass_and_a_wrong_result_does_not(in_triton, kind, monkeypatch):
     problem, device = small_trial(KINDS[kind]), jax.devices()[0]
-    trust._try(TRITON, problem, device)
+    self_check.run_trial(TRITON, problem, device)
     spoil(monkeypatch, "out")
     with pytest.raises(ArithmeticError, match=r"^a convolution of .* is off by"):
-        trust._try(TRITON, problem, device)
+        self_check.run_trial(TRITON, problem, device)
 
 
 @pytest.mark.parametrize("moment", ["sums", "squares", "peaks"])
 def test_wrong_moments_are_caught(in_triton, moment, monkeypatch):
     spoil(monkeypatch, moment)
     with pytest.raises(ArithmeticError, match=f"one of the {moment} of a convolution"):
-        trust._try(TRITON, small_trial(KINDS["upsample"]), jax.devices()[0])
+        self_check.run_trial(TRITON, small_trial(KINDS["upsample"]), jax.devices()[0])
 
 
 def spoil(monkeypatch, output):
     """Makes every kernel's output of that name a twentieth too large."""
-    from jaxvae.kernels import triton_launch
+    from jaxvae.compilation import triton_launch
 
     launch = triton_launch.launch
 

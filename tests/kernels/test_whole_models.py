@@ -9,9 +9,9 @@ import pytest
 from flax import nnx
 
 import jaxvae
+from jaxvae.compilation.target import default_target
 from jaxvae.kernels.conv import Choice, back_end_for, backward
 from jaxvae.kernels.conv.notes import Affine, Products
-from jaxvae.kernels.dispatch import default_target
 from jaxvae.parallel.mesh import _entry
 from tests import reference
 from tests.kernels import interpreter

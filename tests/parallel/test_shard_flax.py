@@ -151,18 +151,50 @@ def test_wrapped_weights_are_followed(wrap):
     assert_exact(run(X[:1, :1]), -before)
 
 
-def test_weights_that_cannot_be_followed_get_a_warning():
-    class Trainer:
-        layer = GLOBAL
+class Trainer:
+    layer = GLOBAL
 
-        def run(self, x):
-            return self.layer(x)
+    def run(self, x):
+        return self.layer(x)
 
-    holder = nnx.Module()
-    holder.run = lambda x: GLOBAL(x)
-    for run, args in ((Trainer().run, ()), (lambda holder, x: holder.run(x), (holder,))):
-        with pytest.warns(UserWarning, match="run: Flax cannot see"):
-            jaxvae.shard(run)(*args, X[:1, :1])
+
+class Holder(nnx.Module):
+    def __init__(self, body):
+        self.conv, self.gain, self.factor = conv(), nnx.Param(jnp.array(2.0)), 3.0
+        self.body = lambda x: body(self, x)
+
+    def __call__(self, x):
+        return self.body(self.conv(x))
+
+
+class UsesAGlobal(nnx.Module):
+    def __call__(self, x):
+        return self.helper(x)
+
+    def helper(self, x):
+        return GLOBAL(x)
+
+
+@pytest.mark.parametrize("wrap", [jaxvae.shard, jaxvae.stream, nn.Chain])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Trainer().run,
+        lambda: Holder(lambda self, x: self.conv(x)),
+        lambda: Holder(lambda self, x: x * self.gain),
+        lambda: Holder(lambda self, x: jax.jit(lambda x: x * self.conv.bias[0])(x)),
+        UsesAGlobal,
+    ],
+)
+def test_weights_that_cannot_be_followed_are_refused(wrap, make):
+    with pytest.raises(ValueError, match="uses weights that Flax cannot see"):
+        wrap(make())(X[:1, :1])
+
+
+@pytest.mark.parametrize("wrap", [jaxvae.shard, nn.Chain])
+def test_a_lambda_may_capture_its_module_for_a_setting(wrap):
+    model = Holder(lambda self, x: x * self.factor)
+    assert_exact(wrap(model)(X[:1, :1]), 3 * model.conv(X[:1, :1]))
 
 
 def test_a_change_to_a_closed_over_module_is_refused():

@@ -64,15 +64,15 @@ def test_a_size_that_no_machine_holds_can_be_planned(vae):
 def test_the_search_for_a_chunk(vae, monkeypatch, frames, memory, chunk):
     tried = []
 
-    def measure(*arguments):
-        tried.append(arguments[-1])
+    def measure(call, *_):
+        tried.append(call.chunk)
         return _plan.Plan("decode", (), (), None, tried[-1], 0, 0, 0, 0, 100 * tried[-1], 0)
 
     monkeypatch.setattr(_plan, "_measure", measure)
     assert jaxvae.plan(vae, (1, frames, 8, 8, 3), memory=memory).chunk == chunk
     assert len(tried) <= 3
     with pytest.raises(
-        ValueError, match=r"takes 100 Bytes on each device, over the budget of 99 Bytes.*more devices.*tiles="
+        ValueError, match=r"takes 100 Bytes on each device, over the budget of 99 Bytes.*tiles=.*smaller picture"
     ):
         jaxvae.plan(vae, (1, frames, 8, 8, 3), memory=99)
 

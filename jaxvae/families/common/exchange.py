@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from jaxvae.families.common.names import Table
-from jaxvae.models.config import Config
+from jaxvae.runtime.config import Config
 
 Scale = Literal["raw", "normalized"]
 """Whether latents are as `encode` gives them, or as `normalize` does."""

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from jaxvae.families.common.blocks import ACTIVATIONS, Blocks
-from jaxvae.models.config import Config
 from jaxvae.nn import Chain, GroupNorm, Layer
+from jaxvae.runtime.config import Config
 
 Resampler = Callable[[int, int], Layer | None]
 """Makes the layer that ends a stage from the stage's number and width."""

@@ -3,17 +3,18 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
+
+import numpy as np
+from flax import nnx
 
 from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.exchange import Exchange
 from jaxvae.families.common.names import Rows, Substitutions, Table
-from jaxvae.models import Tiles
-from jaxvae.models.config import Config, as_type, type_of
-from jaxvae.models.pixels import PixelScale
-
-if TYPE_CHECKING:
-    from jaxvae.families.common.base import ConfiguredVAE
+from jaxvae.families.common.networks import Networks
+from jaxvae.runtime.config import Config, as_type, type_of
+from jaxvae.runtime.pixels import PixelScale
+from jaxvae.runtime.tiles import Tiles
 
 _SCALING_TYPES = {
     **dict.fromkeys(("scaling_factor", "shift_factor"), float | None),
@@ -63,7 +64,8 @@ class Family:
     """One value of `vae.family`. A tensor's "saved name" is the one that `save` writes: diffusers', if it has one."""
 
     name: str
-    network: type["ConfiguredVAE"]
+    networks: Callable[[Config, np.dtype, nnx.Rngs], Networks]
+    """Builds the networks and their `Spec`. Keys must come from `rngs.params()` alone."""
 
     # Its config.
 

@@ -2,15 +2,15 @@
 
 from jaxvae.families.common.record import Family, Scaling
 from jaxvae.families.dc_ae import _files
-from jaxvae.families.dc_ae.network import CONVOLUTIONAL, DeepCompression
-from jaxvae.models import Tiles
+from jaxvae.families.dc_ae.network import CONVOLUTIONAL, dc_ae
+from jaxvae.runtime.tiles import Tiles
 
 _WIDTHS = (128, 256, 512, 512, 1024, 1024)
 _SCALES = ((), (), (), (5,), (5,), (5,))
 
 DC_AE = Family(
     name="dc-ae",
-    network=DeepCompression,
+    networks=dc_ae,
     class_name="AutoencoderDC",
     defaults={
         "in_channels": 3,

@@ -3,31 +3,28 @@
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from flax import nnx
 
-from jaxvae.families.common.base import ConfiguredVAE
 from jaxvae.families.common.blocks import ACTIVATIONS, swiglu
+from jaxvae.families.common.networks import Networks, usual_spec
 from jaxvae.families.dc_ae._layers import FrozenBatchNorm, LinearAttention, ShiftedRMSNorm
-from jaxvae.models.config import Config
 from jaxvae.nn import Chain, Conv, Layer, PixelShuffle, PixelUnshuffle, Residual
 from jaxvae.nn.channels import AverageChannels, RepeatChannels
+from jaxvae.runtime.config import Config
 
 CONVOLUTIONAL, ATTENTIVE = "ResBlock", "EfficientViTBlock"
 _EXPANSION = 4
 
 
-class DeepCompression(ConfiguredVAE):
-    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        down, up = _stages(config, "encoder"), _stages(config, "decoder")
-        config.require("decoder_block_out_channels", len(up) == len(down), "as many stages as the encoder has")
-        config.require("decoder_conv_act_fn", config.decoder_conv_act_fn in ACTIVATIONS, f"one of {list(ACTIVATIONS)}")
-        self.is_video = False
-        self.space_ratio = 2 ** (len(down) - 1)
-        self.latent_channels, self.pixel_channels = config.latent_channels, config.in_channels
-        self.encoder, self.decoder = _encoder(config, down, rngs), _decoder(config, up, rngs)
-
-    def _statistics(self) -> tuple[Any, Any]:
-        return 0, self.config.scaling_factor
+def dc_ae(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
+    """Builds the deep compression autoencoder."""
+    down, up = _stages(config, "encoder"), _stages(config, "decoder")
+    config.require("decoder_block_out_channels", len(up) == len(down), "as many stages as the encoder has")
+    config.require("decoder_conv_act_fn", config.decoder_conv_act_fn in ACTIVATIONS, f"one of {list(ACTIVATIONS)}")
+    return Networks(
+        usual_spec(config, 2 ** (len(down) - 1), None), _encoder(config, down, rngs), _decoder(config, up, rngs)
+    )
 
 
 class _Stage(NamedTuple):

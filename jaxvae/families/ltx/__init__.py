@@ -5,14 +5,14 @@ import dataclasses
 from jaxvae.families.common.blocks import BLOCK_PATHS, wrapped_convs
 from jaxvae.families.common.record import Family
 from jaxvae.families.ltx import _config, _exchange, _files, _infer
-from jaxvae.families.ltx.network import LTXVideo
-from jaxvae.models import Tiles
+from jaxvae.families.ltx.network import ltx_video
+from jaxvae.runtime.tiles import Tiles
 
 _AUTHORS_TIMESTEP = 0.05
 
 LTX_VIDEO = Family(
     name="ltx-video",
-    network=LTXVideo,
+    networks=ltx_video,
     class_name="AutoencoderKLLTXVideo",
     defaults=_config.LTX_VIDEO,
     types=_config.TYPES,

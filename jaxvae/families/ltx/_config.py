@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from jaxvae.models.config import Config
 from jaxvae.parallel.windows import PADDING_MODES
+from jaxvae.runtime.config import Config
 
 FACTORS = {"spatial": (1, 2, 2), "temporal": (2, 1, 1), "spatiotemporal": (2, 2, 2)}
 STRIDED, FOLDING, LTX_2_BLOCK = "LTXVideoDownBlock3D", "LTXVideo095DownBlock3D", "LTX2VideoDownBlock3D"

@@ -7,7 +7,7 @@ from jaxvae.families.common.exchange import ComfyUINetwork, Exchange, SingleFile
 from jaxvae.families.common.names import Rules, Table
 from jaxvae.families.ltx._config import FACTORS, PADDING_FIELDS, stages
 from jaxvae.families.ltx._files import FIXED_FIELDS
-from jaxvae.models.config import Config
+from jaxvae.runtime.config import Config
 
 _RESAMPLERS = {
     FACTORS["spatial"]: "compress_space",

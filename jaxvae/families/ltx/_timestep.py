@@ -6,22 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from jaxvae.nn import Chain, Residual, Step
 from jaxvae.nn.layer import Signal, State
 
 _FREQUENCIES = 128
-
-
-def per_sample(timestep: Any, batch: int) -> Any:
-    """A caller's timestep as (batch,) in float32."""
-    values = timestep if isinstance(timestep, jax.Array) else np.asarray(timestep)
-    is_real = isinstance(values, jax.Array) or (values.dtype.kind in "fiu" and np.isfinite(values).all())
-    if not is_real or values.shape not in ((), (1,), (batch,)):
-        raise ValueError(f"timestep={timestep!r} must be a finite number, or one for each of the {batch} samples.")
-    return values.astype(np.float32).reshape(-1) + np.zeros(batch, np.float32)
 
 
 class TimedStage(Chain):

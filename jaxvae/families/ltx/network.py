@@ -7,57 +7,52 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
-from jaxvae.families.common.base import Buffer, ConfiguredVAE
+from jaxvae.families.common.networks import Buffer, Networks, usual_spec
 from jaxvae.families.ltx import _config
 from jaxvae.families.ltx._config import Stage
-from jaxvae.families.ltx._timestep import TimedBlock, TimedResidual, TimedStage, per_sample
-from jaxvae.models.config import Config
-from jaxvae.models.schedule import Pace
-from jaxvae.nn import Chain, Conv, Layer, Pad, Residual, RMSNorm, Step
+from jaxvae.families.ltx._timestep import TimedBlock, TimedResidual, TimedStage
+from jaxvae.nn import Chain, Conv, Layer, Pad, Residual, RMSNorm
 from jaxvae.nn.channels import AverageChannels, TileChannels
 from jaxvae.nn.modulation import ModulatedRMSNorm
 from jaxvae.nn.resample import Fold, Patchify, Unfold
+from jaxvae.runtime.config import Config
+from jaxvae.runtime.frames import FrameRatio
+from jaxvae.runtime.spec import Model, Streaming
 
 _EPSILON = 1e-8
 _DECODE_CHUNK = 8
 """Ending a clip decodes some 22 latent frames at once anyway, so smaller chunks would save no memory."""
 
 
-class LTXVideo(ConfiguredVAE):
-    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        down, up = _config.stages(config)
-        self.time_ratio, space = (math.prod(stage.factors[d] for stage in down) for d in (0, 1))
-        self.space_ratio = space * config.patch_size
-        self.latent_channels, self.pixel_channels = config.latent_channels, config.in_channels
-        self._decoded_channels = config.out_channels
-        self.encoder, self.decoder = _encoder(config, down, rngs), _decoder(config, up, rngs)
-        self.latents_mean = Buffer(jnp.zeros(config.latent_channels, jnp.float32))
-        self.latents_std = Buffer(jnp.ones(config.latent_channels, jnp.float32))
-        if config.timestep_conditioning:
-            self.timestep_scale_multiplier = nnx.Param(jnp.float32(1000))
-        self._first_frame_needs = 1 if config.decoder_causal else _first_frame_needs(self.decoder, up)
+def ltx_video(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
+    """Builds the autoencoder of LTX-Video or LTX-2, whose decoder may look ahead and may take a timestep."""
+    down, up = _config.stages(config)
+    time, space = (math.prod(stage.factors[d] for stage in down) for d in (0, 1))
+    encoder, decoder = _encoder(config, down, rngs), _decoder(config, up, rngs)
+    attributes: dict[str, nnx.Variable[jax.Array]] = {
+        "latents_mean": Buffer(jnp.zeros(config.latent_channels, jnp.float32)),
+        "latents_std": Buffer(jnp.ones(config.latent_channels, jnp.float32)),
+    }
+    spec = usual_spec(config, space * config.patch_size, FrameRatio(time), stored_scaling=_stored_scaling)
+    if config.timestep_conditioning:
+        attributes["timestep_scale_multiplier"] = nnx.Param(jnp.float32(1000))
+        spec = dataclasses.replace(spec, takes_timestep=True, condition=_scaled_timestep)
+    if not config.decoder_causal:
+        decoding = Streaming(first=_first_frame_needs(decoder, up), chunk=_DECODE_CHUNK, looks_ahead=True)
+        spec = dataclasses.replace(spec, decoding=decoding)
+    return Networks(spec, encoder, decoder, attributes)
 
-    def _statistics(self) -> tuple[Any, Any]:
-        factor = self.config.scaling_factor
-        return self.latents_mean[...], factor and factor / self.latents_std[...]
 
-    def _condition(self, direction: str, batch: int, timestep: Any) -> Any:
-        if direction == "decode" and self.config.timestep_conditioning:
-            return per_sample(0 if timestep is None else timestep, batch)
-        return super()._condition(direction, batch, timestep)
+def _stored_scaling(model: Model) -> tuple[jax.Array, jax.Array | None]:
+    factor = model.config.scaling_factor
+    return model.latents_mean[...], factor and factor / model.latents_std[...]
 
-    def _advance(self, direction: str, x: jax.Array, state: Any, step: Step) -> tuple[jax.Array, Any]:
-        if step.condition is not None:
-            multiplier = self.timestep_scale_multiplier[...].astype(jnp.float32)
-            step = dataclasses.replace(step, condition=step.condition * multiplier)
-        return super()._advance(direction, x, state, step)
 
-    def _pace(self, direction: str) -> Pace:
-        if direction == "encode" or self.config.decoder_causal:
-            return Pace()
-        return Pace(first=self._first_frame_needs, chunk=_DECODE_CHUNK, looks_ahead=True)
+def _scaled_timestep(model: Model, x: jax.Array, timestep: jax.Array | None) -> jax.Array | None:
+    return None if timestep is None else timestep * model.timestep_scale_multiplier[...].astype(jnp.float32)
 
 
 def _encoder(config: Config, stages: Sequence[Stage], rngs: nnx.Rngs) -> Chain:

@@ -4,15 +4,15 @@ from jaxvae.families.common.blocks import BLOCK_PATHS
 from jaxvae.families.common.exchange import Exchange
 from jaxvae.families.common.record import Family, Scaling
 from jaxvae.families.minimax_h3 import _files, _statistics
-from jaxvae.families.minimax_h3.network import IMAGENET, MiniMaxH3
-from jaxvae.models import Tiles
+from jaxvae.families.minimax_h3.network import IMAGENET, minimax_h3
+from jaxvae.runtime.tiles import Tiles
 
 _GAINS = frozenset({"norm1", "norm2", "norm_out", "scale1", "scale2"})
 _ENCODER = {"block_out_channels": (128, 256, 256, 512, 512, 1024)}
 
 MINIMAX_H3 = Family(
     name="minimax-h3",
-    network=MiniMaxH3,
+    networks=minimax_h3,
     class_name="AutoencoderKLMiniMaxH3",
     defaults={
         "latent_channels": 24,

@@ -11,11 +11,11 @@ from flax import nnx
 from jax import lax
 
 from jaxvae.families.common.blocks import swiglu
-from jaxvae.models.config import Config
 from jaxvae.nn import Chain, Conv, Layer, Residual, RMSNorm, Step
 from jaxvae.nn.layer import NewVideo, State, Video
 from jaxvae.parallel.collectives import splitting_tokens, token_attention
 from jaxvae.parallel.mesh import constrain
+from jaxvae.runtime.config import Config
 
 _AXES = 3
 

@@ -1,27 +1,25 @@
 """MiniMax-H3's two halves, each of which sees one tile of one clip at a time."""
 
 import dataclasses
-import functools
 import itertools
 import math
-from typing import Any
 
 import numpy as np
 from flax import nnx
-from jax import lax
 
-from jaxvae.families.common.base import ConfiguredVAE, check_statistics
 from jaxvae.families.common.blocks import Blocks
+from jaxvae.families.common.networks import Networks, scale_from_std
 from jaxvae.families.minimax_h3._transformer import Transformer
-from jaxvae.models import Tiles
-from jaxvae.models.clips import Clips
-from jaxvae.models.config import Config
-from jaxvae.models.pixels import PixelScale
-from jaxvae.models.schedule import Pace
 from jaxvae.nn import CausalConv, Chain, Conv, GroupNorm, Layer, PixelShuffle, Step
 from jaxvae.nn.layer import NewVideo, State, Video
 from jaxvae.parallel.mesh import TIME
 from jaxvae.parallel.windows import take
+from jaxvae.runtime.config import Config
+from jaxvae.runtime.frames import FixedClips
+from jaxvae.runtime.options import Direction
+from jaxvae.runtime.pixels import PixelScale
+from jaxvae.runtime.spec import Spec, Streaming
+from jaxvae.runtime.tiles import Tiles
 
 IMAGENET = PixelScale(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
 
@@ -30,50 +28,47 @@ _DECODED_AT_ONCE = 4
 """One tile's 1,797 tokens are too few rows for a large GPU's matrix units."""
 
 
-class MiniMaxH3(ConfiguredVAE):
-    _always_tiled = True
-    _clips: Clips
-
-    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        for name in ("spatial_downsample_factors", "temporal_downsample_factors"):
-            holds = len(config[name]) == len(config.block_out_channels) and set(config[name]) <= {1, 2}
-            config.require(name, holds, "a 1 or a 2 for each of block_out_channels")
-        factors = zip(config.temporal_downsample_factors, config.spatial_downsample_factors, strict=True)
-        config.require("temporal_downsample_factors", (2, 1) not in factors, "halving time where space is halved too")
-        config.require("spatial_padding_mode", config.spatial_padding_mode in _PADDING_MODES, f"{list(_PADDING_MODES)}")
-        self.time_ratio = math.prod(config.temporal_downsample_factors)
-        self.space_ratio = math.prod(config.spatial_downsample_factors)
-        self.latent_channels, self._clips = config.latent_channels, _clips(config, self.time_ratio)
-
-        patch = (self.time_ratio, self.space_ratio, self.space_ratio)
-        self.encoder = _encoder(config, rngs)
-        self.decoder = Chain(
-            post_quant_conv=Conv(self.latent_channels, self.latent_channels, (1, 1, 1), rngs=rngs),
-            transformer=Transformer(config, self.pixel_channels * math.prod(patch), self.dtype, rngs),
-            unfold=PixelShuffle(patch),
-            real_frames=_RealFrames(self._clips.latents * self.time_ratio, self.time_ratio - 1),
-            pixels=IMAGENET.undo,
-            rounding=functools.partial(lax.convert_element_type, new_dtype=self.dtype),
-        )
-
-    def _statistics(self) -> tuple[Any, Any]:
-        mean, std = self.config.latents_mean, self.config.latents_std
-        check_statistics(self.config, self.latent_channels)
-        return mean, None if std is None else 1 / np.asarray(std)
-
-    def _pace(self, direction: str) -> Pace:
-        return Pace.in_clips(self._clips, direction, _DECODED_AT_ONCE if direction == "decode" else 1)
-
-    def _tiles_for(self, direction: str, tiles: Tiles) -> Tiles:
-        return _SpreadTiles(tiles.size, tiles.stride)
+def minimax_h3(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
+    """Builds MiniMax-H3's autoencoder: a convolutional encoder, and a transformer that decodes tiles."""
+    for name in ("spatial_downsample_factors", "temporal_downsample_factors"):
+        holds = len(config[name]) == len(config.block_out_channels) and set(config[name]) <= {1, 2}
+        config.require(name, holds, "a 1 or a 2 for each of block_out_channels")
+    factors = zip(config.temporal_downsample_factors, config.spatial_downsample_factors, strict=True)
+    config.require("temporal_downsample_factors", (2, 1) not in factors, "halving time where space is halved too")
+    config.require("spatial_padding_mode", config.spatial_padding_mode in _PADDING_MODES, f"{list(_PADDING_MODES)}")
+    time, space = math.prod(config.temporal_downsample_factors), math.prod(config.spatial_downsample_factors)
+    clips, patch, latents = _clips(config, time), (time, space, space), config.latent_channels
+    spec = Spec(
+        space_ratio=space,
+        frames=clips,
+        latent_channels=latents,
+        decoding=Streaming(chunk=_DECODED_AT_ONCE),
+        always_tiled=True,
+        adapt_tiles=_spread_tiles,
+        shift=config.latents_mean,
+        scale=scale_from_std(config.latents_std),
+    )
+    encoder = _encoder(config, rngs)
+    decoder = Chain(
+        post_quant_conv=Conv(latents, latents, (1, 1, 1), rngs=rngs),
+        transformer=Transformer(config, spec.pixel_channels * math.prod(patch), dtype, rngs),
+        unfold=PixelShuffle(patch),
+        real_frames=_RealFrames(clips.latents * time, time - 1),
+        pixels=IMAGENET.undo,
+    )
+    return Networks(spec, encoder, decoder)
 
 
-def _clips(config: Config, ratio: int) -> Clips:
+def _spread_tiles(config: Config, direction: Direction, tiles: Tiles) -> Tiles:
+    return _SpreadTiles(tiles.size, tiles.stride)
+
+
+def _clips(config: Config, ratio: int) -> FixedClips:
     """The last `token_drop` latents of a video are not kept, and the frames that only they would need are not taken."""
     config.require("clip_length", (config.clip_length - 1) % ratio == 0, f"{ratio}k+1 frames")
     latents = math.ceil(config.clip_length / ratio)
     config.require("token_drop", 0 < config.token_drop < latents, f"at least 1, and under a clip's {latents} latents")
-    return Clips(ratio, latents, overlap=latents - config.token_drop)
+    return FixedClips(ratio, latents, overlap=latents - config.token_drop)
 
 
 def _encoder(config: Config, rngs: nnx.Rngs) -> Chain:
@@ -116,9 +111,9 @@ class _RealFrames(Layer):
 class _SpreadTiles(Tiles):
     """The fewest whole tiles that cover the picture at no more than `stride` apart. The first ones lie closest."""
 
-    _blends_blended = False
+    blends_blended = False
 
-    def _spans(self, length: int, size: int, stride: int) -> list[tuple[int, int]]:
+    def spans(self, length: int, size: int, stride: int) -> list[tuple[int, int]]:
         if length <= size:
             return [(0, length)]
         gaps = math.ceil((length - size) / stride)

@@ -10,8 +10,8 @@ from jaxvae.families.common.exchange import Exchange
 from jaxvae.families.common.record import Family, Scaling
 from jaxvae.families.minimax_h3.network import IMAGENET
 from jaxvae.families.tiny import lighttae, parts, taeh3, taehv, taehv_files, taesd, taesd_files
-from jaxvae.models import Tiles
-from jaxvae.models.config import Config
+from jaxvae.runtime.config import Config
+from jaxvae.runtime.tiles import Tiles
 
 _AUTHORS_FIELDS = ("even_clips_keep_start", "super_decoder")
 
@@ -58,7 +58,7 @@ def _for_raw_latents(config: Config) -> dict[str, Any]:
 
 TAESD = Family(
     name="taesd",
-    network=taesd.TAESD,
+    networks=taesd.taesd,
     class_name="AutoencoderTiny",
     defaults={
         "in_channels": 3,
@@ -93,7 +93,7 @@ TAESD = Family(
 TAEF2 = dataclasses.replace(
     TAESD,
     name="taef2",
-    network=taesd.TAEF2,
+    networks=taesd.taef2,
     class_name="TAEF2",
     in_diffusers=False,
     defaults={**TAESD.defaults, "latent_channels": 32},
@@ -103,7 +103,7 @@ TAEF2 = dataclasses.replace(
 )
 TAEHV = Family(
     name="taehv",
-    network=taehv.TAEHV,
+    networks=taehv.taehv,
     class_name="TAEHV",
     in_diffusers=False,
     defaults={
@@ -128,7 +128,7 @@ TAEHV = Family(
 TAEH3 = dataclasses.replace(
     TAEHV,
     name="taeh3",
-    network=taeh3.TAEH3,
+    networks=taeh3.taeh3,
     class_name="TAEH3",
     defaults={
         **{name: value for name, value in TAEHV.defaults.items() if name != "even_clips_keep_start"},
@@ -143,7 +143,7 @@ TAEH3 = dataclasses.replace(
 LIGHTTAE = dataclasses.replace(
     TAEHV,
     name="lighttae",
-    network=lighttae.LightTAE,
+    networks=lighttae.lighttae,
     class_name="LightTAE",
     defaults={
         **{name: value for name, value in TAEHV.defaults.items() if name not in _AUTHORS_FIELDS},

@@ -6,16 +6,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxvae.models import Tiles
+from jaxvae.runtime.tiles import Tiles
 
 
 @dataclasses.dataclass(frozen=True)
 class OverlaidTiles(Tiles):
     """Row by row, each tile is laid over what is there already, fading in from its top and its left."""
 
-    _spares_one_tile: ClassVar[bool] = False
+    spares_one_tile: ClassVar[bool] = False
 
-    def _maps(self, rows: Any, columns: Any, overlaps: tuple[int, int]) -> dict[tuple[int, int], np.ndarray]:
+    def maps(self, rows: Any, columns: Any, overlaps: tuple[int, int]) -> dict[tuple[int, int], np.ndarray]:
         uncovered = np.ones((rows[-1][1], columns[-1][1]), np.float32)
         weights = {}
         for i, j in reversed(list(itertools.product(range(len(rows)), range(len(columns))))):

@@ -1,17 +1,18 @@
 """LightTAE is LightX2V's retraining of TAEHV. It has the same tensors, but takes the large model's raw latents."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from flax import nnx
 
-from jaxvae.families.common.base import check_statistics
 from jaxvae.families.common.evidence import Fields
+from jaxvae.families.common.networks import Networks, scale_from_std
 from jaxvae.families.hunyuan15 import HUNYUAN_VIDEO_15
-from jaxvae.families.tiny.taehv import ACTIVATIONS, TAEHV
+from jaxvae.families.tiny.taehv import ACTIVATIONS, taehv
 from jaxvae.families.wan import WAN_2_1, WAN_2_2
-from jaxvae.models.config import Config
+from jaxvae.runtime.config import Config
 
 
 def _fields(scaling: Mapping[str, Any], channels: int, *, act_fn: str, unit_range_pixels: bool) -> Fields:
@@ -28,13 +29,8 @@ RELEASES = {
 """Holds the config fields that shapes do not give, for each pair of latent channels and patch size."""
 
 
-class LightTAE(TAEHV):
-    """Runs TAEHV's network with the activation, the range of pixels and the latent scaling that its config gives."""
-
-    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        config.require("act_fn", config.act_fn in ACTIVATIONS, f"one of {list(ACTIVATIONS)}")
-        check_statistics(config, config.latent_channels)
-        super()._build(config, rngs)
-
-    def _statistics(self) -> tuple[Any, Any]:
-        return self.config.latents_mean, self.config.scaling_factor / np.array(self.config.latents_std)
+def lighttae(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
+    """Builds TAEHV's networks with the activation, the range of pixels and the latent scaling that the config gives."""
+    config.require("act_fn", config.act_fn in ACTIVATIONS, f"one of {list(ACTIVATIONS)}")
+    networks, scale = taehv(config, dtype, rngs), scale_from_std(config.latents_std, config.scaling_factor)
+    return networks._replace(spec=dataclasses.replace(networks.spec, shift=config.latents_mean, scale=scale))

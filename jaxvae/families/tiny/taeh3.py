@@ -1,42 +1,32 @@
 """TAEHV for MiniMax-H3, whose latents come in clips: five for every 17 frames, and two for the last five."""
 
+import dataclasses
+
 import jax
+import numpy as np
 from flax import nnx
 
-from jaxvae.families.tiny.taehv import TAEHV
-from jaxvae.models.clips import Clips
-from jaxvae.models.config import Config
-from jaxvae.models.schedule import Pace
+from jaxvae.families.common.networks import Networks
+from jaxvae.families.tiny.taehv import build
 from jaxvae.nn import Layer, Pad, Step
 from jaxvae.nn.layer import State
 from jaxvae.parallel.mesh import TIME
 from jaxvae.parallel.windows import take
+from jaxvae.runtime.config import Config
+from jaxvae.runtime.frames import FixedClips
+from jaxvae.runtime.spec import Streaming
 
-_CLIPS = Clips(ratio=4, latents=5, overlap=2)
+_CLIPS = FixedClips(ratio=4, latents=5, overlap=2)
 _LEAD_IN = _CLIPS.ratio - 1
 """The frames that a clip's first latent stands for, apart from its one real frame."""
 
 
-class TAEH3(TAEHV):
-    """The encoder takes each clip alone, after black frames. The decoder's memory runs on from clip to clip."""
-
-    _clips = _CLIPS
-
-    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        super()._build(config, rngs)
-        config.require("decoder_time_factors", self.time_ratio == _CLIPS.ratio, f"a product of {_CLIPS.ratio}")
-
-    def _grouping(self) -> Layer:
-        return Pad(((_LEAD_IN, 0), (0, 0), (0, 0)))
-
-    def _trimming(self) -> Layer:
-        return _DropLeadIns()
-
-    def _pace(self, direction: str) -> Pace:
-        return Pace.in_clips(_CLIPS, direction)
-
-    def streaming_refusal(self, direction: str) -> str | None:
-        return None if direction == "encode" else "its latent frames give unequal numbers of frames"
+def taeh3(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
+    """Builds TAEH3. Its encoder takes each clip alone, after black frames; its decoder's memory runs on."""
+    networks = build(config, Pad(((_LEAD_IN, 0), (0, 0), (0, 0))), _DropLeadIns(), rngs)
+    config.require("decoder_time_factors", networks.spec.time_ratio == _CLIPS.ratio, f"a product of {_CLIPS.ratio}")
+    decoding = Streaming("its latent frames give unequal numbers of frames")
+    return networks._replace(spec=dataclasses.replace(networks.spec, frames=_CLIPS, decoding=decoding))
 
 
 class _DropLeadIns(Layer):

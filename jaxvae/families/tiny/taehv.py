@@ -1,75 +1,62 @@
 """TAEHV: tiny autoencoders for videos, in which each block sees a frame and the one before it."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
-from jaxvae.families.common.base import ConfiguredVAE
+from jaxvae.families.common.networks import Networks
 from jaxvae.families.tiny import parts
-from jaxvae.models.config import Config
-from jaxvae.models.schedule import Pace
 from jaxvae.nn import CausalConv, Chain, Conv, Layer, Pad, PixelShuffle, PixelUnshuffle, Residual, Step
 from jaxvae.nn.adapter import LayerLike
 from jaxvae.nn.layer import State
 from jaxvae.nn.resample import drop_frames, unfold
 from jaxvae.parallel.mesh import TIME
 from jaxvae.parallel.windows import delay, held_frames
+from jaxvae.runtime.config import Config
+from jaxvae.runtime.frames import FrameRatio, PairedFrames
+from jaxvae.runtime.spec import Spec, Streaming
 
 COLOURS = 3
 ACTIVATIONS: Mapping[str, LayerLike] = {"relu": jax.nn.relu, "leaky_relu": lambda x: jax.nn.leaky_relu(x, 0.2)}
 
 
-class TAEHV(ConfiguredVAE):
-    """A half that has no stages is absent."""
+def taehv(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
+    """Builds the tiny video autoencoder."""
+    time, keeps_start = _ratios(config)[0], bool(config.get("even_clips_keep_start"))
+    networks = build(config, _WholeGroups(time), _DropStart(time, unless_even=keeps_start), rngs)
+    # A latent frame waits for all of its frames, and the clip's end fills up the last.
+    spec = dataclasses.replace(networks.spec, encoding=Streaming(first=time + 1, looks_ahead=True))
+    if keeps_start:
+        spec = dataclasses.replace(spec, frames=PairedFrames(time), decoding=Streaming(first=2, chunk=2, fixed=True))
+    return networks._replace(spec=spec)
 
-    _clamps = True
 
-    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        down, up = config.encoder_time_factors, config.decoder_time_factors
-        ratios = {(math.prod(factors), 2 ** len(factors) * config.patch_size) for factors in (down, up) if factors}
-        config.require("decoder_time_factors", len(ratios) == 1, "as many as the encoder's, with the same product")
-        holds = not up or len(config.decoder_widths) == len(up) + 1
-        config.require("decoder_widths", holds, "one more than decoder_time_factors")
-        ((self.time_ratio, self.space_ratio),) = ratios
-        self.latent_channels = config.latent_channels
-        self.encoder = _encoder(config, self._grouping(), rngs) if down else None
-        self.decoder = _decoder(config, self._trimming(), rngs) if up else None
+def build(config: Config, grouping: Layer, trimming: Layer, rngs: nnx.Rngs) -> Networks:
+    """Builds the halves that have stages.
 
-    def _grouping(self) -> Layer:
-        """What makes the frames a multiple of `time_ratio`, for the encoder."""
-        return _WholeGroups(self.time_ratio)
+    Args:
+        grouping: The encoder's layer that makes the frames a multiple of the ratio in time.
+        trimming: The decoder's layer that drops the frames which only gave the others a past.
+    """
+    (time, space), up = _ratios(config), config.decoder_time_factors
+    holds = not up or len(config.decoder_widths) == len(up) + 1
+    config.require("decoder_widths", holds, "one more than decoder_time_factors")
+    spec = Spec(space_ratio=space, frames=FrameRatio(time), latent_channels=config.latent_channels, clamps=True)
+    encoder = _encoder(config, grouping, rngs) if config.encoder_time_factors else None
+    return Networks(spec, encoder, _decoder(config, trimming, rngs) if up else None)
 
-    def _trimming(self) -> Layer:
-        """What drops the decoder's frames that only gave the others a past."""
-        return _DropStart(self.time_ratio, unless_even=self._even_clips_keep_start)
 
-    def _statistics(self) -> tuple[Any, Any]:
-        return 0, 1
-
-    def _pace(self, direction: str) -> Pace:
-        if direction == "encode":  # A latent frame waits for all of its frames, and the clip's end fills up the last.
-            return Pace(first=self.time_ratio + 1, looks_ahead=True)
-        return Pace(first=2, chunk=2, fixed=True) if self._even_clips_keep_start else Pace()
-
-    @property
-    def _even_clips_keep_start(self) -> bool:
-        return bool(self.config.get("even_clips_keep_start"))
-
-    @property
-    def _frame_multiple(self) -> int:
-        return super()._frame_multiple * (2 if self._even_clips_keep_start else 1)
-
-    def _round_trips(self, frames: int) -> bool:
-        return super()._round_trips(frames) or (self._even_clips_keep_start and frames % self._frame_multiple == 0)
-
-    def _decoded_frames(self, latent_frames: int) -> int:
-        keeps_start = self._even_clips_keep_start and latent_frames % 2 == 0
-        return self.time_ratio * latent_frames if keeps_start else super()._decoded_frames(latent_frames)
+def _ratios(config: Config) -> tuple[int, int]:
+    halves = config.encoder_time_factors, config.decoder_time_factors
+    ratios = {(math.prod(factors), 2 ** len(factors) * config.patch_size) for factors in halves if factors}
+    config.require("decoder_time_factors", len(ratios) == 1, "as many as the encoder's, with the same product")
+    return ratios.pop()
 
 
 def _encoder(config: Config, grouping: Layer, rngs: nnx.Rngs) -> Chain:

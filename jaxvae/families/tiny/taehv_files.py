@@ -9,7 +9,7 @@ from jaxvae.families.common.names import Substitutions, Table
 from jaxvae.families.common.record import Match
 from jaxvae.families.tiny import lighttae, parts
 from jaxvae.families.tiny.taehv import COLOURS
-from jaxvae.models.config import Config
+from jaxvae.runtime.config import Config
 
 LANDMARK = r"(en|de)coder\.\d+\.conv\.weight"
 """A 1x1 convolution that pools or grows time."""

@@ -1,86 +1,85 @@
 """TAESD and TAEF2: tiny autoencoders for pictures, whose latents are the diffusion model's own."""
 
-from typing import Any
+import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
-from jaxvae.families.common.base import ConfiguredVAE
-from jaxvae.families.common.packed import PackedVAE
+from jaxvae.families.common.networks import Networks, usual_spec
 from jaxvae.families.tiny import parts
 from jaxvae.families.tiny._tiles import OverlaidTiles
-from jaxvae.models import Tiles
-from jaxvae.models.config import Config
 from jaxvae.nn import Chain, Conv, GroupNorm, Layer, Residual, Step, Upsample
 from jaxvae.nn.adapter import LayerLike
 from jaxvae.nn.layer import State
+from jaxvae.runtime.config import Config
+from jaxvae.runtime.options import Direction
+from jaxvae.runtime.tiles import Tiles
 
 
-class TAESD(ConfiguredVAE):
-    """A half that has no stages is absent."""
-
-    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        down, up = len(config.num_encoder_blocks), len(config.num_decoder_blocks)
-        for name, stages in (("encoder_block_out_channels", down), ("decoder_block_out_channels", up)):
-            holds = len(config[name]) == stages and len(set(config[name])) <= 1
-            config.require(name, holds, f"one width for all {stages} stages")
-        holds = len({down, up} - {0}) == 1
-        config.require("num_decoder_blocks", holds, "as many stages as num_encoder_blocks, or none in one of the two")
-        self.is_video, self.space_ratio = False, 2 ** (max(down, up) - 1)
-        self.latent_channels, self.pixel_channels = config.latent_channels, config.in_channels
-        self._decoded_channels = config.out_channels
-        self.encoder = self._encoder(config, rngs) if down else None
-        self.decoder = self._decoder(config, rngs) if up else None
-
-    def _encoder(self, config: Config, rngs: nnx.Rngs) -> Chain:
-        width, depths = config.encoder_block_out_channels[0], config.num_encoder_blocks
-        layers: list[LayerLike] = []
-        for i, depth in enumerate(depths):
-            layers.append(parts.downsampler(width, width, rngs) if i else parts.conv(config.in_channels, width, rngs))
-            layers += self._blocks(width, depth, rngs, is_innermost=i == len(depths) - 1)
-        layers.append(parts.conv(width, config.latent_channels, rngs))
-        return Chain(to_unit_range=parts.to_unit_range, **parts.numbered(layers))
-
-    def _decoder(self, config: Config, rngs: nnx.Rngs) -> Chain:
-        width = config.decoder_block_out_channels[0]
-        layers: list[LayerLike] = [parts.conv(config.latent_channels, width, rngs), jax.nn.relu]
-        for i, depth in enumerate(config.num_decoder_blocks):
-            if i:  # A kernel with the repeats folded in is rounded twice, which in bfloat16 puts us behind diffusers.
-                layers += [Upsample(), Conv(width, width, (3, 3), use_bias=False, rngs=rngs)]
-            layers += self._blocks(width, depth, rngs, is_innermost=i == 0)
-        layers.append(
-            Residual(body=parts.conv(width, config.out_channels, rngs), shortcut=_LessGrey(config.out_channels))
-        )
-        return Chain(clamp=parts.soft_clamp, **parts.numbered(layers), double=_double)
-
-    def _blocks(self, width: int, depth: int, rngs: nnx.Rngs, *, is_innermost: bool) -> list[Chain]:
-        pools = [self._pool(width, rngs) if is_innermost else None for _ in range(depth)]
-        return [parts.block(parts.conv(width, width, rngs), rngs, pool) for pool in pools]
-
-    def _pool(self, width: int, rngs: nnx.Rngs) -> Residual | None:
-        """What opens each block next to the latents."""
-        return None
-
-    def _statistics(self) -> tuple[Any, Any]:
-        return self.config.shift_factor or 0, self.config.scaling_factor
-
-    def _tiles_for(self, direction: str, tiles: Tiles) -> Tiles:
-        return OverlaidTiles(tiles.size, tiles.stride)
+def taesd(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
+    """Builds the tiny image autoencoder."""
+    return _build(config, rngs, has_norms=False)
 
 
-class TAEF2(PackedVAE, TAESD):
-    """TAESD for FLUX.2's latents. Group norms next to the latents let it see the whole picture."""
+def taef2(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
+    """Builds TAESD for FLUX.2's latents. Group norms next to the latents let it see the whole picture."""
+    networks = _build(config, rngs, has_norms=True)
+    return networks._replace(spec=dataclasses.replace(networks.spec, patch=(2, 2)))
 
-    _patch = (2, 2)
 
-    def _pool(self, width: int, rngs: nnx.Rngs) -> Residual:
-        return Residual(
-            parts.pointwise(width, 4 * width, rngs),
-            GroupNorm(4 * width, 4, epsilon=1e-5),
-            jax.nn.relu,
-            parts.pointwise(4 * width, width, rngs),
-        )
+def _build(config: Config, rngs: nnx.Rngs, *, has_norms: bool) -> Networks:
+    """Builds the halves that have stages."""
+    down, up = len(config.num_encoder_blocks), len(config.num_decoder_blocks)
+    for name, stages in (("encoder_block_out_channels", down), ("decoder_block_out_channels", up)):
+        holds = len(config[name]) == stages and len(set(config[name])) <= 1
+        config.require(name, holds, f"one width for all {stages} stages")
+    holds = len({down, up} - {0}) == 1
+    config.require("num_decoder_blocks", holds, "as many stages as num_encoder_blocks, or none in one of the two")
+    shift = config.shift_factor or 0.0
+    spec = usual_spec(config, 2 ** (max(down, up) - 1), None, shift=shift, adapt_tiles=_overlaid_tiles)
+    encoder = _encoder(config, has_norms, rngs) if down else None
+    return Networks(spec, encoder, _decoder(config, has_norms, rngs) if up else None)
+
+
+def _encoder(config: Config, has_norms: bool, rngs: nnx.Rngs) -> Chain:
+    width, depths = config.encoder_block_out_channels[0], config.num_encoder_blocks
+    layers: list[LayerLike] = []
+    for i, depth in enumerate(depths):
+        layers.append(parts.downsampler(width, width, rngs) if i else parts.conv(config.in_channels, width, rngs))
+        layers += _blocks(width, depth, rngs, with_norms=has_norms and i == len(depths) - 1)
+    layers.append(parts.conv(width, config.latent_channels, rngs))
+    return Chain(to_unit_range=parts.to_unit_range, **parts.numbered(layers))
+
+
+def _decoder(config: Config, has_norms: bool, rngs: nnx.Rngs) -> Chain:
+    width = config.decoder_block_out_channels[0]
+    layers: list[LayerLike] = [parts.conv(config.latent_channels, width, rngs), jax.nn.relu]
+    for i, depth in enumerate(config.num_decoder_blocks):
+        if i:  # A kernel with the repeats folded in is rounded twice, which in bfloat16 puts us behind diffusers.
+            layers += [Upsample(), Conv(width, width, (3, 3), use_bias=False, rngs=rngs)]
+        layers += _blocks(width, depth, rngs, with_norms=has_norms and i == 0)
+    layers.append(Residual(body=parts.conv(width, config.out_channels, rngs), shortcut=_LessGrey(config.out_channels)))
+    return Chain(clamp=parts.soft_clamp, **parts.numbered(layers), double=_double)
+
+
+def _blocks(width: int, depth: int, rngs: nnx.Rngs, *, with_norms: bool) -> list[Chain]:
+    pools = [_normed_pool(width, rngs) if with_norms else None for _ in range(depth)]
+    return [parts.block(parts.conv(width, width, rngs), rngs, pool) for pool in pools]
+
+
+def _overlaid_tiles(config: Config, direction: Direction, tiles: Tiles) -> Tiles:
+    return OverlaidTiles(tiles.size, tiles.stride)
+
+
+def _normed_pool(width: int, rngs: nnx.Rngs) -> Residual:
+    return Residual(
+        parts.pointwise(width, 4 * width, rngs),
+        GroupNorm(4 * width, 4, epsilon=1e-5),
+        jax.nn.relu,
+        parts.pointwise(4 * width, width, rngs),
+    )
 
 
 class _LessGrey(Layer):

@@ -7,12 +7,12 @@ from jaxvae.families.common.exchange import Exchange
 from jaxvae.families.common.record import Family
 from jaxvae.families.wan import _exchange, files, pictures
 from jaxvae.families.wan._statistics import QWEN_IMAGE_21, WAN_21, WAN_22
-from jaxvae.families.wan.network import QWEN_IMAGE_DEFAULTS, WAN_DEFAULTS, QwenImage, Wan
-from jaxvae.models import Tiles
+from jaxvae.families.wan.network import QWEN_IMAGE_DEFAULTS, WAN_DEFAULTS, qwen_image, wan
+from jaxvae.runtime.tiles import Tiles
 
 WAN_2_1 = Family(
     name="wan2.1",
-    network=Wan,
+    networks=wan,
     class_name="AutoencoderKLWan",
     describes=lambda config: not config.get("is_residual"),
     defaults=WAN_DEFAULTS,
@@ -46,7 +46,7 @@ WAN_2_2 = dataclasses.replace(
 QWEN_IMAGE = dataclasses.replace(
     WAN_2_1,
     name="qwen-image",
-    network=QwenImage,
+    networks=qwen_image,
     class_name="AutoencoderKLQwenImage",
     defaults=QWEN_IMAGE_DEFAULTS,
     match=files.match_qwen_image,
@@ -57,7 +57,7 @@ QWEN_IMAGE = dataclasses.replace(
 QWEN_IMAGE_2_1 = dataclasses.replace(
     WAN_2_2,
     name="qwen-image-2.1",
-    network=pictures.QwenImage21,
+    networks=pictures.qwen_image_21,
     class_name="AutoencoderKLQwenImage21",
     describes=lambda config: True,
     defaults=pictures.DEFAULTS,

@@ -3,7 +3,7 @@
 from jaxvae.families.common.exchange import ComfyUINetwork, Exchange, Musubi, SingleFile
 from jaxvae.families.common.names import Rules, Table
 from jaxvae.families.wan.files import LAYERS, OUTER_BLOCKS
-from jaxvae.models.config import Config
+from jaxvae.runtime.config import Config
 
 
 def _single_file(config: Config) -> SingleFile:

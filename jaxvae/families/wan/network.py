@@ -12,15 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxvae.families.common.base import ConfiguredVAE, check_statistics
 from jaxvae.families.common.blocks import Blocks
+from jaxvae.families.common.networks import Networks, scale_from_std
 from jaxvae.families.wan._statistics import WAN_21
-from jaxvae.models import Tiles
-from jaxvae.models.config import Config
 from jaxvae.nn import Attention, CausalConv, Chain, Conv, Layer, Pad, Residual, RMSNorm, Step
 from jaxvae.nn.channels import AverageChannels, RepeatChannels
 from jaxvae.nn.layer import State
 from jaxvae.nn.resample import Fold, Patchify, Unfold, first_frame_only, unfold
+from jaxvae.runtime.config import Config
+from jaxvae.runtime.frames import FrameRatio
+from jaxvae.runtime.options import Direction
+from jaxvae.runtime.spec import Spec
+from jaxvae.runtime.tiles import Tiles
 
 _SHARED_DEFAULTS: Mapping[str, Any] = {
     "base_dim": 96,
@@ -45,52 +48,52 @@ WAN_DEFAULTS: Mapping[str, Any] = {
 QWEN_IMAGE_DEFAULTS: Mapping[str, Any] = {**_SHARED_DEFAULTS, "input_channels": 3}
 
 
-class Wan(ConfiguredVAE):
-    _clamps = True
+def wan(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
+    """Builds the autoencoder of Wan 2.1 or 2.2."""
+    stages, patch = len(config.dim_mult) - 1, config.patch_size or 1
+    # diffusers takes the encoder's entries from the list's start and the decoder's from its end.
+    down, up = config.temperal_downsample[:stages], config.temperal_downsample[::-1][:stages]
+    holds = len(down) == stages and sum(down) == sum(up)
+    config.require("temperal_downsample", holds, f"{stages} entries, one fewer than dim_mult has")
+    config.require("out_channels", config.out_channels % patch**2 == 0, "whole patches")
+    decoded = config.out_channels // patch**2
+    spec = Spec(
+        space_ratio=2**stages * patch,
+        frames=FrameRatio(2 ** sum(down)),
+        latent_channels=config.z_dim,
+        pixel_channels=config.in_channels // patch**2 or decoded,
+        decoded_channels=decoded,
+        clamps=True,
+        adapt_tiles=_patched_tiles,
+        shift=config.latents_mean,
+        scale=scale_from_std(config.latents_std),
+    )
+    return Networks(spec, _encoder(config, rngs), _decoder(config, rngs))
 
-    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        stages, patch = len(config.dim_mult) - 1, config.patch_size or 1
-        # diffusers takes the encoder's entries from the list's start and the decoder's from its end.
-        down, up = config.temperal_downsample[:stages], config.temperal_downsample[::-1][:stages]
-        holds = len(down) == stages and sum(down) == sum(up)
-        config.require("temperal_downsample", holds, f"{stages} entries, one fewer than dim_mult has")
-        config.require("out_channels", config.out_channels % patch**2 == 0, "whole patches")
-        self.time_ratio, self.space_ratio = 2 ** sum(down), 2**stages * patch
-        self.latent_channels, self._decoded_channels = config.z_dim, config.out_channels // patch**2
-        self.pixel_channels = config.in_channels // patch**2 or self._decoded_channels
-        self.encoder, self.decoder = _encoder(config, rngs), _decoder(config, rngs)
 
-    def _statistics(self) -> tuple[Any, Any]:
-        check_statistics(self.config, self.latent_channels)
-        std = self.config.latents_std
-        return self.config.latents_mean, std and 1 / np.array(std)
-
-    def _tiles_for(self, direction: str, tiles: Tiles) -> Tiles:
-        """diffusers tiles the picture as it is in patches: it measures in them to encode, and fades by them."""
-        patch = self.config.get("patch_size") or 1
-        if direction == "decode":
-            return _PatchedTiles(tiles.size, tiles.stride, tiles.frames, tiles.frame_stride, patch)
-        size, stride = (pair and tuple(patch * np.array(pair)) for pair in (tiles.size, tiles.stride))
-        return dataclasses.replace(tiles, size=size, stride=stride)
+def _patched_tiles(config: Config, direction: Direction, tiles: Tiles) -> Tiles:
+    """diffusers tiles the picture as it is in patches: it measures in them to encode, and fades by them."""
+    patch = config.get("patch_size") or 1
+    if direction == "decode":
+        return _PatchedTiles(tiles.size, tiles.stride, tiles.frames, tiles.frame_stride, patch)
+    size, stride = (pair and tuple(patch * np.array(pair)) for pair in (tiles.size, tiles.stride))
+    return dataclasses.replace(tiles, size=size, stride=stride)
 
 
 @dataclasses.dataclass(frozen=True)
 class _PatchedTiles(Tiles):
     patch: int = 1
 
-    def _maps(self, rows: Any, columns: Any, overlaps: tuple[int, int]) -> dict[tuple[int, int], np.ndarray]:
-        maps = super()._maps(np.array(rows) // self.patch, np.array(columns) // self.patch, overlaps)
+    def maps(self, rows: Any, columns: Any, overlaps: tuple[int, int]) -> dict[tuple[int, int], np.ndarray]:
+        maps = super().maps(np.array(rows) // self.patch, np.array(columns) // self.patch, overlaps)
         return {at: weights.repeat(self.patch, 0).repeat(self.patch, 1) for at, weights in maps.items()}
 
 
-class QwenImage(Wan):
-    """The Wan 2.1 network with other weights. Like diffusers, it takes images as videos of one frame."""
-
-    _clamps_tiles = False  # As in diffusers.
-
-    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        colours = config.input_channels
-        super()._build(Config({**WAN_DEFAULTS, **config, "in_channels": colours, "out_channels": colours}), rngs)
+def qwen_image(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
+    """Builds Wan 2.1's networks for Qwen-Image. Like diffusers, it takes images as videos of one frame."""
+    colours = config.input_channels
+    networks = wan(Config({**WAN_DEFAULTS, **config, "in_channels": colours, "out_channels": colours}), dtype, rngs)
+    return networks._replace(spec=dataclasses.replace(networks.spec, clamps_tiles=False))  # As in diffusers.
 
 
 def _encoder(config: Config, rngs: nnx.Rngs) -> Chain:

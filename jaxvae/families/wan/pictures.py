@@ -9,13 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxvae.families.common.base import ConfiguredVAE, check_statistics
 from jaxvae.families.common.blocks import Blocks
+from jaxvae.families.common.networks import Networks, scale_from_std
 from jaxvae.families.wan._statistics import QWEN_IMAGE_21
-from jaxvae.models.config import Config
 from jaxvae.nn import Attention, Chain, Conv, Layer, PixelShuffle, PixelUnshuffle, Residual, RMSNorm, Step
 from jaxvae.nn.channels import AverageChannels, RepeatChannels
 from jaxvae.nn.layer import State
+from jaxvae.runtime.config import Config
+from jaxvae.runtime.frames import FrameRatio
+from jaxvae.runtime.spec import Spec
 
 DEFAULTS: Mapping[str, Any] = {
     "base_dim": 96,
@@ -37,27 +39,26 @@ _CELL = 4
 """The positions that halving height and width joins."""
 
 
-class QwenImage21(ConfiguredVAE):
-    """Like diffusers, it takes images as videos of one frame. Further frames are further images."""
-
-    _clamps = True
-
-    def _build(self, config: Config, rngs: nnx.Rngs) -> None:
-        stages = len(config.dim_mult) - 1
-        holds = len(config.temperal_downsample) == stages
-        config.require("temperal_downsample", holds, f"{stages} entries, one fewer than dim_mult has")
-        self.space_ratio, self.latent_channels = 2**stages, config.z_dim
-        self.pixel_channels, self._decoded_channels = config.in_channels, config.out_channels
-        blocks = Blocks(
-            conv=lambda before, width, size: Conv(before, width, (size, size), rngs=rngs),
-            norm=lambda width: RMSNorm(width, silu=True),
-        )
-        self.encoder, self.decoder = _encoder(config, blocks, rngs), _decoder(config, blocks, rngs)
-
-    def _statistics(self) -> tuple[Any, Any]:
-        check_statistics(self.config, self.latent_channels)
-        std = self.config.latents_std
-        return self.config.latents_mean, std and 1 / np.array(std)
+def qwen_image_21(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
+    """Builds Qwen-Image 2.1's autoencoder. It takes images as videos, whose further frames are further images."""
+    stages = len(config.dim_mult) - 1
+    holds = len(config.temperal_downsample) == stages
+    config.require("temperal_downsample", holds, f"{stages} entries, one fewer than dim_mult has")
+    blocks = Blocks(
+        conv=lambda before, width, size: Conv(before, width, (size, size), rngs=rngs),
+        norm=lambda width: RMSNorm(width, silu=True),
+    )
+    spec = Spec(
+        space_ratio=2**stages,
+        frames=FrameRatio(1),
+        latent_channels=config.z_dim,
+        pixel_channels=config.in_channels,
+        decoded_channels=config.out_channels,
+        clamps=True,
+        shift=config.latents_mean,
+        scale=scale_from_std(config.latents_std),
+    )
+    return Networks(spec, _encoder(config, blocks, rngs), _decoder(config, blocks, rngs))
 
 
 def _encoder(config: Config, blocks: Blocks, rngs: nnx.Rngs) -> Chain:

@@ -7,6 +7,7 @@ traces hold the frames, and every operation must carry them through untouched. E
 """
 
 from jaxvae.nn.streaming._play import advance
-from jaxvae.nn.streaming._stream import stream, streaming_refusal
+from jaxvae.nn.streaming._state import Frames, StreamKind, StreamState, check_open, join_frames, resume
+from jaxvae.nn.streaming._stream import stream
 
-__all__ = ["advance", "stream", "streaming_refusal"]
+__all__ = ["Frames", "StreamKind", "StreamState", "advance", "check_open", "join_frames", "resume", "stream"]

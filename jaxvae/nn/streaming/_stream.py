@@ -1,8 +1,7 @@
 """`jaxvae.stream`."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -10,42 +9,21 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import ArrayLike, Shaped
 
-from jaxvae.nn.layer import NotStreamable, Step, TooFewFrames, no_frames
+from jaxvae.nn.layer import Step, TooFewFrames, no_frames
 from jaxvae.nn.streaming._play import advance
 from jaxvae.nn.streaming._script import long_traces
-from jaxvae.parallel.mesh import TIME, Layout, Split, name_of, settings, shard
-
-_NEW_CLIP = "Pass state=None to start a new clip."
-
-
-class _Kind(NamedTuple):
-    """What must not change in the course of a stream."""
-
-    model: str
-    frames: str
-    split: Layout
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class ClipState:
-    """A stream's memory: a pytree to hand back with the next chunk. Its contents are not an interface."""
-
-    layers: Any
-    waiting: jax.Array | None
-    """The clip so far, while it is too short to reach every layer."""
-    kind: _Kind = dataclasses.field(metadata={"static": True})
-    finished: bool = dataclasses.field(metadata={"static": True})
+from jaxvae.nn.streaming._state import StreamKind, StreamState, check_open, resume
+from jaxvae.parallel.mesh import Split, name_of, settings, shard
 
 
 class StepFunction(Protocol):
     def __call__(
         self,
         chunk: Shaped[ArrayLike, "batch time height width channels"],
-        state: ClipState | None = None,
+        state: StreamState | None = None,
         *,
         last: bool = False,
-    ) -> tuple[Any, ClipState]: ...
+    ) -> tuple[Any, StreamState]: ...
 
 
 def stream(
@@ -76,44 +54,23 @@ def stream(
         raise ValueError(f"model is a {type(model).__name__}, which cannot be called. Pass a module or a function.")
     run = shard(_step, mesh, split=split, implementation=implementation, remat=remat)
 
-    def step(chunk: Any, state: ClipState | None = None, *, last: bool = False) -> tuple[Any, ClipState]:
+    def step(chunk: Any, state: StreamState | None = None, *, last: bool = False) -> tuple[Any, StreamState]:
         if not isinstance(chunk, jax.Array | np.ndarray) or chunk.ndim != 5:
             raise ValueError(
                 f"A chunk is a NumPy or JAX array (batch, time, height, width, channels), but this is a "
                 f"{type(chunk).__name__} of shape {getattr(chunk, 'shape', None)}. For one frame, use x[:, i : i + 1]."
             )
-        if state is not None and not isinstance(state, ClipState):
-            raise ValueError(f"state is a {type(state).__name__}, not what the previous step returned. {_NEW_CLIP}")
-        if state is not None and state.finished:
-            raise ValueError(f"This stream was ended by last=True. {_NEW_CLIP}")
+        check_open(state)
         return run(model, chunk, state, bool(last))
 
     return step
 
 
-def _step(model: Callable[..., Any], x: jax.Array, state: ClipState | None, last: bool) -> tuple[Any, ClipState]:
-    kind = _Kind(name_of(model), f"{x.dtype}[{len(x)}, :, {', '.join(map(str, x.shape[2:]))}]", settings().layout)
-    for name, had, has in zip(_Kind._fields, state.kind if state else kind, kind, strict=True):
-        if had != has:
-            raise ValueError(f"This state belongs to a stream with the {name} {had}, not {has}. {_NEW_CLIP}")
-    first = state is None or state.waiting is not None
-    if state is not None and state.waiting is not None:
-        x = jnp.concatenate([state.waiting, x], TIME)
+def _step(model: Callable[..., Any], x: jax.Array, state: StreamState | None, last: bool) -> tuple[Any, StreamState]:
+    state = resume(state, StreamKind.of(name_of(model), "stream", x.shape, x.dtype, settings().layout))
+    x = jnp.asarray(state.after_waiting(x))
     try:
-        y, layers = advance(model, x, state and state.layers, Step(first, last))
+        y, layers = advance(model, x, state.layers, Step(not state.started, last))
     except TooFewFrames:
-        return jax.tree.map(no_frames, long_traces(model, x, "")[0].result), ClipState(None, x, kind, False)
-    return y, ClipState(None if last else layers, None, kind, last)
-
-
-def streaming_refusal(model: Callable[..., Any], shape: Sequence[int], dtype: Any = jnp.float32) -> str | None:
-    """Why `model` cannot be streamed from a first chunk of `shape`, or of more frames if it needs them; else None."""
-    batch, frames, *picture = shape
-    try:
-        chunk = jax.ShapeDtypeStruct(tuple(shape), dtype)
-        jax.eval_shape(lambda x: advance(model, x, None, Step(last=False)), chunk)
-    except TooFewFrames:
-        return streaming_refusal(model, (batch, 2 * frames + 1, *picture), dtype)
-    except NotStreamable as refusal:
-        return str(refusal)
-    return None
+        return jax.tree.map(no_frames, long_traces(model, x, "")[0].result), StreamState(state.kind, waiting=x)
+    return y, StreamState(state.kind, None if last else layers, started=True, finished=last)

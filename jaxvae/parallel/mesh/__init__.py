@@ -1,6 +1,8 @@
 """Entering a mesh: finding it, placing arrays on it, and telling the layers how their work is split."""
 
+from jaxvae.parallel.mesh._closures import Partial, holdable, name_of
 from jaxvae.parallel.mesh._entry import Placement
+from jaxvae.parallel.mesh._frozen import refuse_frozen_weights
 from jaxvae.parallel.mesh._layout import (
     BATCH,
     DIMENSIONS,
@@ -20,7 +22,6 @@ from jaxvae.parallel.mesh._mesh import (
     concrete_mesh,
     devices_along,
     entered,
-    is_tracing,
     lay,
     own,
     replicate,
@@ -38,7 +39,6 @@ from jaxvae.parallel.mesh._sizes import (
     strip_to,
 )
 from jaxvae.parallel.mesh._unsplit import Unsplit, unsplit
-from jaxvae.parallel.mesh._wrappers import Partial, holdable, name_of
 
 __all__ = [
     "BATCH",
@@ -63,12 +63,12 @@ __all__ = [
     "entered",
     "has_settings",
     "holdable",
-    "is_tracing",
     "lay",
     "name_of",
     "own",
     "pad_to",
     "participants",
+    "refuse_frozen_weights",
     "replicate",
     "round_up",
     "run_on_mesh",

@@ -11,11 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
 
-from jaxvae.kernels.dispatch import Target, default_target
+from jaxvae.compilation.jax_internals import is_tracing
+from jaxvae.compilation.target import Target, default_target
+from jaxvae.parallel.mesh._arrival import arrival_split
 from jaxvae.parallel.mesh._layout import DIMENSIONS, Layout, Settings, Split, ambient_mesh, using
-from jaxvae.parallel.mesh._mesh import entered, find_mesh, is_tracing, own, put_own_blocks
-from jaxvae.parallel.mesh._partitioner import at_risk, safe_flax_convolutions
+from jaxvae.parallel.mesh._mesh import entered, find_mesh, own, put_own_blocks
+from jaxvae.parallel.mesh._partitioner import at_risk, guarded, safe_flax_convolutions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,11 +30,21 @@ class Placement:
     target: Target
 
     @classmethod
-    def find(cls, mesh: Mesh | AbstractMesh | None, split: Split | None, arrays: Any) -> "Placement":
-        """Takes the given mesh, else the ambient one, else the one that `arrays` (a pytree) already lie on."""
+    def find(
+        cls,
+        mesh: Mesh | AbstractMesh | None,
+        split: Split | None,
+        arrays: PyTree,
+        inputs: PyTree | Layout = (),
+    ) -> "Placement":
+        """Takes the given mesh, else the ambient one, else the one that `arrays` already lie on.
+
+        Mesh axes that neither `split` nor their own names assign keep the split of the videos and images in `inputs`.
+        """
+        is_given = mesh is not None
         leaves = [leaf for leaf in jax.tree.leaves(arrays) if isinstance(leaf, jax.Array)]
         if mesh is not None:
-            _check_given(mesh, split, traced=is_tracing())
+            _check_given(mesh)
         elif not (found := find_mesh(None, leaves)).manual_axes and (found.size > 1 or ambient_mesh() is not None):
             mesh = found
         if isinstance(mesh, Mesh) and jax.sharding.get_abstract_mesh().empty and any(map(_is_eager_tracer, leaves)):
@@ -39,8 +52,13 @@ class Placement:
             mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
         if mesh is None and split:
             raise ValueError(f"split={split!r} needs a mesh. Pass mesh=, or call under jax.set_mesh(mesh).")
-        layout = Layout() if mesh is None else Layout.of(mesh.abstract_mesh, split)
+        layout = Layout() if mesh is None else _layout(mesh.abstract_mesh, split, inputs)
+        if mesh is not None and is_given and split is None and layout == Layout():
+            _check_splits_something(mesh)
         return cls(mesh, layout, _target(mesh, leaves))
+
+    def split_by(self, layout: Layout) -> "Placement":
+        return Placement(self.mesh, layout, self.target)
 
     def put(self, tree: Any, layout: Layout | None = None) -> Any:
         """Places the videos and images in `tree` by `layout`, ours by default, and replicates the rest.
@@ -67,13 +85,30 @@ class Placement:
     def replicate(self, tree: Any) -> Any:
         return self.put(tree, Layout())
 
-    def enter(self, fn: Callable[..., tuple[Any, Any]], **choices: Any) -> Callable[..., tuple[Any, Any]]:
-        """`fn`, to be traced, with its layers splitting their work as we say. This is the one way onto a mesh.
+    def enter(
+        self,
+        fn: Callable[..., tuple[PyTree, PyTree]],
+        *,
+        modules: PyTree = (),
+        implementation: str | None = None,
+        remat: bool = False,
+    ) -> Callable[..., tuple[PyTree, PyTree]]:
+        """Returns `fn` for tracing, with its layers splitting their work as we say. This is the one way onto a mesh.
 
-        `fn` returns (videos, rest): pytrees to split and to replicate. `choices` are fields of `Settings`.
+        Args:
+            fn: Returns a pytree of videos to split, and a pytree of other arrays to replicate.
+            modules: Those that `fn` uses without getting them as arguments.
         """
         mesh = None if self.mesh is None else self.mesh.abstract_mesh
-        return functools.partial(_on_mesh, fn, mesh, Settings(self.target, self.layout, **choices))
+        return functools.partial(_on_mesh, fn, mesh, Settings(self.target, self.layout, implementation, remat), modules)
+
+    def call(self, jitted: Any, *args: PyTree) -> PyTree:
+        """Calls a `jax.jit` or `nnx.jit` of what `enter` gave, and refuses any gradient that XLA would get wrong."""
+        with self.current():
+            if not at_risk(self.mesh, self.layout):
+                return jitted(*args)
+            traced = jitted.trace(*args)
+            return guarded(getattr(traced, "traced", traced).jaxpr)(jitted(*args))
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
         """The context in which to compile and run what `enter` gave: our mesh, in place of any that is set.
@@ -83,7 +118,13 @@ class Placement:
         return contextlib.nullcontext() if self.mesh is None or is_tracing() else entered(self.mesh)
 
 
-def _on_mesh(fn: Callable[..., Any], mesh: AbstractMesh | None, chosen: Settings, *args: Any) -> Any:
+def _layout(mesh: AbstractMesh, split: Split | None, inputs: PyTree | Layout) -> Layout:
+    assigned = Layout.of(mesh, split)
+    arrived = inputs.axes if isinstance(inputs, Layout) else arrival_split(inputs, mesh, assigned, split)
+    return assigned.keeping(arrived, mesh, unless_in=split or {})
+
+
+def _on_mesh(fn: Callable[..., Any], mesh: AbstractMesh | None, chosen: Settings, modules: PyTree, *args: Any) -> Any:
     if mesh is None:
         with using(chosen):
             return fn(*args)
@@ -93,7 +134,7 @@ def _on_mesh(fn: Callable[..., Any], mesh: AbstractMesh | None, chosen: Settings
     with jax.sharding.use_abstract_mesh(auto), using(chosen):
         if mesh.explicit_axes:
             args = jax.tree.map(lambda x: jax.sharding.reshard(x, PartitionSpec()), args)
-        with safe_flax_convolutions(args if at_risk(mesh, chosen.layout) else ()):
+        with safe_flax_convolutions((args, modules) if at_risk(mesh, chosen.layout) else ()):
             videos, rest = outputs = jax.tree.map(jnp.asarray, fn(*args))
         specs = (
             jax.tree.map(lambda y: chosen.layout.spec(y.shape, even_only=True), videos),
@@ -120,16 +161,19 @@ def _is_eager_tracer(x: Any) -> bool:
     return _is_traced(x) and x.to_concrete_value() is not None
 
 
-def _check_given(mesh: Any, split: Split | None, *, traced: bool) -> None:
-    if not isinstance(mesh, Mesh | AbstractMesh):
-        raise ValueError(f"mesh={mesh!r} is not a mesh. Make one like jax.make_mesh((2, 4), ('height', 'width')).")
-    if split is None and mesh.size > 1 and not set(mesh.axis_names) & set(DIMENSIONS):
+def _check_splits_something(mesh: Mesh | AbstractMesh) -> None:
+    if mesh.size > 1 and not set(mesh.axis_names) & set(DIMENSIONS):
         raise ValueError(
             f"The mesh's axes {mesh.axis_names} split nothing. Name them after {DIMENSIONS}, or say what each splits: "
             f"split={{'height': {mesh.axis_names[0]!r}}}."
         )
+
+
+def _check_given(mesh: object) -> None:
+    if not isinstance(mesh, Mesh | AbstractMesh):
+        raise ValueError(f"mesh={mesh!r} is not a mesh. Make one like jax.make_mesh((2, 4), ('height', 'width')).")
     ambient = jax.sharding.get_abstract_mesh()
-    if traced and not ambient.empty and ambient != mesh.abstract_mesh:
+    if not ambient.empty and ambient != mesh.abstract_mesh and is_tracing():
         raise ValueError(
             f"mesh={mesh} differs from the mesh in force, {ambient}, and cannot replace it under jit, grad or vmap. "
             "Use that mesh with split=, or call jax.set_mesh(mesh) outside the transformation."

@@ -10,10 +10,11 @@ import jax
 from jax import lax
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jaxvae.kernels.dispatch import Target, default_target
+from jaxvae.compilation.target import Target, default_target
 
 DIMENSIONS = ("batch", "time", "height", "width")
 BATCH, TIME, HEIGHT, WIDTH = range(4)
+DIMENSIONS_BY_RANK = {5: (BATCH, TIME, HEIGHT, WIDTH), 4: (BATCH, HEIGHT, WIDTH)}
 
 Split = Mapping[str, str | Sequence[str] | None]
 
@@ -46,6 +47,17 @@ class Layout:
         active = tuple(tuple(str(name) for name in names if mesh.shape[name] > 1) for names in axes)
         return cls(active, tuple(math.prod(mesh.shape[name] for name in names) for names in active))
 
+    def keeping(self, arrived: Sequence[Sequence[str]], mesh: AbstractMesh, *, unless_in: Split) -> "Layout":
+        """Adds the mesh axes that split each dimension in `arrived`, if they are not in use already."""
+        taken, split = {name for names in self.axes for name in names}, dict(zip(DIMENSIONS, self.axes, strict=True))
+        for dimension, names in zip(DIMENSIONS, arrived, strict=True):
+            own = split[dimension]
+            kept = [name for name in names if name in own or (name in mesh.axis_names and name not in taken)]
+            if dimension not in unless_in:
+                split[dimension] = tuple(dict.fromkeys([*kept, *own]))
+                taken.update(kept)
+        return Layout.of(mesh, split)
+
     def without(self, *dimensions: int) -> "Layout":
         return Layout(
             tuple(() if d in dimensions else names for d, names in enumerate(self.axes)),
@@ -61,7 +73,7 @@ class Layout:
 
         An uneven array cannot enter or leave `jit` sharded, so `even_only` leaves such dimensions whole.
         """
-        dimensions = {5: (BATCH, TIME, HEIGHT, WIDTH), 4: (BATCH, HEIGHT, WIDTH)}.get(len(shape), ())
+        dimensions = DIMENSIONS_BY_RANK.get(len(shape), ())
         is_empty = 0 in shape  # XLA replicates an empty result, whatever it is told.
         splits = [not (is_empty or (even_only and n % self.counts[d])) for n, d in zip(shape, dimensions, strict=False)]
         return PartitionSpec(*((self.axes[d] or None) if s else None for d, s in zip(dimensions, splits, strict=True)))

@@ -11,21 +11,14 @@ from jax import lax
 from jax import numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from jaxvae.compilation.jax_internals import is_tracing
+
 
 def concrete_mesh(mesh: Mesh | None) -> Mesh | None:
     """`mesh`, or else the one of `jax.set_mesh`, whose devices can only be asked for outside a trace."""
     if mesh is None and not is_tracing():
         mesh = jax.sharding.get_mesh()
     return None if mesh is None or mesh.empty else mesh
-
-
-def is_tracing() -> bool:
-    """Whether the caller is inside `jit`, `grad` or the like."""
-    try:
-        jax.sharding.get_mesh()
-    except ValueError:
-        return True
-    return False
 
 
 @contextlib.contextmanager

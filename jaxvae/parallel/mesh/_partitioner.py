@@ -21,8 +21,8 @@ from jax.dtypes import float0
 from jax.extend import core
 from jax.sharding import PartitionSpec
 
+from jaxvae.parallel.mesh._closures import is_node
 from jaxvae.parallel.mesh._layout import TIME, Layout
-from jaxvae.parallel.mesh._wrappers import is_node
 
 SAFE_SCOPE = "unsplit"
 """The named scope of operations whose operands are whole in space."""
@@ -69,10 +69,10 @@ def _safe_convolution(x: jax.Array, kernel: jax.Array, *args: Any, **options: An
     return convolve(x, kernel)
 
 
-def guarded(program: Any) -> Callable[[Any], Any] | None:
-    """Refuses a program that takes a doubtful gradient. If only a caller could, gives a guard for its results."""
+def guarded(program: core.ClosedJaxpr) -> Callable[[Any], Any]:
+    """Refuses a program that takes a doubtful gradient, and returns a wrapper for its results to refuse one later."""
     if not _checked_convolutions(program):
-        return None
+        return lambda results: results
 
     def backward(*args: Any) -> Any:
         results, pull_back = jax.vjp(core.jaxpr_as_fun(program), *args)

@@ -1,6 +1,5 @@
 """Runs somebody's own model on a mesh, as `nnx.jit` round `Placement.enter`."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,12 +7,12 @@ import jax
 from flax import nnx
 from jax.sharding import Mesh
 
+from jaxvae.compilation.jax_internals import is_tracing
+from jaxvae.parallel.mesh._closures import expose, is_node
 from jaxvae.parallel.mesh._entry import Placement
+from jaxvae.parallel.mesh._frozen import refuse_frozen_weights
 from jaxvae.parallel.mesh._layout import Split
-from jaxvae.parallel.mesh._mesh import is_tracing
-from jaxvae.parallel.mesh._partitioner import at_risk, guarded, safe_flax_convolutions
 from jaxvae.parallel.mesh._slots import fill, is_array, is_read_only, lent, slots_of
-from jaxvae.parallel.mesh._wrappers import expose, has_weights, is_node, name_of
 
 _TRACED_NUMBERS = ((int, float, complex), (float, complex), ())
 """The types of Python number that are traced, in the order tried: a function may need a value, as for a shape."""
@@ -36,9 +35,10 @@ def shard(
 
     Args:
         model: A Flax NNX module, one of its methods, or any function. Modules in a partial or a closure are followed
-            as arguments are.
+            as arguments are. Weights that cannot be followed, such as those in a plain object, are an error.
         mesh: By default the one set by `jax.set_mesh`, or else the one that the weights or the input lie on.
-        split: The mesh axes for "batch", "time", "height" and "width", if they are not named so.
+        split: The mesh axes for "batch", "time", "height" and "width", if they are not named so. Any other axis
+            keeps the split that the arguments arrive with.
         implementation: The convolution's back end; by default the fastest that applies.
         remat: Recompute each `Residual` block in the backward pass.
 
@@ -78,7 +78,7 @@ def shard(
     return sharded
 
 
-class _Call(NamedTuple):
+class _StaticArguments(NamedTuple):
     """The static part of a call. Of its nodes, values and constants, each leaf is in one and None in the others."""
 
     treedef: Any
@@ -97,25 +97,21 @@ def _run(treedef: Any, leaves: list[Any], traced: Sequence[bool], mesh: Any, spl
     slots, read_only = slots_of(nodes), slots_of(list(copies.values()))
     weights = [slot.get() for slot in slots]
 
-    place = Placement.find(mesh, split, (values, weights))
-    call = _Call(treedef, constants, tuple(map(type, constants)), place, choices)
+    place = Placement.find(mesh, split, (values, weights), inputs=values)
+    call = _StaticArguments(treedef, constants, tuple(map(type, constants)), place, choices)
     values = [place.put(x) if is_array(x) else x for x in values]
-    with lent(slots, place.replicate(weights)), place.current():
-        guard = (
-            guarded(_compiled.trace(call, nodes, values).traced.jaxpr) if at_risk(place.mesh, place.layout) else None
-        )
-        result = _compiled(call, nodes, values)
+    with lent(slots, place.replicate(weights)):
+        result = place.call(_compiled, call, nodes, values)
         if any(slot.get() is not None for slot in read_only):
             raise ValueError(
                 "This call changes variables of a module that your own jit, grad or vmap closes over, so the change "
                 "would be lost. Pass the module as an argument of nnx.jit, nnx.grad or nnx.vmap."
             )
-    return result if guard is None else guard(result)
+    return result
 
 
-def _apply(call: _Call, nodes: list[Any], values: list[Any]) -> Any:
+def _apply(call: _StaticArguments, nodes: list[Any], values: list[Any]) -> Any:
     """Slots that the call leaves unchanged come back empty, so that weights are neither copied nor moved."""
-    _warn_of_frozen_weights(nodes, call.constants)
     slots = slots_of(nodes)
     outcome: dict[str, Any] = {}
 
@@ -123,15 +119,17 @@ def _apply(call: _Call, nodes: list[Any], values: list[Any]) -> Any:
         fill(slots, weights)
         leaves = map(_first_given, nodes, values, call.constants)
         fn, args, kwargs = jax.tree.unflatten(call.treedef, leaves)
-        with safe_flax_convolutions(nodes if at_risk(call.place.mesh, call.place.layout) else ()):
-            results, outcome["treedef"] = jax.tree.flatten(fn(*args, **kwargs), is_leaf=is_node)
+        refuse_frozen_weights(fn, *args, **kwargs)
+        results, outcome["treedef"] = jax.tree.flatten(fn(*args, **kwargs), is_leaf=is_node)
         outcome["nodes"] = [x if is_node(x) else None for x in results]
         outcome["slots"] = slots_of([nodes, outcome["nodes"]])
         before = {slot.key: weight for slot, weight in zip(slots, weights, strict=True)}
         changed = [None if slot.get() is before.get(slot.key) else slot.get() for slot in outcome["slots"]]
         return [None if is_node(x) else x for x in results], changed
 
-    arrays, changed = call.place.enter(body, **dict(call.choices))(values, [slot.get() for slot in slots])
+    arrays, changed = call.place.enter(body, modules=nodes, **dict(call.choices))(
+        values, [slot.get() for slot in slots]
+    )
     fill(outcome["slots"], changed)
     return jax.tree.unflatten(outcome["treedef"], map(_first_given, outcome["nodes"], arrays))
 
@@ -141,19 +139,3 @@ _compiled = nnx.jit(_apply, static_argnums=0, graph=True, graph_updates=True)
 
 def _first_given(*options: Any) -> Any:
     return next((x for x in options if x is not None), None)
-
-
-def _warn_of_frozen_weights(nodes: list[Any], constants: Sequence[Any]) -> None:
-    """Looks where `expose` cannot reach: in objects that are not Flax's, and in functions that modules hold."""
-    suspects = [(name_of(x), [x, x.__call__] if callable(x) else x) for x in constants]
-    for _, node in nnx.iter_graph(nodes, graph=True):
-        if isinstance(node, nnx.Module):
-            held = {name: x for name, x in vars(node).items() if callable(x) and not is_node(x)}
-            held["__call__"] = type(node).__call__
-            suspects += [(f"{type(node).__name__}.{name}", x) for name, x in held.items()]
-    if hiding := sorted({name for name, x in suspects if has_weights(x)}):
-        warnings.warn(
-            f"{', '.join(hiding)}: Flax cannot see the weights used here, so they are compiled in as constants and "
-            "will not be trained or updated. Hold their module as an attribute, or pass it as an argument.",
-            stacklevel=2,
-        )

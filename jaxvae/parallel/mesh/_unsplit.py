@@ -7,9 +7,9 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jaxvae.parallel.mesh._closures import holdable, is_node
 from jaxvae.parallel.mesh._layout import Layout, constrain, using
 from jaxvae.parallel.mesh._partitioner import SAFE_SCOPE
-from jaxvae.parallel.mesh._wrappers import has_weights, holdable, is_node
 
 
 def unsplit(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -18,7 +18,7 @@ def unsplit(fn: Callable[..., Any]) -> Callable[..., Any]:
     Its arguments are gathered, it runs whole on every device with the same weights, and its results are split again.
     A wrapped module is a module too, with the original as `.fn`.
     """
-    if is_node(fn) or (isinstance(fn, functools.partial) and has_weights(fn)):
+    if is_node(holdable(fn)):
         return Unsplit(fn)
 
     @functools.wraps(fn, updated=())

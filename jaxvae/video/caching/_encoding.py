@@ -6,15 +6,17 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxvae.models import VAE, Posterior, StreamState
-from jaxvae.models.pixels import from_uint8
 from jaxvae.parallel.mesh import BATCH, TIME, Placement
+from jaxvae.runtime.call import Call
+from jaxvae.runtime.options import Options
+from jaxvae.runtime.pixels import from_uint8
 from jaxvae.video._clip import Clip
 from jaxvae.video.caching._jobs import ClipReader, Job, padded_size
 
@@ -94,6 +96,12 @@ class Encoder:
             next(floats), state, last=segment.is_last, max_frames=room, **self._options
         )
         return [posterior]
+
+    def memory_advice(self, segment: Segment) -> str:
+        """Returns the command's flags that would make a segment of this size take less memory."""
+        shape, options = (self._batch_size, *segment.size, self.vae.pixel_channels), cast(Options, self._options)
+        call = Call.of(self.vae.spec, "encode", shape, options, arrays=self.vae, tiles=self._tiles)
+        return call.memory_advice(as_flags=True)
 
     def fetch(self, posteriors: list[Posterior]) -> Posterior:
         """Returns them on the host, as `(batch, time, height, width, channels)`."""

@@ -11,7 +11,7 @@ import numpy as np
 from humanize import naturalsize
 
 from jaxvae.models import VAE
-from jaxvae.models.options import float_dtype
+from jaxvae.runtime.options import float_dtype
 from jaxvae.video._clip import Clip
 from jaxvae.video._header import LatentHeader
 from jaxvae.video._read import Excerpt, Source, check_selection

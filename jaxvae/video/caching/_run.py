@@ -119,17 +119,17 @@ def cache(
                 if not all(reader.error for reader in segment.readers):
                     posteriors = encoder.encode(segment)
             except jax.errors.JaxRuntimeError as error:
-                _give_up(segment, error)
+                _give_up(encoder, segment, error)
             segment.sent = []
             store_later(segment, posteriors)
     return run.finish(prune=prune)
 
 
-def _give_up(segment: Segment, error: jax.errors.JaxRuntimeError) -> None:
+def _give_up(encoder: Encoder, segment: Segment, error: jax.errors.JaxRuntimeError) -> None:
     """Fails a batch that does not fit on the devices. Any other failure of theirs ends the run."""
     if "RESOURCE_EXHAUSTED" not in str(error):
         raise error
-    reason = "the device is out of memory; lower --batch, --chunk or --size"
+    reason = f"the device is out of memory. {encoder.memory_advice(segment)}"
     for reader in segment.readers:
         reader.error = reader.error or ValueError(f"{reader.job.source.path} cannot be encoded: {reason}")
 
@@ -178,7 +178,7 @@ class _Run:
         try:
             latents = self.encoder.fetch(posteriors) if posteriors else None
         except jax.errors.JaxRuntimeError as error:
-            _give_up(segment, error)
+            _give_up(self.encoder, segment, error)
         for index, (reader, read) in enumerate(zip(segment.readers, segment.reads, strict=True)):
             job = reader.job
             if segment.start == 0:

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxvae.models.config import LOOK_ALIKES
+from jaxvae.runtime.config import LOOK_ALIKES
 from jaxvae.video._header import MAX_HEADER_BYTES, read_metadata
 from jaxvae.video.exchange import Writer
 from jaxvae.video.paths import check_input

@@ -16,7 +16,7 @@ from jaxvae.families import record_of
 from jaxvae.families.common.exchange import Exchange, Musubi, Scale
 from jaxvae.files import atomic_write
 from jaxvae.models import VAE
-from jaxvae.models.config import LOOK_ALIKES
+from jaxvae.runtime.config import LOOK_ALIKES
 from jaxvae.video._clip import Clip
 from jaxvae.video._header import ENCODER_KEY, VERSION_KEY, LatentHeader, as_metadata, as_text
 from jaxvae.video.fingerprints import fingerprint

@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
+import importlib
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxvae.kernels import store
-from jaxvae.kernels.conv import trust
+from jaxvae.compilation.kernel_export import start_workers
+from jaxvae.compilation.target import Target
+from jaxvae.kernels.conv import self_check
 from jaxvae.kernels.conv.back_end import BackEnd, Choice
 from jaxvae.kernels.conv.hopper import HOPPER
 from jaxvae.kernels.conv.notes import Video
@@ -17,9 +19,10 @@ from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights
 from jaxvae.kernels.conv.triton import MAX_CHANNELS, TRITON
 from jaxvae.kernels.conv.xla import XLA
 from jaxvae.kernels.conv.xla.methods import Direct
-from jaxvae.kernels.dispatch import Declined, Target, require_triton
+from jaxvae.kernels.fallback import Declined, guard, optional
 from jaxvae.kernels.norm import Norm
 
+_NAME = "backward"
 _LARGE = 2**35
 """Multiplications from which a layer gains more by faster kernels of its own than compiling them costs."""
 _MAX_GRID = 2**16 - 1
@@ -38,12 +41,17 @@ class Kernels:
         return None if results.activated is None else results.raw
 
     def is_sound(self) -> bool:
-        return _fault(self.back_end, self.problem.target) is None
+        with optional(TRITON.name):
+            self_check.require_usable(TRITON, self.problem.target, self.problem.dtype)
+            with optional(_NAME):
+                require_usable(self.back_end, self.problem.target)
+                return True
+        return False
 
     def __call__(self, args: Any, kept: Any, cotangents: Result, wanted: Any) -> Any:
         from jaxvae.kernels.conv.backward.gradient import Gradient  # Triton takes a while to import.
 
-        store.get_ready(self.back_end.modules)
+        start_workers(self.back_end.modules)
         return Gradient(self.problem, self.back_end, self.is_large)(args, kept, cotangents, wanted)
 
 
@@ -52,7 +60,7 @@ def plan(back_end: BackEnd, problem: Problem) -> Kernels | None:
     if back_end not in (HOPPER, TRITON) or not _covers(problem):
         return None
     try:
-        require_triton(problem.target, problem.dtype)
+        TRITON.require(problem.target, problem.dtype)
     except Declined:
         return None
     return Kernels(problem, back_end, math.prod(problem.positions) * math.prod(problem.kernel_shape) >= _LARGE)
@@ -69,17 +77,23 @@ def _covers(problem: Problem) -> bool:
     return is_plain and has_matrix_units and fits and batch * (2 * frames + problem.taps[0]) <= _MAX_GRID
 
 
+def require_usable(back_end: BackEnd, target: Target, *, always_check: bool = False) -> None:
+    """Raises `Unusable` unless the backward kernels import, and are either tested here or pass their check."""
+    with guard(_NAME, target, "the check of its gradients"):
+        importlib.import_module("jaxvae.kernels.conv.backward.gradient")
+        if always_check or not back_end.is_tested(target):
+            _check(back_end, target)
+
+
 @functools.cache
-def _fault(back_end: BackEnd, target: Target) -> str | None:
-    """Between them the trials reach every kernel. As for the forward pass, a set-up that has been run needs none."""
-    if not (back_end.trials(target) or TRITON.trials(target)):
-        return None
+def _check(back_end: BackEnd, target: Target) -> None:
+    """Raises an error unless every kernel of the backward pass agrees with JAX's own gradient on a small problem."""
     half = jnp.dtype(jnp.float16)
     trials = [
         Kernels(Problem((1, 4, 12, 20), (3, 3, 3, width, width), half, target, norm=Norm()), back_end, is_large)
         for width, is_large in ((96, True), (128, False))
     ]
-    return trust.first_fault("backward", target, [functools.partial(_try, kernels) for kernels in trials])
+    self_check.run_trials(target, [functools.partial(_try, kernels) for kernels in trials])
 
 
 def _try(kernels: Kernels, device: jax.Device) -> None:
@@ -90,7 +104,7 @@ def _try(kernels: Kernels, device: jax.Device) -> None:
         wanted = jax.tree.map(lambda _: True, (operands, weights, None))
         return kernels((operands, weights, None), None, results, wanted)[:2], pull_back(results)
 
-    actual, expected = jax.jit(both)(*jax.device_put(trust.random_arrays(problem), device))
+    actual, expected = jax.jit(both)(*jax.device_put(self_check.random_arrays(problem), device))
     for part, name in (0, "x"), (0, "history"), (1, "kernel"), (1, "gain"):
         what = f"the gradient of the {name} for a convolution of {problem.kernel_shape}"
-        trust.compare(what, getattr(actual[part], name), getattr(expected[part], name))
+        self_check.compare(what, getattr(actual[part], name), getattr(expected[part], name))

@@ -3,8 +3,8 @@
 import dataclasses
 import math
 
+from jaxvae.compilation.target import Target
 from jaxvae.kernels.conv.triton.forms import Form, Matrix
-from jaxvae.kernels.dispatch import Target
 from jaxvae.kernels.norm import Norm
 
 OCTET = 8

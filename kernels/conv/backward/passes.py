@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxvae.compilation.target import Target
+from jaxvae.compilation.triton_launch import launch
 from jaxvae.kernels.conv.backward import pass_kernels
 from jaxvae.kernels.conv.backward.forms import OCTET, NormForm, SpreadForm
 from jaxvae.kernels.conv.notes import Video
-from jaxvae.kernels.dispatch import Target
 from jaxvae.kernels.norm import Norm
-from jaxvae.kernels.triton_launch import launch
 
 Vector = Float[Array, " channels"]
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxvae.compilation.target import Target
+from jaxvae.compilation.triton_launch import launch
 from jaxvae.kernels.conv.backward import forms, product_kernels
 from jaxvae.kernels.conv.backward.forms import OCTET
 from jaxvae.kernels.conv.notes import Video
-from jaxvae.kernels.dispatch import Target
-from jaxvae.kernels.triton_launch import launch
 
 Kernel = Float[Array, "banks*time_taps row_taps column_taps rows columns"]
 

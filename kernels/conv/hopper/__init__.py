@@ -1,5 +1,6 @@
 """The back end for Hopper GPUs: convolutions of our own, in Pallas (Mosaic GPU)."""
 
+import importlib
 from collections.abc import Sequence
 from types import MappingProxyType
 
@@ -7,16 +8,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxvae.kernels.conv import trust
+from jaxvae.compilation import versions
+from jaxvae.compilation.target import Target
+from jaxvae.kernels.conv import self_check
 from jaxvae.kernels.conv.back_end import BackEnd, chunk_for_winograd
 from jaxvae.kernels.conv.problem import Method, Problem
 from jaxvae.kernels.conv.triton import TRITON
 from jaxvae.kernels.conv.xla.methods import Direct
-from jaxvae.kernels.dispatch import Declined, Target, require_mosaic_gpu
+from jaxvae.kernels.fallback import Declined, Unusable, guard, optional
 from jaxvae.kernels.norm import Norm
 
-_PROVEN_JAX = ("0.11.2",)
-"""The versions under which the GPU tests have passed."""
 _FEWER_CANDIDATES = {
     "xla_gpu_enable_triton_gemm": False,
     "xla_gpu_experimental_enable_fusion_autotuner": False,
@@ -28,20 +29,20 @@ Another XLA may not know these options."""
 
 class _Hopper(BackEnd):
     name = "mosaic_gpu"
-    modules = ("jaxvae.kernels.conv.hopper.methods", "jaxvae.kernels.triton_launch")
-    xla_options = MappingProxyType(_FEWER_CANDIDATES if jax.__version__ in _PROVEN_JAX else {})
+    modules = ("jaxvae.kernels.conv.hopper.methods", "jaxvae.compilation.triton_launch")
+    xla_options = MappingProxyType(_FEWER_CANDIDATES if versions.are_tested("jax") else {})
 
     def require(self, target: Target, dtype: DTypeLike) -> None:
-        require_mosaic_gpu(target)
-        if jnp.dtype(dtype).itemsize != 2:
+        if target.architecture == "Hopper" and jnp.dtype(dtype).itemsize != 2:
             raise Declined(f"multiplies bfloat16 or float16, not {jnp.dtype(dtype)}")
+        require_mosaic_gpu(target)
 
     def plan(self, problem: Problem) -> Method | None:
         if not problem.is_dense_3x3:
             return None
         from jaxvae.kernels.conv.hopper import methods  # Pallas takes a while to import.
 
-        if not _has_triton(problem):
+        if not _has_triton(problem.target):
             return methods.plan(problem)
         from jaxvae.kernels.conv.hopper import with_triton
 
@@ -56,24 +57,33 @@ class _Hopper(BackEnd):
     def trials(self, target: Target) -> Sequence[Problem]:
         """Between them, these reach every kernel that views shared memory in a way that JAX does not promise."""
         half = jnp.dtype(jnp.float16)
-        # Only this back end launches Triton's kernel for moments, so Triton's own trials miss it.
-        measured = Problem((1, 1, 24, 40), (1, 3, 3, 64, 64), half, target, measures=True)
-        borrowed = (measured,) if _has_triton(measured) and TRITON.trials(target) else ()
-        if jax.__version__ in _PROVEN_JAX:
-            return borrowed
         direct = Problem((1, 1, 24, 40), (3, 3, 3, 64, 96), half, target, next_norm=Norm())
         winograd = Problem((1, 4, 120, 208), (3, 3, 3, 192, 192), half, target, norm=Norm())
         projected = Problem((1, 2, 24, 40), (3, 3, 3, 96, 3), half, target, norm=Norm())
-        return direct, winograd, projected, *borrowed
+        # Only this back end launches Triton's kernel for moments, so Triton's own trials miss it.
+        measured = Problem((1, 1, 24, 40), (1, 3, 3, 64, 64), half, target, measures=True)
+        return direct, winograd, projected, measured
+
+    def is_tested(self, target: Target) -> bool:
+        return versions.are_tested("jax") and (TRITON.is_tested(target) or not _has_triton(target))
 
 
-def _has_triton(problem: Problem) -> bool:
-    try:
-        TRITON.require(problem.target, problem.dtype)
-        trust.require(TRITON, problem.target)
-    except Declined:
-        return False
-    return True
+def require_mosaic_gpu(target: Target) -> None:
+    """Raises `Declined` unless kernels that are written in Mosaic GPU can run on the target."""
+    if target.architecture != "Hopper":
+        raise Declined(f"needs a Hopper GPU (H100, H200), not {target}")
+    if jax.__version_info__ < (0, 11, 2):
+        raise Unusable(f"needs JAX 0.11.2 or later, not {jax.__version__}. {versions.remedy('gpu')}")
+
+
+def _has_triton(target: Target) -> bool:
+    """Returns whether the methods that borrow Triton's kernels can be used, and warns once if not."""
+    with optional(TRITON.name):
+        self_check.require_usable(TRITON, target, jnp.float16)
+        with guard(TRITON.name, target, "to load its kernels"):
+            importlib.import_module("jaxvae.kernels.conv.triton.methods")
+        return True
+    return False
 
 
 HOPPER = _Hopper()

@@ -14,13 +14,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxvae.compilation.in_place import can_update_in_place, fenced
+from jaxvae.compilation.kernel_export import exported_kernel
 from jaxvae.kernels.conv.hopper.pipeline import MULTIPLIERS, Filters, Pipeline, Progress, Rings, Tile, split
 from jaxvae.kernels.conv.hopper.registers import normalize, per_channel
 from jaxvae.kernels.conv.hopper.wgmma import WINDOW
 from jaxvae.kernels.conv.problem import Operands
-from jaxvae.kernels.in_place import can_update_in_place, fenced
 from jaxvae.kernels.norm import Norm
-from jaxvae.kernels.store import stored
 
 _PIECE = 64
 """Pixels in one matrix instruction."""
@@ -45,7 +45,7 @@ class Kernel(Pipeline):
             return self._write(operands, filters)
         return self._add(operands._replace(residual=None), filters, residual), None
 
-    @stored
+    @exported_kernel
     def _write(self, operands: Operands, filters: Filters) -> tuple[jax.Array | None, jax.Array | None]:
         job, dtype = self.job, operands.x.dtype
         batch, frames, height, width = job.positions
@@ -57,7 +57,7 @@ class Kernel(Pipeline):
         results = [y.reshape(batch, frames, height * job.phases, width * job.phases, -1) for y in results]
         return results[0] if wanted[0] else None, results[-1] if wanted[1] else None
 
-    @stored
+    @exported_kernel
     @fenced
     def _add(self, operands: Operands, filters: Filters, residual: jax.Array) -> jax.Array:
         out, adding = jax.new_ref(residual.reshape(self._view)), dataclasses.replace(self, adds=True)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxvae.compilation.in_place import can_update_in_place
 from jaxvae.kernels.conv import upsampling, winograd
 from jaxvae.kernels.conv.hopper import transforms, winograd_kernel
 from jaxvae.kernels.conv.hopper.direct_kernel import Kernel
@@ -29,7 +30,6 @@ from jaxvae.kernels.conv.problem import (
     stacked_kernel,
     widen,
 )
-from jaxvae.kernels.in_place import can_update_in_place
 
 LAUNCH_CYCLES = 8000
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxvae.compilation.in_place import can_update_in_place
 from jaxvae.kernels.conv.hopper import projection
 from jaxvae.kernels.conv.hopper.direct_kernel import Kernel
 from jaxvae.kernels.conv.hopper.operands import for_kernel, job_of, origin_of
@@ -14,7 +15,6 @@ from jaxvae.kernels.conv.hopper.pipeline import Filters
 from jaxvae.kernels.conv.hopper.tiles import choose_tiles
 from jaxvae.kernels.conv.hopper.transforms import in_one_row
 from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, activate, finish, join, next_history, widen
-from jaxvae.kernels.in_place import can_update_in_place
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,11 +12,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxvae.compilation.in_place import fenced
+from jaxvae.compilation.kernel_export import exported_kernel
 from jaxvae.kernels.conv.hopper.pipeline import as_matrix
 from jaxvae.kernels.conv.hopper.registers import PASS_PARAMS, load_as, normalize, per_channel, store_scattered
-from jaxvae.kernels.in_place import fenced
 from jaxvae.kernels.norm import Norm
-from jaxvae.kernels.store import stored
 
 OUTPUTS = 32
 _PIXELS = 64
@@ -31,7 +31,7 @@ def fits(shape: tuple[int, ...]) -> bool:
     return shape[2] * shape[3] % _PIXELS == shape[4] % 32 == 0 and shape[4] <= _MAX_CHANNELS
 
 
-@stored
+@exported_kernel
 @fenced
 def project(
     norm: Norm, x: jax.Array, history: jax.Array, gain: jax.Array, kernel: jax.Array

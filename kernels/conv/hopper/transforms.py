@@ -14,13 +14,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxvae.compilation.in_place import fenced
+from jaxvae.compilation.kernel_export import exported_kernel
 from jaxvae.kernels.conv import winograd
 from jaxvae.kernels.conv.hopper.pipeline import split
 from jaxvae.kernels.conv.hopper.registers import PASS_PARAMS, load_as, normalize, per_channel, silu_of_twice
 from jaxvae.kernels.conv.notes import Affine, Source, Video
-from jaxvae.kernels.in_place import fenced
 from jaxvae.kernels.norm import Norm
-from jaxvae.kernels.store import stored
 
 _VECTOR = 4
 _MAX_CHANNELS_PER_LANE = 40
@@ -125,7 +125,7 @@ def in_one_row(videos: Any) -> Any:
     return jax.tree.map(lambda x: x.reshape(*x.shape[:2], 1, -1, x.shape[4]), videos)
 
 
-@stored
+@exported_kernel
 @fenced
 def _transform_inputs(
     settings: tuple[int, Norm | None], video: Video | Affine, history: Video, gain: jax.Array | None, scale: jax.Array
@@ -169,7 +169,7 @@ def _transform_inputs(
     return y, jax.freeze(history_ref).reshape(history.shape)
 
 
-@stored
+@exported_kernel
 def _transform_outputs(
     settings: tuple[int, int, Any], products: jax.Array, scale: jax.Array, bias: jax.Array, residual: Any
 ) -> jax.Array:

@@ -20,13 +20,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxvae.compilation.in_place import can_update_in_place, fenced
+from jaxvae.compilation.kernel_export import exported_kernel
 from jaxvae.kernels.conv import winograd
 from jaxvae.kernels.conv.hopper import wgmma
 from jaxvae.kernels.conv.hopper.pipeline import MULTIPLIERS, Filters, Pipeline, Progress, Rings, Tile
 from jaxvae.kernels.conv.hopper.registers import per_channel, zeros
 from jaxvae.kernels.conv.problem import Operands, finish
-from jaxvae.kernels.in_place import can_update_in_place, fenced
-from jaxvae.kernels.store import stored
 
 _STRIP = 32
 """Channels that are transformed and stored at a time."""
@@ -59,7 +59,7 @@ class Kernel(Pipeline):
         y = self._write(operands, filters, residual if adds else lax.empty(shape, dtype))
         return y if adds else finish(y, None, residual, dtype)
 
-    @stored
+    @exported_kernel
     @fenced
     def _write(self, operands: Operands, filters: Filters, start: jax.Array) -> jax.Array:
         out, count = jax.new_ref(start), (MULTIPLIERS, 2, self.tiles.channels // _STRIP)

@@ -1,21 +1,20 @@
 """The back end for any NVIDIA GPU: Triton moves the data, in one pass on either side, and cuDNN multiplies."""
 
 import functools
-import importlib.metadata
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jaxvae.compilation import versions
+from jaxvae.compilation.target import Target
 from jaxvae.kernels.conv.back_end import BackEnd, chunk_for_winograd
 from jaxvae.kernels.conv.problem import Method, Problem
 from jaxvae.kernels.conv.xla.methods import Direct
-from jaxvae.kernels.dispatch import Target, require_triton
+from jaxvae.kernels.fallback import Declined, Unusable
 from jaxvae.kernels.norm import Norm
 
-_PROVEN = (("Hopper", "0.11.2", "3.6.0", "0.3.1"),)
-"""The architecture and the versions of JAX, Triton and jax-triton under which the GPU tests have passed."""
+_PACKAGES = ("triton", "jax-triton")
 
 MAX_CHANNELS = 4096
 """A program holds all of a pixel's channels."""
@@ -23,10 +22,16 @@ MAX_CHANNELS = 4096
 
 class _Triton(BackEnd):
     name = "triton"
-    modules = ("jaxvae.kernels.triton_launch",)
+    modules = ("jaxvae.compilation.triton_launch",)
 
     def require(self, target: Target, dtype: DTypeLike) -> None:
-        require_triton(target, dtype)
+        if target.capability < (7, 5):
+            raise Declined(f"needs an NVIDIA GPU of compute capability 7.5 or later, not {target}")
+        dtypes = sorted({"float32", "float16", target.fast_dtype})
+        if jnp.dtype(dtype).name not in dtypes:
+            raise Declined(f"takes {' or '.join(dtypes)} on {target}, not {jnp.dtype(dtype)}")
+        if missing := [package for package in _PACKAGES if not versions.installed(package)]:
+            raise Unusable(f"needs {' and '.join(missing)} to be installed. {versions.remedy('gpu', *missing)}")
 
     def is_default(self, target: Target, dtype: DTypeLike) -> bool:
         """Float32 gets no Winograd on a GPU, so it would pay the larger chunk's memory for little."""
@@ -47,9 +52,6 @@ class _Triton(BackEnd):
 
     def trials(self, target: Target) -> Sequence[Problem]:
         """Between them, these reach every kernel that the card will use, after either kind of norm."""
-        versions = map(importlib.metadata.version, ("triton", "jax-triton"))
-        if (target.architecture, jax.__version__, *versions) in _PROVEN:
-            return ()
         half = jnp.dtype(jnp.float16)
         video = functools.partial(Problem, (1, 4, 12, 20), dtype=half, target=target)
         picture = functools.partial(Problem, (1, 1, 12, 20), dtype=half, target=target)
@@ -62,6 +64,9 @@ class _Triton(BackEnd):
             picture((1, 3, 3, 64, 64), rectifies=True),
         )
         return [problem for problem in problems if self.plan(problem)]
+
+    def is_tested(self, target: Target) -> bool:
+        return target.architecture == "Hopper" and versions.are_tested("jax", *_PACKAGES)
 
 
 TRITON = _Triton()

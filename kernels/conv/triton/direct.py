@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxvae.kernels import triton_launch
+from jaxvae.compilation import triton_launch
+from jaxvae.compilation.target import Target
 from jaxvae.kernels.conv import upsampling
 from jaxvae.kernels.conv.problem import (
     Operands,
@@ -24,7 +25,6 @@ from jaxvae.kernels.conv.problem import (
 from jaxvae.kernels.conv.triton.direct_kernel import convolve_pictures
 from jaxvae.kernels.conv.triton.forms import RECTIFYING, DirectForm
 from jaxvae.kernels.conv.triton.tiling import Transformed
-from jaxvae.kernels.dispatch import Target
 
 Pictures = Float[Array, "picture height width channels"]
 Filters = Float[Array, "bank row_taps column_taps in_channels out_channels"]

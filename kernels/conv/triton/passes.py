@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxvae.kernels import triton_launch
+from jaxvae.compilation import triton_launch
+from jaxvae.compilation.target import Target
 from jaxvae.kernels.conv.notes import Affine, Moments, Products, Video
 from jaxvae.kernels.conv.problem import Operands, Padding, Problem, next_history
 from jaxvae.kernels.conv.triton.forms import InputForm, MomentsForm, OutputForm
 from jaxvae.kernels.conv.triton.input_kernel import causal_cat_pad
 from jaxvae.kernels.conv.triton.output_kernel import finish_convolution, take_moments
-from jaxvae.kernels.dispatch import Target
 
 _PROGRAMS_PER_CORE = 32
 _MEASURERS_PER_CORE = 8

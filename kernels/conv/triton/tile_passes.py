@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxvae.kernels import triton_launch
+from jaxvae.compilation import triton_launch
 from jaxvae.kernels.conv import winograd
 from jaxvae.kernels.conv.notes import Moments, Notes, Video
 from jaxvae.kernels.conv.problem import Problem

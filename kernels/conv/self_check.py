@@ -1,0 +1,95 @@
+"""Checks a back end against XLA before its first use, on a device or with versions that the project has not tested."""
+
+import concurrent.futures
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxvae.compilation.target import Target
+from jaxvae.kernels.conv.back_end import BackEnd, Choice
+from jaxvae.kernels.conv.notes import Affine, Moments, Notes
+from jaxvae.kernels.conv.problem import Operands, Problem, Weights, has_rectified
+from jaxvae.kernels.conv.xla import XLA
+from jaxvae.kernels.conv.xla.methods import Direct
+from jaxvae.kernels.fallback import guard
+
+_TOLERANCE = 0.01
+"""This share of the largest value is ten times float16's rounding, and far below a misplaced operand's error."""
+_BFLOAT16_TOLERANCE = 0.03
+"""In bfloat16, two right results may differ by 0.008 of the largest value."""
+
+
+def require_usable(back_end: BackEnd, target: Target, dtype: DTypeLike, *, always_check: bool = False) -> None:
+    """Raises `Declined` unless the back end applies, has not failed, and is either tested here or passes its trials."""
+    back_end.require(target, dtype)
+    with guard(back_end.name, target, "its check against XLA"):
+        if always_check or not back_end.is_tested(target):
+            _check(back_end, target)
+
+
+@functools.cache
+def _check(back_end: BackEnd, target: Target) -> None:
+    run_trials(target, [functools.partial(run_trial, back_end, problem) for problem in back_end.trials(target)])
+
+
+def run_trials(target: Target, trials: Sequence[Callable[[jax.Device], None]]) -> None:
+    """Runs the trials side by side on a device of the target's kind, and raises the first error among them."""
+    device = next((device for device in jax.local_devices() if trials and Target.of(device) == target), None)
+    if device is None:  # The program is being lowered for another machine.
+        return
+    # The caller may be inside `jit`, `vmap` or a mesh. JAX keeps all of those for each thread, so new ones are free.
+    with concurrent.futures.ThreadPoolExecutor(len(trials)) as threads:
+        list(threads.map(lambda trial: trial(device), trials))
+
+
+def run_trial(back_end: BackEnd, problem: Problem, device: jax.Device) -> None:
+    """Solves a problem on random arrays, and raises an `ArithmeticError` if any result differs from XLA's."""
+    method = back_end.plan(problem)
+    assert method is not None
+    arrays = jax.device_put(random_arrays(problem), device)
+    actual = jax.jit(Choice(back_end, method).solve)(*arrays)
+    expected = jax.jit(Choice(XLA, Direct(problem)).solve)(*arrays)
+    what, raw = f"a convolution of {problem.kernel_shape}", np.asarray(expected.raw, np.float32)
+    compare(what, actual.raw, np.maximum(raw, 0) if has_rectified(method) else raw)
+    if expected.history is not None:
+        compare(f"the history of {what}", actual.history, expected.history)
+    if actual.notes.moments is not None:
+        positions = 1, 2, 3
+        moments = raw.sum(positions), np.square(raw).sum(positions), np.abs(raw).max(positions)
+        for name, ours, theirs in zip(Moments._fields, actual.notes.moments, moments, strict=True):
+            compare(f"one of the {name} of {what}", np.reshape(np.asarray(ours), theirs.shape), theirs)
+
+
+def compare(what: str, actual: ArrayLike, expected: ArrayLike) -> None:
+    ours, theirs = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
+    error = np.abs(ours - theirs).max() / np.abs(theirs).max()
+    if not error <= (_BFLOAT16_TOLERANCE if jnp.result_type(actual) == jnp.bfloat16 else _TOLERANCE):
+        raise ArithmeticError(f"{what} is off by {error:.2g} of its largest value")
+
+
+def random_arrays(problem: Problem) -> tuple[Operands, Weights]:
+    rng = np.random.default_rng(0)
+    batch, frames, height, width = problem.positions
+    inputs, outputs, past = problem.in_channels, problem.out_channels, problem.taps[0] - 1
+
+    def draw(*shape: int, scale: float = 1.0) -> jax.Array:
+        return (scale * rng.standard_normal(shape, np.float32)).astype(problem.dtype)  # type: ignore[return-value]
+
+    operands = Operands(
+        x=draw(batch, frames, height, width, inputs),
+        history=draw(batch, past, height, width, inputs) if past else None,
+        residual=draw(*problem.out_positions, outputs),
+    )
+    if problem.bounded:  # As a group norm and its SiLU leave it.
+        scale, shift = rng.standard_normal((2, batch, 1, 1, 1, inputs), np.float32)
+        normed = np.asarray(operands.x, np.float32) * scale + shift
+        x = normed / (1 + np.exp(-normed))
+        bound = np.linalg.norm(x, axis=4, keepdims=True).max((1, 2, 3), keepdims=True)
+        notes = Notes(Affine(operands.x, scale, shift), bound)
+        operands = operands._replace(x=x.astype(problem.dtype), notes=notes)
+    kernel = draw(*problem.kernel_shape, scale=float(np.prod(problem.kernel_shape[:4])) ** -0.5)
+    return operands, Weights(kernel, bias=draw(outputs), gain=draw(inputs), next_gain=draw(outputs))
