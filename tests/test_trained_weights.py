@@ -86,7 +86,6 @@ def test_psnr_in_half_precision(taef2, clip, implementation):
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 def test_the_command_gives_the_same_clip_on_one_device_and_on_a_mesh(taef2, clip, tmp_path, capfd):
     figures = []
     for name, options in (("one", ["--mesh", "height=1"]), ("mesh", ["--mesh", "height=2,width=2"])):

@@ -58,7 +58,6 @@ def test_a_version_1_latent_file_decodes_with_the_model_that_it_names(facts):
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 def test_demo_makes_its_own_devices_and_writes_the_runs_side_by_side(tmp_path):
     output = subprocess.run([*COMMAND, "demo", "--json"], cwd=tmp_path, check=True, stdout=subprocess.PIPE, timeout=900)
     result = json.loads(output.stdout)

@@ -229,7 +229,6 @@ def test_a_tiny_decoder_previews_normalised_latents_and_refuses_raw_ones(facts, 
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 @pytest.mark.skipif("JAXVAE_REAL" not in os.environ, reason="needs the real latents")
 def test_real_latents_of_wan(facts, refusal):
     command = ["decode", Path(os.environ["JAXVAE_REAL"], "wan-latents/test_latents_wan.pth"), "out.mp4", "-m", "demo"]

@@ -10,7 +10,6 @@ from tests.video.clips import largest_difference, moving_pattern
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("name", "frames", "mode"),
     [("minimax-h3", 45, "streamed"), ("minimax-h3", 3, "streamed"), ("dc-ae", 3, "frame by frame")],
@@ -28,7 +27,6 @@ def test_roundtrip_gives_the_frames_of_one_call(facts, name, frames, mode):
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 def test_a_budget_chooses_how_many_tiles_go_at_once(facts):
     jaxvae.save(tiny("minimax-h3")[1], "model")
     write_video("in.mkv", moving_pattern(45, 7, 13))

@@ -38,7 +38,6 @@ def test_every_picture_is_credited_and_has_one_use(clips):
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 def test_it_reaches_25_db_on_pictures_that_it_was_not_trained_on(clips):
     decibels = importlib.import_module("train_demo").held_out_psnr(jaxvae.load("demo"))
     assert set(decibels) == set(clips.HELD_OUT) and min(decibels.values()) >= 25
@@ -49,7 +48,6 @@ def train_demo(*arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 def test_the_example_fine_tunes_a_checkpoint(tmp_path):
     config = {"_class_name": "AutoencoderKLWan", "base_dim": 4, "dim_mult": [1], "temperal_downsample": []}
     vae = jaxvae.models.build({**config, "num_res_blocks": 1, "z_dim": 16}, rngs=nnx.Rngs(0))
@@ -69,7 +67,6 @@ def test_the_example_fine_tunes_a_checkpoint(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 def test_the_example_starts_from_the_bundled_architecture(clips):
     untrained = importlib.import_module("demo_model").untrained("float32", seed=0)
     shapes = [[p.shape for p in jax.tree.leaves(nnx.state(vae))] for vae in (untrained, jaxvae.load("demo"))]
@@ -77,7 +74,6 @@ def test_the_example_starts_from_the_bundled_architecture(clips):
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 def test_a_framewise_copy_is_grafted_back_exactly(clips):
     demo_model = importlib.import_module("demo_model")
     vae, other = (demo_model.untrained("float32", seed) for seed in (0, 1))

@@ -117,10 +117,17 @@ def test_a_killed_run_resumes_to_the_same_decoder(example, folder, tmp_path, cap
         example.main(arguments(folder, tmp_path / "killed", *options, "--seed=1"))
 
 
-@pytest.mark.heavy
-def test_both_halves_train_alike_on_a_mesh_with_the_perceptual_loss(example, folder, tmp_path, capsys):
+def test_both_halves_train_alike_on_a_mesh_with_the_perceptual_loss(example, folder, tmp_path, capsys, monkeypatch):
+    """VGG has its first two stages only, since the later ones take a minute on pictures this small."""
+    import torch
+
+    monkeypatch.setattr(example.perceptual, "STAGES", example.perceptual.STAGES[:2])
+    vgg = {f"features.{name}": tensor.numpy() for name, tensor in torch_vgg()[:9].state_dict().items()}
+    save_file(vgg, tmp_path / "vgg.safetensors")
+    heads = list(torch.load(folder / "heads.pth").items())[:2]
+    torch.save({name: 2.5 * head for name, head in heads}, tmp_path / "heads.pth")  # They weigh as much as all five.
     options = ["--train=both", "--steps=3", "--save-every=1", "--frames=2", "--size=18x16"]
-    options += [f"--vgg={folder / 'vgg.safetensors'}", f"--lpips-heads={folder / 'heads.pth'}"]
+    options += [f"--vgg={tmp_path / 'vgg.safetensors'}", f"--lpips-heads={tmp_path / 'heads.pth'}"]
     losses = []
     for name, more in {"one": [], "mesh": ["--mesh=batch=2,height=4", "--remat"]}.items():
         example.main(arguments(folder, tmp_path / name, *options, *more))

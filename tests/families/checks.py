@@ -84,6 +84,16 @@ def check_published(name, latents, **options):
     check_both_ways(model, jaxvae.from_torch(model), latents, **options)
 
 
+def narrow_published(name, divisor=8):
+    """(diffusers model, jaxvae model) with every stage and layer of a published config, at a fraction of its widths."""
+    config = reference.config(name, published=True)
+    for field, value in config.items():
+        if field.endswith(("block_out_channels", "base_dim", "norm_num_groups")) and value:
+            config[field] = (np.array(value) // divisor).tolist()
+    model = reference.torch_model(config)
+    return model, jaxvae.from_torch(model)
+
+
 def check_gradients(model, vae, latents, **options):
     """Of a round trip, for the pixels and every weight."""
     _, x = inputs(vae, latents)

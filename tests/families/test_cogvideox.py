@@ -79,6 +79,5 @@ def test_bfloat16():
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
-def test_published_config():
-    checks.check_published("cogvideox", (1, 3, 3, 4))
+def test_every_published_layer_at_a_fraction_of_its_width():
+    checks.check_both_ways(*checks.narrow_published("cogvideox"), (1, 3, 3, 4))

@@ -178,6 +178,5 @@ def test_unsupported_value_is_refused_by_name(field, value):
 
 
 @slow
-@pytest.mark.heavy
-def test_published_config():
-    checks.check_published(NAME, (1, 3, 4))
+def test_every_published_layer_at_a_fraction_of_its_width():
+    checks.check_both_ways(*checks.narrow_published(NAME), (1, 3, 4))

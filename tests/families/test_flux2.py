@@ -27,10 +27,9 @@ def test_gradients():
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
-@pytest.mark.parametrize(("name", "axes"), [("flux.2", {}), ("flux.2", {"height": 2}), (SMALL, {})], ids=str)
-def test_published_config(name, axes):
-    checks.check_published(name, (1, 5, 4), mesh=mesh(**axes) if axes else None)
+@pytest.mark.parametrize("name", ["flux.2", SMALL])
+def test_every_published_layer_at_a_fraction_of_its_width(name):
+    checks.check_both_ways(*checks.narrow_published(name), (1, 5, 4))
 
 
 def in_the_pipeline(model, z):

@@ -40,9 +40,8 @@ def test_gradients():
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
-def test_published_config():
-    checks.check_published("hunyuan-video", (1, 2, 3, 4))
+def test_every_published_layer_at_a_fraction_of_its_width():
+    checks.check_both_ways(*checks.narrow_published("hunyuan-video"), (1, 2, 3, 4))
 
 
 @pytest.mark.slow

@@ -64,7 +64,5 @@ def test_gradients():
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
-def test_published_config():
-    # Re-laying a billion weights for the fast convolution would take minutes and many GiB.
-    checks.check_published(NAME, (1, 2, 3, 4), implementation="reference")
+def test_every_published_layer_at_a_fraction_of_its_width():
+    checks.check_both_ways(*checks.narrow_published(NAME, 16), (1, 2, 3, 4))

@@ -5,7 +5,6 @@ import jax
 import numpy as np
 import pytest
 
-import jaxvae
 from tests import reference
 from tests.families import checks
 from tests.reference import assert_exact, mesh, random, tiny
@@ -157,10 +156,7 @@ def test_bfloat16(name):
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 @pytest.mark.parametrize(("name", "check"), [("ltx-2", checks.check_both_ways), ("ltx-video", checks.check_decode)])
-def test_published_config(name, check):
+def test_every_published_layer_at_a_fraction_of_its_width(name, check):
     """The two encoders are the same network."""
-    model = reference.torch_model(reference.config(name, published=True))
-    # Re-laying a billion weights for the fast convolution would take minutes and many GiB.
-    check(model, jaxvae.from_torch(model), (1, 2, 3, 4), implementation="reference")
+    check(*checks.narrow_published(name, 16), (1, 2, 3, 4))

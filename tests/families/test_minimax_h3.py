@@ -48,7 +48,6 @@ def test_spare_devices_share_a_tile():
 
 
 @slow
-@pytest.mark.heavy
 def test_spare_devices_trade_tokens_for_heads():
     vae, devices = tiled()[1], mesh(height=2, width=2)
     assert collectives(checks.compiled_decode(vae, (1, 7, 4, 6), mesh=devices), "all-to-all")
@@ -67,7 +66,6 @@ def test_one_tile_on_an_uneven_mesh():
 
 
 @slow
-@pytest.mark.heavy
 def test_tiles_matter_and_can_be_turned_off():
     (model, vae), latents = tiled(), (1, 12, 5, 3)
     untiled, z = copy.deepcopy(model), checks.inputs(vae, latents)[0]
@@ -77,14 +75,12 @@ def test_tiles_matter_and_can_be_turned_off():
 
 
 @slow
-@pytest.mark.heavy
 @pytest.mark.parametrize("frames", [3, 6, 10])
 def test_latents_that_end_within_a_clip(frames):
     checks.check_decode(*tiled(), (2, frames, 8, 5))
 
 
 @slow
-@pytest.mark.heavy
 def test_a_picture_and_the_shortest_video():
     """diffusers cannot decode these, so it is given the latents with their last repeated."""
     model, vae = tiled()
@@ -131,7 +127,6 @@ def test_stream_of_levels_under_jit_on_a_mesh():
 
 
 @slow
-@pytest.mark.heavy
 def test_gradient_of_the_latents_where_devices_share_a_tile():
     (model, vae), z, cotangent = tiled(), random(1, 7, 5, 2, 4), random(1, 22, 20, 8, 3, seed=1)
     leaf = reference.to_torch(z).requires_grad_()
@@ -141,19 +136,16 @@ def test_gradient_of_the_latents_where_devices_share_a_tile():
 
 
 @slow
-@pytest.mark.heavy
 def test_gradients_of_every_weight():
     checks.check_gradients(*tiled(), (1, 7, 5, 2), mesh=mesh(height=3), remat=True)
 
 
 @slow
-@pytest.mark.heavy
 def test_bfloat16():
     checks.check_bfloat16(NAME, (1, 7, 3, 4), decoder_num_attention_heads=8, decoder_num_layers=6)
 
 
 @slow
-@pytest.mark.heavy
 def test_pipelines_keep_diffusers_pixels_tiles_and_lengths():
     model, adapter = tiled()[0], PipelineVAE(tiny(NAME)[1])
     adapter.enable_tiling(16, 16, 4, 4)
@@ -165,7 +157,6 @@ def test_pipelines_keep_diffusers_pixels_tiles_and_lengths():
 
 
 @slow
-@pytest.mark.heavy
 def test_compare():
     model, vae = tiny(NAME)
     jaxvae.testing.assert_parity(vae, model, every_block=True)
@@ -248,7 +239,6 @@ def test_unsupported_value_is_refused_by_name(field, value):
 
 
 @slow
-@pytest.mark.heavy
 @pytest.mark.gpu
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 def test_published_config():

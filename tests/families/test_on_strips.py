@@ -24,7 +24,6 @@ def program(name, direction, implementation):
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 @pytest.mark.parametrize("name", reference.TINY)
 def test_every_other_program_is_xlas_own(name):
     changed = {way for way in BOTH_WAYS if program(name, way, "tpu") != program(name, way, "xla")}
@@ -39,25 +38,21 @@ def test_a_stream_continues_across_calls():
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 def test_wan_with_layers_of_uneven_size():
     checks.check_both_ways(*tiny("wan2.2"), (1, 3, 3, 36), **ON_STRIPS)
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["ltx-video", "ltx-2"])
 def test_ltx_encoders(name):
     checks.check_encode(*tiny(name), (2, 3, 2, 16), **ON_STRIPS)
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 def test_on_an_uneven_mesh():
     checks.check_decode(*tiny("wan2.1"), (2, 3, 5, 64), mesh=mesh(batch=2, height=3), **ON_STRIPS)
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 def test_gradients():
     checks.check_gradients(*tiny("wan2.1"), (2, 2, 16, 2), **ON_STRIPS)

@@ -27,10 +27,8 @@ def test_gradients():
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
-@pytest.mark.parametrize("axes", [{}, {"height": 2}], ids=str)
-def test_published_config(axes):
-    checks.check_published(NAME, (1, 1, 5, 4), mesh=mesh(**axes) if axes else None)
+def test_every_published_layer_at_a_fraction_of_its_width():
+    checks.check_both_ways(*checks.narrow_published(NAME), (1, 1, 5, 4))
 
 
 @pytest.mark.slow

@@ -41,14 +41,12 @@ def test_decode(load, case):
 
 
 @slow
-@pytest.mark.heavy
 @pytest.mark.parametrize("case", ["taew2_1", "taecvx", "taeltx_2", "taeh3"])
 def test_encode(load, case):
     check(case, "encode", load(case).encode(samples.inputs(case)[0]).mean)
 
 
 @slow
-@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("direction", "lengths"), [("decode", [1, 3]), ("encode", [1, 4, 8, 0])], ids=["decode", "encode"]
 )
@@ -72,7 +70,6 @@ def test_an_uneven_mesh_gives_the_same(direction):
 
 
 @slow
-@pytest.mark.heavy
 def test_a_single_picture_and_its_gradient():
     vae, x, along = samples.narrow_model(), random(1, 1, 12, 8, 3), random(1, 1, 12, 8, 3, seed=1)
     both = jax.jit(jax.value_and_grad(lambda x: (vae.decode(vae.encode(x).mean) * along).sum()))
@@ -82,7 +79,6 @@ def test_a_single_picture_and_its_gradient():
 
 
 @slow
-@pytest.mark.heavy
 def test_in_a_wan_pipeline_it_decodes_the_diffusion_models_own_latents():
     from tests.diffusers.test_pipeline_vae import wan_pipeline
 

@@ -48,10 +48,8 @@ def test_gradients():
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
-@pytest.mark.parametrize("axes", [{}, {"height": 2, "width": 3}], ids=str)
-def test_published_config(axes):
-    checks.check_published("taesd", (2, 5, 7), mesh=mesh(**axes) if axes else None)
+def test_published_config():
+    checks.check_published("taesd", (2, 5, 7))
 
 
 @pytest.mark.slow

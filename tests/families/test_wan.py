@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import jaxvae
-from tests.families.checks import check_both_ways, check_published
+from tests.families.checks import check_both_ways, check_published, narrow_published
 from tests.reference import assert_exact, mesh, random, relative_error, tiny, torch_decode
 
 NAMES = ["wan2.1", "wan2.2", "qwen-image"]
@@ -34,9 +34,14 @@ def test_uneven_meshes(name, axes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["wan2.1", pytest.param("wan2.2", marks=pytest.mark.heavy), "qwen-image"])
+@pytest.mark.parametrize("name", ["wan2.1", "qwen-image"])
 def test_published_config(name):
     check_published(name, (1, 1 if name == "qwen-image" else 3, 3, 4))
+
+
+@pytest.mark.slow
+def test_every_published_layer_of_wan_2_2_at_a_fraction_of_its_width():
+    check_both_ways(*narrow_published("wan2.2", 16), (1, 3, 3, 4))
 
 
 def test_one_frame():

@@ -27,9 +27,8 @@ def random_mesh(rng):
 
 
 def seeds(quick, total):
-    """The first `quick` always run, and CI takes half of the rest."""
-    slow, heavy = [pytest.mark.slow], [pytest.mark.slow, pytest.mark.heavy]
-    later = (pytest.param(seed, marks=slow if 2 * seed < quick + total else heavy) for seed in range(quick, total))
+    """The first `quick` always run, and the rest are marked as slow."""
+    later = (pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, total))
     return [*range(quick), *later]
 
 

@@ -73,7 +73,6 @@ def test_both_processes_get_the_right_values(job, logs):
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 def test_no_process_holds_the_whole_video(tmp_path):
     logs = run(["round_trip", "stream_in_time"], with_checkpoint(tmp_path))
     assert all("stream_in_time passed" in log for log in logs), "\n".join(logs)
@@ -81,7 +80,7 @@ def test_no_process_holds_the_whole_video(tmp_path):
 
 @pytest.mark.parametrize(
     ("job", "killed"),
-    [("convolve_for_ever", 1), pytest.param("gather_for_ever", 0, marks=[pytest.mark.slow, pytest.mark.heavy])],
+    [("convolve_for_ever", 1), pytest.param("gather_for_ever", 0, marks=pytest.mark.slow)],
 )
 def test_when_one_is_killed_the_other_ends_with_an_error(job, killed, tmp_path):
     with two_processes([job], tmp_path) as processes:

@@ -20,7 +20,7 @@ def abstract_wan():
 
 
 @functools.cache
-def compiled(direction, frames, rows, devices, *, backward=False, remat=False, arrives="split"):
+def compiled(direction, frames, rows, devices, *, backward=False, arrives="split"):
     """`frames` and `rows` count latents."""
     mesh, vae = make_mesh(EXPLICIT, height=devices), abstract_wan()
     shape = (1, frames, rows, WIDTH, CHANNELS)
@@ -28,7 +28,7 @@ def compiled(direction, frames, rows, devices, *, backward=False, remat=False, a
     spec = {"split": P(None, None, None if shape[2] % devices else "height"), "by width": P(None, None, None, "height")}
 
     def forward(vae, x):
-        y = getattr(vae, direction)(x, mesh=mesh, remat=remat)
+        y = getattr(vae, direction)(x, mesh=mesh)
         return y if direction == "decode" else y.mean
 
     function = jax.grad(lambda vae, x: (forward(vae, x) ** 2).sum(), (0, 1)) if backward else forward
@@ -56,7 +56,6 @@ def test_the_decoder_gathers_no_full_resolution_activation():
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("direction", "options"),
     [
@@ -80,8 +79,15 @@ def test_working_memory_is_flat_in_length():
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 def test_remat_bounds_the_memory_of_the_backward_pass():
-    short, long = (working_memory(compiled("decode", n, 8, 1, backward=True, remat=True)) for n in (9, 65))
+    one_stage = reference.config("wan2.1") | {"base_dim": 8, "dim_mult": [1], "temperal_downsample": []}
+    vae = jax.eval_shape(lambda: build(one_stage, rngs=nnx.Rngs(0)))
+
+    def memory(frames, remat):
+        gradient = jax.jit(jax.grad(lambda vae, z: (vae.decode(z, remat=remat) ** 2).sum(), (0, 1)))
+        z = jax.ShapeDtypeStruct((1, frames, 8, WIDTH, CHANNELS), "float32")
+        return working_memory(gradient.lower(vae, z).compile())
+
+    short, long = memory(9, remat=True), memory(65, remat=True)
     assert long < 2.5 * short
-    assert long < 0.2 * working_memory(compiled("decode", 65, 8, 1, backward=True))
+    assert long < 0.2 * memory(65, remat=False)

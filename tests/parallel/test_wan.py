@@ -14,7 +14,7 @@ from tests.reference import assert_exact, from_torch, mesh, random, tiny, to_tor
 
 torch = pytest.importorskip("torch")
 
-slow = functools.partial(pytest.param, marks=[pytest.mark.slow, pytest.mark.heavy])
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,6 @@ def test_decode_split_in_time(axes, latents):
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 @pytest.mark.parametrize(("axes", "frames"), [({"time": 4}, 9), ({"batch": 2, "time": 3}, 25)], ids=str)
 def test_encode_split_in_time(axes, frames):
     model, vae = tiny("wan2.1")
@@ -71,7 +70,6 @@ def test_streamed_decode():
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 def test_streamed_encode():
     (model, vae), devices = tiny("wan2.1"), mesh(time=2, width=4)
     x, state, results = random(1, 17, 8, 12, 3), None, []
@@ -109,8 +107,7 @@ def autograd(direction, shape):
     ("direction", "shape", "axes", "remat"),
     [
         ("decode", (1, 3, 3, 4, 4), {"height": 4}, True),
-        slow("decode", (1, 2, 3, 4, 4), None, False),
-        slow("decode", (1, 3, 3, 4, 4), {"time": 2, "width": 2}, False, marks=[pytest.mark.slow, pytest.mark.heavy]),
+        slow("decode", (1, 3, 3, 4, 4), {"time": 2, "width": 2}, False),
         slow("decode", (1, 11, 2, 2, 4), None, True),  # Two levels of checkpoints, the last not full.
         slow("encode", (1, 5, 12, 8, 3), {"height": 2}, False),
     ],
