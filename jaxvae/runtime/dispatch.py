@@ -25,7 +25,7 @@ from jaxvae.runtime.site import Site
 from jaxvae.runtime.spec import Model, Shape, Spec
 from jaxvae.runtime.step import Levels, Output, Shared
 from jaxvae.runtime.tiles import Tiles
-from jaxvae.runtime.weights import FlatModel, flatten
+from jaxvae.runtime.weights import FlatModel, flatten, with_flattened
 
 Result = jax.Array | Posterior
 
@@ -44,13 +44,16 @@ def run(
     _check_has(spec, model, direction)
     if not any_size:
         (spec.latent_shape if direction == "encode" else spec.pixel_shape)(np.shape(x))
-    x, flat = float_array(x), flatten(model)
-    call = Call.of(
-        spec, direction, x.shape, options, arrays=(flat.samples, x), inputs=x, tiles=tiles, as_uint8=as_uint8
-    )
-    chunk = scheduler_for(call).ready(x.shape[TIME] if spec.is_video else 1, starts=True, ends=True)
-    assert chunk is not None
-    return _execute(call, chunk, Shared(model, _timestep(call, options)), flat, x, None)[0]
+    x = float_array(x)
+
+    def run_on(flat: FlatModel) -> Result:
+        arrays = [*flat.samples, x]
+        call = Call.of(spec, direction, x.shape, options, arrays=arrays, inputs=x, tiles=tiles, as_uint8=as_uint8)
+        chunk = scheduler_for(call).ready(x.shape[TIME] if spec.is_video else 1, starts=True, ends=True)
+        assert chunk is not None
+        return _execute(call, chunk, Shared(model, _timestep(call, options)), flat, x, None)[0]
+
+    return with_flattened(model, run_on)
 
 
 def run_step(

@@ -9,7 +9,8 @@ import functools
 import itertools
 import operator
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from flax import nnx
@@ -17,6 +18,8 @@ from jax.core import Tracer
 from jaxtyping import PyTree
 
 from jaxvae.compilation.program import Program, Signature
+
+T = TypeVar("T")
 
 PREPARED_BYTES = 2**29
 """The most prepared weights that outlast a call, in each direction. Larger models are slow enough not to need them."""
@@ -74,14 +77,38 @@ def flatten(model: nnx.Module) -> FlatModel:
     flat = FlatModel(_structure(leaves, treedef), leaves, leaves, {})
     # Only JAX's own arrays keep their values for as long as they live.
     if all(isinstance(leaf, jax.Array) and not isinstance(leaf, Tracer) for leaf in leaves):
-        _snapshots[id(model)] = _Snapshot(model, flat)
+        # If the old weights are still alive, they may be swapped back in again and again.
+        is_swapped = snapshot is not None and (snapshot.is_swapped or snapshot.unchecked() is not None)
+        _snapshots[id(model)] = _Snapshot(model, flat, is_swapped)
     return flat
+
+
+def with_flattened(model: nnx.Module, use: Callable[[FlatModel], T]) -> T:
+    """Returns `use(flatten(model))`, where `use` dispatches work to a device and has no other effect.
+
+    Even the cached check takes a fifth of a tiny autoencoder's decode. So `use` first gets the model as it was last
+    seen, and the check runs while the device works. If the model has changed, that result is dropped.
+    """
+    snapshot = _snapshots.get(id(model))
+    # With several processes, one that ran twice would wait for the others for ever.
+    if snapshot and not snapshot.is_swapped and jax.process_count() == 1 and (last_seen := snapshot.unchecked()):
+        try:
+            result = use(last_seen)
+        except Exception:
+            if snapshot.if_unchanged():
+                raise
+        else:
+            if snapshot.if_unchanged():
+                return result
+            del result
+    return use(flatten(model))
 
 
 class _Snapshot:
     """Records the identity of everything in one model, by weak references."""
 
-    def __init__(self, model: nnx.Module, flat: FlatModel) -> None:
+    def __init__(self, model: nnx.Module, flat: FlatModel, is_swapped: bool) -> None:
+        self.is_swapped = is_swapped
         key, snapshots, (self._structure, leaves, _, cache) = id(model), _snapshots, flat
         self._model = weakref.ref(model, lambda _: snapshots.pop(key, None))
         self._leaves, self._cache = [weakref.ref(leaf, lambda _: cache.clear()) for leaf in leaves], cache
@@ -99,14 +126,21 @@ class _Snapshot:
         with_weights = set(map(id, (*modules, *parts)))
         self._static = [value for value in values if id(value) not in with_weights]
 
+    def unchecked(self) -> FlatModel | None:
+        """Returns the model as it was, unless one of its arrays has been freed."""
+        leaves = _all_alive(self._leaves)
+        return (
+            None
+            if leaves is None
+            else FlatModel(self._structure, leaves, [leaves[i] for i in self._samples], self._cache)
+        )
+
     def if_unchanged(self) -> FlatModel | None:
-        modules, leaves = _all_alive(self._modules), _all_alive(self._leaves)
+        modules = _all_alive(self._modules)
         try:
-            if modules is None or leaves is None or self._contents(modules) != self._known:
-                return None
+            return self.unchecked() if modules is not None and self._contents(modules) == self._known else None
         except (IndexError, AttributeError):  # A variable is no longer where it was.
             return None
-        return FlatModel(self._structure, leaves, [leaves[i] for i in self._samples], self._cache)
 
     def _contents(self, modules: list[nnx.Module]) -> tuple[Any, ...]:
         """Returns all that flattening would read, without a loop in Python."""

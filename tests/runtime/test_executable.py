@@ -187,6 +187,34 @@ def test_prepared_weights_last_as_long_as_the_weights_and_no_longer(vae, monkeyp
     assert not any(reference() is not None for reference in held)
 
 
+def test_a_repeated_call_runs_before_its_model_is_checked_and_a_stale_run_is_dropped(vae, monkeypatch):
+    own, z = jax.tree.map(jnp.array, vae), Z[:, :3]
+    before, kept = own.decode(z, as_uint8=True), jax.tree.map(lambda weight: weight, nnx.state(own))
+    runs, run = [], executable.Executable.run
+    monkeypatch.setattr(executable.Executable, "run", lambda *x: runs.append(1) or run(*x))
+
+    def decode(times):
+        runs.clear()
+        y = own.decode(z, as_uint8=True)
+        assert len(runs) == times
+        return y
+
+    np.testing.assert_array_equal(decode(times=1), before)
+    nnx.update(own, jax.tree.map(lambda weight: weight / 2, kept))
+    np.testing.assert_array_equal(decode(times=2), halved(vae).decode(z, as_uint8=True))
+    nnx.update(own, kept)  # A model whose weights are swapped is checked first from then on.
+    np.testing.assert_array_equal(decode(times=1), before)
+
+
+def test_an_error_of_a_stale_run_is_dropped_too(vae):
+    own, z = jax.tree.map(lambda weight: weight * jnp.nan, vae), Z[:, :3]
+    damaged = jax.tree.leaves(own)
+    own.decode(z)
+    nnx.update(own, nnx.state(vae))
+    np.testing.assert_array_equal(own.decode(z, as_uint8=True), vae.decode(z, as_uint8=True))
+    assert np.isnan(damaged[0]).all()
+
+
 def test_a_warm_call_looks_its_executable_up_and_plans_nothing(vae, monkeypatch):
     before = vae.decode(Z[:, :3])
     monkeypatch.delattr(executable, "scheduler_for")
