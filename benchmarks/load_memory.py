@@ -36,7 +36,7 @@ def write_checkpoints(model: str, folder: Path) -> None:
     import torch
     from safetensors.torch import save_file
 
-    from jaxvae.checkpoints.mapping import slots
+    from jaxvae.checkpoints import slots
     from jaxvae.families import abstract_model
 
     config = (CONFIGS / f"{model}.json").read_text()

@@ -16,8 +16,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from jaxvae.checkpoints import load_state_dict
-from jaxvae.checkpoints.mapping import slots
+from jaxvae.checkpoints import load_state_dict, slots
 from jaxvae.families import abstract_model
 
 FILE = Path(__file__).parent / "data" / "taehv.npz"

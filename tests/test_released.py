@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 import jaxvae
 import jaxvae.cli
 import jaxvae.video
-from jaxvae.video.fingerprints import fingerprint
+from jaxvae.video import fingerprint
 from tests import released
 from tests.reference import assert_exact
 from tests.released import DATA

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jaxvae.checkpoints._errors import CheckpointError
 from jaxvae.checkpoints._select import OWN_MODEL, plausible_families
-from jaxvae.checkpoints.errors import CheckpointError
 from jaxvae.families import by_class, families, record_for
 from jaxvae.families.common.evidence import Evidence, Fields, Unknown
 from jaxvae.families.common.record import Family, Match

@@ -12,8 +12,8 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxvae.checkpoints._errors import CheckpointError, listing
 from jaxvae.checkpoints._slots import Slot, counters, slots
-from jaxvae.checkpoints.errors import CheckpointError, listing
 from jaxvae.checkpoints.formats import FLOAT_DTYPES, INTEGER_DTYPES, LazyTensor, Tensors
 from jaxvae.models import VAE
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from jaxvae.checkpoints._errors import CheckpointError
 from jaxvae.checkpoints._rewriting import Arrays, Rewritten
-from jaxvae.checkpoints.errors import CheckpointError
 from jaxvae.checkpoints.formats import LazyTensor, Tensors
 
 _CONVERGED = 0.99

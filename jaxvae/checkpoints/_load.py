@@ -7,13 +7,13 @@ from typing import Any
 
 from jax.sharding import Mesh
 
+from jaxvae.checkpoints._errors import blaming
 from jaxvae.checkpoints._fill import check_fits, check_mesh, fill
 from jaxvae.checkpoints._read import Checkpoint, ConfigOption, interpret, read_checkpoint
 from jaxvae.checkpoints._sources import Located
-from jaxvae.checkpoints.errors import blaming
+from jaxvae.checkpoints._torch_changes import apply_paddings, changed_paddings, live_config
+from jaxvae.checkpoints._torch_modules import tensors_of, unwrap
 from jaxvae.checkpoints.formats import Contents
-from jaxvae.checkpoints.live import tensors_of, unwrap
-from jaxvae.checkpoints.settings import apply_paddings, changed_paddings, live_config
 from jaxvae.families import abstract_model
 from jaxvae.models import VAE
 from jaxvae.runtime.options import float_dtype, precision_name

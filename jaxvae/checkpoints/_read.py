@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from jaxvae.checkpoints._config import check_class, look_alikes, named_family, settle_config, settle_family
+from jaxvae.checkpoints._errors import CheckpointError, blaming
 from jaxvae.checkpoints._folding import folded
 from jaxvae.checkpoints._rewriting import renamed
 from jaxvae.checkpoints._rows import with_saved_rows
 from jaxvae.checkpoints._select import check_halves, check_variant, select_vae
 from jaxvae.checkpoints._sources import Located, locate
-from jaxvae.checkpoints.errors import CheckpointError, blaming
 from jaxvae.checkpoints.formats import Contents, Tensors, parse_json, read_json
 from jaxvae.families.common.evidence import Evidence
 from jaxvae.families.common.record import Family

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxvae.checkpoints.errors import CheckpointError
+from jaxvae.checkpoints._errors import CheckpointError
 from jaxvae.checkpoints.formats import LazyTensor, Tensors
 
 Arrays = Mapping[str, np.ndarray]

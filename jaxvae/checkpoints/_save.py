@@ -12,11 +12,11 @@ from flax import nnx
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+from jaxvae.checkpoints._changes import check_unchanged
 from jaxvae.checkpoints._config import is_vae_config
+from jaxvae.checkpoints._errors import CheckpointError, listing
 from jaxvae.checkpoints._slots import export
 from jaxvae.checkpoints._sources import CONFIG_NAME, WEIGHTS_STEM, WEIGHTS_SUFFIXES
-from jaxvae.checkpoints.changes import check_unchanged
-from jaxvae.checkpoints.errors import CheckpointError, listing
 from jaxvae.checkpoints.formats import read_json
 from jaxvae.families import record_of
 from jaxvae.files import atomic_write

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 
+from jaxvae.checkpoints._errors import CheckpointError, listing
 from jaxvae.checkpoints._rewriting import renamed, without_wrappers
-from jaxvae.checkpoints.errors import CheckpointError, listing
 from jaxvae.checkpoints.formats import FLOAT_DTYPES, INTEGER_DTYPES, Tensors
 from jaxvae.families import families
 from jaxvae.families.common.evidence import Evidence

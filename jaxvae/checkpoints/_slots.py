@@ -8,8 +8,8 @@ import numpy as np
 from flax import nnx
 
 from jaxvae import nn
+from jaxvae.checkpoints._errors import CheckpointError
 from jaxvae.checkpoints._layouts import Layout, Shape, flat_taps, layout_of
-from jaxvae.checkpoints.errors import CheckpointError
 from jaxvae.families import record_of
 from jaxvae.families.common.names import substitute
 from jaxvae.families.common.record import Family

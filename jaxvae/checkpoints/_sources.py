@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxvae.checkpoints._config import check_class, is_vae_config
+from jaxvae.checkpoints._errors import CheckpointError, listing
 from jaxvae.checkpoints._stores import Folder, HubRepository, Store
-from jaxvae.checkpoints.errors import CheckpointError, listing
 from jaxvae.checkpoints.formats import Contents, LazyTensor, read_json, read_shards, read_weights
 
 CONFIG_NAME = "config.json"

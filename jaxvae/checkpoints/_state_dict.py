@@ -8,10 +8,10 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxvae.checkpoints._fill import check_mesh, fill
+from jaxvae.checkpoints._mapping import Convert, matched, open_source, rewritten
 from jaxvae.checkpoints._projections import as_multihead_attention
 from jaxvae.checkpoints._rewriting import Rename
 from jaxvae.checkpoints._slots import export
-from jaxvae.checkpoints.mapping import Convert, matched, open_source, rewritten
 
 
 def load_state_dict(

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Protocol
 
-from jaxvae.checkpoints.errors import CheckpointError
+from jaxvae.checkpoints._errors import CheckpointError
 
 
 class Store(Protocol):

@@ -17,7 +17,7 @@ from jaxvae.cli._options import FileFormat, Fps, Json, Loading, Model, Running, 
 from jaxvae.cli._report import describe_mesh, note, progress, report, say, timed
 from jaxvae.cli._runner import Runner
 from jaxvae.cli._setup import load_model
-from jaxvae.planning.meshes import make_mesh
+from jaxvae.planning import make_mesh
 from jaxvae.video import caching
 from jaxvae.video.exchange import Writer
 

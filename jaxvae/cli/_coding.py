@@ -12,11 +12,18 @@ from jaxvae.cli._job import Target, claim_for, depth, has_alpha, job, protect_in
 from jaxvae.cli._options import FileFormat, Json, Loading, Model, Overwrite, Reading, Running
 from jaxvae.cli._report import Fidelity, note, report
 from jaxvae.cli._setup import DIRECTIONS, load_model
-from jaxvae.video import VideoReader, video_writer
+from jaxvae.video import (
+    MARK_KEY,
+    LatentHeader,
+    VideoReader,
+    ahead,
+    behind,
+    check_target,
+    holds_rate,
+    latent_shape,
+    video_writer,
+)
 from jaxvae.video.exchange import Writer, format_for
-from jaxvae.video.latents import MARK_KEY, LatentHeader, latent_shape
-from jaxvae.video.overlap import ahead, behind
-from jaxvae.video.sinks import check_target, holds_rate
 
 Source = Annotated[Path, Argument(metavar="IN", help="A video file, a picture or a folder of frames.")]
 

@@ -8,11 +8,11 @@ import numpy as np
 from typer import Argument, Option
 
 from jaxvae import checkpoints
-from jaxvae.checkpoints import single_file
+from jaxvae.checkpoints import check_single_file, default_dtype, loads_in_comfyui, save_single_file
 from jaxvae.cli._options import MODEL_HELP, Json, Loading
 from jaxvae.cli._report import report
 from jaxvae.models import VAE
-from jaxvae.video.paths import check_output, check_spares
+from jaxvae.video import check_output, check_spares
 
 _DTYPE_HELP = "Of the saved weights: float32, bfloat16 or float16. Default: float32, unless ComfyUI needs another."
 
@@ -39,7 +39,7 @@ def convert(
     facts = {"output": str(target), "family": vae.family, "dtype": vae.dtype.name, "parameters": parameters}
     lines = [f"Wrote {target}: {vae.family}, {parameters:,} parameters in {vae.dtype.name}"]
     if is_file:
-        facts["comfyui"] = single_file.loads_in_comfyui(vae)
+        facts["comfyui"] = loads_in_comfyui(vae)
         if not facts["comfyui"]:
             lines.append("jaxvae loads this file, but ComfyUI does not: it builds only the published model's widths")
     report(facts, lines, as_json=json)
@@ -48,11 +48,11 @@ def convert(
 def _to_file(source: str, target: Path, loading: Loading, dtype: str | None, overwrite: bool) -> VAE:
     check_output(target)
     if dtype is None:
-        dtype = single_file.default_dtype(loading.load_later(source, dtype="float32")[0])
+        dtype = default_dtype(loading.load_later(source, dtype="float32")[0])
     vae, read_weights = loading.load_later(source, dtype=dtype)
-    single_file.check_single_file(vae, target, overwrite=overwrite)
+    check_single_file(vae, target, overwrite=overwrite)
     read_weights()
-    single_file.save_single_file(vae, target, overwrite=overwrite)
+    save_single_file(vae, target, overwrite=overwrite)
     return vae
 
 

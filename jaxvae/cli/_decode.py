@@ -16,13 +16,20 @@ from jaxvae.cli._options import MODEL_HELP, Json, Loading, Overwrite, Rate, Runn
 from jaxvae.cli._report import note, report
 from jaxvae.cli._setup import Loaded, load_model
 from jaxvae.models import VAE
-from jaxvae.video import LatentReader, video_writer
+from jaxvae.video import (
+    LatentHeader,
+    LatentReader,
+    ahead,
+    are_other_encoders,
+    behind,
+    check_spares,
+    check_target,
+    fingerprint,
+    holds_rate,
+    latent_shape,
+    video_writer,
+)
 from jaxvae.video.exchange import Foreign, exchange_of, is_own, is_preview
-from jaxvae.video.fingerprints import are_other_encoders, fingerprint
-from jaxvae.video.latents import LatentHeader, latent_shape
-from jaxvae.video.overlap import ahead, behind
-from jaxvae.video.paths import check_spares
-from jaxvae.video.sinks import check_target, holds_rate
 
 
 def _flag(description: str, *names: str, **settings: Any) -> Any:

@@ -18,11 +18,8 @@ from jaxvae.cli._devices import find_devices, parse_mesh
 from jaxvae.cli._options import Json, Loading, Overwrite
 from jaxvae.cli._report import Fidelity, progress, report, timed
 from jaxvae.models import VAE
-from jaxvae.planning.meshes import make_mesh
-from jaxvae.video import Clip, VideoReader, video_writer
-from jaxvae.video.claims import Claim
-from jaxvae.video.paths import check_spares
-from jaxvae.video.sinks import check_target, to_uint8
+from jaxvae.planning import make_mesh
+from jaxvae.video import Claim, Clip, VideoReader, check_spares, check_target, to_uint8, video_writer
 
 _FRAMES, _HEIGHT, _WIDTH, _RATE = 17, 144, 192, Fraction(12)
 _PIXELS_PER_FRAME = (1, 3)

@@ -18,7 +18,7 @@ from jaxvae.cli._speed_test import time_back_ends
 from jaxvae.compilation import versions
 from jaxvae.compilation.target import default_target
 from jaxvae.kernels.conv.diagnosis import Verdict, diagnose
-from jaxvae.planning.amounts import format_bytes
+from jaxvae.planning import format_bytes
 
 _PACKAGES = ("jax", "jaxlib", "flax", "jax-cuda13-plugin", "jax-cuda12-plugin", "libtpu", "triton", "jax-triton")
 _DTYPES = ("bfloat16", "float16", "float32")

@@ -13,9 +13,7 @@ from jaxvae.cli._options import Loading, Running
 from jaxvae.cli._report import Timing, describe_mesh, frame_progress, timed
 from jaxvae.cli._runner import Runner
 from jaxvae.cli._setup import Loaded, explaining_memory_errors, fit_in_memory, make_runner
-from jaxvae.video import Clip
-from jaxvae.video.claims import Claim
-from jaxvae.video.paths import check_spares
+from jaxvae.video import Claim, Clip, check_spares
 
 Target = Annotated[
     Path,

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from jaxvae import checkpoints
-from jaxvae.checkpoints.inventory import model_files
+from jaxvae.checkpoints import model_files
 from jaxvae.models import VAE
 from jaxvae.video import VideoReader
 from jaxvae.video.exchange import Format

@@ -13,7 +13,7 @@ from jaxvae.cli._options import Json, Loading, Model, Reading, Running
 from jaxvae.cli._report import describe_mesh, progress, report
 from jaxvae.cli._runner import Runner
 from jaxvae.cli._setup import DIRECTIONS, explaining_memory_errors, load_model, make_runner, plan_run, plan_within
-from jaxvae.planning.amounts import parse_bytes
+from jaxvae.planning import parse_bytes
 from jaxvae.video import Clip
 
 

@@ -18,7 +18,7 @@ from jaxvae.runtime.call import Call
 from jaxvae.runtime.fixed_clips import scheduler_for
 from jaxvae.runtime.options import Direction
 from jaxvae.runtime.pixels import from_uint8, to_uint8
-from jaxvae.video.latents import frame_axes
+from jaxvae.video import frame_axes
 
 Frames = Iterator[np.ndarray]
 

@@ -13,10 +13,7 @@ from jaxvae.cli._options import Loading, Running
 from jaxvae.cli._runner import Runner
 from jaxvae.models import VAE
 from jaxvae.parallel.mesh import Placement
-from jaxvae.planning import Plan, plan
-from jaxvae.planning.amounts import format_bytes, parse_bytes
-from jaxvae.planning.meshes import choose_axes, make_mesh
-from jaxvae.planning.result import DoesNotFit
+from jaxvae.planning import DoesNotFit, Plan, choose_axes, format_bytes, make_mesh, parse_bytes, plan
 
 DIRECTIONS = ("encode", "decode")
 

@@ -11,9 +11,7 @@ import diffusers
 import torch
 from flax import nnx
 
-from jaxvae.checkpoints import settings
-from jaxvae.checkpoints.changes import differences
-from jaxvae.checkpoints.errors import listing
+from jaxvae.checkpoints import Paddings, apply_paddings, differences, layer_changes, listing
 from jaxvae.diffusers import _shell
 from jaxvae.diffusers._tiles import TIME_SWITCHES, tiles_in_time
 from jaxvae.families import abstract_model, record_of
@@ -38,7 +36,7 @@ class AsMade:
     config: Config
     attributes: Config
     buffers: dict[str, torch.Tensor]
-    paddings: settings.Paddings
+    paddings: Paddings
 
     @classmethod
     def of(cls, shell: torch.nn.Module, vae: VAE) -> "AsMade":
@@ -75,7 +73,7 @@ def model_to_run(shell: torch.nn.Module, causal_field: str | None) -> VAE:
     return nnx.merge(nnx.graphdef(_built(config, dtype, vae.precision, Config(paddings))), nnx.state(vae))
 
 
-def checked_paddings(shell: torch.nn.Module) -> settings.Paddings:
+def checked_paddings(shell: torch.nn.Module) -> Paddings:
     """Returns the padding modes of the shell's convolutions, after refusing each setting that would have no effect."""
     made: AsMade = shell._as_made
     changes, paddings = _layer_changes(shell, made.model_config)
@@ -92,12 +90,12 @@ def checked_paddings(shell: torch.nn.Module) -> settings.Paddings:
 @functools.lru_cache(8)
 def _built(config: Config, dtype: str, precision: str | None, paddings: Config) -> VAE:
     model = abstract_model(config, dtype=dtype, precision=precision)
-    settings.apply_paddings(model, paddings)
+    apply_paddings(model, paddings)
     return model
 
 
-def _layer_changes(shell: torch.nn.Module, config: Config) -> tuple[list[str], settings.Paddings]:
-    return settings.layer_changes(shell, _untouched(shell._original, config), harmless_hook=_shell.is_call_guard)
+def _layer_changes(shell: torch.nn.Module, config: Config) -> tuple[list[str], Paddings]:
+    return layer_changes(shell, _untouched(shell._original, config), harmless_hook=_shell.is_call_guard)
 
 
 @functools.lru_cache(8)

@@ -16,8 +16,7 @@ import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
 
-from jaxvae.checkpoints.mapping import export
-from jaxvae.checkpoints.settings import show_paddings
+from jaxvae.checkpoints import export, show_paddings
 from jaxvae.families import record_of
 from jaxvae.models import VAE
 

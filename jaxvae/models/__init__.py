@@ -1,6 +1,6 @@
 """The autoencoder class, what its methods take and return, and a way to build one with random weights."""
 
-from jaxvae.families.registry import build
+from jaxvae.families import build
 from jaxvae.nn.streaming import StreamState
 from jaxvae.runtime.posterior import Posterior
 from jaxvae.runtime.tiles import Tiles

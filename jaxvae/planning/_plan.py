@@ -11,10 +11,10 @@ from jax.sharding import Mesh
 
 from jaxvae.models import VAE, Tiles
 from jaxvae.parallel.mesh import TIME, Split
+from jaxvae.planning._amounts import parse_bytes
+from jaxvae.planning._meshes import choose_axes, make_mesh
+from jaxvae.planning._result import DoesNotFit, Plan
 from jaxvae.planning._traffic import exchanged_bytes
-from jaxvae.planning.amounts import parse_bytes
-from jaxvae.planning.meshes import choose_axes, make_mesh
-from jaxvae.planning.result import DoesNotFit, Plan
 from jaxvae.runtime import dispatch
 from jaxvae.runtime.call import Call
 from jaxvae.runtime.fixed_clips import scheduler_for

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvae.checkpoints.live import is_torch_module, unwrap
+from jaxvae.checkpoints import is_torch_module, unwrap
 from jaxvae.families import record_of
 from jaxvae.models import VAE
 from jaxvae.testing._outputs import named_outputs

@@ -10,7 +10,7 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import ArrayLike, Shaped
 
-from jaxvae.checkpoints.live import is_torch_module
+from jaxvae.checkpoints import is_torch_module
 from jaxvae.models import VAE
 from jaxvae.parallel.mesh import Split
 from jaxvae.testing._autoencoders import autoencoder_trials, torch_autoencoder

@@ -7,8 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxvae.checkpoints import load_state_dict
-from jaxvae.checkpoints.mapping import modules
+from jaxvae.checkpoints import load_state_dict, modules
 from jaxvae.families import record_of
 from jaxvae.testing import _pairs, _training_mode, _why, _why_settings
 from jaxvae.testing._gradients import GradientRuns

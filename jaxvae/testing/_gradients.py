@@ -9,9 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxvae.checkpoints.errors import listing
-from jaxvae.checkpoints.live import without_wrappers
-from jaxvae.checkpoints.mapping import matched, slots
+from jaxvae.checkpoints import listing, matched, slots, without_wrappers
 from jaxvae.testing._arrays import as_input, largest
 from jaxvae.testing._precision import TorchModel
 from jaxvae.testing._results import SharedOutput

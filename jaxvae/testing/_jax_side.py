@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxvae.checkpoints.mapping import modules
+from jaxvae.checkpoints import modules
 from jaxvae.nn import Layer
 from jaxvae.testing._arrays import named_arrays
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxvae.checkpoints.mapping import modules
+from jaxvae.checkpoints import modules
 from jaxvae.testing import _jax_side, _torch_side
 from jaxvae.testing._arrays import as_activation, error_of
 from jaxvae.testing._jax_side import FlaxCall

@@ -7,8 +7,7 @@ from typing import Any
 from flax import nnx
 
 from jaxvae import nn
-from jaxvae.checkpoints.live import without_wrappers
-from jaxvae.checkpoints.mapping import modules
+from jaxvae.checkpoints import modules, without_wrappers
 from jaxvae.testing._weights import WeightPairs
 
 # Beside convolutions, the parts of a diffusers autoencoder whose output is the same thing in both libraries.

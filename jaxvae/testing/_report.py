@@ -6,7 +6,7 @@ import math
 import textwrap
 from collections.abc import Mapping
 
-from jaxvae.checkpoints.errors import listing
+from jaxvae.checkpoints import listing
 
 _WIDTH = 110
 _ROWS_BEFORE, _ROWS_AFTER = 3, 1

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxvae.checkpoints.errors import listing
+from jaxvae.checkpoints import listing
 from jaxvae.testing._arrays import largest, nearest_layout
 from jaxvae.testing._outputs import OutputPairs
 from jaxvae.testing._precision import TorchModel, dtype_name

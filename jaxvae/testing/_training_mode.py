@@ -4,8 +4,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxvae.checkpoints.errors import listing
-from jaxvae.checkpoints.mapping import modules
+from jaxvae.checkpoints import listing, modules
 
 _SWITCHES = ("deterministic", "use_running_average")
 

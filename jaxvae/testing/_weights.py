@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxvae.checkpoints import CheckpointError
-from jaxvae.checkpoints.mapping import matched, slots
+from jaxvae.checkpoints import CheckpointError, matched, slots
 from jaxvae.testing._arrays import error_of
 from jaxvae.testing._precision import HALF, coarsest, dtype_name
 from jaxvae.testing._why_values import scaled

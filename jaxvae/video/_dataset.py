@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from jaxvae.video._fingerprints import are_other_encoders
 from jaxvae.video._header import ENCODER_KEY, LOGVAR, MEAN, VERSION_KEY, read_metadata
-from jaxvae.video.fingerprints import are_other_encoders
-from jaxvae.video.latents import LEAST_LOGVAR, LatentReader
-from jaxvae.video.paths import PathLike, files_under
+from jaxvae.video._latents import LEAST_LOGVAR, LatentReader
+from jaxvae.video._paths import PathLike, files_under
 
 
 class LatentDataset:

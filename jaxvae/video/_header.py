@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from jaxvae.files import atomic_write
 from jaxvae.video._clip import MAX_PIXELS, Clip
-from jaxvae.video.paths import check_input
+from jaxvae.video._paths import check_input
 
 VERSION_KEY = "jaxvae_latents_version"
 ENCODER_KEY = "jaxvae_encoder"

@@ -13,9 +13,9 @@ from PIL import ExifTags, Image, ImageFile, ImageSequence
 
 from jaxvae.video._appearance import in_eight_bits, in_srgb, scale_colour_key, upright
 from jaxvae.video._clip import DEFAULT_RATE, MAX_PIXELS, Clip, check_size
+from jaxvae.video._paths import check_input, in_natural_order
 from jaxvae.video._timeline import Timeline
 from jaxvae.video._truncation import is_truncated, truncated
-from jaxvae.video.paths import check_input, in_natural_order
 
 # Not all that Pillow knows: it runs Ghostscript for some formats, and recognises others that it cannot decode.
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "TIFF", "BMP", "PPM", "JPEG2000", "QOI")

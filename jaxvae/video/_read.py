@@ -16,10 +16,10 @@ from jaxtyping import Float32, UInt8
 from jaxvae.video import _filters
 from jaxvae.video._clip import Clip, as_rate, check_size
 from jaxvae.video._movie import Movie
+from jaxvae.video._paths import PathLike, check_input
 from jaxvae.video._pictures import Pictures, is_picture
+from jaxvae.video._threads import ahead
 from jaxvae.video._timeline import Timeline, nearest
-from jaxvae.video.overlap import ahead
-from jaxvae.video.paths import PathLike, check_input
 
 Source = Movie | Pictures
 

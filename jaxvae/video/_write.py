@@ -10,11 +10,11 @@ import numpy as np
 from jaxtyping import ArrayLike, Num
 
 from jaxvae.video._appearance import on_white
+from jaxvae.video._claims import Claim
 from jaxvae.video._clip import DEFAULT_RATE, Clip, as_rate
+from jaxvae.video._paths import PathLike
 from jaxvae.video._read import Excerpt, VideoReader
-from jaxvae.video.claims import Claim
-from jaxvae.video.paths import PathLike
-from jaxvae.video.sinks import check_holds, check_target, holds_alpha, open_sink, to_uint8
+from jaxvae.video._sinks import check_holds, check_target, holds_alpha, open_sink, to_uint8
 
 Frames = Num[ArrayLike, "time height width channels"]
 

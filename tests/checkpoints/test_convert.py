@@ -9,8 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxvae
-from jaxvae.checkpoints import single_file
-from jaxvae.checkpoints.mapping import export
+from jaxvae.checkpoints import check_single_file, export, loads_in_comfyui
 from jaxvae.cli import main
 from jaxvae.families import abstract_model
 from jaxvae.families.tiny.lighttae import RELEASES
@@ -110,7 +109,7 @@ def published(name, **fields):
 def test_what_comfyui_would_run_wrongly_is_refused(tmp_path, config, filename, message):
     vae = abstract_model(config, dtype="float16")
     with pytest.raises(ValueError, match=f"ComfyUI would run.*{message}"):
-        single_file.check_single_file(vae, tmp_path / f"{filename}.safetensors", overwrite=False)
+        check_single_file(vae, tmp_path / f"{filename}.safetensors", overwrite=False)
 
 
 @pytest.mark.slow
@@ -125,8 +124,8 @@ def test_what_comfyui_would_run_wrongly_is_refused(tmp_path, config, filename, m
 )
 def test_the_published_models_are_written_for_comfyui(tmp_path, config):
     vae = abstract_model(config)
-    single_file.check_single_file(vae, tmp_path / "vae.safetensors", overwrite=False)
-    assert single_file.loads_in_comfyui(vae)
+    check_single_file(vae, tmp_path / "vae.safetensors", overwrite=False)
+    assert loads_in_comfyui(vae)
 
 
 def test_a_single_file_replaces_only_a_vae_and_only_on_request(convert):

@@ -8,7 +8,7 @@ import torch
 from flax import nnx
 
 import jaxvae
-from jaxvae.checkpoints.mapping import export
+from jaxvae.checkpoints import export
 from tests import reference
 from tests.checkpoints.layouts import assert_same_tensors, diffusers_skeleton
 

@@ -2,7 +2,7 @@
 
 from safetensors.numpy import save_file
 
-from jaxvae.checkpoints.inventory import model_files
+from jaxvae.checkpoints import model_files
 from tests.checkpoints.layouts import narrow_weights, write_folder, write_shards
 
 

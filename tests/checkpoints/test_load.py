@@ -14,9 +14,8 @@ import torch
 from safetensors.numpy import save_file
 
 import jaxvae
-from jaxvae.checkpoints import _sources
+from jaxvae.checkpoints import _sources, export, slots
 from jaxvae.checkpoints._fill import _packed, check_fits
-from jaxvae.checkpoints.mapping import export, slots
 from jaxvae.families import abstract_model
 from tests import reference
 from tests.checkpoints.layouts import (

@@ -22,7 +22,8 @@ import numpy as np
 import pytest
 import torch
 
-from jaxvae.checkpoints.errors import MAX_HEADER_BYTES, CheckpointError
+from jaxvae.checkpoints import CheckpointError
+from jaxvae.checkpoints._errors import MAX_HEADER_BYTES
 from jaxvae.checkpoints.formats import read_weights
 
 FORMATS = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])

@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 
+from jaxvae.checkpoints._errors import MAX_HEADER_BYTES
 from jaxvae.checkpoints._read import read_checkpoint
-from jaxvae.checkpoints.errors import MAX_HEADER_BYTES
 from tests.checkpoints.layouts import (
     assert_same_tensors,
     in_original_layout,

@@ -15,10 +15,8 @@ from safetensors.numpy import load_file, save_file
 
 import jaxvae
 from jaxvae.families import record_of
-from jaxvae.video import Clip, VideoReader, write_video
+from jaxvae.video import Clip, LatentHeader, VideoReader, check_output, write_video
 from jaxvae.video.exchange import Foreign, Writer
-from jaxvae.video.latents import LatentHeader
-from jaxvae.video.paths import check_output
 from tests.checkpoints import layouts
 from tests.cli.test_coding import assert_rounded, in_one_call, read
 from tests.planning.models import abstract_model, random_model

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import jaxvae
-from jaxvae.checkpoints.mapping import export
+from jaxvae.checkpoints import export
 from jaxvae.families import abstract_model
 from tests import reference
 from tests.reference import assert_exact, random, relative_error, to_torch

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxvae.checkpoints.mapping import export
+from jaxvae.checkpoints import export
 from tests.parallel.helpers import AUTO, make_mesh
 from tests.reference import assert_exact, from_torch, mesh, random, tiny, to_torch, torch_decode, torch_encode
 

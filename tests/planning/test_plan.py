@@ -3,9 +3,7 @@ import numpy as np
 import pytest
 
 import jaxvae
-from jaxvae.planning import _plan
-from jaxvae.planning.amounts import format_bytes, parse_bytes
-from jaxvae.planning.meshes import choose_axes, make_mesh
+from jaxvae.planning import _plan, choose_axes, format_bytes, make_mesh, parse_bytes
 from tests.planning.models import abstract_model, random_model
 from tests.reference import mesh
 

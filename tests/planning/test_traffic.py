@@ -5,7 +5,8 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxvae.planning._traffic import count_text, exchanged_bytes
+from jaxvae.planning import exchanged_bytes
+from jaxvae.planning._traffic import count_text
 
 BLOCK = 8 * 16 * 4  # The bytes of one device's float32 block.
 

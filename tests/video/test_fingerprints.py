@@ -8,8 +8,8 @@ import pytest
 from flax import nnx
 
 import jaxvae
-from jaxvae.checkpoints.single_file import save_single_file
-from jaxvae.video.fingerprints import are_other_encoders, fingerprint
+from jaxvae.checkpoints import save_single_file
+from jaxvae.video import are_other_encoders, fingerprint
 from tests.planning.models import abstract_model, random_model
 
 DTYPES = ("float32", "bfloat16", "float16")

@@ -8,9 +8,8 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from jaxvae.video import Clip, LatentReader
-from jaxvae.video.latents import LatentHeader, latent_writer
-from jaxvae.video.paths import check_output
+from jaxvae.video import Clip, LatentHeader, LatentReader, check_output
+from jaxvae.video._latents import latent_writer
 
 # Written by release 0.1.0. Every later release must open it, so it is never regenerated.
 VERSION_1 = Path(__file__).parents[1] / "data" / "latents-v1.safetensors"

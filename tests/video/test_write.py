@@ -14,8 +14,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jaxvae.video import Clip, VideoReader, video_writer, write_video
-from jaxvae.video.paths import check_spares
+from jaxvae.video import Clip, VideoReader, check_spares, video_writer, write_video
 from tests.video.clips import largest_difference, make_video, moving_pattern
 
 PATTERN = moving_pattern(6, 24, 40)

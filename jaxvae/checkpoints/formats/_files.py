@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jaxvae.checkpoints.errors import CheckpointError, check_header_size, listing, truncated
+from jaxvae.checkpoints._errors import CheckpointError, check_header_size, listing, truncated
 from jaxvae.checkpoints.formats._pth import ZIP_MAGIC, read_pth
 from jaxvae.checkpoints.formats._safetensors import read_safetensors
 from jaxvae.checkpoints.formats._tensor import Contents, LazyTensor

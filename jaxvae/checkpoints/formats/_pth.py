@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NoReturn
 import jax.numpy as jnp
 import numpy as np
 
-from jaxvae.checkpoints.errors import MAX_HEADER_BYTES, CheckpointError, check_header_size, listing, truncated
+from jaxvae.checkpoints._errors import MAX_HEADER_BYTES, CheckpointError, check_header_size, listing, truncated
 from jaxvae.checkpoints.formats import _pickle
 from jaxvae.checkpoints.formats._pickle import Malformed, Name, Skipped
 from jaxvae.checkpoints.formats._tensor import FLOAT_DTYPES, INTEGER_DTYPES, Contents, LazyTensor, PinnedFile

@@ -7,7 +7,7 @@ import jax.numpy  # noqa: F401  (teaches NumPy the name "bfloat16", which safete
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from jaxvae.checkpoints.errors import check_header_size, truncated
+from jaxvae.checkpoints._errors import check_header_size, truncated
 from jaxvae.checkpoints.formats._tensor import Contents, LazyTensor, PinnedFile
 
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}

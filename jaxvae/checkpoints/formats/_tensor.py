@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxvae.checkpoints.errors import CheckpointError
+from jaxvae.checkpoints._errors import CheckpointError
 
 FLOAT_DTYPES = ("float32", "float16", "bfloat16", "float64")
 INTEGER_DTYPES = ("int64", "int32", "int16", "int8", "uint8", "bool")

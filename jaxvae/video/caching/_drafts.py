@@ -7,10 +7,10 @@ from contextlib import ExitStack, suppress
 
 from jaxtyping import Array, Float
 
+from jaxvae.video._latents import Append, latent_shape
 from jaxvae.video.caching._jobs import Job
 from jaxvae.video.caching._outputs import Outputs
 from jaxvae.video.exchange import Writer
-from jaxvae.video.latents import Append, latent_shape
 
 LatentFrames = Float[Array, "time height width channels"]
 

@@ -7,8 +7,8 @@ import jax
 
 from jaxvae.video import _pictures
 from jaxvae.video._header import MAX_HEADER_BYTES
+from jaxvae.video._paths import files_under
 from jaxvae.video.caching._stamps import SourceFile
-from jaxvae.video.paths import files_under
 
 _SUFFIXES = (
     *_pictures.SUFFIXES,

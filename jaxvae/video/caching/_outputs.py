@@ -5,11 +5,11 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxvae.video._fingerprints import are_other_encoders
 from jaxvae.video._header import ENCODER_KEY, read_metadata, update_metadata
+from jaxvae.video._paths import files_under
 from jaxvae.video.caching._stamps import STAMP_KEY, SourceFile, Stamp, digest, read_stamp
 from jaxvae.video.exchange import Writer
-from jaxvae.video.fingerprints import are_other_encoders
-from jaxvae.video.paths import files_under
 
 
 class Cached(NamedTuple):

@@ -19,7 +19,9 @@ from jax.sharding import Mesh
 from jaxvae.files import remove_abandoned_drafts
 from jaxvae.models import Posterior
 from jaxvae.video._header import LatentHeader
+from jaxvae.video._latents import latent_shape
 from jaxvae.video._read import Source, open_source
+from jaxvae.video._threads import ahead, behind, in_order, workers
 from jaxvae.video.caching._drafts import Draft
 from jaxvae.video.caching._encoding import Encoder, Segment
 from jaxvae.video.caching._inputs import Inputs, is_named_like_a_picture
@@ -27,8 +29,6 @@ from jaxvae.video.caching._jobs import CacheSettings, ClipReader, Job, TooShort,
 from jaxvae.video.caching._outputs import Outputs
 from jaxvae.video.caching._stamps import STAMP_KEY, SourceFile, digest, versions
 from jaxvae.video.exchange import Writer
-from jaxvae.video.latents import latent_shape
-from jaxvae.video.overlap import ahead, behind, in_order, workers
 
 _MOST_READERS = 32
 _SPOILS_EVERY_FILE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)

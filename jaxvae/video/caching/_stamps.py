@@ -14,8 +14,8 @@ import numpy as np
 
 from jaxvae.runtime.config import LOOK_ALIKES
 from jaxvae.video._header import MAX_HEADER_BYTES, read_metadata
+from jaxvae.video._paths import check_input
 from jaxvae.video.exchange import Writer
-from jaxvae.video.paths import check_input
 
 STAMP_KEY = "jaxvae_cache"
 _STAMP_IN_JSON = re.compile(rf'"{STAMP_KEY}": ?"([0-9a-f ]+)"'.encode())

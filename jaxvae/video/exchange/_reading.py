@@ -14,9 +14,9 @@ from jaxvae.families.common.exchange import Scale
 from jaxvae.models import VAE
 from jaxvae.video._clip import Clip
 from jaxvae.video._header import ENCODER_KEY, VERSION_KEY, LatentHeader, parse_clip
+from jaxvae.video._latents import frame_axes, latent_shape, storable
+from jaxvae.video._paths import check_input
 from jaxvae.video.exchange._writing import COMFYUI_MARK, COMFYUI_TENSOR, exchange_of, sample_latents
-from jaxvae.video.latents import frame_axes, latent_shape, storable
-from jaxvae.video.paths import check_input
 
 _MUSUBI_TENSOR = re.compile(r"latents_(\d+x)?\d+x\d+_\w+")
 _OLD_COMFYUI_SCALE = 0.18215

@@ -18,9 +18,9 @@ from jaxvae.files import atomic_write
 from jaxvae.models import VAE
 from jaxvae.runtime.config import LOOK_ALIKES
 from jaxvae.video._clip import Clip
+from jaxvae.video._fingerprints import fingerprint
 from jaxvae.video._header import ENCODER_KEY, VERSION_KEY, LatentHeader, as_metadata, as_text
-from jaxvae.video.fingerprints import fingerprint
-from jaxvae.video.latents import Append, check_suffix, frame_axes, latent_shape, latent_writer, storable
+from jaxvae.video._latents import Append, check_suffix, frame_axes, latent_shape, latent_writer, storable
 
 Format = Literal["jaxvae", "comfyui", "musubi"]
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from flax import nnx
 
+from jaxvae.checkpoints._errors import CheckpointError, listing
 from jaxvae.checkpoints._fill import check_fits
 from jaxvae.checkpoints._folding import folded
 from jaxvae.checkpoints._projections import regrouped
@@ -16,15 +17,12 @@ from jaxvae.checkpoints._read import with_saved_names
 from jaxvae.checkpoints._rewriting import Arrays, Rename, Rewritten, renamed, without_wrappers
 from jaxvae.checkpoints._rows import with_saved_rows
 from jaxvae.checkpoints._select import select_vae
-from jaxvae.checkpoints._slots import Slot, export, modules, slots
+from jaxvae.checkpoints._slots import slots
 from jaxvae.checkpoints._sources import locate, refuse_options
-from jaxvae.checkpoints.errors import CheckpointError, listing
+from jaxvae.checkpoints._torch_modules import as_tensor, is_torch_module, tensors_of
 from jaxvae.checkpoints.formats import Contents, LazyTensor, Tensors
-from jaxvae.checkpoints.live import as_tensor, is_torch_module, tensors_of
 from jaxvae.families import record_of
 from jaxvae.models import VAE
-
-__all__ = ["Slot", "export", "matched", "modules", "slots"]
 
 Convert = Callable[[str, np.ndarray], Any]
 

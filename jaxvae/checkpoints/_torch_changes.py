@@ -13,10 +13,10 @@ from typing import Any
 
 from flax import nnx
 
+from jaxvae.checkpoints._errors import CheckpointError, listing
 from jaxvae.checkpoints._reparametrized import is_weight_hook
 from jaxvae.checkpoints._rewriting import without_wrappers
 from jaxvae.checkpoints._slots import modules
-from jaxvae.checkpoints.errors import CheckpointError, listing
 from jaxvae.nn import Conv
 
 # Settings that leave the untiled result of evaluation as it is, by how their names begin.

@@ -21,11 +21,11 @@ from jaxvae.files import atomic_write
 from jaxvae.models import VAE, Posterior
 from jaxvae.runtime.options import float_dtype
 from jaxvae.video import _header
+from jaxvae.video._claims import Claim
 from jaxvae.video._clip import Clip
+from jaxvae.video._fingerprints import fingerprint
 from jaxvae.video._header import MARK_KEY, MEAN, LatentHeader
-from jaxvae.video.claims import Claim
-from jaxvae.video.fingerprints import fingerprint
-from jaxvae.video.paths import PathLike
+from jaxvae.video._paths import PathLike
 
 Append = Callable[[LatentHeader, ArrayLike, ArrayLike | None], None]
 """Takes the header as it stands so far, then the next means and log-variances as `(time, height, width, channels)`."""

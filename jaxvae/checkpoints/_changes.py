@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxvae.checkpoints.errors import listing
+from jaxvae.checkpoints._errors import listing
 from jaxvae.families import abstract_model
 from jaxvae.models import VAE
 

@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxvae.checkpoints._errors import CheckpointError
 from jaxvae.checkpoints._reparametrized import computed_weights
 from jaxvae.checkpoints._rewriting import WRAPPERS, without_wrappers
-from jaxvae.checkpoints.errors import CheckpointError
 from jaxvae.checkpoints.formats import LazyTensor
 from jaxvae.families import by_class
-
-__all__ = ["as_tensor", "is_torch_module", "tensors_of", "unwrap", "without_wrappers"]
 
 
 def is_torch_module(value: object) -> bool:

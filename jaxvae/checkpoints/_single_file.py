@@ -8,12 +8,12 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+from jaxvae.checkpoints._changes import check_unchanged
+from jaxvae.checkpoints._errors import CheckpointError, listing
 from jaxvae.checkpoints._read import CONFIG_KEY
 from jaxvae.checkpoints._save import OccupiedError, config_json
 from jaxvae.checkpoints._select import holds_only_a_vae
 from jaxvae.checkpoints._slots import export
-from jaxvae.checkpoints.changes import check_unchanged
-from jaxvae.checkpoints.errors import CheckpointError, listing
 from jaxvae.checkpoints.formats import read_weights
 from jaxvae.families import record_of
 from jaxvae.families.common.exchange import SingleFile

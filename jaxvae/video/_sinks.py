@@ -21,11 +21,11 @@ from PIL import Image, PngImagePlugin
 
 from jaxvae.files import atomic_write
 from jaxvae.video._audio import soundtrack
+from jaxvae.video._claims import Claim
 from jaxvae.video._clip import BT709, Clip
 from jaxvae.video._filters import ACCURATE, ready, video_source
+from jaxvae.video._paths import check_new_folder
 from jaxvae.video._read import Excerpt
-from jaxvae.video.claims import Claim
-from jaxvae.video.paths import check_new_folder
 
 Sink = Callable[[np.ndarray], None]
 

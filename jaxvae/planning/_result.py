@@ -5,7 +5,7 @@ import dataclasses
 from jax.sharding import Mesh
 
 from jaxvae.models import Tiles
-from jaxvae.planning.amounts import format_bytes
+from jaxvae.planning._amounts import format_bytes
 
 
 @dataclasses.dataclass(frozen=True)

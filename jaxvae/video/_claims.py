@@ -5,7 +5,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from jaxvae.video.paths import check_output
+from jaxvae.video._paths import check_output
 
 _HEAD_BYTES = 64 << 20  # An MP4 keeps the mark after its index, which grows with its length.
 _TAIL_BYTES = 256  # A GIF keeps it at its end.
