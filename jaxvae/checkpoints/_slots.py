@@ -13,7 +13,7 @@ from jaxvae.checkpoints._layouts import Layout, Shape, flat_taps, layout_of
 from jaxvae.families import record_of
 from jaxvae.families.common.names import substitute
 from jaxvae.families.common.record import Family
-from jaxvae.nn.adapter import Adapter
+from jaxvae.nn import Adapter
 from jaxvae.parallel.mesh import Partial, Unsplit
 
 Path = tuple[str | int, ...]

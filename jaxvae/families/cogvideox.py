@@ -9,9 +9,7 @@ from jaxvae.families.common.blocks import BLOCK_PATHS, Blocks, wrapped_convs
 from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.networks import Networks, usual_spec
 from jaxvae.families.common.record import Family, Match, Scaling
-from jaxvae.nn import CausalConv, Chain, Conv
-from jaxvae.nn.modulation import SpatialNorm
-from jaxvae.nn.resample import AverageFrames, RepeatFrames
+from jaxvae.nn import AverageFrames, CausalConv, Chain, Conv, RepeatFrames, SpatialNorm
 from jaxvae.runtime.config import Config
 from jaxvae.runtime.frames import PairedFrames
 from jaxvae.runtime.spec import Model, Streaming

@@ -12,8 +12,7 @@ from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.exchange import ComfyUINetwork, Exchange, Musubi, SingleFile
 from jaxvae.families.common.networks import Networks, usual_spec
 from jaxvae.families.common.record import Family, Match, Scaling
-from jaxvae.nn import Attention, CausalConv, Chain, GroupNorm
-from jaxvae.nn.resample import RepeatFrames
+from jaxvae.nn import Attention, CausalConv, Chain, GroupNorm, RepeatFrames
 from jaxvae.runtime.config import Config
 from jaxvae.runtime.frames import FrameRatio
 from jaxvae.runtime.spec import Streaming

@@ -12,10 +12,22 @@ from jaxvae.families.common.evidence import Evidence, Fields
 from jaxvae.families.common.exchange import ComfyUINetwork, Exchange, Musubi, SingleFile
 from jaxvae.families.common.networks import Networks, usual_spec
 from jaxvae.families.common.record import Family, Match, Scaling
-from jaxvae.nn import Attention, CausalConv, Chain, Layer, Residual, RMSNorm, Step
-from jaxvae.nn.channels import AverageChannels, RepeatChannels, TileChannels
-from jaxvae.nn.layer import State
-from jaxvae.nn.resample import first_frame_only, fold, unfold
+from jaxvae.nn import (
+    Attention,
+    AverageChannels,
+    CausalConv,
+    Chain,
+    Layer,
+    RepeatChannels,
+    Residual,
+    RMSNorm,
+    State,
+    Step,
+    TileChannels,
+    first_frame_only,
+    fold,
+    unfold,
+)
 from jaxvae.runtime.config import Config
 from jaxvae.runtime.frames import FrameRatio
 from jaxvae.runtime.spec import Streaming

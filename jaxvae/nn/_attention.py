@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from jaxvae.nn._adapter import LayerLike, as_layer
 from jaxvae.nn._conv import Conv
-from jaxvae.nn.adapter import LayerLike, as_layer
-from jaxvae.nn.layer import Layer, NotStreamable, State, Step, Video, check_channels, feed, is_whole
+from jaxvae.nn._layer import Layer, NotStreamable, State, Step, Video, check_channels, feed, is_whole
 from jaxvae.parallel.collectives import frame_attention
-from jaxvae.parallel.mesh import TIME, constrain, holdable
+from jaxvae.parallel.mesh import TIME, constrain, partial_as_module
 
 
 class Attention(Layer):
@@ -48,7 +48,7 @@ class Attention(Layer):
         if num_heads < 1 or features % num_heads:
             raise ValueError(f"num_heads={num_heads} must divide features={features}.")
         self.features, self.num_heads, self.causal, self.fused_qkv = features, num_heads, causal, fused_qkv
-        self.norm = None if norm is None else holdable(norm)
+        self.norm = None if norm is None else partial_as_module(norm)
         if fused_qkv:
             self.to_qkv = projection(3 * features)
         else:

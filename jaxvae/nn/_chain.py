@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
+from jaxvae.nn._adapter import Adapter, LayerLike, as_layer
 from jaxvae.nn._conv import Conv
+from jaxvae.nn._layer import Activations, FusedLayer, Opening, State, Step, add_shortcut, feed, fuses, is_whole
 from jaxvae.nn._norm import RMSNorm
 from jaxvae.nn._remat import rematerialised
-from jaxvae.nn.adapter import Adapter, LayerLike, as_layer
-from jaxvae.nn.layer import FusedLayer, Opening, Signal, State, Step, add_shortcut, feed, fuses, is_whole
 from jaxvae.parallel.mesh import TIME, settings
 from jaxvae.parallel.windows import delay, held_frames
 
@@ -65,16 +65,16 @@ class Chain(FusedLayer):
         return links[0].opening() if links else Opening()
 
     def _fused(
-        self, signal: Signal, state: State, step: Step, following: Opening, residual: jax.Array | None
-    ) -> tuple[Signal, State]:
+        self, activations: Activations, state: State, step: Step, following: Opening, residual: jax.Array | None
+    ) -> tuple[Activations, State]:
         links, next_state = self._links(), {}
         if not links and residual is not None:
-            return Signal(add_shortcut(signal.raw, residual, step)), {}
+            return Activations(add_shortcut(activations.raw, residual, step)), {}
         for link, after in zip(links, [*links[1:], None], strict=False):
             ending = (following, residual) if after is None else (after.opening(), None)
             with jax.named_scope(link.name):
-                signal, next_state[link.name] = link.run(signal, state and state[link.name], step, *ending)
-        return signal, next_state
+                activations, next_state[link.name] = link.run(activations, state and state[link.name], step, *ending)
+        return activations, next_state
 
 
 class Residual(Chain):
@@ -102,26 +102,28 @@ class Residual(Chain):
         return super()._opening()._replace(needs_raw=True)
 
     def _fused(
-        self, signal: Signal, state: State, step: Step, following: Opening, residual: jax.Array | None
-    ) -> tuple[Signal, State]:
-        def block(self: Residual, signal: Signal, state: State, residual: jax.Array | None) -> tuple[Signal, State]:
-            skip, skip_state = signal.raw, None
+        self, activations: Activations, state: State, step: Step, following: Opening, residual: jax.Array | None
+    ) -> tuple[Activations, State]:
+        def block(
+            self: Residual, activations: Activations, state: State, residual: jax.Array | None
+        ) -> tuple[Activations, State]:
+            skip, skip_state = activations.raw, None
             if self.shortcut is not None:
                 skip, skip_state = feed(self.shortcut, skip, state and state["shortcut"], step)
             held = state and state["shortcut.held"]
             if is_whole(step) or self._lag is not None:
                 skip, held = delay(skip, held, 0 if step.last else self._shortcut_wait())
                 skip = add_shortcut(skip, residual, step)
-                signal, state = Chain._fused(self, signal, state, step, following, skip)
+                activations, state = Chain._fused(self, activations, state, step, following, skip)
             else:
-                signal, state = Chain._fused(self, signal, state, step, Opening(), None)
-                (y, skip), held = _in_step((signal.raw, skip), held, last=step.last)
-                signal = Signal(add_shortcut(add_shortcut(y, skip, step), residual, step))
-            return signal, {**state, "shortcut": skip_state, "shortcut.held": held}
+                activations, state = Chain._fused(self, activations, state, step, Opening(), None)
+                (y, skip), held = _in_step((activations.raw, skip), held, last=step.last)
+                activations = Activations(add_shortcut(add_shortcut(y, skip, step), residual, step))
+            return activations, {**state, "shortcut": skip_state, "shortcut.held": held}
 
         if settings().remat:
-            return rematerialised(block, self, signal, state, residual)
-        return block(self, signal, state, residual)
+            return rematerialised(block, self, activations, state, residual)
+        return block(self, activations, state, residual)
 
     def _shortcut_wait(self) -> int:
         return (self._lag or 0) - (0 if self.shortcut is None else self.shortcut._lag or 0)
@@ -156,10 +158,10 @@ class _Link(NamedTuple):
         return Opening(self.norm._norm, self.norm._gain, needs_raw=False, kernel_shape=kernel_shape)
 
     def run(
-        self, signal: Signal, state: State, step: Step, following: Opening, residual: jax.Array | None
-    ) -> tuple[Signal, State]:
+        self, activations: Activations, state: State, step: Step, following: Opening, residual: jax.Array | None
+    ) -> tuple[Activations, State]:
         if self.is_relu:
-            y = jax.nn.relu(signal.raw) if signal.activated is None else signal.activated
-            return Signal(add_shortcut(y, residual, step)), None
+            y = jax.nn.relu(activations.raw) if activations.activated is None else activations.activated
+            return Activations(add_shortcut(y, residual, step)), None
         options = {} if self.norm is None else {"norm": self.norm}
-        return self.layer._feed(signal, state, step, following, residual, **options)
+        return self.layer._feed(activations, state, step, following, residual, **options)

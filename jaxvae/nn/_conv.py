@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxvae.kernels.conv.notes import Notes
+from jaxvae.kernels.conv.fusion_hints import FusionHints
 from jaxvae.kernels.conv.problem import Weights
 from jaxvae.nn._geometry import (
     Ints,
@@ -21,8 +21,8 @@ from jaxvae.nn._geometry import (
     padding_pair,
     window_refusal,
 )
+from jaxvae.nn._layer import Activations, FusedLayer, Opening, State, Step, as_float, check_channels
 from jaxvae.nn._norm import RMSNorm
-from jaxvae.nn.layer import FusedLayer, Opening, Signal, State, Step, as_float, check_channels
 from jaxvae.parallel.windows import Window, convolve
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
@@ -99,19 +99,19 @@ class Conv(FusedLayer):
 
     def _fused(
         self,
-        signal: Signal,
+        activations: Activations,
         state: State,
         step: Step,
         following: Opening,
         residual: jax.Array | None,
         norm: RMSNorm | None = None,
-    ) -> tuple[Signal, State]:
-        normed = norm is not None and signal.activated is not None
-        x = signal.activated if normed else signal.raw
+    ) -> tuple[Activations, State]:
+        normed = norm is not None and activations.activated is not None
+        x = activations.activated if normed else activations.raw
         assert x is not None
         check_channels(self, x, self.in_features)
         dtype = self.dtype or (x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else self.kernel.dtype)
-        notes = signal.notes if x.dtype == dtype and not normed else Notes()
+        hints = activations.hints if x.dtype == dtype and not normed else FusionHints()
         check_streams(self, step)
         (time, rows, columns), last = self._windows_for(x.shape[1:4]), step.last
         if state is None and not step.first and time.stride == time.reach:
@@ -124,11 +124,11 @@ class Conv(FusedLayer):
             None if norm is None else norm._gain,
             following.gain,
         )
-        raw, activated, state, notes = convolve(
+        raw, activated, state, hints = convolve(
             x.astype(dtype),
             weights,
             (time, rows, columns),
-            notes=notes if norm is None else notes._replace(bound=None),
+            hints=hints if norm is None else hints._replace(bound=None),
             history=state,
             last=last,
             residual=None if residual is None else as_float(residual),
@@ -143,7 +143,7 @@ class Conv(FusedLayer):
             rectifies=following.is_relu and not following.needs_raw,
             precision=self.precision or jax.default_matmul_precision.value,
         )
-        return Signal(raw, activated, notes), state
+        return Activations(raw, activated, hints), state
 
     @property
     def _lag(self) -> int | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxvae.nn.layer import Layer, NotStreamable, Step, is_whole
+from jaxvae.nn._layer import Layer, NotStreamable, Step, is_whole
 from jaxvae.parallel.windows import Window
 
 Ints = int | Sequence[int]

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxvae.kernels.conv.notes import Affine, Moments, Notes, PerChannel, known_moments, lengths
+from jaxvae.kernels.conv.fusion_hints import Affine, FusionHints, Moments, PerChannel, known_moments, lengths
 from jaxvae.kernels.norm import Norm
-from jaxvae.nn.layer import (
+from jaxvae.nn._layer import (
+    Activations,
     FusedLayer,
     Layer,
     Opening,
-    Signal,
     State,
     Step,
     Video,
@@ -69,12 +69,12 @@ class Normalized(NamedTuple):
     peaks: PerChannel | None = None
     """Bounds on each channel's magnitude."""
 
-    def signal(self, dtype: Any, *, silu: bool, residual: jax.Array | None, step: Step) -> Signal:
+    def activations(self, dtype: Any, *, silu: bool, residual: jax.Array | None, step: Step) -> Activations:
         y = (jax.nn.silu(self.y) if silu else self.y).astype(dtype)
         if self.source is None or self.peaks is None or residual is not None:
-            return Signal(add_shortcut(y, residual, step))
-        notes = Notes(dataclasses.replace(self.source, silu=silu), bound=lengths(self.peaks))
-        return Signal(y, notes=lax.stop_gradient(notes))
+            return Activations(add_shortcut(y, residual, step))
+        hints = FusionHints(dataclasses.replace(self.source, silu=silu), bound=lengths(self.peaks))
+        return Activations(y, hints=lax.stop_gradient(hints))
 
 
 class GroupNorm(FusedLayer):
@@ -110,11 +110,11 @@ class GroupNorm(FusedLayer):
         return Opening(measures=not self.per_frame)
 
     def _fused(
-        self, signal: Signal, state: State, step: Step, following: Opening, residual: jax.Array | None
-    ) -> tuple[Signal, State]:
-        x = as_float(signal.raw)
-        normalized = self._normalize(x, signal.notes.moments)
-        return normalized.signal(x.dtype, silu=self.silu, residual=residual, step=step), None
+        self, activations: Activations, state: State, step: Step, following: Opening, residual: jax.Array | None
+    ) -> tuple[Activations, State]:
+        x = as_float(activations.raw)
+        normalized = self._normalize(x, activations.hints.moments)
+        return normalized.activations(x.dtype, silu=self.silu, residual=residual, step=step), None
 
     def _stream_refusal(self) -> str | None:
         if self.per_frame:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 
 from jaxvae.nn._geometry import check_streams, window_refusal
-from jaxvae.nn.layer import Layer, NewVideo, State, Step, Video, is_whole
+from jaxvae.nn._layer import Layer, NewVideo, State, Step, Video, is_whole
 from jaxvae.parallel.mesh import TIME
 from jaxvae.parallel.windows import Window, delay, map_windows, take
 

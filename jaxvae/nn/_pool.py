@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxvae.nn._geometry import Ints, Padding, check_kernel_size, check_streams, each, padding_pairs, window_refusal
-from jaxvae.nn.layer import Layer, NewVideo, State, Step, Video, as_float
+from jaxvae.nn._layer import Layer, NewVideo, State, Step, Video, as_float
 from jaxvae.parallel.windows import Window, slide
 
 

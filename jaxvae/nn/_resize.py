@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvae.nn._geometry import check_streams
-from jaxvae.nn.layer import Layer, NewVideo, State, Step, Video, as_float, is_whole
+from jaxvae.nn._layer import Layer, NewVideo, State, Step, Video, as_float, is_whole
 from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, constrain
 from jaxvae.parallel.windows import delay, take
 

@@ -5,8 +5,8 @@ import numbers
 from collections.abc import Sequence
 
 from jaxvae.nn._geometry import Ints
-from jaxvae.nn.layer import Layer, NewVideo, State, Step, Video
-from jaxvae.nn.resample import fold, unfold
+from jaxvae.nn._layer import Layer, NewVideo, State, Step, Video
+from jaxvae.nn._resample import fold, unfold
 from jaxvae.parallel.mesh import TIME
 from jaxvae.parallel.windows import delay, held_frames
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxvae.kernels.conv.notes import Notes
+from jaxvae.kernels.conv.fusion_hints import FusionHints
 from jaxvae.kernels.conv.problem import Weights
 from jaxvae.nn._geometry import Ints, Padding, check_groups, check_kernel_size, each, padding_pairs
+from jaxvae.nn._layer import Layer, NewVideo, State, Step, Video, check_channels, is_whole
 from jaxvae.nn._pad import crop, trim_front
-from jaxvae.nn.layer import Layer, NewVideo, State, Step, Video, check_channels, is_whole
-from jaxvae.nn.resample import unfold
+from jaxvae.nn._resample import unfold
 from jaxvae.parallel.mesh import TIME
 from jaxvae.parallel.windows import Window, convolve
 
@@ -117,7 +117,7 @@ class ConvTranspose(Layer):
             x,
             self._cell_weights(),
             (time.window, rows.window, columns.window),
-            notes=Notes(),
+            hints=FusionHints(),
             history=history,
             last=step.last,
             groups=self.feature_group_count,

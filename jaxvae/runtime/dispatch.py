@@ -11,9 +11,9 @@ import numpy as np
 from jax.sharding import AbstractMesh
 
 from jaxvae.compilation.jax_internals import is_tracing
-from jaxvae.nn.layer import State
+from jaxvae.nn import State
 from jaxvae.nn.streaming import Frames, StreamKind, StreamState, check_open, join_frames, resume
-from jaxvae.parallel.mesh import TIME, Placement, own
+from jaxvae.parallel.mesh import TIME, Placement, defensive_copy
 from jaxvae.runtime.call import Call, tiles_option
 from jaxvae.runtime.executable import ArgumentTypes, Executable, executable_for
 from jaxvae.runtime.fixed_clips import scheduler_for
@@ -92,7 +92,7 @@ def run_step(
         chunk = scheduler.ready(x.shape[TIME], starts=not stream.started, ends=last)
         spent, waiting = chunk.spent if chunk else 0, None
         if spent < x.shape[TIME]:
-            waiting = own(_whole_in_time(call.place, x)[:, spent:].astype(np.float32))
+            waiting = defensive_copy(_whole_in_time(call.place, x)[:, spent:].astype(np.float32))
     if chunk is None:
         result, layers = _no_frames(call), stream.layers
     else:

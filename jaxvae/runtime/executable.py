@@ -9,7 +9,7 @@ from jax.extend.backend import register_backend_cache
 from jaxtyping import PyTree
 
 from jaxvae.compilation.program import Signature
-from jaxvae.nn.layer import State
+from jaxvae.nn import State
 from jaxvae.nn.streaming import Frames
 from jaxvae.parallel.mesh import TIME
 from jaxvae.runtime.call import Call

@@ -17,7 +17,7 @@ from jax import lax
 from jaxtyping import PyTree
 
 from jaxvae.compilation.program import Program, Signature
-from jaxvae.nn.layer import State
+from jaxvae.nn import State
 from jaxvae.nn.streaming import Frames
 from jaxvae.parallel.mesh import TIME
 from jaxvae.runtime.schedule import StepGroup

@@ -10,9 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxvae.nn import Step
-from jaxvae.nn.adapter import Adapter
-from jaxvae.nn.layer import State, is_plain_layer
+from jaxvae.nn import Adapter, State, Step, is_plain_layer
 from jaxvae.parallel.mesh import TIME, constrain, using
 from jaxvae.runtime.options import Direction
 from jaxvae.runtime.pixels import to_uint8

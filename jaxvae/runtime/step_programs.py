@@ -17,7 +17,7 @@ from jaxvae.compilation.persistent_cache import are_steps_exported
 from jaxvae.compilation.program import Program, Signature, cache_entries
 from jaxvae.kernels.conv import back_end_for
 from jaxvae.kernels.fallback import has_faults
-from jaxvae.nn.layer import State
+from jaxvae.nn import State
 from jaxvae.parallel.mesh import using
 from jaxvae.runtime.site import Site
 from jaxvae.runtime.step import Shared, StepFunction

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxvae.compilation.hoist import hoist
-from jaxvae.nn.layer import State
+from jaxvae.nn import State
 from jaxvae.nn.streaming import Frames
 from jaxvae.parallel.mesh import TIME, Layout, Placement, constrain, settings, using
 from jaxvae.runtime.step import Epilogue, Output, Shared

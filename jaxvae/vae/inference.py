@@ -10,9 +10,7 @@ from collections.abc import Callable
 
 import jax
 
-from jaxvae.nn import Step
-from jaxvae.nn.adapter import Adapter
-from jaxvae.nn.layer import State, TooFewFrames
+from jaxvae.nn import Adapter, State, Step, TooFewFrames
 from jaxvae.parallel.mesh import TIME, Layout, using
 from jaxvae.runtime.frames import FrameRatio, UniformFrames
 from jaxvae.runtime.spec import Model, Shape, Spec, Streaming

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Shaped
 
 from jaxvae.nn.streaming import StreamState
-from jaxvae.parallel.mesh import TIME, holdable, name_of
+from jaxvae.parallel.mesh import TIME, name_of, partial_as_module
 from jaxvae.runtime import dispatch
 from jaxvae.runtime.call import Call
 from jaxvae.runtime.config import Config
@@ -81,7 +81,7 @@ class VAE(nnx.Module):
             spec: For jaxvae's own families, a description that takes the place of all the other keywords.
         """
         _check_networks(encoder, decoder)
-        self.encoder, self.decoder = (None if half is None else holdable(half) for half in (encoder, decoder))
+        self.encoder, self.decoder = (None if half is None else partial_as_module(half) for half in (encoder, decoder))
         if spec is None:
             latents = _channels("latent_channels", latent_channels)
             spec = Spec(

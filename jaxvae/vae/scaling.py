@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxvae.nn import PixelShuffle, PixelUnshuffle
 from jaxvae.nn.streaming import Frames
-from jaxvae.parallel.mesh import own
+from jaxvae.parallel.mesh import defensive_copy
 from jaxvae.runtime.options import float_array
 from jaxvae.runtime.spec import Model, Spec
 
@@ -20,7 +20,7 @@ def normalize(spec: Spec, model: Model, z: Frames) -> jax.Array:
             f"Latents of {rows}x{columns} cannot be normalised: {spec.family} packs them in patches of "
             f"{spec.patch}. Encode a picture whose height is a multiple of {height}, and its width of {width}."
         )
-    x = jnp.asarray(own(float_array(z)))
+    x = jnp.asarray(defensive_copy(float_array(z)))
     x = PixelUnshuffle(spec.patch)(x) if spec.patch else x
     shift, scale = _shift_and_scale(spec, model, x.ndim)
     return ((x - shift) * scale).astype(x.dtype)
@@ -30,7 +30,7 @@ def denormalize(spec: Spec, model: Model, z: Frames) -> jax.Array:
     """Undoes `normalize`."""
     what = "normalised latents" if spec.patch else "latents"
     spec.checked(np.shape(z), spec.normalized_channels, what, fewest_frames=0)
-    x = jnp.asarray(own(float_array(z)))
+    x = jnp.asarray(defensive_copy(float_array(z)))
     shift, scale = _shift_and_scale(spec, model, x.ndim)
     x = (x / scale + shift).astype(x.dtype)
     return PixelShuffle(spec.patch)(x) if spec.patch else x

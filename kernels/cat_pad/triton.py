@@ -2,7 +2,7 @@
 
 from jaxvae.compilation.target import default_target
 from jaxvae.kernels.cat_pad.reference import Padding
-from jaxvae.kernels.conv.notes import Video
+from jaxvae.kernels.conv.fusion_hints import Video
 from jaxvae.kernels.conv.triton import passes
 
 

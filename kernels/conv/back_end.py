@@ -38,7 +38,7 @@ class BackEnd(abc.ABC):
     def plan(self, problem: Problem) -> Method | None:
         """Its fastest method, or None for a geometry that it leaves to XLA."""
 
-    def twin(self, problem: Problem) -> Method | None:
+    def gradient_reference(self, problem: Problem) -> Method | None:
         """The method whose derivatives stand in for those of its kernels; None if JAX can differentiate them."""
         return None
 
@@ -67,34 +67,34 @@ class Choice:
     # Behind `jit`, the many layers of one shape share a trace, and a kernel is compiled once.
     @functools.partial(jax.jit, static_argnums=0)
     def pack(self, weights: Weights) -> PyTree:
-        return self.method.pack(weights if self._twin is None else lax.stop_gradient(weights))
+        return self.method.pack(weights if self._reference is None else lax.stop_gradient(weights))
 
     @functools.partial(jax.jit, static_argnums=0)
     def run(self, operands: Operands, weights: Weights, packed: PyTree) -> Result:
         """Runs the method on `packed = pack(weights)`."""
-        problem, twin = self.method.problem, self._twin
-        if twin is None:
+        problem, reference = self.method.problem, self._reference
+        if reference is None:
             return self.method.run(operands, packed)
 
         def by_kernel(operands: Operands, _: Weights, packed: PyTree) -> Result:
-            run = self.method.run if twin is self.method else opaque(self.method.run)
+            run = self.method.run if reference is self.method else opaque(self.method.run)
             return run(operands, packed)
 
-        def by_twin(operands: Operands, weights: Weights, _: PyTree) -> Result:
-            result = twin.run(operands, twin.pack(weights))
+        def by_reference(operands: Operands, weights: Weights, _: PyTree) -> Result:
+            result = reference.run(operands, reference.pack(weights))
             if problem.next_norm is None or weights.next_gain is None or result.raw is None:
                 return result
             return result._replace(activated=problem.next_norm(result.raw, weights.next_gain))
 
-        run = functools.partial(with_gradient_of, by_twin, by_kernel, backward=self.backward)
+        run = functools.partial(with_gradient_of, by_reference, by_kernel, backward=self.backward)
         may_drop_raw = problem.next_norm is not None and not problem.keep_raw
         if may_drop_raw and self.backward is not None and jax.eval_shape(run, operands, weights, packed).raw is None:
             return differentiated_as(self._keeping_raw, run, operands, weights, packed)
         return run(operands, weights, packed)
 
     @property
-    def _twin(self) -> Method | None:
-        return self.back_end.twin(self.method.problem) or (None if self.backward is None else self.method)
+    def _reference(self) -> Method | None:
+        return self.back_end.gradient_reference(self.method.problem) or (None if self.backward is None else self.method)
 
     def _keeping_raw(self, operands: Operands, weights: Weights, _: PyTree) -> Result:
         """The same results, by a method that also writes `raw`, which the gradient of the next norm needs."""

@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
 from jaxvae.compilation.target import Target
-from jaxvae.kernels.conv.notes import Notes, Video
+from jaxvae.kernels.conv.fusion_hints import FusionHints, Video
 from jaxvae.kernels.norm import Norm
 
 Triple = tuple[int, int, int]
@@ -122,7 +122,7 @@ class Operands(NamedTuple):
     """Halo rows of the history's frames and then of those of `x`, already normed."""
     below: Float[Array, "batch past+time rows_below width in_channels"] | None = None
     residual: Float[Array, "batch out_time out_height out_width out_channels"] | None = None
-    notes: Notes = Notes()
+    hints: FusionHints = FusionHints()
     """On `x`."""
 
 
@@ -132,7 +132,7 @@ class Result(NamedTuple):
     """None unless the method fuses `next_norm`."""
     history: Float[Array, "batch past height width in_channels"] | None
     """The last frames of `[history, norm(x)]`, as many as came in."""
-    notes: Notes = Notes()
+    hints: FusionHints = FusionHints()
     """On `raw`."""
 
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxvae.compilation.target import Target
 from jaxvae.kernels.conv.back_end import BackEnd, Choice
-from jaxvae.kernels.conv.notes import Affine, Moments, Notes
+from jaxvae.kernels.conv.fusion_hints import Affine, FusionHints, Moments
 from jaxvae.kernels.conv.problem import Operands, Problem, Weights, has_rectified
 from jaxvae.kernels.conv.xla import XLA
 from jaxvae.kernels.conv.xla.methods import Direct
@@ -57,10 +57,10 @@ def run_trial(back_end: BackEnd, problem: Problem, device: jax.Device) -> None:
     compare(what, actual.raw, np.maximum(raw, 0) if has_rectified(method) else raw)
     if expected.history is not None:
         compare(f"the history of {what}", actual.history, expected.history)
-    if actual.notes.moments is not None:
+    if actual.hints.moments is not None:
         positions = 1, 2, 3
         moments = raw.sum(positions), np.square(raw).sum(positions), np.abs(raw).max(positions)
-        for name, ours, theirs in zip(Moments._fields, actual.notes.moments, moments, strict=True):
+        for name, ours, theirs in zip(Moments._fields, actual.hints.moments, moments, strict=True):
             compare(f"one of the {name} of {what}", np.reshape(np.asarray(ours), theirs.shape), theirs)
 
 
@@ -89,7 +89,7 @@ def random_arrays(problem: Problem) -> tuple[Operands, Weights]:
         normed = np.asarray(operands.x, np.float32) * scale + shift
         x = normed / (1 + np.exp(-normed))
         bound = np.linalg.norm(x, axis=4, keepdims=True).max((1, 2, 3), keepdims=True)
-        notes = Notes(Affine(operands.x, scale, shift), bound)
-        operands = operands._replace(x=x.astype(problem.dtype), notes=notes)
+        hints = FusionHints(Affine(operands.x, scale, shift), bound)
+        operands = operands._replace(x=x.astype(problem.dtype), hints=hints)
     kernel = draw(*problem.kernel_shape, scale=float(np.prod(problem.kernel_shape[:4])) ** -0.5)
     return operands, Weights(kernel, bias=draw(outputs), gain=draw(inputs), next_gain=draw(outputs))

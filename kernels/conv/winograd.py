@@ -21,7 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxvae.kernels.conv.notes import lengths
+from jaxvae.kernels.conv.fusion_hints import lengths
 from jaxvae.kernels.conv.problem import Operands, Problem, Weights, finish
 
 # Interpolation points, beside infinity. These for F(4, 3) amplify rounding less than the customary ±1, ±2.
@@ -134,9 +134,9 @@ def for_operands(tile: Tile, packed: Packed, operands: Operands) -> Packed:
     """Scales the input where no gain bounds it. What the bound in its notes does not cover is measured."""
     if packed.gain is not None or operands.x.dtype.itemsize != 2:
         return packed
-    notes = operands.notes
-    x, *others = operands[:4] if notes.interior is None else (notes.interior.x, notes.interior.history)
-    bounds = [lengths(x) if notes.bound is None else notes.bound, *(lengths(y) for y in others if y is not None)]
+    hints = operands.hints
+    x, *others = operands[:4] if hints.interior is None else (hints.interior.x, hints.interior.history)
+    bounds = [lengths(x) if hints.bound is None else hints.bound, *(lengths(y) for y in others if y is not None)]
     # One sample's infinities must not take the others' digits.
     largest = [jnp.where(jnp.isfinite(bound), bound, 0).max() for bound in bounds]
     scale = _input_scale(tile, jnp.stack(largest).max())

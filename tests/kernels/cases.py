@@ -9,7 +9,7 @@ import pytest
 
 from jaxvae.compilation.target import Target, default_target
 from jaxvae.kernels.conv import choose, winograd
-from jaxvae.kernels.conv.notes import Affine, Guide, Interior, Moments, Notes, Products
+from jaxvae.kernels.conv.fusion_hints import Affine, FusionHints, Guide, Interior, Moments, Products
 from jaxvae.kernels.conv.problem import Operands, Problem, Weights, has_rectified
 from jaxvae.kernels.norm import Norm
 
@@ -75,15 +75,15 @@ class Case:
         return self._with_source(operands, draw, gain), weights
 
     def _with_border(self, operands, weights):
-        x, norm, source = operands.x[:, :-1], dict(self.options).get("norm"), operands.notes.source
+        x, norm, source = operands.x[:, :-1], dict(self.options).get("norm"), operands.hints.source
         source = source and dataclasses.replace(source, raw=source.raw[:, :-1])
-        notes = operands.notes._replace(source=source, interior=Interior(x, operands.history, self.border, False))
+        hints = operands.hints._replace(source=source, interior=Interior(x, operands.history, self.border, False))
         x, past = np.asarray(norm(x, weights.gain)) if norm else x, operands.history.shape[1]
         video, above, below = np.concatenate([operands.history, x, x[:, -1:]], 1), None, None
         if self.border != "zeros":
             mode = {"replicate": "edge"}.get(self.border, self.border)
             above, video, below = np.split(np.pad(video, [(0, 0), (0, 0), (1, 1), (1, 1), (0, 0)], mode), [1, -1], 2)
-        return Operands(video[:, past:], video[:, :past], above, below, operands.residual, notes), weights
+        return Operands(video[:, past:], video[:, :past], above, below, operands.residual, hints), weights
 
     def _with_source(self, operands, draw, gain):
         if self.source is None:
@@ -95,7 +95,9 @@ class Case:
             parts = tuple(draw(batch, tiles, height, width, channels) for _ in mixing.T)
             source = Products(parts, *(np.float32(draw(1, 1, 1, 1, channels)) for _ in range(2)))
             x = np.einsum("fp,pbthwc->btfhwc", mixing, np.float32(parts)).reshape(batch, -1, height, width, channels)
-            return operands._replace(x=(x[:, :frames] * source.scale + source.bias).astype(dtype), notes=Notes(source))
+            return operands._replace(
+                x=(x[:, :frames] * source.scale + source.bias).astype(dtype), hints=FusionHints(source)
+            )
         source = Affine(operands.x, *(np.float32(draw(batch, 1, 1, 1, channels, scale=gain)) for _ in range(2)))
         x = np.float32(source.raw) * source.scale + source.shift
         if kind == "guided":
@@ -104,7 +106,7 @@ class Case:
             x, source = x * scale + shift, dataclasses.replace(source, guide=guide)
         x = x * (0.5 + 0.5 * np.tanh(x / 2))
         bound = np.linalg.norm(x, axis=4, keepdims=True).max((1, 2, 3), keepdims=True)
-        return operands._replace(x=x.astype(dtype), notes=Notes(source, bound))
+        return operands._replace(x=x.astype(dtype), hints=FusionHints(source, bound))
 
 
 def case(*shape, time_taps=3, residual=False, lead=0, source=None, border=None, **options):
@@ -196,10 +198,10 @@ def check(case, choice, dtype, **draw):
         if actual is not None:
             assert actual.dtype == dtype
             assert_close(actual, wanted, TOLERANCE[dtype])
-    if result.notes.moments is not None:
-        jax.tree.map(lambda a, b: assert_close(a, b, 1e-4), result.notes.moments, Moments.of(result.raw))
-    if result.notes.squares is not None:
-        assert_close(result.notes.squares.sum(-1), np.square(np.float32(result.raw)).sum(-1), 1e-5)
+    if result.hints.moments is not None:
+        jax.tree.map(lambda a, b: assert_close(a, b, 1e-4), result.hints.moments, Moments.of(result.raw))
+    if result.hints.squares is not None:
+        assert_close(result.hints.squares.sum(-1), np.square(np.float32(result.raw)).sum(-1), 1e-5)
     return result
 
 

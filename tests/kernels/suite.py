@@ -39,7 +39,7 @@ def check_vmap(back_end, problem_case):
     operands, weights = problem_case.arrays("bfloat16")
     choice = choice_of(back_end, problem_case, "bfloat16")
     # A kernel is run once for each example, while XLA may batch its sums in another order.
-    tolerance = 0 if back_end.twin(choice.method.problem) else TOLERANCE["bfloat16"]
+    tolerance = 0 if back_end.gradient_reference(choice.method.problem) else TOLERANCE["bfloat16"]
     fn = solve(choice)
     each = [operands, jax.tree.map(np.negative, operands)]
     stacked = jax.tree.map(lambda *x: np.stack(x), *each)

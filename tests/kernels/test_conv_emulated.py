@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from jaxvae.compilation.target import Target
+from jaxvae.kernels.conv.fusion_hints import known_relu
 from jaxvae.kernels.conv.hopper import methods
-from jaxvae.kernels.conv.notes import known_relu
 from tests.kernels import cases, emulator, interpreter
 from tests.kernels.cases import NORM, TOLERANCE, VALID, assert_close, case
 

@@ -16,7 +16,7 @@ from jaxvae.compilation.target import Target
 from jaxvae.kernels.cat_pad import reference
 from jaxvae.kernels.conv import back_end_for, choose
 from jaxvae.kernels.conv.back_end import Choice
-from jaxvae.kernels.conv.notes import Moments, Notes
+from jaxvae.kernels.conv.fusion_hints import FusionHints, Moments
 from jaxvae.kernels.conv.triton import TRITON
 from jaxvae.kernels.conv.xla import methods as xla
 from jaxvae.parallel.mesh import _entry
@@ -68,7 +68,7 @@ def test_matches_the_reference(in_triton, name):
     assert (type(choice.method).__name__ == "Winograd") == ("winograd" in name)
     assert (type(choice.method).__name__ == "Generic") == ("generic" in name)
     result = cases.check(CASES[name], choice, "float16")
-    assert (result.notes.moments is not None) == choice.method.problem.measures
+    assert (result.hints.moments is not None) == choice.method.problem.measures
     assert (np.min(result.raw) == 0) == ("rectified" in name)
 
 
@@ -109,8 +109,8 @@ def over_two_axes(problem, m=None):
 def test_two_axes_match_the_reference(in_triton, name):
     problem = TWO_AXES[name].problem("float16", ONE_CORE)
     result = cases.check(TWO_AXES[name], over_two_axes(problem), "float16")
-    assert (result.notes.moments is not None) == problem.measures
-    assert (result.notes.squares is not None) == (problem.next_norm is not None)
+    assert (result.hints.moments is not None) == problem.measures
+    assert (result.hints.squares is not None) == (problem.next_norm is not None)
 
 
 @pytest.mark.parametrize("name", ["picture", "video"])
@@ -126,8 +126,8 @@ def test_two_axes_take_the_norms_sums_from_the_notes(in_triton):
     squares = np.square(np.float32(operands.x)).reshape(*operands.x.shape[:4], 2, -1).sum(-1)
     doubled = operands._replace(x=2 * operands.x)
     expected = solve(doubled, weights).raw
-    cases.assert_close(solve(doubled._replace(notes=Notes(squares=4 * squares)), weights).raw, expected, 1e-3)
-    assert not np.allclose(solve(doubled._replace(notes=Notes(squares=squares)), weights).raw, expected, atol=0.1)
+    cases.assert_close(solve(doubled._replace(hints=FusionHints(squares=4 * squares)), weights).raw, expected, 1e-3)
+    assert not np.allclose(solve(doubled._replace(hints=FusionHints(squares=squares)), weights).raw, expected, atol=0.1)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if CASES[name].source])

@@ -11,7 +11,7 @@ from flax import nnx
 import jaxvae
 from jaxvae.compilation.target import default_target
 from jaxvae.kernels.conv import Choice, back_end_for, backward
-from jaxvae.kernels.conv.notes import Affine, Products
+from jaxvae.kernels.conv.fusion_hints import Affine, Products
 from jaxvae.parallel.mesh import _entry
 from tests import reference
 from tests.kernels import interpreter
@@ -106,7 +106,7 @@ def test_a_decoder_and_its_gradient_in_tritons_interpreter(in_triton, monkeypatc
     sources, run = set(), Choice.run
 
     def spy(choice, operands, *rest):
-        sources.add((choice.back_end.name, type(operands.notes.source)))
+        sources.add((choice.back_end.name, type(operands.hints.source)))
         return run(choice, operands, *rest)
 
     monkeypatch.setattr(Choice, "run", spy)

@@ -36,7 +36,7 @@ class Toy(BackEnd):
         self.planned.append(problem)
         return Opaque(problem, self.error) if problem.is_dense_3x3 else None
 
-    def twin(self, problem):
+    def gradient_reference(self, problem):
         return Reference(problem)
 
     def chunk(self, pixels):

@@ -10,7 +10,7 @@ from jax import numpy as jnp
 
 import jaxvae
 from jaxvae import nn
-from jaxvae.nn.adapter import Adapter
+from jaxvae.nn import Adapter
 from tests.parallel.helpers import assert_exact, collectives, make_mesh, noise
 
 

@@ -12,7 +12,7 @@ from jax import numpy as jnp
 
 import jaxvae
 from jaxvae import nn
-from jaxvae.nn.adapter import Adapter
+from jaxvae.nn import Adapter
 from tests.parallel.helpers import EXPLICIT, assert_exact, make_mesh, noise, random_mesh, seeds
 
 X = noise(2, 7, 3, 2, 4)

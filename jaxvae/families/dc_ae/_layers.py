@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from jaxvae.nn import Chain, Conv, Layer, RMSNorm, Step
-from jaxvae.nn.layer import NewVideo, State, Video
+from jaxvae.nn import Chain, Conv, Layer, NewVideo, RMSNorm, State, Step, Video
 
 _NORM_EPSILON = 1e-5
 _ATTENTION_EPSILON = 1e-15

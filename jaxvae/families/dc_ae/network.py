@@ -9,8 +9,7 @@ from flax import nnx
 from jaxvae.families.common.blocks import ACTIVATIONS, swiglu
 from jaxvae.families.common.networks import Networks, usual_spec
 from jaxvae.families.dc_ae._layers import FrozenBatchNorm, LinearAttention, ShiftedRMSNorm
-from jaxvae.nn import Chain, Conv, Layer, PixelShuffle, PixelUnshuffle, Residual
-from jaxvae.nn.channels import AverageChannels, RepeatChannels
+from jaxvae.nn import AverageChannels, Chain, Conv, Layer, PixelShuffle, PixelUnshuffle, RepeatChannels, Residual
 from jaxvae.runtime.config import Config
 
 CONVOLUTIONAL, ATTENTIVE = "ResBlock", "EfficientViTBlock"

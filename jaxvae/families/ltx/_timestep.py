@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxvae.nn import Chain, Residual, Step
-from jaxvae.nn.layer import Signal, State
+from jaxvae.nn import Activations, Chain, Residual, State, Step
 
 _FREQUENCIES = 128
 
@@ -23,12 +22,12 @@ class TimedStage(Chain):
         self.linear_1 = nnx.Linear(2 * _FREQUENCIES, rows * width, rngs=rngs)
         self.linear_2 = nnx.Linear(rows * width, rows * width, rngs=rngs)
 
-    def _fused(self, signal: Signal, state: State, step: Step, *ending: Any) -> tuple[Signal, State]:
+    def _fused(self, activations: Activations, state: State, step: Step, *ending: Any) -> tuple[Activations, State]:
         frequencies = jnp.exp(-math.log(10_000) * jnp.arange(_FREQUENCIES, dtype=jnp.float32) / _FREQUENCIES)
         angles = jnp.outer(step.condition, frequencies)
         waves = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], 1)
         embedding = self.linear_2(jax.nn.silu(self.linear_1(waves))).reshape(len(waves), self.rows, -1)
-        return super()._fused(signal, state, dataclasses.replace(step, condition=embedding), *ending)
+        return super()._fused(activations, state, dataclasses.replace(step, condition=embedding), *ending)
 
 
 class TimedBlock(Chain):
@@ -38,9 +37,9 @@ class TimedBlock(Chain):
         super().__init__(**layers)
         self.scale_shift_table = nnx.Param(jax.random.normal(rngs.params(), (rows, width)) / math.sqrt(width))
 
-    def _fused(self, signal: Signal, state: State, step: Step, *ending: Any) -> tuple[Signal, State]:
+    def _fused(self, activations: Activations, state: State, step: Step, *ending: Any) -> tuple[Activations, State]:
         condition = step.condition + self.scale_shift_table[...][None].astype(step.condition.dtype)
-        return super()._fused(signal, state, dataclasses.replace(step, condition=condition), *ending)
+        return super()._fused(activations, state, dataclasses.replace(step, condition=condition), *ending)
 
 
 class TimedResidual(TimedBlock, Residual):

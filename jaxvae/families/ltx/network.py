@@ -14,10 +14,20 @@ from jaxvae.families.common.networks import Buffer, Networks, usual_spec
 from jaxvae.families.ltx import _config
 from jaxvae.families.ltx._config import Stage
 from jaxvae.families.ltx._timestep import TimedBlock, TimedResidual, TimedStage
-from jaxvae.nn import Chain, Conv, Layer, Pad, Residual, RMSNorm
-from jaxvae.nn.channels import AverageChannels, TileChannels
-from jaxvae.nn.modulation import ModulatedRMSNorm
-from jaxvae.nn.resample import Fold, Patchify, Unfold
+from jaxvae.nn import (
+    AverageChannels,
+    Chain,
+    Conv,
+    Fold,
+    Layer,
+    ModulatedRMSNorm,
+    Pad,
+    Patchify,
+    Residual,
+    RMSNorm,
+    TileChannels,
+    Unfold,
+)
 from jaxvae.runtime.config import Config
 from jaxvae.runtime.frames import FrameRatio
 from jaxvae.runtime.spec import Model, Streaming

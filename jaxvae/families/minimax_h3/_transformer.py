@@ -11,8 +11,7 @@ from flax import nnx
 from jax import lax
 
 from jaxvae.families.common.blocks import swiglu
-from jaxvae.nn import Chain, Conv, Layer, Residual, RMSNorm, Step
-from jaxvae.nn.layer import NewVideo, State, Video
+from jaxvae.nn import Chain, Conv, Layer, NewVideo, Residual, RMSNorm, State, Step, Video
 from jaxvae.parallel.collectives import splitting_tokens, token_attention
 from jaxvae.parallel.mesh import constrain
 from jaxvae.runtime.config import Config

@@ -10,8 +10,7 @@ from flax import nnx
 from jaxvae.families.common.blocks import Blocks
 from jaxvae.families.common.networks import Networks, scale_from_std
 from jaxvae.families.minimax_h3._transformer import Transformer
-from jaxvae.nn import CausalConv, Chain, Conv, GroupNorm, Layer, PixelShuffle, Step
-from jaxvae.nn.layer import NewVideo, State, Video
+from jaxvae.nn import CausalConv, Chain, Conv, GroupNorm, Layer, NewVideo, PixelShuffle, State, Step, Video
 from jaxvae.parallel.mesh import TIME
 from jaxvae.parallel.windows import take
 from jaxvae.runtime.config import Config

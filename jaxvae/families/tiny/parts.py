@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxvae.nn import Chain, Conv, Layer, Residual
-from jaxvae.nn.adapter import LayerLike
+from jaxvae.nn import Chain, Conv, Layer, LayerLike, Residual
 
 Members = Sequence[LayerLike | None]
 """In the checkpoint's order. None takes up the number of a layer that is done elsewhere."""

@@ -8,8 +8,7 @@ from flax import nnx
 
 from jaxvae.families.common.networks import Networks
 from jaxvae.families.tiny.taehv import build
-from jaxvae.nn import Layer, Pad, Step
-from jaxvae.nn.layer import State
+from jaxvae.nn import Layer, Pad, State, Step
 from jaxvae.parallel.mesh import TIME
 from jaxvae.parallel.windows import take
 from jaxvae.runtime.config import Config

@@ -12,10 +12,21 @@ from flax import nnx
 
 from jaxvae.families.common.networks import Networks
 from jaxvae.families.tiny import parts
-from jaxvae.nn import CausalConv, Chain, Conv, Layer, Pad, PixelShuffle, PixelUnshuffle, Residual, Step
-from jaxvae.nn.adapter import LayerLike
-from jaxvae.nn.layer import State
-from jaxvae.nn.resample import drop_frames, unfold
+from jaxvae.nn import (
+    CausalConv,
+    Chain,
+    Conv,
+    Layer,
+    LayerLike,
+    Pad,
+    PixelShuffle,
+    PixelUnshuffle,
+    Residual,
+    State,
+    Step,
+    drop_frames,
+    unfold,
+)
 from jaxvae.parallel.mesh import TIME
 from jaxvae.parallel.windows import delay, held_frames
 from jaxvae.runtime.config import Config

@@ -10,9 +10,7 @@ from flax import nnx
 from jaxvae.families.common.networks import Networks, usual_spec
 from jaxvae.families.tiny import parts
 from jaxvae.families.tiny._tiles import OverlaidTiles
-from jaxvae.nn import Chain, Conv, GroupNorm, Layer, Residual, Step, Upsample
-from jaxvae.nn.adapter import LayerLike
-from jaxvae.nn.layer import State
+from jaxvae.nn import Chain, Conv, GroupNorm, Layer, LayerLike, Residual, State, Step, Upsample
 from jaxvae.runtime.config import Config
 from jaxvae.runtime.options import Direction
 from jaxvae.runtime.tiles import Tiles

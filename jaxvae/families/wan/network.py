@@ -15,10 +15,25 @@ from flax import nnx
 from jaxvae.families.common.blocks import Blocks
 from jaxvae.families.common.networks import Networks, scale_from_std
 from jaxvae.families.wan._statistics import WAN_21
-from jaxvae.nn import Attention, CausalConv, Chain, Conv, Layer, Pad, Residual, RMSNorm, Step
-from jaxvae.nn.channels import AverageChannels, RepeatChannels
-from jaxvae.nn.layer import State
-from jaxvae.nn.resample import Fold, Patchify, Unfold, first_frame_only, unfold
+from jaxvae.nn import (
+    Attention,
+    AverageChannels,
+    CausalConv,
+    Chain,
+    Conv,
+    Fold,
+    Layer,
+    Pad,
+    Patchify,
+    RepeatChannels,
+    Residual,
+    RMSNorm,
+    State,
+    Step,
+    Unfold,
+    first_frame_only,
+    unfold,
+)
 from jaxvae.runtime.config import Config
 from jaxvae.runtime.frames import FrameRatio
 from jaxvae.runtime.options import Direction

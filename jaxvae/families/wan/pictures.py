@@ -12,9 +12,20 @@ from flax import nnx
 from jaxvae.families.common.blocks import Blocks
 from jaxvae.families.common.networks import Networks, scale_from_std
 from jaxvae.families.wan._statistics import QWEN_IMAGE_21
-from jaxvae.nn import Attention, Chain, Conv, Layer, PixelShuffle, PixelUnshuffle, Residual, RMSNorm, Step
-from jaxvae.nn.channels import AverageChannels, RepeatChannels
-from jaxvae.nn.layer import State
+from jaxvae.nn import (
+    Attention,
+    AverageChannels,
+    Chain,
+    Conv,
+    Layer,
+    PixelShuffle,
+    PixelUnshuffle,
+    RepeatChannels,
+    Residual,
+    RMSNorm,
+    State,
+    Step,
+)
 from jaxvae.runtime.config import Config
 from jaxvae.runtime.frames import FrameRatio
 from jaxvae.runtime.spec import Spec

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend import core, source_info_util
 
-from jaxvae.nn.layer import NotStreamable
+from jaxvae.nn._layer import NotStreamable
 from jaxvae.nn.streaming._rules import CALLS, SIZE_PARAMETERS, is_independent, reshaped_runs
 from jaxvae.nn.streaming._trace import stand_in
 from jaxvae.parallel.mesh import TIME
@@ -62,35 +62,35 @@ class Flow:
         def read(variables: list[Any]) -> list[Frames | None]:
             return [None if isinstance(x, core.Literal) else known.get(x) for x in variables]
 
-        for eqn, twin in itertools.zip_longest(program.eqns, other.eqns):
-            self._stack.append(eqn or twin)
-            if eqn is None or twin is None or eqn.primitive != twin.primitive:
+        for eqn, counterpart in itertools.zip_longest(program.eqns, other.eqns):
+            self._stack.append(eqn or counterpart)
+            if eqn is None or counterpart is None or eqn.primitive != counterpart.primitive:
                 self._refuse(_LENGTH)
-            if not _same(fixed(eqn.invars), other_fixed(twin.invars)):
+            if not _same(fixed(eqn.invars), other_fixed(counterpart.invars)):
                 self._refuse(_LENGTH)
-            known.update(zip(eqn.outvars, self._apply(eqn, twin, read(eqn.invars)), strict=True))
+            known.update(zip(eqn.outvars, self._apply(eqn, counterpart, read(eqn.invars)), strict=True))
             self._stack.pop()
         if not _same(fixed(program.outvars), other_fixed(other.outvars)):
             self._refuse(_LENGTH)
         return read(program.outvars)
 
-    def _apply(self, eqn: Any, twin: Any, operands: list[Frames | None]) -> list[Frames | None]:
+    def _apply(self, eqn: Any, counterpart: Any, operands: list[Frames | None]) -> list[Frames | None]:
         name = eqn.primitive.name
         mixes = (
             f"it applies {name} across frames. To mix frames, use the layers of jaxvae.nn, such as CausalConv, Pad "
             "(which also crops), AvgPool, Resize and GroupNorm(per_frame=True), or write a Layer"
         )
-        axes = [_varying(x.aval, y.aval) for x, y in zip(eqn.outvars, twin.outvars, strict=False)]
+        axes = [_varying(x.aval, y.aval) for x, y in zip(eqn.outvars, counterpart.outvars, strict=False)]
         given = [(x, v.aval.shape[x.axis]) for x, v in zip(operands, eqn.invars, strict=True) if x is not None]
         if eqn.primitive is stand_in and eqn.params["index"] is not None:
             return [self._call(eqn, operands[0])]
         if name in CALLS or not (given or any(axes)):
-            if not _same(_settings(eqn), _settings(twin)):
+            if not _same(_settings(eqn), _settings(counterpart)):
                 self._refuse(_LENGTH)
             results: list[Frames | None] = [None] * len(axes)
-            for inner, inner_twin in zip(_programs(eqn), _programs(twin), strict=True):
+            for inner, inner_counterpart in zip(_programs(eqn), _programs(counterpart), strict=True):
                 nothing: list[Frames | None] = [None] * len(getattr(inner, "jaxpr", inner).invars)
-                passed = self._through(inner, inner_twin, operands if name in CALLS else nothing)
+                passed = self._through(inner, inner_counterpart, operands if name in CALLS else nothing)
                 results = passed if name in CALLS else results
             return results
         if not axes:
@@ -110,7 +110,7 @@ class Flow:
         is_apart = set(held) <= {0, None} if eqn.primitive is stand_in else is_independent(eqn, held)
         if not is_apart or len({*sizes, *(size for _, size in given)}) > 1:
             self._refuse(mixes)
-        if not _same(_settings(eqn), _settings(twin)):
+        if not _same(_settings(eqn), _settings(counterpart)):
             self._refuse(_LENGTH)
         return [lead._replace(axis=axis) for (axis,) in axes]
 

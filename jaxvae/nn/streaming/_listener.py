@@ -7,7 +7,7 @@ from typing import Any, Self
 import jax
 from flax import nnx
 
-from jaxvae.nn.layer import LISTENER, Layer, Signal, is_plain_layer
+from jaxvae.nn._layer import LISTENER, Activations, Layer, is_plain_layer
 
 
 class Listener:
@@ -22,7 +22,7 @@ class Listener:
     def on_video(self, layer: Layer, x: jax.Array) -> jax.Array:
         raise NotImplementedError
 
-    def on_images(self, inputs: Any, run: Callable[[], Signal]) -> Signal:
+    def on_images(self, inputs: Any, run: Callable[[], Activations]) -> Activations:
         with LISTENER(None):
             return run()
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 
-from jaxvae.nn.layer import LISTENER, Layer, NotStreamable, State, Step, feed, is_plain_layer, is_whole, no_frames
+from jaxvae.nn._layer import LISTENER, Layer, NotStreamable, State, Step, feed, is_plain_layer, is_whole, no_frames
 from jaxvae.nn.streaming._flow import INPUT, Reading
 from jaxvae.nn.streaming._listener import Listener, describe
 from jaxvae.nn.streaming._script import Script, study

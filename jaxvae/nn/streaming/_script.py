@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxvae.nn.layer import NotStreamable
+from jaxvae.nn._layer import NotStreamable
 from jaxvae.nn.streaming._flow import Flow, Reading
 from jaxvae.nn.streaming._listener import describe
 from jaxvae.nn.streaming._trace import Trace, fingerprint, trace

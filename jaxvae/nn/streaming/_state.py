@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import export
 
-from jaxvae.nn.layer import State
+from jaxvae.nn._layer import State
 from jaxvae.parallel.mesh import TIME, Layout
 
 Frames = jax.Array | np.ndarray

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import ArrayLike, Shaped
 
-from jaxvae.nn.layer import Step, TooFewFrames, no_frames
+from jaxvae.nn._layer import Step, TooFewFrames, no_frames
 from jaxvae.nn.streaming._play import advance
 from jaxvae.nn.streaming._script import long_traces
 from jaxvae.nn.streaming._state import StreamKind, StreamState, check_open, resume

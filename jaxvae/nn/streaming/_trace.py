@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.extend import core
 
-from jaxvae.nn.layer import LISTENER, Layer, NotStreamable, Signal, Step, feed, is_plain_layer
+from jaxvae.nn._layer import LISTENER, Activations, Layer, NotStreamable, Step, feed, is_plain_layer
 from jaxvae.nn.streaming._listener import Listener
 from jaxvae.nn.streaming._rules import LAYOUT_ONLY
 from jaxvae.parallel.mesh import Layout, using
@@ -60,11 +60,11 @@ class _Tracing(Listener):
         about = {"name": self.name(layer), "refusal": self.refusal(layer), "opaque": layer._takes_anything}
         return stand_in.bind(x, index=index, shape=y.shape, dtype=y.dtype, **about)
 
-    def on_images(self, inputs: Any, run: Callable[[], Signal]) -> Signal:
+    def on_images(self, inputs: Any, run: Callable[[], Activations]) -> Activations:
         def result(y: Any) -> jax.Array:
             return stand_in.bind(*jax.tree.leaves(inputs), index=None, shape=y.shape, dtype=y.dtype)
 
-        return Signal(*jax.tree.map(result, _shape_of(lambda: run()[:2])))
+        return Activations(*jax.tree.map(result, _shape_of(lambda: run()[:2])))
 
 
 def _shape_of(run: Callable[[], Any]) -> Any:

@@ -10,7 +10,7 @@ from jax import lax
 from jaxvae.kernels.attention.xla import attention
 from jaxvae.parallel.collectives._all_to_all import all_to_all
 from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, settings
-from jaxvae.parallel.windows import fill_blocks, per_device, strip_filler
+from jaxvae.parallel.windows import pad_to_blocks, per_device, strip_padding
 
 Blocks = tuple[jax.Array, jax.Array, jax.Array]
 
@@ -35,7 +35,9 @@ def frame_attention(
             return _heads_into_channels(_causal(query, key, value, k.shape, start), heads)
         return _heads_into_channels((_by_frames if by_frames else _by_gathering)(query, key, value, shape), heads)
 
-    return strip_filler(per_device(local, (fill_blocks(q), fill_blocks(k), fill_blocks(v)), jnp.int32(start)), shape)
+    return strip_padding(
+        per_device(local, (pad_to_blocks(q), pad_to_blocks(k), pad_to_blocks(v)), jnp.int32(start)), shape
+    )
 
 
 def _gather(x: jax.Array, shape: tuple[int, ...], *dimensions: int) -> jax.Array:

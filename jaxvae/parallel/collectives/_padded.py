@@ -18,11 +18,11 @@ from jaxvae.parallel.mesh import (
     check_dtype,
     check_size,
     concrete_mesh,
+    defensive_copy,
     devices_along,
     dimension,
     entered,
     lay,
-    own,
     pad_to,
     round_up,
     run_on_mesh,
@@ -45,7 +45,7 @@ def padded_split(x: ArrayLike, axis_name: AxisName, *, axis: int, mesh: Mesh | N
     axis, names = dimension(axis, np.shape(x)), axis_names(axis_name)
     if isinstance(x, np.ndarray) and (target := concrete_mesh(mesh)) is not None:
         # Each device is sent its own block, so that none ever holds the whole.
-        x = check_dtype(own(x))
+        x = check_dtype(defensive_copy(x))
         filler = -x.shape[axis] % devices_along(names, target)
         x = np.pad(x, [(0, filler * (index == axis)) for index in range(x.ndim)])
         with entered(target):

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxvae.parallel.collectives._processes import Message, checked_processes, exchange
-from jaxvae.parallel.mesh import own, replicate
+from jaxvae.parallel.mesh import defensive_copy, replicate
 
 
 def ragged_gather(lists: Sequence[Sequence[Any]], *, mesh: Mesh | None = None) -> list[Any]:
@@ -25,7 +25,7 @@ def ragged_gather(lists: Sequence[Sequence[Any]], *, mesh: Mesh | None = None) -
     arrays: list[Any] = []
     for index, theirs in enumerate(lists):
         _check_list(theirs, f"lists[{index}]")
-        arrays += map(own, theirs)
+        arrays += map(defensive_copy, theirs)
     return [replicate(x, mesh) if _fits_a_device(x) else x for x in arrays]
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from jaxvae.kernels.attention.heads import attend_by_heads
 from jaxvae.parallel.collectives._all_to_all import all_to_all
 from jaxvae.parallel.mesh import BATCH, HEIGHT, TIME, WIDTH, Layout, settings, using
-from jaxvae.parallel.windows import fill_blocks, per_device, strip_filler
+from jaxvae.parallel.windows import pad_to_blocks, per_device, strip_padding
 
 TokenHeads = Float[Array, "batch 1 tokens heads channels"]
 
@@ -31,4 +31,4 @@ def token_attention(q: TokenHeads, k: TokenHeads, v: TokenHeads) -> TokenHeads:
         y = attend_by_heads(own[0], own[1], own[2], target)[:, None]
         return all_to_all(y, names, split_axis=HEIGHT, concat_axis=WIDTH, concat_size=heads)
 
-    return strip_filler(per_device(local, (fill_blocks(q), fill_blocks(k), fill_blocks(v))), q.shape)
+    return strip_padding(per_device(local, (pad_to_blocks(q), pad_to_blocks(k), pad_to_blocks(v))), q.shape)

@@ -1,6 +1,6 @@
 """Entering a mesh: finding it, placing arrays on it, and telling the layers how their work is split."""
 
-from jaxvae.parallel.mesh._closures import Partial, holdable, name_of
+from jaxvae.parallel.mesh._closures import Partial, name_of, partial_as_module
 from jaxvae.parallel.mesh._entry import Placement
 from jaxvae.parallel.mesh._frozen import refuse_frozen_weights
 from jaxvae.parallel.mesh._layout import (
@@ -20,10 +20,10 @@ from jaxvae.parallel.mesh._layout import (
 from jaxvae.parallel.mesh._mesh import (
     check_dtype,
     concrete_mesh,
+    defensive_copy,
     devices_along,
     entered,
     lay,
-    own,
     replicate,
     run_on_mesh,
 )
@@ -58,15 +58,15 @@ __all__ = [
     "check_size",
     "concrete_mesh",
     "constrain",
+    "defensive_copy",
     "devices_along",
     "dimension",
     "entered",
     "has_settings",
-    "holdable",
     "lay",
     "name_of",
-    "own",
     "pad_to",
+    "partial_as_module",
     "participants",
     "refuse_frozen_weights",
     "replicate",

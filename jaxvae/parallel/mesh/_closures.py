@@ -23,14 +23,14 @@ class Partial(nnx.Module):
     """A `functools.partial` as a module, so that the weights in it are seen."""
 
     def __init__(self, partial: functools.partial[Any]) -> None:
-        self.func = holdable(partial.func)
+        self.func = partial_as_module(partial.func)
         self.args, self.keywords = nnx.List(partial.args), nnx.Dict(partial.keywords)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.func(*self.args, *args, **{**self.keywords, **kwargs})
 
 
-def holdable(fn: Callable[..., Any]) -> Callable[..., Any]:
+def partial_as_module(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Returns `fn`, as a module if it is a partial that has weights, so that a module which holds it has them too."""
     return Partial(fn) if isinstance(fn, functools.partial) and has_weights(fn) else fn
 

@@ -17,7 +17,7 @@ from jaxvae.compilation.jax_internals import is_tracing
 from jaxvae.compilation.target import Target, default_target
 from jaxvae.parallel.mesh._arrival import arrival_split
 from jaxvae.parallel.mesh._layout import DIMENSIONS, Layout, Settings, Split, ambient_mesh, using
-from jaxvae.parallel.mesh._mesh import entered, find_mesh, own, put_own_blocks
+from jaxvae.parallel.mesh._mesh import defensive_copy, entered, find_mesh, put_own_blocks
 from jaxvae.parallel.mesh._partitioner import at_risk, guarded, safe_flax_convolutions
 
 
@@ -67,10 +67,10 @@ class Placement:
         """
         mesh, layout = self.mesh, layout or self.layout
         if not isinstance(mesh, Mesh):
-            return jax.tree.map(own, tree)
+            return jax.tree.map(defensive_copy, tree)
 
         def put(x: Any) -> Any:
-            x = own(x)
+            x = defensive_copy(x)
             sharding = NamedSharding(mesh, layout.spec(np.shape(x), even_only=True))
             if _is_traced(x):
                 return x if jax.typeof(x).sharding.mesh == mesh.abstract_mesh else jax.device_put(x, sharding)

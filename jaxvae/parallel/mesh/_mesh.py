@@ -48,7 +48,9 @@ def find_mesh(mesh: Mesh | None, arrays: Sequence[jax.Array]) -> Mesh | Abstract
 
 def run_on_mesh(body: Callable[..., jax.Array], arrays: Sequence[Any], mesh: Mesh | None) -> jax.Array:
     """Calls a collective, `body(*arrays)`, under the mesh that `find_mesh` gives, with the arrays on it."""
-    arrays = [x if isinstance(x, jax.Array) else jnp.asarray(check_dtype(own(np.asarray(x)))) for x in arrays]
+    arrays = [
+        x if isinstance(x, jax.Array) else jnp.asarray(check_dtype(defensive_copy(np.asarray(x)))) for x in arrays
+    ]
     ambient, target = jax.sharding.get_abstract_mesh(), concrete_mesh(mesh)
     with entered(find_mesh(mesh, arrays)):
         if target is not None:
@@ -65,7 +67,7 @@ def _home(x: jax.Array) -> Mesh | AbstractMesh:
     return jax.typeof(x).sharding.mesh
 
 
-def own(x: Any) -> Any:
+def defensive_copy(x: Any) -> Any:
     """`x`, safe from a caller who refills it: JAX may read a NumPy array after the call. Bytes get native order."""
     if not isinstance(x, np.ndarray):
         return x

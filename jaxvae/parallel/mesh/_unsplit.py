@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxvae.parallel.mesh._closures import holdable, is_node
+from jaxvae.parallel.mesh._closures import is_node, partial_as_module
 from jaxvae.parallel.mesh._layout import Layout, constrain, using
 from jaxvae.parallel.mesh._partitioner import SAFE_SCOPE
 
@@ -18,7 +18,7 @@ def unsplit(fn: Callable[..., Any]) -> Callable[..., Any]:
     Its arguments are gathered, it runs whole on every device with the same weights, and its results are split again.
     A wrapped module is a module too, with the original as `.fn`.
     """
-    if is_node(holdable(fn)):
+    if is_node(partial_as_module(fn)):
         return Unsplit(fn)
 
     @functools.wraps(fn, updated=())
@@ -32,7 +32,7 @@ class Unsplit(nnx.Module):
     """What `unsplit` makes of a module."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
-        self.fn = holdable(fn)
+        self.fn = partial_as_module(fn)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return _on_whole_arrays(self.fn, args, kwargs)

@@ -1,6 +1,6 @@
 """Windows and halos: operations on a split video in which a device needs a few of its neighbours' rows."""
 
-from jaxvae.parallel.windows._blocks import centre, fill_blocks, map_windows, per_device, strip_filler, take
+from jaxvae.parallel.windows._blocks import centre, map_windows, pad_to_blocks, per_device, strip_padding, take
 from jaxvae.parallel.windows._conv import convolve
 from jaxvae.parallel.windows._delay import delay, held_frames
 from jaxvae.parallel.windows._neighbours import halo_exchange, pass_history
@@ -13,13 +13,13 @@ __all__ = [
     "centre",
     "convolve",
     "delay",
-    "fill_blocks",
     "halo_exchange",
     "held_frames",
     "map_windows",
+    "pad_to_blocks",
     "pass_history",
     "per_device",
     "slide",
-    "strip_filler",
+    "strip_padding",
     "take",
 ]

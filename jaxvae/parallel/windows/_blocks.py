@@ -21,7 +21,7 @@ def line(dimension: int) -> Line:
     return Line(dimension, settings().layout.axes[dimension])
 
 
-def fill_blocks(x: jax.Array, block: Sequence[int] | None = None) -> jax.Array:
+def pad_to_blocks(x: jax.Array, block: Sequence[int] | None = None) -> jax.Array:
     """Appends zero filler until every device has a whole block."""
     layout = settings().layout
     sizes = [length * count for length, count in zip(block or layout.block(x.shape), layout.counts, strict=True)]
@@ -30,7 +30,7 @@ def fill_blocks(x: jax.Array, block: Sequence[int] | None = None) -> jax.Array:
     return jnp.pad(constrain(x), [(0, size - have) for size, have in zip(sizes, x.shape, strict=False)] + [(0, 0)])
 
 
-def strip_filler(y: jax.Array, shape: Sequence[int]) -> jax.Array:
+def strip_padding(y: jax.Array, shape: Sequence[int]) -> jax.Array:
     if tuple(shape[:4]) == y.shape[:4]:
         return y
     return constrain(lax.slice(y, (0,) * 5, (*shape[:4], y.shape[4])))
@@ -71,7 +71,7 @@ def map_windows(
         cell = jax.ShapeDtypeStruct((1, *(window.reach for window in windows), x.shape[4]), x.dtype)
         y = jax.eval_shape(fn, cell)
         return jnp.zeros((len(x), *sizes, y.shape[4]), y.dtype)
-    return strip_filler(per_device(local, fill_blocks(x)), (x.shape[0], *sizes))
+    return strip_padding(per_device(local, pad_to_blocks(x)), (x.shape[0], *sizes))
 
 
 def take(x: jax.Array, dimension: int, rows: Sequence[int | None]) -> jax.Array:
@@ -83,7 +83,7 @@ def take(x: jax.Array, dimension: int, rows: Sequence[int | None]) -> jax.Array:
     block = math.ceil(len(rows) / count)
     padded = (*rows, *[None] * (block * count - len(rows)))
     wanted = [padded[d * block : (d + 1) * block] for d in range(count)]
-    return strip_filler(per_device(lambda block, _: fetch(block, line(dimension), wanted), fill_blocks(x)), shape)
+    return strip_padding(per_device(lambda block, _: fetch(block, line(dimension), wanted), pad_to_blocks(x)), shape)
 
 
 def centre(x: jax.Array, dimensions: Sequence[int]) -> jax.Array:

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxvae.kernels.conv import choose
-from jaxvae.kernels.conv.notes import Affine, Notes, known_relu
+from jaxvae.kernels.conv.fusion_hints import Affine, FusionHints, known_relu
 from jaxvae.kernels.conv.problem import Problem, Result, Weights, has_rectified
 from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, settings
-from jaxvae.parallel.windows._blocks import fill_blocks, per_device, strip_filler
+from jaxvae.parallel.windows._blocks import pad_to_blocks, per_device, strip_padding
 from jaxvae.parallel.windows._exchange import Exchange
 from jaxvae.parallel.windows._window import Window, plan_window
 
@@ -20,7 +20,7 @@ def convolve(
     weights: Weights,
     windows: tuple[Window, Window, Window],
     *,
-    notes: Notes,
+    hints: FusionHints,
     history: jax.Array | None = None,
     last: bool = True,
     residual: jax.Array | None = None,
@@ -59,7 +59,7 @@ def convolve(
         halos=(len(rows.before[0]), len(rows.after[0])) if fetched[1] else (0, 0),
         strides=(windows[0].stride, windows[1].stride, windows[2].stride),
         dilation=(windows[0].dilation, windows[1].dilation, windows[2].dilation),
-        bounded=notes.bound is not None,
+        bounded=hints.bound is not None,
         **options,
     )
     exchange = Exchange(
@@ -72,7 +72,7 @@ def convolve(
     )
     if not time.out_size:
         empty = jnp.zeros((*exchange.out_shape(x, rows, columns), problem.out_channels), x.dtype)
-        return Result(empty, None, per_device(exchange.remember_only, (fill_blocks(x), history), weights.gain))
+        return Result(empty, None, per_device(exchange.remember_only, (pad_to_blocks(x), history), weights.gain))
 
     choice = choose(problem if exchange.in_place else exchange.normed_problem, settings().implementation)
     scale = 2 if problem.upsample else 1
@@ -80,46 +80,50 @@ def convolve(
     if residual is not None:
         if residual.shape[:4] != shape:
             raise ValueError(f"A Residual's block gives shape {shape}, but its shortcut gives {residual.shape[:4]}.")
-        residual = fill_blocks(residual, (*problem.positions[:2], *(size * scale for size in problem.positions[2:])))
+        residual = pad_to_blocks(residual, (*problem.positions[:2], *(size * scale for size in problem.positions[2:])))
 
-    blocks = fill_blocks(x)
+    blocks = pad_to_blocks(x)
     # Most notes describe the video alone, without the filler or the copies that the kernel may get instead.
     is_itself = (exchange.in_place or exchange.has_interior) and blocks.shape == x.shape
-    notes = notes._replace(moments=None) if is_itself else Notes(bound=notes.bound)
+    hints = hints._replace(moments=None) if is_itself else FusionHints(bound=hints.bound)
 
     def local(videos: tuple[Any, ...], shared: tuple[Weights, Any]) -> Result:
-        (x, history, residual, notes), (weights, packed) = videos, shared
+        (x, history, residual, hints), (weights, packed) = videos, shared
         operands, next_history = exchange.operands(x, history, weights.gain)
-        notes = notes._replace(interior=exchange.interior(x, history, weights.gain))
-        result = choice.run(operands._replace(residual=residual, notes=notes), weights, packed)
+        hints = hints._replace(interior=exchange.interior(x, history, weights.gain))
+        result = choice.run(operands._replace(residual=residual, hints=hints), weights, packed)
         if exchange.kernel_remembers(operands):
             return result
-        if exchange.has_interior and next_history is not None and choice.back_end.twin(problem) is not None:
+        if (
+            exchange.has_interior
+            and next_history is not None
+            and choice.back_end.gradient_reference(problem) is not None
+        ):
             # Or XLA makes every layer's history at the chunk's end, and keeps all their inputs until then.
             videos, next_history = jax.lax.optimization_barrier((result[:2], next_history))
             result = result._replace(raw=videos[0], activated=videos[1])
         return result._replace(history=next_history)
 
-    result = per_device(local, (blocks, history, residual, _for_each_device(notes)), (weights, choice.pack(weights)))
-    raw, activated = (None if y is None else strip_filler(y, shape) for y in result[:2])
+    result = per_device(local, (blocks, history, residual, _for_each_device(hints)), (weights, choice.pack(weights)))
+    raw, activated = (None if y is None else strip_padding(y, shape) for y in result[:2])
     if raw is not None and has_rectified(choice.method):
         activated = known_relu(raw)
-    notes = jax.lax.stop_gradient(result.notes)
-    notes = notes._replace(moments=notes.moments and notes.moments.merged())
+    hints = jax.lax.stop_gradient(result.hints)
+    hints = hints._replace(moments=hints.moments and hints.moments.merged())
     has_filler = result.raw is not None and result.raw.shape[:4] != shape
-    return Result(raw, activated, result.history, Notes() if has_filler else notes)
+    return Result(raw, activated, result.history, FusionHints() if has_filler else hints)
 
 
-def _for_each_device(notes: Notes) -> Notes:
+def _for_each_device(hints: FusionHints) -> FusionHints:
     """Repeats what holds for a whole sample, so that it can be split as a video is."""
 
     def repeat(y: jax.Array) -> jax.Array:
         return jnp.broadcast_to(y, (len(y), *settings().layout.counts[TIME:], y.shape[-1]))
 
-    source = notes.source
+    source = hints.source
     if isinstance(source, Affine):
         source = dataclasses.replace(source, scale=repeat(source.scale), shift=repeat(source.shift))
-    return notes._replace(source=source, bound=None if notes.bound is None else fill_blocks(repeat(notes.bound)))
+    return hints._replace(source=source, bound=None if hints.bound is None else pad_to_blocks(repeat(hints.bound)))
 
 
 def _border(windows: tuple[Window, Window, Window]) -> str | None:

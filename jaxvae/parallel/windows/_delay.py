@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxvae.parallel.mesh import TIME, settings
-from jaxvae.parallel.windows._blocks import fill_blocks, line, per_device, strip_filler
+from jaxvae.parallel.windows._blocks import line, pad_to_blocks, per_device, strip_padding
 from jaxvae.parallel.windows._halo import fetch
 
 
@@ -36,6 +36,6 @@ def delay(x: jax.Array, held: jax.Array | None, lag: int) -> tuple[jax.Array, ja
     def local(blocks: tuple[jax.Array, jax.Array | None], _: None) -> list[jax.Array | None]:
         return [fetch(blocks[0], line(TIME), rows, blocks[1]) for rows in wanted]
 
-    y, held = per_device(local, (fill_blocks(x), held))
+    y, held = per_device(local, (pad_to_blocks(x), held))
     shape = (x.shape[0], count, *x.shape[2:])
-    return jnp.zeros(shape, x.dtype) if y is None else strip_filler(y, shape), held
+    return jnp.zeros(shape, x.dtype) if y is None else strip_padding(y, shape), held

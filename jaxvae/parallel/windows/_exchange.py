@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxvae.kernels.conv.notes import Interior
+from jaxvae.kernels.conv.fusion_hints import Interior
 from jaxvae.kernels.conv.problem import Operands, Problem, activate, join
 from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH
 from jaxvae.parallel.windows._blocks import line

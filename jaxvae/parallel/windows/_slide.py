@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, settings
-from jaxvae.parallel.windows._blocks import fill_blocks, line, per_device, strip_filler
+from jaxvae.parallel.windows._blocks import line, pad_to_blocks, per_device, strip_padding
 from jaxvae.parallel.windows._delay import held_frames
 from jaxvae.parallel.windows._halo import fetch, whole_window
 from jaxvae.parallel.windows._window import Window, plan_window
@@ -43,6 +43,6 @@ def slide(
         block = whole_window(block, line(TIME), frames, history)
         return fn(whole_window(whole_window(block, line(HEIGHT), rows), line(WIDTH), columns)), next_history
 
-    y, history = per_device(local, (fill_blocks(x), history))
+    y, history = per_device(local, (pad_to_blocks(x), history))
     shape = (len(x), frames.out_size, rows.out_size, columns.out_size, x.shape[4])
-    return jnp.zeros(shape, x.dtype) if y is None else strip_filler(y, shape), history
+    return jnp.zeros(shape, x.dtype) if y is None else strip_padding(y, shape), history

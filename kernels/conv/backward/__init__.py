@@ -13,8 +13,8 @@ from jaxvae.compilation.kernel_export import start_workers
 from jaxvae.compilation.target import Target
 from jaxvae.kernels.conv import self_check
 from jaxvae.kernels.conv.back_end import BackEnd, Choice
+from jaxvae.kernels.conv.fusion_hints import Video
 from jaxvae.kernels.conv.hopper import HOPPER
-from jaxvae.kernels.conv.notes import Video
 from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights
 from jaxvae.kernels.conv.triton import MAX_CHANNELS, TRITON
 from jaxvae.kernels.conv.xla import XLA

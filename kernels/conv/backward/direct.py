@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jaxvae.kernels.conv.backward import products
 from jaxvae.kernels.conv.backward.products import Kernel
-from jaxvae.kernels.conv.notes import Video
+from jaxvae.kernels.conv.fusion_hints import Video
 from jaxvae.kernels.conv.problem import Operands, Problem, Weights
 
 

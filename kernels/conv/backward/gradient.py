@@ -10,8 +10,8 @@ from jaxvae.kernels.conv.back_end import BackEnd
 from jaxvae.kernels.conv.backward import direct, passes, products, winograd
 from jaxvae.kernels.conv.backward.passes import Pulled
 from jaxvae.kernels.conv.backward.products import Kernel
+from jaxvae.kernels.conv.fusion_hints import Video
 from jaxvae.kernels.conv.hopper import HOPPER
-from jaxvae.kernels.conv.notes import Video
 from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, join
 
 

@@ -11,7 +11,7 @@ from jaxvae.compilation.target import Target
 from jaxvae.compilation.triton_launch import launch
 from jaxvae.kernels.conv.backward import pass_kernels
 from jaxvae.kernels.conv.backward.forms import OCTET, NormForm, SpreadForm
-from jaxvae.kernels.conv.notes import Video
+from jaxvae.kernels.conv.fusion_hints import Video
 from jaxvae.kernels.norm import Norm
 
 Vector = Float[Array, " channels"]

@@ -12,7 +12,7 @@ from jaxvae.compilation.target import Target
 from jaxvae.compilation.triton_launch import launch
 from jaxvae.kernels.conv.backward import forms, product_kernels
 from jaxvae.kernels.conv.backward.forms import OCTET
-from jaxvae.kernels.conv.notes import Video
+from jaxvae.kernels.conv.fusion_hints import Video
 
 Kernel = Float[Array, "banks*time_taps row_taps column_taps rows columns"]
 

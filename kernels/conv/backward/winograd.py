@@ -17,7 +17,7 @@ from jaxvae.kernels.conv import winograd
 from jaxvae.kernels.conv.backward import passes, products
 from jaxvae.kernels.conv.backward.forms import NormForm
 from jaxvae.kernels.conv.backward.products import Kernel
-from jaxvae.kernels.conv.notes import Video
+from jaxvae.kernels.conv.fusion_hints import Video
 from jaxvae.kernels.conv.problem import Operands, Problem, Weights
 
 

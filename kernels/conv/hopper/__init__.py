@@ -48,7 +48,7 @@ class _Hopper(BackEnd):
 
         return with_triton.plan(problem)
 
-    def twin(self, problem: Problem) -> Method:
+    def gradient_reference(self, problem: Problem) -> Method:
         return Direct(problem)
 
     def chunk(self, pixels: int) -> int:

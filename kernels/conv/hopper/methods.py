@@ -9,13 +9,13 @@ import jax.numpy as jnp
 
 from jaxvae.compilation.in_place import can_update_in_place
 from jaxvae.kernels.conv import upsampling, winograd
+from jaxvae.kernels.conv.fusion_hints import Video
 from jaxvae.kernels.conv.hopper import transforms, winograd_kernel
 from jaxvae.kernels.conv.hopper.direct_kernel import Kernel
 from jaxvae.kernels.conv.hopper.narrow import Narrow, Projected
 from jaxvae.kernels.conv.hopper.operands import for_kernel, job_of, origin_of
 from jaxvae.kernels.conv.hopper.pipeline import Filters
 from jaxvae.kernels.conv.hopper.tiles import MEMORY_BYTES_PER_CYCLE, choose_tiles
-from jaxvae.kernels.conv.notes import Video
 from jaxvae.kernels.conv.problem import (
     Method,
     Operands,
@@ -176,7 +176,7 @@ class Winograd:
 
         if history is not None and history.shape[1] <= 2 and transforms.fits(x.shape) and can_update_in_place(x):
             norm = None if problem.normed else problem.norm
-            source = None if problem.has_interior else operands.notes.source
+            source = None if problem.has_interior else operands.hints.source
             video = source if norm is None and transforms.can_read(source) else x
             gain = None if norm is None else weights.gain
             mixed, history = transforms.transform_inputs((m, norm), video, history, gain, weights.input_scale)

@@ -17,9 +17,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxvae.compilation.in_place import fenced
 from jaxvae.compilation.kernel_export import exported_kernel
 from jaxvae.kernels.conv import winograd
+from jaxvae.kernels.conv.fusion_hints import Affine, Source, Video
 from jaxvae.kernels.conv.hopper.pipeline import split
 from jaxvae.kernels.conv.hopper.registers import PASS_PARAMS, load_as, normalize, per_channel, silu_of_twice
-from jaxvae.kernels.conv.notes import Affine, Source, Video
 from jaxvae.kernels.norm import Norm
 
 _VECTOR = 4

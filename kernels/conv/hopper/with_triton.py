@@ -7,12 +7,12 @@ import jax
 from jaxtyping import PyTree
 
 from jaxvae.kernels.conv import winograd
+from jaxvae.kernels.conv.fusion_hints import FusionHints
 from jaxvae.kernels.conv.hopper import methods
 from jaxvae.kernels.conv.hopper.direct_kernel import Kernel
 from jaxvae.kernels.conv.hopper.operands import origin_of
 from jaxvae.kernels.conv.hopper.pipeline import Filters
 from jaxvae.kernels.conv.hopper.tiles import MEMORY_BYTES_PER_CYCLE, Job, choose_tiles
-from jaxvae.kernels.conv.notes import Notes
 from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights
 from jaxvae.kernels.conv.triton import passes
 from jaxvae.kernels.conv.triton.direct import Generic
@@ -86,7 +86,7 @@ class Measured:
     def run(self, operands: Operands, packed: PyTree) -> Result:
         result = self.method.run(operands, packed)
         assert result.raw is not None
-        return result._replace(notes=Notes(moments=passes.measure(self.problem.target, result.raw)))
+        return result._replace(hints=FusionHints(moments=passes.measure(self.problem.target, result.raw)))
 
 
 @dataclasses.dataclass(frozen=True)

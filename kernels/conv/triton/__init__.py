@@ -44,7 +44,7 @@ class _Triton(BackEnd):
 
         return methods.plan(problem)
 
-    def twin(self, problem: Problem) -> Method:
+    def gradient_reference(self, problem: Problem) -> Method:
         return Direct(problem)
 
     def chunk(self, pixels: int) -> int:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxvae.kernels.conv import winograd
-from jaxvae.kernels.conv.notes import Notes, Products, Video
+from jaxvae.kernels.conv.fusion_hints import FusionHints, Products, Video
 from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights
 from jaxvae.kernels.conv.triton import direct, passes, two_axes
 from jaxvae.kernels.conv.triton.tiling import Tiling
@@ -53,7 +53,7 @@ class Direct(xla.Direct):
         has_to_join = problem.taps[0] > 1 or problem.is_joined
         # What cuDNN must take in slices is stacked slice by slice, or the whole stack would set the peak of memory.
         is_sliced = math.prod(problem.positions) * problem.taps[0] * problem.in_channels > xla.MAX_ELEMENTS
-        if has_to_join or has_to_norm or operands.notes.source is not None:
+        if has_to_join or has_to_norm or operands.hints.source is not None:
             (x,), history = passes.prepare(problem, operands, packed.gain, stacked=1 if is_sliced else problem.taps[0])
         y = xla.convolve(problem, x, packed.kernel, stack=is_sliced)
         bias = jnp.zeros(problem.out_channels) if packed.bias is None else packed.bias
@@ -88,4 +88,4 @@ def _finish(
     products = Products(tuple(parts), scale, bias)
     raw, moments = passes.finish(problem, products, residual)
     only_the_next_pass_reads_it = not problem.keep_raw and residual is None and not problem.upsample
-    return Result(raw, None, history, Notes(products if only_the_next_pass_reads_it else None, moments=moments))
+    return Result(raw, None, history, FusionHints(products if only_the_next_pass_reads_it else None, moments=moments))

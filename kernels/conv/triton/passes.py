@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxvae.compilation import triton_launch
 from jaxvae.compilation.target import Target
-from jaxvae.kernels.conv.notes import Affine, Moments, Products, Video
+from jaxvae.kernels.conv.fusion_hints import Affine, Moments, Products, Video
 from jaxvae.kernels.conv.problem import Operands, Padding, Problem, next_history
 from jaxvae.kernels.conv.triton.forms import InputForm, MomentsForm, OutputForm
 from jaxvae.kernels.conv.triton.input_kernel import causal_cat_pad
@@ -45,7 +45,7 @@ def prepare(
     them. Otherwise it is one video, each of whose frames has `stacked` consecutive ones in its channels.
     """
     x, history, remembered = operands.x, operands.history, _frames(operands.history)
-    frames, interior, normed = remembered + x.shape[1], operands.notes.interior, problem.normed
+    frames, interior, normed = remembered + x.shape[1], operands.hints.interior, problem.normed
     out_frames = math.ceil((frames - 2) / m) if m else frames - stacked + 1
     sizes = out_frames, x.shape[2] + sum(problem.halos), x.shape[3]
     form = InputForm(x.shape[4], m, remembered, stacked=stacked, interleaves=interleaves)
@@ -103,7 +103,7 @@ def measure(target: Target, x: Video) -> Moments:
 
 def _read_source(form: InputForm, operands: Operands) -> tuple[InputForm, dict[str, Any]]:
     """Lets the pass read what `x` is made from, where that spares a pass."""
-    source = operands.notes.source
+    source = operands.hints.source
     if isinstance(source, Affine) and not form.scales:
         inputs: dict[str, Any] = {"x0": source.raw, "scale": source.scale, "shift": source.shift}
         if source.guide is not None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxvae.compilation import triton_launch
 from jaxvae.kernels.conv import winograd
-from jaxvae.kernels.conv.notes import Moments, Notes, Video
+from jaxvae.kernels.conv.fusion_hints import FusionHints, Moments, Video
 from jaxvae.kernels.conv.problem import Problem
 from jaxvae.kernels.conv.triton.forms import TileForm, TransformForm
 from jaxvae.kernels.conv.triton.tile_kernels import finish_tiles, transform_tiles
@@ -51,7 +51,7 @@ def transform(problem: Problem, tiling: Tiling, form: TransformForm, arrays: dic
 
 def finish(
     problem: Problem, tiling: Tiling, products: Transformed, weights: winograd.Packed, residual: Video | None
-) -> tuple[Video, Notes]:
+) -> tuple[Video, FusionHints]:
     """The convolution's result, with what the norm that follows needs to know of it."""
     form, channels = TileForm(tiling.m), problem.out_channels
     slices, tiles = math.ceil(channels / form.block_channels), tiling.rows * tiling.tiles // tiling.samples
@@ -76,4 +76,4 @@ def finish(
     grid = slices * groups, tiling.samples
     results = triton_launch.launch(finish_tiles, problem.target, grid, inputs, outputs, form=form)
     moments = Moments(*(results[name] for name in Moments._fields)).merged_at_once() if problem.measures else None
-    return results["out"], Notes(moments=moments, squares=results.get("position_squares"))
+    return results["out"], FusionHints(moments=moments, squares=results.get("position_squares"))

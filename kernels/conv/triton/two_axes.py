@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from jaxvae.kernels.conv import winograd
-from jaxvae.kernels.conv.notes import Affine, Video
+from jaxvae.kernels.conv.fusion_hints import Affine, Video
 from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, next_history
 from jaxvae.kernels.conv.triton import passes, tile_passes
 from jaxvae.kernels.conv.triton.forms import TransformForm
@@ -59,15 +59,15 @@ class TwoAxes:
         else:
             inputs, history = self._norm_and_transform(operands, weights)
         products = self.multiply(inputs, filters)
-        raw, notes = tile_passes.finish(self.problem, self.tiling, products, weights, operands.residual)
-        return Result(raw, None, history, notes)
+        raw, hints = tile_passes.finish(self.problem, self.tiling, products, weights, operands.residual)
+        return Result(raw, None, history, hints)
 
     def _norm_and_transform(self, operands: Operands, weights: winograd.Packed) -> tuple[Transformed, Video | None]:
-        problem, x, history, source = self.problem, operands.x, operands.history, operands.notes.source
+        problem, x, history, source = self.problem, operands.x, operands.history, operands.hints.source
         form = TransformForm(self.tiling.m)
         arrays: dict[str, Any] = {"x": x, "history": history}
         if problem.norm is not None and not problem.normed:
-            squares = operands.notes.squares
+            squares = operands.hints.squares
             squares = jnp.square(x.astype(jnp.float32)).sum(-1) if squares is None else squares.sum(-1)
             form = TransformForm(self.tiling.m, norms=True, silu=problem.norm.silu)
             arrays |= {"factors": problem.norm.inverse_rms_of(squares, x.shape[-1]), "scale": weights.gain}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax
 
-from jaxvae.nn.layer import Layer, NewVideo, State, Step, Video
+from jaxvae.nn._layer import Layer, NewVideo, State, Step, Video
 from jaxvae.parallel.mesh import TIME
 from jaxvae.parallel.windows import Window, map_windows, take
 

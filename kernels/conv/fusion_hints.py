@@ -111,7 +111,7 @@ def known_relu(y: Video) -> Video:
 known_relu.defjvps(lambda tangent, _, y: jnp.where(y > 0, tangent, 0))
 
 
-class Notes(NamedTuple):
+class FusionHints(NamedTuple):
     source: Source | None = None
     bound: Float[Array, "batch 1 1 1 1"] | None = None
     """On the L2 norm of each of a sample's positions. It lets Winograd's float16 follow any norm."""

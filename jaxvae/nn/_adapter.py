@@ -5,9 +5,9 @@ from collections.abc import Callable
 import jax
 from flax import nnx
 
-from jaxvae.nn.layer import LISTENER, Layer, NewVideo, State, Step, Video, is_plain_layer, is_whole
+from jaxvae.nn._layer import LISTENER, Layer, NewVideo, State, Step, Video, is_plain_layer, is_whole
 from jaxvae.nn.streaming import advance
-from jaxvae.parallel.mesh import holdable, refuse_frozen_weights
+from jaxvae.parallel.mesh import partial_as_module, refuse_frozen_weights
 
 LayerLike = Callable[[jax.Array], jax.Array]
 
@@ -19,7 +19,7 @@ class Adapter(Layer):
     """
 
     def __init__(self, fn: LayerLike) -> None:
-        self.fn = holdable(fn)
+        self.fn = partial_as_module(fn)
 
     def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
         if is_whole(step):

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Shaped
 
-from jaxvae.kernels.conv.notes import Notes
+from jaxvae.kernels.conv.fusion_hints import FusionHints
 from jaxvae.kernels.norm import Norm
-from jaxvae.parallel.mesh import TIME, Placement, has_settings, own, shard
+from jaxvae.parallel.mesh import TIME, Placement, defensive_copy, has_settings, shard
 
 Video = Shaped[Array, "batch time height width channels"]
 NewVideo = Shaped[Array, "batch new_time new_height new_width new_channels"]
@@ -49,17 +49,17 @@ class TooFewFrames(ValueError):
     """A clip's first chunk was used up before it reached every layer."""
 
 
-class Signal(NamedTuple):
+class Activations(NamedTuple):
     """What passes along a chain: a layer's result and, if it was fused in, that after the next layer's norm or ReLU."""
 
     raw: Any
     activated: jax.Array | None = None
-    notes: Notes = Notes()
+    hints: FusionHints = FusionHints()
     """On `raw` as a video, for the next layer's kernel."""
 
-    def map(self, fn: Callable[[jax.Array], jax.Array]) -> "Signal":
+    def map(self, fn: Callable[[jax.Array], jax.Array]) -> "Activations":
         raw, activated = jax.tree.map(fn, (self.raw, self.activated))
-        return Signal(raw, activated, self.notes)
+        return Activations(raw, activated, self.hints)
 
 
 class Opening(NamedTuple):
@@ -88,7 +88,7 @@ class Layer(nnx.Module):
             return LISTENER.value.on_video(self, x) if x.ndim == 5 else _whole(self, x)
         if not has_settings() and Placement.find(None, None, x).mesh is not None:
             return shard(_whole)(self, x)
-        return _whole(self, jnp.asarray(own(x)))
+        return _whole(self, jnp.asarray(defensive_copy(x)))
 
     def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
         """Applies the layer to the next chunk of a clip, and returns the result with the state for the chunk after."""
@@ -119,54 +119,62 @@ class Layer(nnx.Module):
         return Opening()
 
     def _fused(
-        self, signal: Signal, state: State, step: Step, following: Opening, residual: jax.Array | None
-    ) -> tuple[Signal, State]:
+        self, activations: Activations, state: State, step: Step, following: Opening, residual: jax.Array | None
+    ) -> tuple[Activations, State]:
         """`advance` plus `residual`. A layer may also apply the `following` layer's norm, if that saves a pass."""
-        y, state = self.advance(signal.raw, state, step)
-        return Signal(add_shortcut(y, residual, step)), state
+        y, state = self.advance(activations.raw, state, step)
+        return Activations(add_shortcut(y, residual, step)), state
 
     def _feed(
-        self, signal: Signal, state: State, step: Step, following: Opening, residual: jax.Array | None, **options: Any
-    ) -> tuple[Signal, State]:
+        self,
+        activations: Activations,
+        state: State,
+        step: Step,
+        following: Opening,
+        residual: jax.Array | None,
+        **options: Any,
+    ) -> tuple[Activations, State]:
         """`_fused` for whatever a chain may hold, so that `_fused` itself meets neither images nor idle chunks."""
         run = self._fused if fuses(self) else functools.partial(Layer._fused, self)
         if self._takes_anything:
-            return run(signal, state, step, following, residual)
-        x, name = jax.tree.leaves(signal)[0], type(self).__name__
+            return run(activations, state, step, following, residual)
+        x, name = jax.tree.leaves(activations)[0], type(self).__name__
         self._check_rank(x)
         if x.ndim == 4:
             if not is_whole(step):
                 raise NotStreamable(f"{name} got images {x.shape} in a stream. Between layers, keep a video 5-D.")
 
-            def on_images() -> Signal:
+            def on_images() -> Activations:
                 skip = None if residual is None else residual[:, None]
-                video, _ = run(signal.map(lambda x: x[:, None]), None, step, following, skip, **options)
+                video, _ = run(activations.map(lambda x: x[:, None]), None, step, following, skip, **options)
                 if (frames := jax.tree.leaves(video)[0].shape[TIME]) != 1:
                     raise ValueError(f"{name} makes {frames} frames of an image; give it a 5-D video.")
                 return video.map(lambda y: y.squeeze(TIME))
 
-            listener, inputs = LISTENER.value, (signal.raw, signal.activated, residual)
+            listener, inputs = LISTENER.value, (activations.raw, activations.activated, residual)
             return on_images() if listener is None else listener.on_images(inputs, on_images), None
         if x.shape[TIME] or is_whole(step):
-            return run(signal, state, step, following, residual, **options)
+            return run(activations, state, step, following, residual, **options)
         if step.first:
             raise TooFewFrames(f"No frame of the clip's first chunk reaches {name}. Start with a longer chunk.")
         if step.last and (jax.tree.leaves(state) or self._lag):
-            return run(signal, state, step, following, residual, **options)
+            return run(activations, state, step, following, residual, **options)
 
         def on_one_frame() -> jax.Array:
             frame = jnp.zeros((len(x), 1, *x.shape[2:]), x.dtype)
-            return run(Signal(frame), state, dataclasses.replace(step, last=False), Opening(), None, **options)[0].raw
+            return run(Activations(frame), state, dataclasses.replace(step, last=False), Opening(), None, **options)[
+                0
+            ].raw
 
-        return Signal(add_shortcut(no_frames(jax.eval_shape(on_one_frame)), residual, step)), state
+        return Activations(add_shortcut(no_frames(jax.eval_shape(on_one_frame)), residual, step)), state
 
 
 class FusedLayer(Layer):
     """A layer that defines `_fused` instead of `advance`."""
 
     def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
-        signal, state = self._fused(Signal(x), state, step, Opening(), None)
-        return signal.raw, state
+        activations, state = self._fused(Activations(x), state, step, Opening(), None)
+        return activations.raw, state
 
 
 def is_plain_layer(fn: Any) -> TypeGuard[Layer]:
@@ -181,8 +189,8 @@ def fuses(layer: Layer) -> bool:
 
 def feed(layer: Layer, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
     """`layer.advance`, for images and for chunks of no frames too."""
-    signal, state = layer._feed(Signal(x), state, step, Opening(), None)
-    return signal.raw, state
+    activations, state = layer._feed(Activations(x), state, step, Opening(), None)
+    return activations.raw, state
 
 
 def _whole(layer: Layer, x: jax.Array) -> jax.Array:

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxvae.kernels.conv.notes import Guide, Notes, lengths
+from jaxvae.kernels.conv.fusion_hints import FusionHints, Guide, lengths
 from jaxvae.kernels.norm import Norm
+from jaxvae.nn._layer import Activations, FusedLayer, Opening, State, Step, add_shortcut
 from jaxvae.nn._norm import GroupNorm, Normalized
-from jaxvae.nn.layer import FusedLayer, Opening, Signal, State, Step, add_shortcut
-from jaxvae.nn.resample import Upsample
+from jaxvae.nn._resample import Upsample
 from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, constrain, settings
 from jaxvae.parallel.windows import take
 
@@ -26,16 +26,16 @@ class ModulatedRMSNorm(FusedLayer):
         self.index, self._norm = index, Norm(epsilon=epsilon)
 
     def _fused(
-        self, signal: Signal, state: State, step: Step, following: Opening, residual: jax.Array | None
-    ) -> tuple[Signal, State]:
-        x = signal.raw
+        self, activations: Activations, state: State, step: Step, following: Opening, residual: jax.Array | None
+    ) -> tuple[Activations, State]:
+        x = activations.raw
         y = x.astype(jnp.promote_types(x.dtype, jnp.float32))
         shift, scale = (step.condition[:, None, None, None, 2 * self.index + row].astype(y.dtype) for row in (0, 1))
         y = jax.nn.silu(y * self._norm.inverse_rms(y)[..., None] * (1 + scale) + shift).astype(x.dtype)
         if residual is not None or x.dtype == shift.dtype:
-            return Signal(add_shortcut(y, residual, step)), None
+            return Activations(add_shortcut(y, residual, step)), None
         bound = math.sqrt(x.shape[-1]) * jnp.abs(1 + scale).max(-1, keepdims=True) + lengths(shift)
-        return Signal(y, notes=Notes(bound=jax.lax.stop_gradient(bound))), None
+        return Activations(y, hints=FusionHints(bound=jax.lax.stop_gradient(bound))), None
 
 
 class SpatialNorm(FusedLayer):
@@ -54,17 +54,17 @@ class SpatialNorm(FusedLayer):
         return self.norm_layer._opening()
 
     def _fused(
-        self, signal: Signal, state: State, step: Step, following: Opening, residual: jax.Array | None
-    ) -> tuple[Signal, State]:
-        x = signal.raw
-        y, source, peaks = self.norm_layer._normalize(x, signal.notes.moments)
+        self, activations: Activations, state: State, step: Step, following: Opening, residual: jax.Array | None
+    ) -> tuple[Activations, State]:
+        x = activations.raw
+        y, source, peaks = self.norm_layer._normalize(x, activations.hints.moments)
         z, enlarge = _aligned(step.condition, x.shape)
         guide = Guide(*(constrain(projection(z).astype(x.dtype)) for projection in (self.conv_y, self.conv_b)))
         scale, shift = (enlarge.advance(part, None, step)[0].astype(y.dtype) for part in guide)
         if source is not None and peaks is not None:
             largest = [jnp.abs(part).max((TIME, HEIGHT, WIDTH), keepdims=True) for part in guide]
             source, peaks = dataclasses.replace(source, guide=guide), peaks * largest[0] + largest[1]
-        return Normalized(y * scale + shift, source, peaks).signal(
+        return Normalized(y * scale + shift, source, peaks).activations(
             x.dtype, silu=True, residual=residual, step=step
         ), None
 

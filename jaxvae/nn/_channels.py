@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxvae.nn.layer import Layer, State, Step
+from jaxvae.nn._layer import Layer, State, Step
 
 
 class _ToWidth(Layer):
