@@ -1,4 +1,4 @@
-"""Outputs that appear whole or not at all."""
+"""Writes outputs so that they appear whole or not at all."""
 
 import errno
 import hashlib
@@ -15,6 +15,10 @@ _DRAFT_PREFIX = ".jaxvae-"
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+class OutputExistsError(FileExistsError, ValueError):
+    """Writing an output would destroy something that is not known to be its earlier version."""
+
+
 @contextmanager
 def atomic_write(path: str | os.PathLike[str], *, folder: bool = False, follow_link: bool = True) -> Iterator[Path]:
     """Yields an empty file, or `folder`, which takes the place of `path` if the block ends without an error.
@@ -25,7 +29,7 @@ def atomic_write(path: str | os.PathLike[str], *, folder: bool = False, follow_l
     """
     target = Path(os.path.realpath(path) if follow_link else os.path.abspath(path))
     with (
-        naming_failures(path, target.parent),
+        _naming_failures(path, target.parent),
         tempfile.TemporaryDirectory(".partial", f"{_machine_prefix()}{os.getpid()}-", target.parent) as hidden,
     ):
         draft = Path(hidden, target.name if folder else Path(path).name)
@@ -67,7 +71,7 @@ def _is_running(process: int) -> bool:
 
 
 @contextmanager
-def naming_failures(path: str | os.PathLike[str], parent: Path) -> Iterator[None]:
+def _naming_failures(path: str | os.PathLike[str], parent: Path) -> Iterator[None]:
     """Reports a failure to write a draft in `parent` under the output's name, which the caller knows."""
     try:
         yield

@@ -19,7 +19,7 @@ from jaxvae.checkpoints._slots import export
 from jaxvae.checkpoints._sources import CONFIG_NAME, WEIGHTS_STEM, WEIGHTS_SUFFIXES
 from jaxvae.checkpoints.formats import read_json
 from jaxvae.families import record_of
-from jaxvae.files import atomic_write
+from jaxvae.files import OutputExistsError, atomic_write
 from jaxvae.models import VAE
 
 _FORMAT_VERSION = "0.43.0"  # the diffusers release whose format is written
@@ -28,10 +28,6 @@ _INDEX_NAME = f"{_WEIGHTS_NAME}.index.json"
 _SHARD_NAME = re.compile(rf"{WEIGHTS_STEM}-\d{{5}}-of-\d{{5}}\.safetensors")
 # A loader pairs any file of such a name with the config.json beside it. They include variants such as fp16.
 _ANY_WEIGHTS_NAME = re.compile(r"(diffusion_)?pytorch_model([.-].*)?\.(safetensors|bin|pt|json)")
-
-
-class OccupiedError(FileExistsError, ValueError):
-    """Saving would destroy something."""
 
 
 def save(vae: VAE, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -70,25 +66,25 @@ def save(vae: VAE, folder: str | os.PathLike[str], *, overwrite: bool = False) -
 
 def _check_target(target: Path, overwrite: bool) -> None:
     if target.exists() and not target.is_dir():
-        raise OccupiedError(f"{target} is a file, but a model is saved as a folder. Choose another name.")
+        raise OutputExistsError(f"{target} is a file, but a model is saved as a folder. Choose another name.")
     if target.suffix.lower() in (*WEIGHTS_SUFFIXES, ".gguf") and not target.is_dir():
         raise ValueError(
             f"{target} is named like a weights file, but a model is saved as a folder. Leave {target.suffix} out. "
             "For one file, run `jaxvae convert MODEL vae.safetensors`."
         )
     if (target / "vae" / CONFIG_NAME).exists():
-        raise OccupiedError(f"{target} is a pipeline, whose VAE is read from {target / 'vae'}. Save there instead.")
+        raise OutputExistsError(f"{target} is a pipeline, whose VAE is read from {target / 'vae'}. Save there instead.")
     weights = {path.name for path in target.glob("*") if _ANY_WEIGHTS_NAME.fullmatch(path.name)}
     if not weights and not os.path.lexists(target / CONFIG_NAME):
         return
     if not is_vae_config(_json_or_nothing(target / CONFIG_NAME)):
-        raise OccupiedError(
+        raise OutputExistsError(
             f"{target} holds a {CONFIG_NAME} or weights that are not known to be a VAE's. Choose another folder."
         )
     if not overwrite:
-        raise OccupiedError(f"{target} already holds a model. Choose another folder, or pass overwrite=True.")
+        raise OutputExistsError(f"{target} already holds a model. Choose another folder, or pass overwrite=True.")
     if copies := sorted(weights - {_WEIGHTS_NAME, _INDEX_NAME, *_shards(target)}):
-        raise OccupiedError(
+        raise OutputExistsError(
             f"{target} also holds {listing(copies, 4)}, which would go on loading as the old weights under the new "
             "config. Move or delete that first, or choose another folder."
         )

@@ -11,13 +11,13 @@ from safetensors.numpy import save_file
 from jaxvae.checkpoints._changes import check_unchanged
 from jaxvae.checkpoints._errors import CheckpointError, listing
 from jaxvae.checkpoints._read import CONFIG_KEY
-from jaxvae.checkpoints._save import OccupiedError, config_json
+from jaxvae.checkpoints._save import config_json
 from jaxvae.checkpoints._select import holds_only_a_vae
 from jaxvae.checkpoints._slots import export
 from jaxvae.checkpoints.formats import read_weights
 from jaxvae.families import record_of
 from jaxvae.families.common.exchange import SingleFile
-from jaxvae.files import atomic_write
+from jaxvae.files import OutputExistsError, atomic_write
 from jaxvae.models import VAE
 
 _WAY_OUT = "Save it as a folder instead"
@@ -80,9 +80,9 @@ def _check_target(path: Path, overwrite: bool) -> None:
     if not os.path.lexists(path):
         return
     if path.exists() and path.stat().st_size and not _is_vae_file(path):
-        raise OccupiedError(f"{path} exists, and holds something other than one VAE. Choose another name.")
+        raise OutputExistsError(f"{path} exists, and holds something other than one VAE. Choose another name.")
     if not overwrite:
-        raise OccupiedError(f"{path} already exists. Choose another name, or pass overwrite=True.")
+        raise OutputExistsError(f"{path} already exists. Choose another name, or pass overwrite=True.")
 
 
 def _is_vae_file(path: Path) -> bool:

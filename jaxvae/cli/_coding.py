@@ -1,4 +1,4 @@
-"""`jaxvae roundtrip` and `encode`."""
+"""Implements `jaxvae roundtrip` and `jaxvae encode`."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -8,45 +8,45 @@ from typing import Annotated
 import numpy as np
 from typer import Argument
 
-from jaxvae.cli._job import Target, claim_for, depth, has_alpha, job, protect_inputs, reading_depth, runner_for, summary
-from jaxvae.cli._options import FileFormat, Json, Loading, Model, Overwrite, Reading, Running
-from jaxvae.cli._report import Fidelity, note, report
-from jaxvae.cli._setup import DIRECTIONS, load_model
+from jaxvae.cli._job import Output, guard_for, protect_inputs, queue_depth, running_clip, summary
+from jaxvae.cli._options import FileFormat, Json, LoadOptions, Model, Overwrite, ReadOptions, RunOptions
+from jaxvae.cli._report import PSNRMeter, note, report
+from jaxvae.cli._setup import DIRECTIONS, load_model, make_runner
 from jaxvae.video import (
-    MARK_KEY,
+    ORIGIN_KEY,
     LatentHeader,
+    LatentWriter,
     VideoReader,
-    ahead,
-    behind,
     check_target,
+    format_for,
     holds_rate,
-    latent_shape,
+    in_background,
+    prefetch,
     video_writer,
 )
-from jaxvae.video.exchange import Writer, format_for
 
-Source = Annotated[Path, Argument(metavar="IN", help="A video file, a picture or a folder of frames.")]
+Input = Annotated[Path, Argument(metavar="IN", help="A video file, a picture or a folder of frames.")]
 
 
 def roundtrip(
-    source: Source,
-    target: Target,
+    source: Input,
+    target: Output,
     model: Model,
-    reading: Reading,
-    running: Running,
-    loading: Loading,
+    reading: ReadOptions,
+    running: RunOptions,
+    loading: LoadOptions,
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Encode and decode a clip, write the result with its sound, and print its PSNR."""
-    reader, fidelity, originals, frames = reading.open(source), Fidelity(), deque[np.ndarray](), 0
+    reader, meter, originals, frames = reading.open(source), PSNRMeter(), deque[np.ndarray](), 0
     protect_inputs(target, reader.files, model, loading)
-    claim = claim_for(source, overwrite)
-    check_target(target, reader.expected_frames, reader.clip.rate, claim)
+    guard = guard_for(source, overwrite)
+    check_target(target, reader.expected_frames, reader.clip.rate, guard)
     if reading.rate and not (holds_rate(target) or reading.start or reading.fps):
         raise ValueError(f"--rate has no effect on {target}, which has no rate; drop it, or resample with --fps")
-    runner = runner_for(load_model(model, loading, running), running, reader.expected_frames, reader.clip)
-    reader.alpha = has_alpha(runner)
+    runner = make_runner(load_model(model, loading, running), running, reader.expected_frames, reader.clip)
+    reader.alpha = runner.has_alpha
 
     def remembered(source_frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         for frame in source_frames:
@@ -54,16 +54,16 @@ def roundtrip(
             yield frame
 
     def finish(original: np.ndarray, frame: np.ndarray) -> None:
-        fidelity.add(original, frame)
+        meter.add(original, frame)
         write(frame[None])
 
     with (
-        job("roundtrip", runner, DIRECTIONS, running) as (runner, timing, show),
+        running_clip("roundtrip", runner, DIRECTIONS) as (runner, timing, show),
         video_writer(
-            target, reader.clip, alpha=reader.alpha, audio=reader, origin=claim.origin, overwrite=overwrite
+            target, reader.clip, alpha=reader.alpha, audio=reader, origin=guard.origin, overwrite=overwrite
         ) as write,
-        ahead(reader, depth(reader.clip)) as source_frames,
-        behind(finish, depth(reader.clip)) as finish_later,
+        prefetch(reader, queue_depth(reader.clip)) as source_frames,
+        in_background(finish, queue_depth(reader.clip)) as finish_later,
     ):
         for frame in runner.decode(runner.encode(remembered(source_frames))):
             if originals:  # Frames beyond the source's are padding.
@@ -71,19 +71,19 @@ def roundtrip(
                 frames += 1
                 show(frames)
     _note_shortfall(reader, reading, frames)
-    facts, lines = summary(target, model, runner, DIRECTIONS, frames, reader.clip, timing)
-    report(facts | {"psnr": fidelity.psnr}, [*lines, f"PSNR: {fidelity.psnr:.2f} dB"], as_json=json)
+    facts, lines = summary(target, model, runner, DIRECTIONS, frames, timing)
+    report(facts | {"psnr": meter.psnr}, [*lines, f"PSNR: {meter.psnr:.2f} dB"], as_json=json)
 
 
 def encode(
-    source: Source,
+    source: Input,
     target: Annotated[
         Path, Argument(metavar="OUT", help="The latent file to write, like clip.safetensors or clip.latent.")
     ],
     model: Model,
-    reading: Reading,
-    running: Running,
-    loading: Loading,
+    reading: ReadOptions,
+    running: RunOptions,
+    loading: LoadOptions,
     format: FileFormat = None,
     overwrite: Overwrite = False,
     json: Json = False,
@@ -91,18 +91,17 @@ def encode(
     """Encode a clip to a latent file."""
     reader, frames = reading.open(source), 0
     protect_inputs(target, reader.files, model, loading)
-    format, claim = format_for(target, format), claim_for(source, overwrite)
-    claim.check(target)
-    runner = runner_for(load_model(model, loading, running), running, reader.expected_frames, reader.clip)
-    reader.alpha = has_alpha(runner)
+    format, guard = format_for(target, format), guard_for(source, overwrite)
+    guard.check(target)
+    runner = make_runner(load_model(model, loading, running), running, reader.expected_frames, reader.clip)
+    reader.alpha = runner.has_alpha
     if format != "jaxvae":
         runner.read_weights()  # Some families keep their latents' statistics among them.
-    vae, writer = runner.vae, Writer(runner.vae, format)
+    writer = LatentWriter(runner.vae, format)
     writer.check_clip(source, reader.clip, reader.expected_frames)
 
     def header(frames: int) -> LatentHeader:
-        shape, notes = latent_shape(vae, frames, reader.clip), {MARK_KEY: claim.mark}
-        return LatentHeader(reader.clip, frames, vae.family, model, shape, notes=notes, encoder=writer.encoder)
+        return writer.header(reader.clip, frames, model, {ORIGIN_KEY: guard.tag})
 
     def write(latent: np.ndarray, frames: int) -> None:
         append(header(frames), latent[None], None)
@@ -114,10 +113,11 @@ def encode(
             yield frame
 
     with (
-        job("encode", runner, ["encode"], running) as (runner, timing, show),
-        writer.appending(target, claim.check) as append,
-        ahead(reader, reading_depth(reader.clip)) as source_frames,
-        behind(write, depth(reader.clip)) as write_later,
+        running_clip("encode", runner, ["encode"]) as (runner, timing, show),
+        writer.appending(target, guard.check) as append,
+        # A video may decode more slowly than an accelerator encodes it, so it gets a long start while programs load.
+        prefetch(reader, 3 * queue_depth(reader.clip)) as source_frames,
+        in_background(write, queue_depth(reader.clip)) as write_later,
     ):
         for latent in runner.encode(counted(source_frames)):
             write_later(latent, frames)
@@ -126,7 +126,7 @@ def encode(
     if reader.has_audio:
         note("the audio is dropped, because latents hold only the picture")
     shape = runner.vae.latent_shape(runner.pixel_shape(frames))
-    facts, lines = summary(target, model, runner, ["encode"], frames, reader.clip, timing)
+    facts, lines = summary(target, model, runner, ["encode"], frames, timing)
     lines.append(f"Latents: {shape}")
     if format == "musubi":
         facts["musubi_name"] = name = writer.name(source.name, 0, header(frames), is_picture=frames == 1)
@@ -134,6 +134,6 @@ def encode(
     report(facts | {"latent_shape": shape}, lines, as_json=json)
 
 
-def _note_shortfall(reader: VideoReader, reading: Reading, frames: int) -> None:
+def _note_shortfall(reader: VideoReader, reading: ReadOptions, frames: int) -> None:
     if frames < (reading.frames or 0):
         note(f"{reader.path} ended after {frames} of the {reading.frames} frames asked for")

@@ -1,18 +1,17 @@
-"""`jaxvae convert`."""
+"""Implements `jaxvae convert`."""
 
 from pathlib import Path
 from typing import Annotated
 
 import jax
-import numpy as np
 from typer import Argument, Option
 
 from jaxvae import checkpoints
 from jaxvae.checkpoints import check_single_file, default_dtype, loads_in_comfyui, save_single_file
-from jaxvae.cli._options import MODEL_HELP, Json, Loading
+from jaxvae.cli._options import MODEL_HELP, Json, LoadOptions
 from jaxvae.cli._report import report
 from jaxvae.models import VAE
-from jaxvae.video import check_output, check_spares
+from jaxvae.video import check_not_an_input, check_output, sample_latents
 
 _DTYPE_HELP = "Of the saved weights: float32, bfloat16 or float16. Default: float32, unless ComfyUI needs another."
 
@@ -20,7 +19,7 @@ _DTYPE_HELP = "Of the saved weights: float32, bfloat16 or float16. Default: floa
 def convert(
     source: Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)],
     target: Annotated[Path, Argument(metavar="OUT", help="A folder for diffusers, or a .safetensors for ComfyUI.")],
-    loading: Loading,
+    loading: LoadOptions,
     dtype: Annotated[str | None, Option(help=_DTYPE_HELP, show_default=False)] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a VAE that is already there.")] = False,
     json: Json = False,
@@ -29,7 +28,7 @@ def convert(
     is_file = target.suffix.lower() == ".safetensors" and not target.is_dir()
     for replaced in [target] if is_file else [target / "config.json", *target.glob("diffusion_pytorch_model*")]:
         if replaced.exists():
-            check_spares(replaced, loading.files(source))
+            check_not_an_input(replaced, loading.files(source))
     try:
         vae = (_to_file if is_file else _to_folder)(source, target, loading, dtype, overwrite)
     except FileExistsError as error:
@@ -45,7 +44,7 @@ def convert(
     report(facts, lines, as_json=json)
 
 
-def _to_file(source: str, target: Path, loading: Loading, dtype: str | None, overwrite: bool) -> VAE:
+def _to_file(source: str, target: Path, loading: LoadOptions, dtype: str | None, overwrite: bool) -> VAE:
     check_output(target)
     if dtype is None:
         dtype = default_dtype(loading.load_later(source, dtype="float32")[0])
@@ -56,15 +55,9 @@ def _to_file(source: str, target: Path, loading: Loading, dtype: str | None, ove
     return vae
 
 
-def _to_folder(source: str, target: Path, loading: Loading, dtype: str | None, overwrite: bool) -> VAE:
-    vae = loading.load(source, dtype="float32" if dtype is None else dtype)
+def _to_folder(source: str, target: Path, loading: LoadOptions, dtype: str | None, overwrite: bool) -> VAE:
+    vae = checkpoints.load(source, **vars(loading), dtype="float32" if dtype is None else dtype)
     # No pipeline can use a folder whose config lacks the scaling. In that case, this raises an error that asks for it.
-    vae.normalize(np.zeros((1, *(1,) * vae.is_video, *_patch(vae), vae.latent_channels), np.float32))
+    vae.normalize(sample_latents(vae))
     checkpoints.save(vae, target, overwrite=overwrite)
     return vae
-
-
-def _patch(vae: VAE) -> tuple[int, int]:
-    """Returns the rows and columns of the smallest latents that the model can normalise."""
-    patch = vae.config.get("patch_size")
-    return patch if isinstance(patch, tuple) else (1, 1)

@@ -1,4 +1,4 @@
-"""`jaxvae decode`."""
+"""Implements `jaxvae decode`."""
 
 import dataclasses
 import functools
@@ -6,38 +6,39 @@ import itertools
 from collections.abc import Callable, Iterable
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from typer import Argument, Option
 
-from jaxvae.cli._job import Target, claim_for, depth, has_alpha, job, protect_inputs, runner_for, summary
-from jaxvae.cli._options import MODEL_HELP, Json, Loading, Overwrite, Rate, Running, parse_rate
+from jaxvae.cli._job import Output, guard_for, protect_inputs, queue_depth, running_clip, summary
+from jaxvae.cli._options import MODEL_HELP, Json, LoadOptions, Overwrite, Rate, RunOptions, grouped, parse_rate
 from jaxvae.cli._report import note, report
-from jaxvae.cli._setup import Loaded, load_model
+from jaxvae.cli._setup import LoadedModel, load_model, make_runner
 from jaxvae.models import VAE
 from jaxvae.video import (
+    ForeignLatents,
     LatentHeader,
     LatentReader,
-    ahead,
     are_other_encoders,
-    behind,
-    check_spares,
+    check_not_an_input,
     check_target,
+    exchange_of,
     fingerprint,
     holds_rate,
+    in_background,
+    is_latent_file,
+    is_preview,
     latent_shape,
+    prefetch,
     video_writer,
 )
-from jaxvae.video.exchange import Foreign, exchange_of, is_own, is_preview
 
-
-def _flag(description: str, *names: str, **settings: Any) -> Any:
-    return Option(*names, help=description, rich_help_panel="Other tools' latents", show_default=False, **settings)
+_flag = functools.partial(grouped, "Other tools' latents")
 
 
 @dataclasses.dataclass(frozen=True)
-class Meaning:
+class ForeignOptions:
     """What a file from another tool may leave unsaid."""
 
     layout: Annotated[str | None, _flag("The axes, like bcthw: batch, channels, time, height, width.")] = None
@@ -48,9 +49,9 @@ class Meaning:
     item: Annotated[int | None, _flag("Which clip of a batch, from 0.", min=0)] = None
 
 
-class _Opened(NamedTuple):
+class _OpenedLatents(NamedTuple):
     model: str
-    loaded: Loaded
+    loaded: LoadedModel
     header: LatentHeader
     latents: Iterable[np.ndarray]
 
@@ -59,10 +60,10 @@ def decode(
     source: Annotated[
         Path, Argument(metavar="IN", help="A latent file from jaxvae, ComfyUI or musubi-tuner, or a tensor in a file.")
     ],
-    target: Target,
-    meaning: Meaning,
-    running: Running,
-    loading: Loading,
+    target: Output,
+    foreign: ForeignOptions,
+    running: RunOptions,
+    loading: LoadOptions,
     model: Annotated[str | None, Option("--model", "-m", help=f"{MODEL_HELP} Default: the one that encoded.")] = None,
     rate: Rate = None,
     any_encoder: Annotated[
@@ -72,22 +73,22 @@ def decode(
     json: Json = False,
 ) -> None:
     """Decode latents to a clip, of the original size, length and rate if the file states them."""
-    new_rate, opener = parse_rate(rate), _open_own if is_own(source) else _open_foreign
-    check_spares(target, [source])
+    new_rate, opener = parse_rate(rate), _open_own if is_latent_file(source) else _open_foreign
+    check_not_an_input(target, [source])
     if model is not None:
         protect_inputs(target, [], model, loading)
-    claim = claim_for(source, overwrite)
-    check_target(target, 1, new_rate or Fraction(1), claim)
+    guard = guard_for(source, overwrite)
+    check_target(target, 1, new_rate or Fraction(1), guard)
     if new_rate and not holds_rate(target):
         raise ValueError(f"--rate has no effect on {target}, which has no rate; drop it, or write a video")
 
-    def load(name: str) -> Loaded:
+    def load(name: str) -> LoadedModel:
         protect_inputs(target, [], name, loading)
         return load_model(name, loading, running)
 
-    model, loaded, header, latents = opener(source, model, meaning, load)
+    model, loaded, header, latents = opener(source, model, foreign, load)
     clip = dataclasses.replace(header.clip, rate=new_rate or header.clip.rate)
-    check_target(target, header.frames, clip.rate, claim)
+    check_target(target, header.frames, clip.rate, guard)
 
     @functools.cache
     def read_and_check_weights() -> None:
@@ -95,23 +96,25 @@ def decode(
         if not any_encoder:
             _check_encoder(source, header, loaded.vae, model)
 
-    runner = runner_for(loaded._replace(read_weights=read_and_check_weights), running, header.frames, clip)
+    runner = make_runner(loaded._replace(read_weights=read_and_check_weights), running, header.frames, clip)
     with (
-        job("decode", runner, ["decode"], running) as (runner, timing, show),
-        video_writer(target, clip, alpha=has_alpha(runner), origin=claim.origin, overwrite=overwrite) as write,
-        ahead(latents, depth(clip)) as latent_frames,
-        behind(write, depth(clip)) as write_later,
+        running_clip("decode", runner, ["decode"]) as (runner, timing, show),
+        video_writer(target, clip, alpha=runner.has_alpha, origin=guard.origin, overwrite=overwrite) as write,
+        prefetch(latents, queue_depth(clip)) as latent_frames,
+        in_background(write, queue_depth(clip)) as write_later,
     ):
         for done, frame in enumerate(itertools.islice(runner.decode(latent_frames), header.frames), start=1):
             write_later(frame[None])
             show(done)
-    report(*summary(target, model, runner, ["decode"], header.frames, clip, timing), as_json=json)
+    report(*summary(target, model, runner, ["decode"], header.frames, timing), as_json=json)
 
 
-def _open_own(source: Path, named: str | None, meaning: Meaning, load: Callable[[str], Loaded]) -> _Opened:
+def _open_own(
+    source: Path, named: str | None, foreign: ForeignOptions, load: Callable[[str], LoadedModel]
+) -> _OpenedLatents:
     reader = LatentReader(source)
     header, model = reader.header, named or reader.header.model
-    if meaning != Meaning():
+    if foreign != ForeignOptions():
         raise ValueError(f"{source} is jaxvae's own, and says what it holds; drop the options for other tools' latents")
     if not model:
         raise ValueError(f"{source} does not name its model, which is of the family {header.family}; pass --model")
@@ -122,17 +125,19 @@ def _open_own(source: Path, named: str | None, meaning: Meaning, load: Callable[
             raise
         raise ValueError(f"{source} was encoded by {model}, which is not here; name it with --model") from error
     _check_decodes(reader, loaded.vae, model)
-    return _Opened(model, loaded, header, reader)
+    return _OpenedLatents(model, loaded, header, reader)
 
 
-def _open_foreign(source: Path, model: str | None, meaning: Meaning, load: Callable[[str], Loaded]) -> _Opened:
-    file = Foreign(source, meaning.tensor)
+def _open_foreign(
+    source: Path, model: str | None, foreign: ForeignOptions, load: Callable[[str], LoadedModel]
+) -> _OpenedLatents:
+    file = ForeignLatents(source, foreign.tensor)
     if model is None:
         raise ValueError(f"{source} is from another tool, and does not name its model; pass --model")
     loaded = load(model)
     loaded.read_weights()  # Some families keep their latents' statistics among them.
-    latents, header = file.latents(loaded.vae, layout=meaning.layout, normalized=meaning.normalized, item=meaning.item)
-    return _Opened(model, loaded, header, latents.reshape(-1, *latents.shape[-3:]))
+    latents, header = file.latents(loaded.vae, layout=foreign.layout, normalized=foreign.normalized, item=foreign.item)
+    return _OpenedLatents(model, loaded, header, latents.reshape(-1, *latents.shape[-3:]))
 
 
 def _check_decodes(reader: LatentReader, vae: VAE, model: str) -> None:

@@ -1,4 +1,4 @@
-"""`jaxvae demo`."""
+"""Implements `jaxvae demo`."""
 
 import functools
 import math
@@ -11,15 +11,16 @@ from typing import Annotated, Any
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from jaxtyping import ArrayLike
 from typer import Argument, Option
 
 from jaxvae import checkpoints
-from jaxvae.cli._devices import find_devices, parse_mesh
-from jaxvae.cli._options import Json, Loading, Overwrite
-from jaxvae.cli._report import Fidelity, progress, report, timed
+from jaxvae.cli._options import Json, LoadOptions, Overwrite
+from jaxvae.cli._report import PSNRMeter, progress, report, timed
+from jaxvae.cli._setup import find_devices, parse_mesh
 from jaxvae.models import VAE
 from jaxvae.planning import make_mesh
-from jaxvae.video import Claim, Clip, VideoReader, check_spares, check_target, to_uint8, video_writer
+from jaxvae.video import Clip, OverwriteGuard, VideoReader, check_not_an_input, check_target, to_uint8, video_writer
 
 _FRAMES, _HEIGHT, _WIDTH, _RATE = 17, 144, 192, Fraction(12)
 _PIXELS_PER_FRAME = (1, 3)
@@ -34,8 +35,8 @@ def demo(
 ) -> None:
     """Take a short clip through the small bundled model, on one device and on a mesh. Needs no download."""
     axes = parse_mesh(mesh)
-    check_spares(target, Loading().files("demo"))
-    check_target(target, _FRAMES, _RATE, Claim(_ORIGIN, overwrite))
+    check_not_an_input(target, LoadOptions().files("demo"))
+    check_target(target, _FRAMES, _RATE, OverwriteGuard(_ORIGIN, overwrite))
     # Any machine can divide its CPU into a mesh, and few have several accelerators.
     devices = find_devices(math.prod(axes.values()), "cpu")
     writer = video_writer(target, Clip(_HEIGHT, 3 * _WIDTH, _RATE), origin=_ORIGIN, overwrite=overwrite)
@@ -48,20 +49,20 @@ def demo(
             bar.update()
         single, sharded = (to_uint8(result, "the demo's result") for result in results)
         write(np.concatenate([clip, single, sharded], axis=2))
-    fidelity, difference = Fidelity(), float(np.abs(results[0] - results[1]).max())
-    fidelity.add(clip, single)
-    facts = {"output": str(target), "mesh": axes, "psnr": fidelity.psnr, "difference": difference, **vars(timing)}
+    meter, difference = PSNRMeter(), float(np.abs(results[0] - results[1]).max())
+    meter.add(clip, single)
+    facts = {"output": str(target), "mesh": axes, "psnr": meter.psnr, "difference": difference, **vars(timing)}
     lines = [
         f"Wrote {target}: the original, the result on one device, and the result on the mesh {mesh}",
         f"Model: a small demo with Wan 2.1's architecture, {clip.shape} <-> {latents.shape[1:]}",
-        f"PSNR: {fidelity.psnr:.2f} dB",
+        f"PSNR: {meter.psnr:.2f} dB",
         f"Largest difference between one device and {len(devices)}: {difference:.1e}, with pixels in [-1, 1]",
         f"Time: {timing}",
     ]
     report(facts, lines, as_json=json)
 
 
-def _run_once(method: Callable[..., Any], vae: VAE, x: Any, mesh: Mesh | None) -> Any:
+def _run_once(method: Callable[..., Any], vae: VAE, x: ArrayLike, mesh: Mesh | None) -> Any:
     """Compiles with the least optimisation, which would cost a single small call far more than it saves."""
     options: dict[str, Any] = {"xla_backend_optimization_level": 0}
     if jax.__version_info__ < (0, 11):
@@ -70,7 +71,7 @@ def _run_once(method: Callable[..., Any], vae: VAE, x: Any, mesh: Mesh | None) -
 
 
 def _panning_clip() -> np.ndarray:
-    """A window that moves across the middle of the bundled picture, which the demo model was not trained on."""
+    """Returns a window that moves across the bundled picture, which the demo model was not trained on."""
     with resources.as_file(resources.files("jaxvae") / "data" / "demo.jpg") as path:
         (picture,) = VideoReader(path)
     slack = np.subtract(picture.shape[:2], (_HEIGHT, _WIDTH))

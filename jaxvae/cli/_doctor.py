@@ -1,23 +1,30 @@
-"""`jaxvae doctor`: what is installed, what will run on it, and whether anything is broken."""
+"""Implements `jaxvae doctor`, which says what is installed, what will run on it, and whether anything is broken."""
 
+import math
 import os
 import platform
 import shutil
+import statistics
+import timeit
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import huggingface_hub
 import jax
+import numpy as np
 import typer
+from flax import nnx
 
 import jaxvae
 from jaxvae.cli._options import Json
 from jaxvae.cli._report import report
-from jaxvae.cli._speed_test import time_back_ends
 from jaxvae.compilation import versions
-from jaxvae.compilation.target import default_target
+from jaxvae.compilation.target import Target, default_target
+from jaxvae.families.wan import WAN_2_1
 from jaxvae.kernels.conv.diagnosis import Verdict, diagnose
+from jaxvae.models import VAE, build
 from jaxvae.planning import format_bytes
 
 _PACKAGES = ("jax", "jaxlib", "flax", "jax-cuda13-plugin", "jax-cuda12-plugin", "libtpu", "triton", "jax-triton")
@@ -56,7 +63,7 @@ def doctor(
     }
     if speed:
         usable = [name for name, status, _ in verdicts[target.fast_dtype] if status in ("default", "usable")]
-        times = time_back_ends([name for name in usable if name != "reference"], target)
+        times = _time_back_ends([name for name in usable if name != "reference"], target)
         facts["speed"] = [time._asdict() for time in times]
         lines += [f"speed, {times[0].work}:", *(f"  {time}" for time in times)]
     lines += [f"PROBLEM: {problem}" for problem in problems] or ["No problem was found."]
@@ -85,3 +92,56 @@ def _problems(verdicts: dict[str, list[Verdict]]) -> list[str]:
         remedy = versions.remedy("gpu", "triton", "jax-triton")
         problems.append(f"NVIDIA's driver is installed, but JAX finds no GPU. {remedy}")
     return problems
+
+
+_SPEED_CONFIG = {"_class_name": WAN_2_1.class_name}  # The defaults of this class are Wan 2.1's published config.
+_SIZE, _CPU_SIZE = (17, 480, 832), (5, 32, 48)
+_WARM_CALLS = 5
+
+
+class BackEndTime(NamedTuple):
+    """What one back end took. `difference` is from the last back end's result, as a share of that result's norm."""
+
+    back_end: str
+    work: str
+    first_seconds: float
+    seconds: float
+    difference: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.back_end:11}{self.seconds:.4f} s warm, {self.first_seconds:.1f} s for the first call, "
+            f"difference {self.difference:.1e}"
+        )
+
+
+def _time_back_ends(names: Sequence[str], target: Target) -> list[BackEndTime]:
+    """Decodes one clip with each of the named back ends, in the device's fastest dtype."""
+    vae, size = _random_model(target.fast_dtype), _CPU_SIZE if target.platform == "cpu" else _SIZE
+    work = f"Wan 2.1 decode of {'x'.join(map(str, size))} in {target.fast_dtype}"
+    z = jax.device_put(np.random.default_rng(0).standard_normal(vae.latent_shape((1, *size, 3)), np.float32))
+
+    def measure(name: str) -> tuple[list[float], np.ndarray]:
+        def decode() -> jax.Array:
+            return vae.decode(z, implementation=name).block_until_ready()
+
+        return timeit.repeat(decode, number=1, repeat=1 + _WARM_CALLS), np.asarray(decode(), np.float32)
+
+    runs = {name: measure(name) for name in names}
+    expected, norm = runs[names[-1]][1], np.linalg.norm
+    return [
+        BackEndTime(name, work, first, statistics.median(warm), float(norm(y - expected) / norm(expected)))
+        for name, ((first, *warm), y) in runs.items()
+    ]
+
+
+def _random_model(dtype: str) -> VAE:
+    """Returns Wan 2.1 with weights that NumPy draws, which spares compiling an initialiser for each shape."""
+    generator = np.random.default_rng(0)
+
+    def draw(weight: jax.ShapeDtypeStruct) -> jax.Array:
+        noise = generator.standard_normal(weight.shape, np.float32)
+        values = noise / math.sqrt(math.prod(weight.shape[:-1])) if weight.ndim > 1 else 1 + 0.1 * noise
+        return jax.device_put(values.astype(weight.dtype))
+
+    return jax.tree.map(draw, nnx.eval_shape(lambda: build(_SPEED_CONFIG, dtype=dtype, rngs=nnx.Rngs(0))))

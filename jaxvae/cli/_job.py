@@ -1,82 +1,63 @@
-"""What the commands that take one clip through a model share."""
+"""Holds what the commands that take one clip through a model share."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 from typer import Argument
 
-from jaxvae.cli._options import Loading, Running
+from jaxvae.cli._options import LoadOptions
 from jaxvae.cli._report import Timing, describe_mesh, frame_progress, timed
-from jaxvae.cli._runner import Runner
-from jaxvae.cli._setup import Loaded, explaining_memory_errors, fit_in_memory, make_runner
-from jaxvae.video import Claim, Clip, check_spares
+from jaxvae.cli._runner import ClipRunner
+from jaxvae.cli._setup import explaining_memory_errors, fit_in_memory
+from jaxvae.runtime.options import Direction
+from jaxvae.video import Clip, OverwriteGuard, check_not_an_input
 
-Target = Annotated[
+Output = Annotated[
     Path,
     Argument(metavar="OUT", help="A .mp4, .mov, .webm, .mkv, .gif, .png or .jpg; with no suffix, a folder of frames."),
 ]
 
-# The most that waits between the model and a thread that works for it.
 _WAITING_FRAMES, _WAITING_BYTES = 64, 192 << 20
 
 
-def protect_inputs(target: Path, sources: list[Path], model: str, loading: Loading) -> None:
-    check_spares(target, sources)
+def protect_inputs(target: Path, sources: list[Path], model: str, loading: LoadOptions) -> None:
+    check_not_an_input(target, sources)
     if target.exists():
-        check_spares(target, loading.files(model))
+        check_not_an_input(target, loading.files(model))
 
 
-def claim_for(source: Path, overwrite: bool) -> Claim:
-    return Claim(os.path.realpath(source), overwrite)
+def guard_for(source: Path, overwrite: bool) -> OverwriteGuard:
+    return OverwriteGuard(os.path.realpath(source), overwrite)
 
 
-def check_running(runner: Runner, directions: Sequence[Any], running: Running) -> None:
-    """Refuses the options that would have no effect on this model in these directions."""
-    if running.timestep is not None and "decode" not in directions:
-        raise ValueError("--timestep is for the decoder, and has no effect on encoding; drop it")
-    if running.chunk is not None and not any(map(runner.takes_chunk, directions)):
-        raise ValueError(f"--chunk has no effect on {runner.vae.family}, whose steps cannot be chosen; drop it")
-
-
-def has_alpha(runner: Runner) -> bool:
-    return runner.vae.pixel_channels == 4
-
-
-def depth(clip: Clip) -> int:
+def queue_depth(clip: Clip) -> int:
+    """Returns how many frames may wait between the model and a thread that reads or writes for it."""
     return max(min(_WAITING_FRAMES, _WAITING_BYTES // (3 * clip.height * clip.width)), 1)
 
 
-def reading_depth(clip: Clip) -> int:
-    """A video may decode more slowly than an accelerator encodes it, so it gets a long start while programs load."""
-    return 3 * depth(clip)
-
-
-def runner_for(loaded: Loaded, running: Running, frames: int, clip: Clip) -> Runner:
-    return make_runner(loaded, running, (frames, clip.height, clip.width))
-
-
 @contextmanager
-def job(
-    label: str, runner: Runner, directions: Sequence[str], running: Running
-) -> Iterator[tuple[Runner, Timing, Callable[[int], None]]]:
+def running_clip(
+    label: str, runner: ClipRunner, directions: Sequence[Direction]
+) -> Iterator[tuple[ClipRunner, Timing, Callable[[int], None]]]:
     """Fits the work in memory, and surrounds it with a clock, a progress bar and advice for running out."""
-    check_running(runner, directions, running)
-    with timed() as timing, frame_progress(label, runner.size[0]) as show:
+    runner.running.check_effect(runner.vae, directions)
+    with timed() as timing, frame_progress(label, runner.frames) as show:
         with explaining_memory_errors(runner, directions):
-            runner = fit_in_memory(runner, directions, running.memory)
+            runner = fit_in_memory(runner, directions, runner.running.memory)
         with explaining_memory_errors(runner, directions):
             yield runner, timing, show
 
 
 def summary(
-    target: Path, model: str, runner: Runner, directions: Sequence[str], frames: int, clip: Clip, timing: Timing
-) -> tuple[dict[str, Any], list[str]]:
-    axes, device, vae = describe_mesh(runner.mesh), jax.devices()[0], runner.vae
-    facts = {
+    target: Path, model: str, runner: ClipRunner, directions: Sequence[Direction], frames: int, timing: Timing
+) -> tuple[dict[str, object], list[str]]:
+    """Returns the facts for `--json` and the lines for a person, once a clip has been written."""
+    axes, device, vae, clip = describe_mesh(runner.mesh), jax.devices()[0], runner.vae, runner.clip
+    facts: dict[str, object] = {
         "output": str(target),
         "frames": frames,
         "height": clip.height,

@@ -1,10 +1,10 @@
-"""The options that several commands share."""
+"""Declares the options that several commands share."""
 
 import dataclasses
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,8 +14,8 @@ from typer import Option
 from jaxvae import checkpoints
 from jaxvae.checkpoints import model_files
 from jaxvae.models import VAE
-from jaxvae.video import VideoReader
-from jaxvae.video.exchange import Format
+from jaxvae.runtime.options import Direction
+from jaxvae.video import LatentFormat, VideoReader
 
 MODEL_HELP = "A Hub id, a diffusers folder, a weights file, or 'demo'."
 
@@ -28,50 +28,52 @@ Rate = Annotated[
     str | None, Option(help="Plays the same frames at this rate, like 24 or 30000/1001. Default: the input's, or 25.")
 ]
 FileFormat = Annotated[
-    Format | None, Option("--format", help="Whose latent files to write. Default: jaxvae's; ComfyUI's for .latent.")
-]
-Start = Annotated[float, Option(min=0, help="Seconds to skip.", rich_help_panel="Reading")]
-Fps = Annotated[
-    str | None, Option(help="Resamples to this rate by dropping or repeating frames.", rich_help_panel="Reading")
+    LatentFormat | None,
+    Option("--format", help="Whose latent files to write. Default: jaxvae's; ComfyUI's for .latent."),
 ]
 
 
-def _text(panel: str, description: str) -> Any:
-    return Option(help=description, rich_help_panel=panel, show_default=False)
+def grouped(panel: str, description: str, *names: str, **settings: Any) -> Any:
+    """Returns an option that the help page shows in a named panel."""
+    return Option(*names, help=description, rich_help_panel=panel, **settings)
+
+
+Start = Annotated[float, grouped("Reading", "Seconds to skip.", min=0)]
+
+
+Fps = Annotated[str | None, grouped("Reading", "Resamples to this rate by dropping or repeating frames.")]
 
 
 @dataclasses.dataclass(frozen=True)
-class Loading:
+class LoadOptions:
     """The keywords of `jaxvae.load` that pick a model out of its source."""
 
-    family: Annotated[str | None, _text("Checkpoint", "Where the weights cannot tell, like qwen-image or sdxl.")] = None
-    config: Annotated[str | None, _text("Checkpoint", "A diffusers config.json for a bare weights file.")] = None
-    revision: Annotated[str | None, _text("Checkpoint", "A Hub branch, tag or commit.")] = None
-    subfolder: Annotated[str | None, _text("Checkpoint", "The folder that holds the VAE.")] = None
-    filename: Annotated[str | None, _text("Checkpoint", "One weights file of a repository or folder.")] = None
-    variant: Annotated[str | None, _text("Checkpoint", "A variant of the weights, like fp16.")] = None
-    prefix: Annotated[str | None, _text("Checkpoint", "What the VAE's tensors start with in a larger file.")] = None
-
-    def load(self, source: str, **settings: Any) -> VAE:
-        return checkpoints.load(source, **vars(self), **settings)
+    family: Annotated[str | None, grouped("Checkpoint", "Where the weights cannot tell, like qwen-image or sdxl.")] = (
+        None
+    )
+    config: Annotated[str | None, grouped("Checkpoint", "A diffusers config.json for a bare weights file.")] = None
+    revision: Annotated[str | None, grouped("Checkpoint", "A Hub branch, tag or commit.")] = None
+    subfolder: Annotated[str | None, grouped("Checkpoint", "The folder that holds the VAE.")] = None
+    filename: Annotated[str | None, grouped("Checkpoint", "One weights file of a repository or folder.")] = None
+    variant: Annotated[str | None, grouped("Checkpoint", "A variant of the weights, like fp16.")] = None
+    prefix: Annotated[str | None, grouped("Checkpoint", "What the VAE's tensors start with in a larger file.")] = None
 
     def load_later(self, source: str, **settings: Any) -> tuple[VAE, Callable[[], None]]:
         return checkpoints.load_later(source, **vars(self), **settings)
 
     def files(self, source: str) -> list[Path]:
-        """The files of the model, which no output may replace."""
-        return model_files(
-            source, **{key: value for key, value in vars(self).items() if key not in ("family", "prefix")}
-        )
+        """Returns the files of the model, which no output may replace."""
+        location = {key: value for key, value in vars(self).items() if key not in ("family", "prefix")}
+        return model_files(source, **location)
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """Which part of a clip is read, and at what size and rate."""
 
     start: Start = 0
-    frames: Annotated[int | None, Option(min=1, help="The most frames to read.", rich_help_panel="Reading")] = None
-    size: Annotated[str | None, _text("Reading", "HEIGHTxWIDTH, like 480x832: scales and keeps the middle.")] = None
+    frames: Annotated[int | None, grouped("Reading", "The most frames to read.", min=1)] = None
+    size: Annotated[str | None, grouped("Reading", "HEIGHTxWIDTH, like 480x832: scales and keeps the middle.")] = None
     fps: Fps = None
     rate: Rate = None
 
@@ -82,29 +84,34 @@ class Reading:
 
 
 @dataclasses.dataclass(frozen=True)
-class Running:
+class RunOptions:
     """Where and how a model runs."""
 
-    mesh: Annotated[str | None, _text("Running", "Like height=2,width=2, or auto. Default: one device.")] = None
-    devices: Annotated[
-        int | None, Option(min=1, help="How many devices --mesh auto may use. Implies it.", rich_help_panel="Running")
-    ] = None
+    mesh: Annotated[str | None, grouped("Running", "Like height=2,width=2, or auto. Default: one device.")] = None
+    devices: Annotated[int | None, grouped("Running", "How many devices --mesh auto may use. Implies it.", min=1)] = (
+        None
+    )
     dtype: Annotated[
-        str | None, _text("Running", "float32, bfloat16 or float16. Default: the fastest that the model is right in.")
+        str | None, grouped("Running", "float32, bfloat16 or float16. Default: the fastest that the model is right in.")
     ] = None
-    chunk: Annotated[
-        int | None, Option(min=1, help="Latent frames per step; more takes more memory.", rich_help_panel="Running")
-    ] = None
-    memory: Annotated[str | None, _text("Running", "A budget per device, like 12GiB, to choose the chunk from.")] = None
+    chunk: Annotated[int | None, grouped("Running", "Latent frames per step; more takes more memory.", min=1)] = None
+    memory: Annotated[str | None, grouped("Running", "A budget per device, like 12GiB, to choose the chunk from.")] = (
+        None
+    )
     tiles: Annotated[
-        bool,
-        Option(
-            "--tiles", help="Blend tiles as diffusers does: less memory, another result.", rich_help_panel="Running"
-        ),
+        bool, grouped("Running", "Blend tiles as diffusers does: less memory, another result.", "--tiles")
     ] = False
-    implementation: Annotated[str | None, _text("Running", "A back end, like xla. Default: the fastest.")] = None
-    precision: Annotated[str | None, _text("Running", "'highest' makes float32 exact on an accelerator.")] = None
-    timestep: Annotated[float | None, _text("Running", "For LTX-Video's decoder. Default: 0.")] = None
+    implementation: Annotated[str | None, grouped("Running", "A back end, like xla. Default: the fastest.")] = None
+    precision: Annotated[str | None, grouped("Running", "'highest' makes float32 exact on an accelerator.")] = None
+    timestep: Annotated[float | None, grouped("Running", "For LTX-Video's decoder. Default: 0.")] = None
+
+    def check_effect(self, vae: VAE, directions: Sequence[Direction]) -> None:
+        """Refuses the options that would have no effect on this model in these directions."""
+        if self.timestep is not None and "decode" not in directions:
+            raise ValueError("--timestep is for the decoder, and has no effect on encoding; drop it")
+        has_steps = any(not (each.refusal or each.fixed) for each in map(vae.spec.streaming, directions))
+        if self.chunk is not None and not (vae.is_framewise or has_steps):
+            raise ValueError(f"--chunk has no effect on {vae.family}, whose steps cannot be chosen; drop it")
 
 
 def expand_groups(command: Callable[..., None]) -> Callable[..., None]:

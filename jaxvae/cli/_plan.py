@@ -1,17 +1,15 @@
-"""`jaxvae plan`."""
+"""Implements `jaxvae plan`."""
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import jax
 from typer import Argument, Option
 
 from jaxvae import planning
-from jaxvae.cli._job import check_running
-from jaxvae.cli._options import Json, Loading, Model, Reading, Running
+from jaxvae.cli._options import Json, LoadOptions, Model, ReadOptions, RunOptions
 from jaxvae.cli._report import describe_mesh, progress, report
-from jaxvae.cli._runner import Runner
 from jaxvae.cli._setup import DIRECTIONS, explaining_memory_errors, load_model, make_runner, plan_run, plan_within
 from jaxvae.planning import parse_bytes
 from jaxvae.video import Clip
@@ -25,21 +23,24 @@ def plan(
         ),
     ],
     model: Model,
-    reading: Reading,
-    running: Running,
-    loading: Loading,
+    reading: ReadOptions,
+    running: RunOptions,
+    loading: LoadOptions,
     only: Annotated[Literal["encode", "decode"] | None, Option(help="Plan one direction, not both.")] = None,
     whole: Annotated[bool, Option("--whole", help="Plan one call on the whole clip, as vae.decode(z) makes.")] = False,
     json: Json = False,
 ) -> None:
     """Print the shapes, memory per device and bytes exchanged for a size, without running it."""
-    runner = make_runner(load_model(model, loading, running), running, _parse_size(subject, reading))
+    runner = make_runner(load_model(model, loading, running), running, *_parse_size(subject, reading))
     budget = None if running.memory is None else parse_bytes(running.memory)
     directions, plans = [only] if only else list(DIRECTIONS), []
-    check_running(runner, directions, running)
+    running.check_effect(runner.vae, directions)
     with progress("compiling", len(directions), "direction") as bar, explaining_memory_errors(runner, directions):
         for direction in directions:
-            plans.append(_plan(runner, direction, budget, whole))
+            if whole or budget is None:
+                plans.append(plan_run(runner, direction, budget, whole=whole))
+            else:
+                plans += plan_within(runner, [direction], budget)
             bar.update()
     vae, device = runner.vae, jax.devices()[0].device_kind
     modes = ["whole" if whole else runner.mode(direction) for direction in directions]
@@ -50,31 +51,18 @@ def plan(
     report(facts | details, lines, as_json=json)
 
 
-def _plan(runner: Runner, direction: Any, budget: int | None, whole: bool) -> planning.Plan:
-    if whole:
-        options = {
-            "mesh": runner.mesh,
-            "chunk": runner.chunks[direction],
-            "tiles": runner.tiles,
-            **runner.options[direction],
-        }
-        return planning.plan(runner.vae, runner.pixel_shape(), direction=direction, memory=budget, **options)
-    return plan_run(runner, direction) if budget is None else plan_within(runner, [direction], budget)[0]
-
-
-def _facts(plan: planning.Plan) -> dict[str, Any]:
+def _facts(plan: planning.Plan) -> dict[str, object]:
     facts = {name: value for name, value in vars(plan).items() if name not in ("direction", "mesh")}
     return facts | {"tiles": plan.tiles and vars(plan.tiles), "memory_bytes": plan.memory_bytes}
 
 
-def _parse_size(text: str, reading: Reading) -> tuple[int, int, int]:
+def _parse_size(text: str, reading: ReadOptions) -> tuple[int, Clip]:
     if match := re.fullmatch(r"(?:([1-9][0-9]{0,6})x)?([0-9]{1,9})x([0-9]{1,9})", text):
         frames, height, width = (int(number) for number in match.groups("1"))
-        if reading != Reading():
+        if reading != ReadOptions():
             raise ValueError(f"the options for reading need a clip, but {text} is a size; drop them")
-        clip = Clip(height, width)
-        return frames, clip.height, clip.width
+        return frames, Clip(height, width)
     if not Path(text).exists():
         raise ValueError(f"{text} is neither a file nor a size; write FRAMESxHEIGHTxWIDTH, like 81x480x832")
     reader = reading.open(Path(text))
-    return reader.expected_frames, reader.clip.height, reader.clip.width
+    return reader.expected_frames, reader.clip

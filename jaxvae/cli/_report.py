@@ -1,25 +1,27 @@
-"""What a command says: progress on stderr, and results on stdout."""
+"""Prints what a command says: progress on stderr, and results on stdout."""
 
 import dataclasses
 import json
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
+# JAX does not promise these names of its events, so tests/cli/test_compile_cache.py checks each.
 _COMPILED = "/jax/core/compile/backend_compile_duration"
-_FOUND = "/jax/compilation_cache/cache_hits"
+_CACHE_HIT = "/jax/compilation_cache/cache_hits"
 _LOWERED = "/jax/core/compile/jaxpr_to_mlir_module_duration"
 
 
 @dataclasses.dataclass
 class Timing:
+    """How long a command took, and how much of that it spent compiling."""
+
     seconds: float = 0.0
     compile_seconds: float = 0.0
     compilations: int = 0
@@ -34,13 +36,12 @@ class Timing:
 def timed() -> Iterator[Timing]:
     timing, start, spans, events = Timing(), time.perf_counter(), [], []
 
-    def listen(event: str, start_time: float, end_time: float, **kwargs: Any) -> None:
+    def listen(event: str, start_time: float, end_time: float, **kwargs: object) -> None:
         if event in (_COMPILED, _LOWERED):
             spans.append((start_time, end_time, event))
 
-    def count(event: str, **kwargs: Any) -> None:
-        if event == _FOUND:
-            events.append(event)
+    def count(event: str, **kwargs: object) -> None:
+        events.append(event)
 
     jax.monitoring.register_event_time_span_listener(listen)
     jax.monitoring.register_event_listener(count)
@@ -49,7 +50,7 @@ def timed() -> Iterator[Timing]:
     finally:
         jax.monitoring.unregister_event_time_span_listener(listen)
         jax.monitoring.unregister_event_listener(count)
-        timing.cache_hits = len(events)
+        timing.cache_hits = events.count(_CACHE_HIT)
         timing.seconds, reached = time.perf_counter() - start, 0.0
         for begin, end, event in sorted(spans):  # Programs compile side by side, and that time counts once.
             timing.compilations += event == _COMPILED
@@ -58,7 +59,7 @@ def timed() -> Iterator[Timing]:
 
 
 @dataclasses.dataclass
-class Fidelity:
+class PSNRMeter:
     """The peak signal-to-noise ratio of 8-bit frames, from the mean squared error over all of them."""
 
     squared_error: int = 0
@@ -75,7 +76,7 @@ class Fidelity:
 
 
 def progress(label: str, total: int, unit: str = "frame") -> tqdm:
-    """A bar that shows only on a terminal, so that logs and scripts see results and errors alone."""
+    """Returns a bar that shows only on a terminal, so that logs and scripts see results and errors alone."""
     return tqdm(desc=label, total=total, unit=unit, leave=False, disable=None, dynamic_ncols=True)
 
 
@@ -114,7 +115,7 @@ def describe_mesh(mesh: jax.sharding.Mesh | None) -> dict[str, int]:
     return {} if mesh is None else {name: count for name, count in mesh.shape.items() if count > 1}
 
 
-def report(facts: dict[str, Any], lines: list[str], *, as_json: bool) -> None:
+def report(facts: Mapping[str, object], lines: list[str], *, as_json: bool) -> None:
     if as_json:  # JSON has no infinity, which is the PSNR of a perfect copy.
         print(json.dumps({name: None if value == math.inf else value for name, value in facts.items()}))
     else:  # A path need not be text that the terminal can show.

@@ -11,49 +11,63 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxvae.cli._options import RunOptions
 from jaxvae.models import VAE, Posterior
 from jaxvae.parallel.mesh import BATCH, TIME, Placement
 from jaxvae.runtime import blocks, dispatch
 from jaxvae.runtime.call import Call
 from jaxvae.runtime.fixed_clips import scheduler_for
-from jaxvae.runtime.options import Direction
+from jaxvae.runtime.options import Direction, Options
 from jaxvae.runtime.pixels import from_uint8, to_uint8
-from jaxvae.video import frame_axes
+from jaxvae.video import Clip, frame_axes, padded_shape
 
 Frames = Iterator[np.ndarray]
+_Started = tuple[jax.Array | Posterior, int | None]
+"""The result of a call that may still be running, and how many of its frames count, or None for all."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Runner:
+class ClipRunner:
     """A model set up for one clip, which it takes frame by frame, as a stream, or whole.
 
     Attributes:
         read_weights: Must be called before the model runs. Later calls do nothing.
-        size: The clip's frames, height and width, before padding. When encoding, the frames are an estimate.
+        frames: The clip's length, before padding. When encoding, it is an estimate.
         chunks: The chunk for "encode" and for "decode". To an image model it is frames per step and device.
-        options: The model's other keywords, for each direction.
-        tiles: Whether to take the model's blended tiles.
     """
 
     vae: VAE
     read_weights: Callable[[], None]
-    size: tuple[int, int, int]
+    frames: int
+    clip: Clip
     mesh: Mesh | None
     chunks: dict[str, int | None]
-    options: dict[str, dict[str, Any]]
-    tiles: bool | None = None
+    running: RunOptions
+
+    @property
+    def tiles(self) -> bool | None:
+        return self.running.tiles or None
+
+    @property
+    def has_alpha(self) -> bool:
+        return self.vae.pixel_channels == 4
+
+    def options(self, direction: Direction) -> Options:
+        running, chunk = self.running, self.chunks[direction]
+        timestep = running.timestep if direction == "decode" else None
+        return {"mesh": self.mesh, "chunk": chunk, "implementation": running.implementation, "timestep": timestep}
 
     def encode(self, frames: Iterable[np.ndarray]) -> Frames:
-        """uint8 frames to float32 latent frames, which are the posterior's mean."""
+        """Encodes uint8 frames to float32 latent frames, which are the posterior's mean."""
         *_, height, width, _ = self.pixel_shape()
-        border = ((0, height - self.size[1]), (0, width - self.size[2]), (0, 0))
+        border = ((0, height - self.clip.height), (0, width - self.clip.width), (0, 0))
         padded = (np.pad(frame, border, mode="edge") for frame in frames) if np.any(border) else iter(frames)
         return self._fetch("encode", self._dispatch("encode", padded), _checked_mean)
 
     def decode(self, latents: Iterable[np.ndarray]) -> Frames:
-        """Latent frames to uint8 frames of the clip's height and width. The last few may be padding."""
+        """Decodes latent frames to uint8 frames of the clip's height and width. The last few may be padding."""
         frames = self._fetch("decode", self._dispatch("decode", iter(latents)), _checked_uint8)
-        return (frame[: self.size[1], : self.size[2]] for frame in frames)
+        return (frame[: self.clip.height, : self.clip.width] for frame in frames)
 
     def mode(self, direction: str) -> str:
         if self.vae.is_framewise:
@@ -61,24 +75,17 @@ class Runner:
         return "whole" if self.tiles or self.vae.streaming_refusal(direction) else "streamed"
 
     def pixel_shape(self, frames: int | None = None) -> tuple[int, ...]:
-        """The padded shape of the clip, or of so many of its frames."""
-        front = [frames or self.size[0] if axis == -1 else axis for axis in frame_axes(self.vae)]
-        return self.vae.padded_shape((*front, *self.size[1:], self.vae.pixel_channels))
+        """Returns the padded shape of the clip, or of so many of its frames."""
+        return padded_shape(self.vae, frames or self.frames, self.clip)
 
     def frames_per_call(self, direction: str) -> int:
-        """How many frames an image model takes at once."""
+        """Returns how many frames an image model takes at once."""
         return (self.chunks[direction] or 1) * self._place.layout.counts[BATCH]
-
-    def takes_chunk(self, direction: Direction) -> bool:
-        """Returns whether the chunk has any effect. It has none if the model takes fixed steps, or no steps."""
-        streaming = self.vae.spec.streaming(direction)
-        return self.vae.is_framewise or not (streaming.refusal or streaming.fixed)
 
     def call(self, direction: Direction) -> Call:
         """Returns the runtime's description of a call in this direction."""
-        options: Any = {"mesh": self.mesh, "chunk": self.chunks.get(direction), **self.options.get(direction, {})}
         shape = self._input_shape(direction, 1 if self.vae.is_framewise else None)
-        return Call.of(self.vae.spec, direction, shape, options, arrays=self.vae, tiles=self.tiles)
+        return Call.of(self.vae.spec, direction, shape, self.options(direction), arrays=self.vae, tiles=self.tiles)
 
     def _input_shape(self, direction: str, frames: int | None = None) -> tuple[int, ...]:
         pixels = self.pixel_shape(frames)
@@ -88,25 +95,24 @@ class Runner:
     def _place(self) -> Placement:
         return Placement.find(self.mesh, None, self.vae)
 
-    def _dispatch(self, direction: Direction, frames: Frames) -> Iterator[tuple[Any, int | None]]:
-        """Starts each call, and yields its result with how many of the result's frames count (None for all)."""
-        options = {"mesh": self.mesh, **self.options[direction]}
-        run = functools.partial(getattr(self.vae, direction), tiles=self.tiles, **options)
+    def _dispatch(self, direction: Direction, frames: Frames) -> Iterator[_Started]:
+        """Starts each call, and yields its result without waiting for it."""
+        run = functools.partial(getattr(self.vae, direction), tiles=self.tiles, **self.options(direction))
         if self.mode(direction) == "streamed":
-            yield from self._stream(direction, frames, {**options, "chunk": self.chunks[direction]})
+            yield from self._stream(direction, frames)
             return
         self.read_weights()
         if self.mode(direction) == "whole":
             clip = list(frames)
             length = self.pixel_shape(len(clip))[TIME] if direction == "encode" else len(clip)
-            yield run(self._put(blocks.padded(clip, length)), chunk=self.chunks[direction]), None
+            yield run(self._put(blocks.padded(clip, length))), None
         else:
             count = self.frames_per_call(direction)
             for block, _ in blocks.batched(frames, count, count):
-                yield run(self._put(blocks.padded(block, count))), len(block)
+                yield run(self._put(blocks.padded(block, count)), chunk=None), len(block)
 
-    def _stream(self, direction: Direction, frames: Frames, options: Any) -> Iterator[tuple[Any, int | None]]:
-        call, expected = self.call(direction), self._input_shape(direction)[TIME]
+    def _stream(self, direction: Direction, frames: Frames) -> Iterator[_Started]:
+        call, options, expected = self.call(direction), self.options(direction), self._input_shape(direction)[TIME]
         dispatch.precompile(call, self.vae, expected, options, stream=True)  # They compile while the weights are read.
         self.read_weights()
         scheduler, state = scheduler_for(call), None
@@ -123,7 +129,7 @@ class Runner:
         x = x if self.mesh is None else self._place.put(x)
         return _from_uint8(x) if x.dtype == np.uint8 else x
 
-    def _fetch(self, direction: str, results: Iterator[tuple[Any, int | None]], finish: Callable[..., Any]) -> Frames:
+    def _fetch(self, direction: str, results: Iterator[_Started], finish: Callable[..., Any]) -> Frames:
         """Brings results to the host one call late, so that the devices work while files are read and written."""
         for (values, is_finite), count in _one_late((finish(result), count) for result, count in results):
             if not is_finite:

@@ -1,27 +1,32 @@
-"""From a command's options to a model that is ready for one clip and fits in memory."""
+"""Turns a command's options into devices, and a model that is ready for one clip and fits in memory."""
 
 import dataclasses
+import functools
 import math
+import os
+import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 import jax
 
-from jaxvae.cli._devices import capacity, requested
-from jaxvae.cli._options import Loading, Running
-from jaxvae.cli._runner import Runner
+from jaxvae.cli._options import LoadOptions, RunOptions
+from jaxvae.cli._runner import ClipRunner
 from jaxvae.models import VAE
-from jaxvae.parallel.mesh import Placement
+from jaxvae.parallel.mesh import DIMENSIONS, Placement
 from jaxvae.planning import DoesNotFit, Plan, choose_axes, format_bytes, make_mesh, parse_bytes, plan
+from jaxvae.runtime.options import Direction
+from jaxvae.video import Clip
 
-DIRECTIONS = ("encode", "decode")
+MAX_CPU_DEVICES = 256
+DIRECTIONS: tuple[Direction, ...] = ("encode", "decode")
 
 # More than any model takes for each pixel of a step. What fits even at this rate is not planned, to save compiling.
 _BYTES_PER_PIXEL_AT_MOST = 8192
 
 
-class Loaded(NamedTuple):
+class LoadedModel(NamedTuple):
     """A model, and the devices for it. `axes` is None if the mesh is to be chosen for the clip.
 
     Its weights are shapes until the first call of `read_weights`, so that programs can be compiled while they are read.
@@ -29,25 +34,25 @@ class Loaded(NamedTuple):
 
     vae: VAE
     axes: dict[str, int] | None
-    devices: list[Any]
+    devices: list[jax.Device]
     read_weights: Callable[[], None]
 
 
-def load_model(model: str, loading: Loading, running: Running) -> Loaded:
+def load_model(model: str, loading: LoadOptions, running: RunOptions) -> LoadedModel:
     if running.memory is not None:
         parse_bytes(running.memory)  # Every option is checked before a download starts.
-    axes, devices = requested(running.mesh, running.devices)
+    axes, devices = _requested_devices(running.mesh, running.devices)
     dtype = running.dtype or "auto"
     vae, read_weights = loading.load_later(model, dtype=dtype, precision=running.precision)
-    return Loaded(vae, axes, devices, read_weights)
+    return LoadedModel(vae, axes, devices, read_weights)
 
 
-def make_runner(loaded: Loaded, running: Running, size: tuple[int, int, int]) -> Runner:
-    """Places the model, for a clip of `size`: frames, height and width."""
+def make_runner(loaded: LoadedModel, running: RunOptions, frames: int, clip: Clip) -> ClipRunner:
+    """Places the model on a mesh that suits the clip."""
     vae, axes, devices, read_weights = loaded
     if axes is None:
-        height, width = (math.ceil(side / vae.space_ratio) for side in size[1:])
-        axes = choose_axes(size[0] if vae.is_framewise else 1, height, width, len(devices))
+        height, width = (math.ceil(side / vae.space_ratio) for side in (clip.height, clip.width))
+        axes = choose_axes(frames if vae.is_framewise else 1, height, width, len(devices))
     absent = "time" if vae.is_framewise else "batch"
     if axes.get(absent, 1) > 1:
         reason = "takes frames singly, so use batch" if absent == "time" else "takes one clip, so use time"
@@ -56,38 +61,29 @@ def make_runner(loaded: Loaded, running: Running, size: tuple[int, int, int]) ->
     if mesh is not None:
         read_weights()
         vae = Placement.find(mesh, None, vae).replicate(vae)
-    shared: dict[str, Any] = {"implementation": running.implementation}
-    options = {"encode": shared, "decode": {**shared, "timestep": running.timestep}}
-    chunks: dict[str, int | None] = dict.fromkeys(DIRECTIONS, running.chunk)
-    return Runner(vae, read_weights, size, mesh, chunks, options, running.tiles or None)
+    return ClipRunner(vae, read_weights, frames, clip, mesh, dict.fromkeys(DIRECTIONS, running.chunk), running)
 
 
-def plan_run(runner: Runner, direction: str, budget: int | None = None) -> Plan:
-    """The cost of `runner.encode` or `runner.decode`, with a chunk chosen from `budget` if it has none."""
-    options: dict[str, Any] = {
-        "direction": direction,
-        "mesh": runner.mesh,
-        "memory": budget,
-        "tiles": runner.tiles,
-        **runner.options[direction],
-    }
-    mode, chunk = runner.mode(direction), runner.chunks[direction]
+def plan_run(runner: ClipRunner, direction: Direction, budget: int | None = None, *, whole: bool = False) -> Plan:
+    """Returns the cost of the runner's calls, or of one `whole` call, with any open chunk chosen from `budget`."""
+    mode = "whole" if whole else runner.mode(direction)
+    planned = functools.partial(plan, runner.vae, direction=direction, memory=budget, tiles=runner.tiles)
     if mode != "frame by frame":
-        return plan(runner.vae, runner.pixel_shape(), stream=mode == "streamed", chunk=chunk, **options)
-    frames, at_once = runner.size[0], runner.frames_per_call(direction)
-    one = plan(runner.vae, runner.pixel_shape(at_once), **options)
+        return planned(runner.pixel_shape(), stream=mode == "streamed", **runner.options(direction))
+    frames, at_once = runner.frames, runner.frames_per_call(direction)
+    one = planned(runner.pixel_shape(at_once), **runner.options(direction) | {"chunk": None})
     return dataclasses.replace(
         one,
-        chunk=chunk,
+        chunk=runner.chunks[direction],
         input_shape=(frames, *one.input_shape[1:]),
         output_shape=(frames, *one.output_shape[1:]),
         exchanged_bytes=one.exchanged_bytes * math.ceil(frames / at_once),
     )
 
 
-def plan_within(runner: Runner, directions: Sequence[str], budget: int, *, together: bool = True) -> list[Plan]:
-    """Plans that fit `budget`. Streams that run `together` each leave room for the other's state."""
-    states = {d: plan_run(runner, d).state_bytes for d in directions} if together and len(directions) > 1 else {}
+def plan_within(runner: ClipRunner, directions: Sequence[Direction], budget: int) -> list[Plan]:
+    """Returns plans that fit `budget`. Streams that run together each leave room for the other's state."""
+    states = {d: plan_run(runner, d).state_bytes for d in directions} if len(directions) > 1 else {}
     plans = []
     for direction in directions:
         others = sum(size for name, size in states.items() if name != direction)
@@ -96,12 +92,12 @@ def plan_within(runner: Runner, directions: Sequence[str], budget: int, *, toget
         except DoesNotFit as error:
             raise ValueError(
                 f"to {direction} this takes {format_bytes(error.smallest.memory_bytes + others)} on each device, and "
-                f"there is room for {format_bytes(budget)}. {_ways_to_fit(runner, [direction])}"
+                f"there is room for {format_bytes(budget)}. {runner.call(direction).memory_advice(as_flags=True)}"
             ) from None
     return plans
 
 
-def fit_in_memory(runner: Runner, directions: Sequence[str], memory: str | None) -> Runner:
+def fit_in_memory(runner: ClipRunner, directions: Sequence[Direction], memory: str | None) -> ClipRunner:
     """Chooses chunks from `--memory`. Without it, refuses at once what could only fail slowly.
 
     That is a whole clip, which is read first, and work on the CPU, where the system kills a greedy process.
@@ -113,15 +109,15 @@ def fit_in_memory(runner: Runner, directions: Sequence[str], memory: str | None)
     room = capacity(devices)
     for direction in directions:
         is_whole, chunk = runner.mode(direction) == "whole", runner.chunks[direction] or 1
-        frames = runner.size[0] if is_whole else min(chunk * runner.vae.time_ratio, runner.size[0])
-        at_most = _BYTES_PER_PIXEL_AT_MOST * frames * math.prod(runner.size[1:]) // len(devices)
+        frames = runner.frames if is_whole else min(chunk * runner.vae.time_ratio, runner.frames)
+        at_most = _BYTES_PER_PIXEL_AT_MOST * frames * runner.clip.height * runner.clip.width // len(devices)
         if room is not None and at_most > room and (is_whole or devices[0].platform == "cpu"):
             plan_within(dataclasses.replace(runner, chunks={direction: chunk}), [direction], room)
     return runner
 
 
 @contextmanager
-def explaining_memory_errors(runner: Runner, directions: Sequence[str]) -> Iterator[None]:
+def explaining_memory_errors(runner: ClipRunner, directions: Sequence[Direction]) -> Iterator[None]:
     """Turns running out of memory, on the host or a device, into a MemoryError that says what to change."""
     try:
         yield
@@ -129,8 +125,50 @@ def explaining_memory_errors(runner: Runner, directions: Sequence[str]) -> Itera
         is_exhaustion = "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
         if not (isinstance(error, MemoryError) or is_exhaustion):
             raise
-        raise MemoryError(f"out of memory. {_ways_to_fit(runner, directions)}") from error
+        raise MemoryError(f"out of memory. {runner.call(directions[-1]).memory_advice(as_flags=True)}") from error
 
 
-def _ways_to_fit(runner: Runner, directions: Sequence[Any]) -> str:
-    return runner.call(directions[-1]).memory_advice(as_flags=True)
+def parse_mesh(text: str) -> dict[str, int]:
+    """Reads a mesh's axes, such as `height=2,width=2`."""
+    axes = {}
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*([a-z]+)\s*=\s*([1-9][0-9]{0,5})\s*", part)
+        if match is None or match[1] not in DIMENSIONS or match[1] in axes:
+            raise ValueError(
+                f"--mesh {text} is not valid; write auto, or a count for any of {', '.join(DIMENSIONS)}, each once, "
+                "like height=2,width=2"
+            )
+        axes[match[1]] = int(match[2])
+    return axes
+
+
+def find_devices(count: int | None, backend: str | None = None) -> list[jax.Device]:
+    """Returns `count` devices, or all there are. A CPU is divided into as many as are asked for."""
+    if count is not None and 1 < count <= MAX_CPU_DEVICES:
+        with suppress(RuntimeError):  # JAX has started already, and has the devices that it has.
+            jax.config.update("jax_num_cpu_devices", count)
+    devices = jax.devices(backend)
+    if count is not None and count > len(devices):
+        platform = devices[0].platform
+        way_out = "ask for fewer" + ("" if platform == "cpu" else ", or set JAX_PLATFORMS=cpu to try it on the CPU")
+        raise ValueError(f"the mesh needs {count} devices, but there are {len(devices)} {platform.upper()}; {way_out}")
+    return devices[:count]
+
+
+def _requested_devices(mesh: str | None, count: int | None) -> tuple[dict[str, int] | None, list[jax.Device]]:
+    """Returns the axes that the options name, or None if they are to be chosen, and the devices for them."""
+    if mesh == "auto" or (mesh is None and count is not None):
+        return None, find_devices(count)
+    axes = {} if mesh is None else parse_mesh(mesh)
+    if count not in (None, math.prod(axes.values())):
+        raise ValueError(f"--mesh {mesh} takes {math.prod(axes.values())} devices, not {count}; drop --devices")
+    return axes, find_devices(math.prod(axes.values()))
+
+
+def capacity(devices: list[jax.Device]) -> int | None:
+    """Returns the bytes that each of `devices` can hold, if that is known. CPU devices share the host's memory."""
+    if devices[0].platform != "cpu":
+        return (devices[0].memory_stats() or {}).get("bytes_limit")
+    if not hasattr(os, "sysconf"):
+        return None
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(devices)

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +13,7 @@ _COST_OF_A_NEIGHBOUR = 0.5
 
 
 def choose_axes(batch: int, height: int, width: int, devices: int) -> dict[str, int]:
-    """The split of a latent's batch, height and width that leaves the busiest device least work.
+    """Returns the split of a latent's batch, height and width that leaves the busiest device least work.
 
     Samples split at no cost; pictures split into blocks as near square as can be, which have the shortest borders. No
     block is thinner than one latent row, so a small picture may leave devices unused. Time is never split: that takes
@@ -31,8 +30,8 @@ def choose_axes(batch: int, height: int, width: int, devices: int) -> dict[str, 
     return {name: count for name, count in zip(("batch", "height", "width"), best, strict=True) if count > 1}
 
 
-def make_mesh(axes: Mapping[str, int], devices: Sequence[Any]) -> Mesh | None:
-    """A mesh over the first of `devices`, or None if that is just the device that JAX uses anyway."""
+def make_mesh(axes: Mapping[str, int], devices: Sequence[jax.Device]) -> Mesh | None:
+    """Returns a mesh over the first of `devices`, or None if that is just the device that JAX uses anyway."""
     axes = {name: count for name, count in axes.items() if count > 1} or {"batch": 1}
     sizes, names, needed = tuple(axes.values()), tuple(axes), math.prod(axes.values())
     if needed == 1 and devices[0] == jax.devices()[0]:

@@ -16,7 +16,7 @@ _RECEIVED = {
     "collective-broadcast": lambda n: min(n - 1, 1),
 }
 _EXCHANGE = re.compile(r" (?:[a-z-]*(?:all-|collective-|reduce-scatter)[a-z-]*|send|recv)\(")
-"""Loosely, whatever may move data between devices. Each must be accounted for, so that new forms are not missed."""
+"""Matches, loosely, whatever may move data between devices. Each match must be counted, so none is missed."""
 _COMPUTATION = re.compile(r"(ENTRY )?%?([\w.-]+) .*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = (.+?) ([a-z][a-z-]*)\((.*?)\)(?:, (.*))?$")
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+?(\d+)\w*)\[([\d,]*)\]")
@@ -34,7 +34,7 @@ class _Instruction:
         return _names(self.arguments)
 
     def called(self, *keys: str) -> list[str]:
-        """The computations that the attributes `keys` name."""
+        """Returns the computations that the attributes `keys` name."""
         values = re.findall(rf"\b(?:{'|'.join(keys)})=(\{{[^}}]*\}}|%[\w.-]+)", self.attributes)
         return _names(" ".join(values))
 
@@ -43,10 +43,13 @@ _Computation = dict[str, _Instruction]
 
 
 def exchanged_bytes(compiled: jax.stages.Compiled) -> int:
-    """The bytes that the busiest device receives from the others in one run of a compiled program.
+    """Returns the bytes that the busiest device receives from the others in one run of a compiled program.
 
     A collective inside a loop counts once per trip, and of a conditional's branches the dearest counts. Gathers and
     reductions are charged what a ring algorithm moves.
+
+    Args:
+        compiled: Any compiled program, such as `jax.jit(f).lower(x).compile()` gives.
 
     Raises:
         ValueError: If a loop that holds a collective has no fixed number of trips, or if the program's text has an
@@ -56,7 +59,7 @@ def exchanged_bytes(compiled: jax.stages.Compiled) -> int:
 
 
 def count_text(text: str) -> int:
-    """`exchanged_bytes` of a program in XLA's text form."""
+    """Returns `exchanged_bytes` for a program in XLA's text form."""
     computations, entry = _parse(text)
     partitions = re.search(r"num_partitions=(\d+)", text)
     devices = int(partitions[1]) if partitions else 1
@@ -108,7 +111,7 @@ def _parse(text: str) -> tuple[dict[str, _Computation], str]:
 
 
 def _collective(instruction: _Instruction, computation: _Computation, devices: int) -> Counter[int]:
-    """The bytes that each device receives through one exchange. One in two parts counts at its start."""
+    """Returns the bytes that each device receives through one exchange. One in two parts counts at its start."""
     if instruction.opcode.endswith("-done"):
         return Counter()
     kind = instruction.opcode.removesuffix("-start")
@@ -128,7 +131,7 @@ def _collective(instruction: _Instruction, computation: _Computation, devices: i
 
 
 def _group(instruction: _Instruction, devices: int) -> int:
-    """How many devices take part together. XLA writes the groups in one of three ways, or as `{}` for all."""
+    """Returns how many devices take part together. XLA writes the groups in one of three ways, or as `{}` for all."""
     groups = instruction.attributes.partition("replica_groups=")[2]
     if match := re.match(r"\{\{([\d,]+)\}", groups):  # {{0,1},{2,3}}
         return match[1].count(",") + 1
@@ -143,7 +146,7 @@ def _group(instruction: _Instruction, devices: int) -> int:
 
 
 def _trips(loop: _Instruction, caller: _Computation, condition: _Computation) -> int:
-    """XLA's own count where it gives one. The TPU compiler does not, but keeps a scan's `counter < constant`."""
+    """Returns a loop's trips. XLA states them, except for a TPU, where they follow from `counter < constant`."""
     if match := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):
         return int(match[1])
     test = list(condition.values())[-1]

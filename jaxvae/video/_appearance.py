@@ -1,4 +1,4 @@
-"""This module turns a decoded picture into what a viewer shows: upright, in 8-bit sRGB, and on a white background."""
+"""Turns a decoded picture into what a viewer shows: upright, in 8-bit sRGB, and on a white background."""
 
 import functools
 import io
@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import UInt8
 from PIL import ExifTags, Image, ImageCms, ImageFile
 
-_TURNS = {
+_ORIENTATIONS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -28,7 +28,7 @@ def upright(page: Image.Image) -> Image.Image:
     `ImageOps.exif_transpose` also writes the EXIF data again, which fails if any unrelated field has the wrong type.
     """
     try:
-        turn = _TURNS.get(page.getexif().get(ExifTags.Base.Orientation, 1))
+        turn = _ORIENTATIONS.get(page.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # Viewers ignore EXIF data that they cannot parse. Pillow raises errors of many classes for it.
         turn = None
     return page.copy() if turn is None else page.transpose(turn)

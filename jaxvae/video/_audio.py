@@ -9,9 +9,9 @@ import av
 from av.container import InputContainer, OutputContainer
 from av.filter import Graph
 
-from jaxvae.video._filters import ready
-from jaxvae.video._movie import as_fraction, open_container
+from jaxvae.video._filters import pull_frames
 from jaxvae.video._read import Excerpt
+from jaxvae.video._video_file import as_fraction, open_container
 
 _BITS_PER_CHANNEL = 128_000
 _LAYOUTS = {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}  # Every encoder takes these. Others are mixed to stereo.
@@ -27,6 +27,7 @@ class Soundtrack:
         self._rate = stream.codec_context.rate
 
     def advance(self, seconds: Fraction) -> None:
+        """Encodes the sound up to this time."""
         while self._samples < seconds * self._rate and (frame := next(self._frames, None)) is not None:
             frame.pts, frame.time_base = self._samples, Fraction(1, self._rate)
             self._container.mux(self._stream.encode(frame))
@@ -44,11 +45,7 @@ def soundtrack(container: OutputContainer, codec: str, excerpt: Excerpt) -> Iter
     """
     with open_container(excerpt.source.path) as source:
         original = source.streams.best("audio")
-        if (
-            not isinstance(original, av.AudioStream)
-            or original.codec_context is None
-            or not original.codec_context.rate
-        ):
+        if not (isinstance(original, av.AudioStream) and original.codec_context and original.codec_context.rate):
             raise ValueError(f"{excerpt.source.path} has sound that FFmpeg cannot decode; remove that track first")
         layout, rate = _LAYOUTS.get(original.codec_context.layout.nb_channels, "stereo"), original.codec_context.rate
     rates = av.Codec(codec, "w").audio_rates
@@ -61,7 +58,7 @@ def soundtrack(container: OutputContainer, codec: str, excerpt: Excerpt) -> Iter
 
 
 def _samples(excerpt: Excerpt, target: av.AudioCodecContext) -> Generator[av.AudioFrame]:
-    """The sound from the excerpt's first frame on, with silence wherever the file has none."""
+    """Yields the sound from the excerpt's first frame on, with silence wherever the file has none."""
     origin, start = excerpt.source.origin, excerpt.source.timeline.seconds(excerpt.first)
     clock = "N/SR/TB" if origin is None else "PTS"
     filters = [
@@ -85,7 +82,7 @@ def _samples(excerpt: Excerpt, target: av.AudioCodecContext) -> Generator[av.Aud
         graph.link_nodes(entry, *steps, graph.add("abuffersink")).configure()
         for frame in chain(_converted(_decoded(source, stream), target), [None]):
             graph.push(frame)
-            yield from ready(graph)
+            yield from pull_frames(graph)
 
 
 def _decoded(source: InputContainer, stream: av.AudioStream) -> Iterator[av.AudioFrame]:

@@ -1,9 +1,12 @@
-"""What a clip is apart from its pixels, and the limit on its size."""
+"""Describes a clip apart from its pixels: its size, its rate, and when each of its frames is shown."""
 
 import math
 import numbers
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Self
+
+import numpy as np
 
 MAX_SIDE = 16384
 MAX_PIXELS = 8192 * 8192
@@ -24,7 +27,7 @@ class Clip:
         width: Columns of pixels.
         rate: Frames per second, as a `Fraction`.
         pixel_aspect: A pixel's width over its height.
-        primaries: The H.273 number of the colour primaries. They are carried from input to output, never converted.
+        primaries: The H.273 number of the colour primaries. They are carried from input to output.
         transfer: The H.273 number of the transfer curve, carried likewise.
     """
 
@@ -59,7 +62,43 @@ def check_size(height: int, width: int, what: str = "a picture") -> None:
 
 
 def as_rate(rate: float | Fraction, name: str = "rate") -> Fraction:
-    """A number of frames per second as a fraction with small terms, where it is not a fraction already."""
+    """Returns a number of frames per second as a fraction. A float becomes one with small terms."""
     if not (isinstance(rate, numbers.Real) and 0 < rate < math.inf):
         raise ValueError(f"{name}={rate!r} must be a positive number of frames a second, like 24 or 12.5")
     return rate if isinstance(rate, Fraction) else Fraction(float(rate)).limit_denominator(1001)
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """The start of each frame and then the end of the last, in ticks of `unit` seconds from the first frame."""
+
+    ticks: np.ndarray
+    unit: Fraction
+
+    @classmethod
+    def even(cls, frames: int, rate: Fraction) -> Self:
+        return cls(np.arange(frames + 1), 1 / rate)
+
+    def __len__(self) -> int:
+        return len(self.ticks) - 1
+
+    def seconds(self, index: int) -> Fraction:
+        """Returns when a frame starts. The index after the last frame's gives the duration."""
+        return int(self.ticks[index]) * self.unit
+
+    def index_at(self, seconds: Fraction) -> int:
+        """Returns the first frame that starts at or after a time, which is rounded to a tick as FFmpeg rounds it."""
+        tick = min(round_half_up(seconds / self.unit), int(self.ticks[-1]))
+        return int(np.searchsorted(self.ticks, tick))
+
+    def rate(self, stated: Fraction) -> Fraction:
+        """Returns the stated rate, or the mean where the frames come so unevenly that the duration would change."""
+        gaps, duration = np.diff(self.ticks[:-1]), self.seconds(len(self))
+        is_even = len(gaps) == 0 or np.ptp(gaps) <= 1
+        if is_even or abs(duration * stated - len(self)) < Fraction(1, 2):
+            return stated
+        return (len(self) / duration).limit_denominator(1001)
+
+
+def round_half_up(value: Fraction) -> int:
+    return math.floor(value + Fraction(1, 2))

@@ -1,4 +1,4 @@
-"""A folder of latent files, as a data set."""
+"""Serves a folder of latent files as a data set."""
 
 import warnings
 from collections import defaultdict
@@ -30,7 +30,7 @@ class LatentDataset:
     files that hold something else, such as weights or text embeddings, are left out.
 
     Args:
-        folder: It is searched at any depth.
+        folder: The folder, which is searched at any depth.
         any_encoder: Serves the latents of several encoders together, for encoders that share one latent space.
 
     Attributes:
@@ -40,18 +40,18 @@ class LatentDataset:
     def __init__(self, folder: PathLike, *, any_encoder: bool = False) -> None:
         self.folder = Path(folder)
         self.paths: list[Path] = []
-        self._any_encoder, self._makers = any_encoder, dict[_Maker, Path]()
+        self._any_encoder, self._encoders = any_encoder, dict[_EncoderId, Path]()
         for path in files_under(self.folder):
             if path.suffix.lower() == ".safetensors":
                 metadata = read_metadata(path)
                 if metadata is None or VERSION_KEY in metadata:  # A damaged file raises an error when it is indexed.
                     self.paths.append(path)
                 if metadata and VERSION_KEY in metadata:
-                    self._makers.setdefault(_Maker.of(metadata), path)
+                    self._encoders.setdefault(_EncoderId.of(metadata), path)
         if not self.paths:
             raise ValueError(f"{folder} holds no latent files; `jaxvae cache VIDEOS {folder}` makes them")
         if not any_encoder:
-            _check_one_encoder(self._makers)
+            _check_one_encoder(self._encoders)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -63,8 +63,8 @@ class LatentDataset:
             "mean": mean,
             "logvar": np.stack(list(reader._frames(LOGVAR))) if header.has_logvar else np.full_like(mean, LEAST_LOGVAR),
             "caption": header.caption,
-            "source": header.notes.get("source", ""),
-            "start": float(header.notes.get("start", 0)),
+            "source": header.metadata.get("source", ""),
+            "start": float(header.metadata.get("start", 0)),
             "frames": header.frames,
             "height": header.clip.height,
             "width": header.clip.width,
@@ -72,11 +72,11 @@ class LatentDataset:
         }
 
     def __repr__(self) -> str:
-        """Grain compares it when it restores a loader's place."""
+        """Returns the same text for the same folder, since Grain compares it when it restores a loader's place."""
         return f"LatentDataset({str(self.folder)!r})"
 
     def batches(self, batch_size: int, *, seed: int | None = None, drop_remainder: bool = False) -> list[list[int]]:
-        """One epoch's indices, in batches whose latents have one shape. It reads every file's header.
+        """Returns one epoch's indices, in batches whose latents have one shape. It reads every file's header.
 
         Args:
             batch_size: Examples in a batch.
@@ -101,42 +101,45 @@ class LatentDataset:
     def _open(self, index: int) -> LatentReader:
         """Opens a file, which may have been made again with another encoder since the folder was listed."""
         reader = LatentReader(self.paths[index])
-        maker = _Maker.of(reader.header.notes)
-        if not self._any_encoder and maker not in self._makers:
-            _check_one_encoder({**self._makers, maker: reader.path})
+        encoder = _EncoderId.of(reader.header.metadata)
+        if not self._any_encoder and encoder not in self._encoders:
+            _check_one_encoder({**self._encoders, encoder: reader.path})
         return reader
 
 
-class _Maker(NamedTuple):
+class _EncoderId(NamedTuple):
     """What a file says of the model that encoded it. The fingerprint and the model's name may be empty."""
 
     family: str
     model: str
-    encoder: str
+    fingerprint: str
 
     @classmethod
     def of(cls, metadata: Mapping[str, str]) -> Self:
         return cls(*(metadata.get(key, "") for key in ("family", "model", ENCODER_KEY)))
 
 
-def _check_one_encoder(makers: Mapping[_Maker, Path]) -> None:
+def _check_one_encoder(encoders: Mapping[_EncoderId, Path]) -> None:
     """Compares fingerprints. A file that has none is judged by its family and by the name of its model."""
-    known = [maker for maker in makers if maker.encoder]
-    names = {maker.model for maker in known}
-    for maker, path in makers.items():
-        first = known[0] if known else next(iter(makers))
-        if maker.encoder:
-            differs, relation = are_other_encoders(maker.encoder, first.encoder), "come from different encoders"
+    known = [encoder for encoder in encoders if encoder.fingerprint]
+    names = {encoder.model for encoder in known}
+    for encoder, path in encoders.items():
+        first = known[0] if known else next(iter(encoders))
+        if encoder.fingerprint:
+            differs, relation = (
+                are_other_encoders(encoder.fingerprint, first.fingerprint),
+                "come from different encoders",
+            )
         else:
-            differs = maker.family != first.family or bool(known and maker.model and maker.model not in names)
+            differs = encoder.family != first.family or bool(known and encoder.model and encoder.model not in names)
             relation = "name different models, and the second has no fingerprint of its encoder"
         if differs:
             raise ValueError(
-                f"{makers[first]} ({first.model or first.family}) and {path} ({maker.model or maker.family}) "
+                f"{encoders[first]} ({first.model or first.family}) and {path} ({encoder.model or encoder.family}) "
                 f"{relation}. Encode one of them again or move it away; if the two share one latent space, pass "
                 "any_encoder=True"
             )
-    if not known and len(models := sorted({maker.model for maker in makers} - {""})) > 1:
+    if not known and len(models := sorted({encoder.model for encoder in encoders} - {""})) > 1:
         warnings.warn(
             f"the latent files name the models {', '.join(models)}, and have no fingerprints to show that those are "
             "one encoder; `jaxvae cache` adds them",

@@ -1,4 +1,4 @@
-"""The header of a latent file."""
+"""Reads and writes the header of a latent file."""
 
 import json
 import math
@@ -18,7 +18,7 @@ from jaxvae.video._paths import check_input
 
 VERSION_KEY = "jaxvae_latents_version"
 ENCODER_KEY = "jaxvae_encoder"
-MARK_KEY = "jaxvae_origin"
+ORIGIN_KEY = "jaxvae_origin"
 MEAN, LOGVAR = "latents", "logvar"
 MAX_HEADER_BYTES = 1 << 20
 MAX_FRAME_VALUES = 4 * MAX_PIXELS
@@ -27,7 +27,7 @@ _VERSIONS = ("1", "2")
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _LENGTH = struct.Struct("<Q")
 
-_Layout = dict[str, tuple[str, tuple[int, ...]]]
+_TensorTypes = dict[str, tuple[str, tuple[int, ...]]]
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,10 @@ class LatentHeader:
         model: That model's name, as it was given to `jaxvae.load`.
         shape: What the model's `decode` takes: `(1, time, height, width, channels)`, or from an image model
             `(frames, height, width, channels)`, or from Qwen-Image `(frames, 1, height, width, channels)`.
-        dtype: Of the stored values.
+        dtype: The dtype of the stored values.
         has_logvar: Whether the posterior's log-variance is stored beside its mean.
         caption: The text that goes with the clip.
-        notes: Further metadata. In a header that was read, all of it.
+        metadata: Further entries to write. A header that was read has all of its file's.
         encoder: The fingerprint of the encoder that made the latents, or "" if the file does not have one.
     """
 
@@ -56,7 +56,7 @@ class LatentHeader:
     dtype: str = "float32"
     has_logvar: bool = False
     caption: str = ""
-    notes: Mapping[str, str] = field(default_factory=dict, compare=False)
+    metadata: Mapping[str, str] = field(default_factory=dict, compare=False)
     encoder: str = ""
 
     @property
@@ -65,13 +65,13 @@ class LatentHeader:
 
 
 def serialise(header: LatentHeader, room: int = 0) -> bytes:
-    """All that comes before the tensors, padded with spaces to fill `room`."""
+    """Returns all that comes before the tensors, padded with spaces to fill `room`."""
     # Version 1 has one float32 tensor. A file that needs no more stays readable by every release.
     version = 2 if header.has_logvar or header.dtype != "float32" else 1
     facts = {VERSION_KEY: version, "family": header.family, "model": header.model, "frames": header.frames}
     optional = {key: text for key, text in {ENCODER_KEY: header.encoder, "caption": header.caption}.items() if text}
     contents: dict[str, object] = {
-        "__metadata__": as_metadata({**header.notes, **facts, **vars(header.clip), **optional})
+        "__metadata__": as_metadata({**header.metadata, **facts, **vars(header.clip), **optional})
     }
     code, size = next(code for code, name in _DTYPES.items() if name == header.dtype), header.tensor_bytes
     for index, name in enumerate([MEAN, LOGVAR] if header.has_logvar else [MEAN]):
@@ -88,7 +88,7 @@ def as_metadata(facts: Mapping[str, object]) -> dict[str, str]:
 
 
 def as_text(value: object) -> str:
-    """A file's name need not be valid Unicode, but a header must."""
+    """Returns a value as valid Unicode, which a header must be, although a file's name need not."""
     return str(value).encode(errors="replace").decode()
 
 
@@ -115,7 +115,7 @@ def update_metadata(path: Path, changes: Mapping[str, str]) -> None:
 
 
 def read(path: Path) -> tuple[LatentHeader, dict[str, int]]:
-    """A file's header, and where each of its tensors starts."""
+    """Returns a file's header, and the offset at which each of its tensors starts."""
     start = _data_start(path)
     try:
         with safe_open(path, framework="numpy") as file:
@@ -154,7 +154,7 @@ def _data_start(path: Path) -> int:
     return _LENGTH.size + length
 
 
-def _parse(metadata: dict[str, str], layout: _Layout) -> LatentHeader:
+def _parse(metadata: dict[str, str], layout: _TensorTypes) -> LatentHeader:
     code, shape = layout[MEAN]
     is_one_clip = 0 not in shape and (len(shape) == 4 or (len(shape) == 5 and 1 in shape[:2]))
     if code not in _DTYPES or not is_one_clip:
@@ -170,7 +170,7 @@ def _parse(metadata: dict[str, str], layout: _Layout) -> LatentHeader:
 
 
 def parse_clip(metadata: Mapping[str, str]) -> tuple[Clip, int]:
-    """The source's size and rate, and its length."""
+    """Returns the source's size and rate, and its length."""
     frames, height, width, primaries, transfer = (
         int(metadata[key]) for key in ("frames", "height", "width", "primaries", "transfer")
     )

@@ -1,4 +1,4 @@
-"""The latent file: a safetensors file with a clip's latents, and the facts needed to restore the clip.
+"""Reads and writes the latent file: a safetensors file with a clip's latents, and the facts needed to restore it.
 
 The safetensors library writes only whole tensors and reads through a memory map, so memory would grow with the clip
 either way. Here it checks the header, and the frames, which lie one after another, are read and written directly.
@@ -21,23 +21,29 @@ from jaxvae.files import atomic_write
 from jaxvae.models import VAE, Posterior
 from jaxvae.runtime.options import float_dtype
 from jaxvae.video import _header
-from jaxvae.video._claims import Claim
 from jaxvae.video._clip import Clip
 from jaxvae.video._fingerprints import fingerprint
-from jaxvae.video._header import MARK_KEY, MEAN, LatentHeader
-from jaxvae.video._paths import PathLike
+from jaxvae.video._header import MEAN, ORIGIN_KEY, LatentHeader
+from jaxvae.video._paths import OverwriteGuard, PathLike
 
 Append = Callable[[LatentHeader, ArrayLike, ArrayLike | None], None]
-"""Takes the header as it stands so far, then the next means and log-variances as `(time, height, width, channels)`."""
+"""A function that takes the header so far, then the next means and log-variances as (time, height, width, channels)."""
 
 _SPOOLED_BYTES = 4 << 20
 
 LEAST_LOGVAR = -30.0
-"""Where posteriors are clamped. It stands for no spread at all."""
+"""The value at which posteriors clamp their log-variance. It stands for no spread at all."""
 
 
 class LatentReader:
-    """A latent file. Iterating gives its latent frames one by one, each `(height, width, channels)` float32."""
+    """Reads a file from `jaxvae encode`. Iterating gives its latent frames, each `(height, width, channels)` float32.
+
+    Args:
+        path: The latent file.
+
+    Attributes:
+        header: What the file says about its contents, such as their `shape`.
+    """
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
@@ -80,7 +86,7 @@ def write_latents(
         clip: The source's size, before padding, and its rate. By default the decoded size, at 25 frames a second.
         frames: The source's length, before padding. By default the decoded length.
         caption: Text to keep with them.
-        dtype: Of the stored values: float32, bfloat16 or float16.
+        dtype: The dtype of the stored values: float32, bfloat16 or float16.
         overwrite: Replaces an existing file that this function did not write.
     """
     mean, logvar = (latents.mean, latents.logvar) if isinstance(latents, Posterior) else (latents, None)
@@ -92,11 +98,11 @@ def write_latents(
     if frames < 1 or latent_shape(vae, frames, clip) != shape:
         size = f"{frames} frames of height {clip.height} and width {clip.width}"
         raise ValueError(f"latents of shape {shape} are not those of {size}; correct clip= and frames=")
-    path, claim, stored = Path(path), Claim(overwrite=overwrite), float_dtype("dtype", dtype).name
+    path, guard, stored = Path(path), OverwriteGuard(overwrite=overwrite), float_dtype("dtype", dtype).name
     check_suffix(path)
-    header = LatentHeader(clip, frames, vae.family, model, shape, stored, caption=caption, encoder=fingerprint(vae))
-    header = replace(header, notes={MARK_KEY: claim.mark})
-    with latent_writer(path, frame_axes(vae), claim.check) as append:
+    origin = {ORIGIN_KEY: guard.tag}
+    header = LatentHeader(clip, frames, vae.family, model, shape, stored, False, caption, origin, fingerprint(vae))
+    with latent_writer(path, frame_axes(vae), guard.check) as append:
         in_frames = (-1, *shape[-3:])
         append(header, np.reshape(mean, in_frames), None if logvar is None else np.reshape(logvar, in_frames))
 
@@ -108,16 +114,26 @@ def check_suffix(path: Path) -> None:
 
 
 def frame_axes(vae: VAE) -> tuple[int, ...]:
-    """The axes in front of height in a model's arrays for one clip, with -1 for the one along which frames lie."""
+    """Returns the axes in front of height in a model's arrays for one clip, with -1 for the one that counts frames."""
     if not vae.is_framewise:
         return (1, -1)
     return (-1, 1) if vae.is_video else (-1,)
 
 
-def latent_shape(vae: VAE, frames: int, clip: Clip) -> tuple[int, ...]:
-    """The shape of the latents of a clip, once it is padded."""
+def padded_shape(vae: VAE, frames: int, clip: Clip) -> tuple[int, ...]:
+    """Returns the shape of the pixels that a model is given for a clip."""
     front = [frames if axis == -1 else axis for axis in frame_axes(vae)]
-    return vae.latent_shape(vae.padded_shape((*front, clip.height, clip.width, vae.pixel_channels)))
+    return vae.padded_shape((*front, clip.height, clip.width, vae.pixel_channels))
+
+
+def latent_shape(vae: VAE, frames: int, clip: Clip) -> tuple[int, ...]:
+    return vae.latent_shape(padded_shape(vae, frames, clip))
+
+
+def sample_latents(vae: VAE) -> np.ndarray:
+    """Returns latents of a small picture that the model can normalise, all 1."""
+    rows, columns = vae.spec.patch or (2, 2)
+    return np.ones(latent_shape(vae, 1, Clip(rows * vae.space_ratio, columns * vae.space_ratio)), np.float32)
 
 
 @contextmanager
@@ -162,7 +178,7 @@ def latent_writer(path: Path, frame_axes: tuple[int, ...], check: Callable[[Path
 
 
 def storable(latents: ArrayLike, dtype: str, path: Path) -> np.ndarray:
-    """Latents as contiguous, finite values of `dtype`."""
+    """Returns latents as contiguous values of `dtype`, and refuses any that are not finite in it."""
     values = np.asarray(latents)
     if not jnp.issubdtype(values.dtype, jnp.floating):
         raise ValueError(f"the latents for {path} must be floating-point values; got {values.dtype}")

@@ -1,8 +1,8 @@
-"""A picture, still or animated, or a folder of pictures, through Pillow."""
+"""Reads a picture, still or animated, or a folder of pictures, through Pillow."""
 
 import io
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from itertools import islice
 from pathlib import Path
@@ -12,9 +12,9 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageSequence
 
 from jaxvae.video._appearance import in_eight_bits, in_srgb, scale_colour_key, upright
-from jaxvae.video._clip import DEFAULT_RATE, MAX_PIXELS, Clip, check_size
+from jaxvae.video._clip import DEFAULT_RATE, MAX_PIXELS, Clip, Timeline, check_size
+from jaxvae.video._filters import Filter
 from jaxvae.video._paths import check_input, in_natural_order
-from jaxvae.video._timeline import Timeline
 from jaxvae.video._truncation import is_truncated, truncated
 
 # Not all that Pillow knows: it runs Ghostscript for some formats, and recognises others that it cannot decode.
@@ -24,6 +24,8 @@ SUFFIXES = (
     *(".bmp", ".ppm", ".pgm", ".pbm", ".jp2", ".qoi"),
 )
 STILL_SUFFIXES = tuple(suffix for suffix in SUFFIXES if suffix not in (".gif", ".apng"))
+
+UNSUPPORTED_SUFFIXES = (".heic", ".heif", ".jxl")
 _MILLISECOND = Fraction(1, 1000)
 
 
@@ -31,7 +33,7 @@ def is_picture(path: Path) -> bool:
     """Tells whether a file is Pillow's to read. Its contents decide, since a suffix is often wrong."""
     if path.suffix.lower() in (".mjpeg", ".mjpg"):  # A video, which starts as a JPEG does.
         return False
-    with _WatchedFile(io.FileIO(path)) as file:
+    with _EndDetectingFile(io.FileIO(path)) as file:
         try:
             Image.open(file, formats=_FORMATS)
         except Exception as error:  # `Pictures` names these two faults. FFmpeg would make up the end of a cut JPEG.
@@ -39,12 +41,20 @@ def is_picture(path: Path) -> bool:
     return True
 
 
+def is_still_picture(path: Path) -> bool:
+    """Tells from its header whether a file is a single picture. One that cannot be opened is judged by its suffix."""
+    if path.suffix.lower() in SUFFIXES and path.is_file():
+        with suppress(Exception), Image.open(path, formats=_FORMATS) as image:  # Pillow raises errors of many classes.
+            return image.format == "MPO" or not getattr(image, "is_animated", False)
+    return path.suffix.lower() in (*STILL_SUFFIXES, *UNSUPPORTED_SUFFIXES)
+
+
 class Pictures:
-    """The frames of one picture file, or of a folder with a file for each. It offers what `Movie` offers."""
+    """The frames of one picture file, or of a folder with a file for each. It offers what `VideoFile` offers."""
 
     has_audio = False
     origin = None
-    turns = ()
+    orientation: tuple[Filter, ...] = ()
 
     def __init__(self, path: Path) -> None:
         self.path, self._is_folder = path, path.is_dir()
@@ -66,7 +76,7 @@ class Pictures:
         self.clip = Clip(sizes[0][1], sizes[0][0], rate)
 
     def frames(self, first: int, *, threads: int) -> Generator[av.VideoFrame]:
-        """The frames from the one at an index on, upright, with their times in the ticks of `timeline`."""
+        """Yields the frames from index `first` on, upright, with their times in the ticks of `timeline`."""
         if self._is_folder:
             pages = ((file, _only_page(file)) for file in self.files[first:])
         else:
@@ -98,7 +108,7 @@ def _only_page(path: Path) -> Image.Image:
     return page
 
 
-class _WatchedFile(io.BufferedReader):
+class _EndDetectingFile(io.BufferedReader):
     """A file that notes a read at its end, which shows that Pillow wanted more than it holds."""
 
     ran_out = False
@@ -114,18 +124,18 @@ class _WatchedFile(io.BufferedReader):
 def _pages(path: Path) -> Iterator[Image.Image]:
     """Yields each frame of a file, decoded, upright and in 8 bits."""
     check_input(path)
-    with _WatchedFile(io.FileIO(path)) as file:
+    with _EndDetectingFile(io.FileIO(path)) as file:
         for page in _stored_pages(file, path):
             yield upright(in_eight_bits(page, path))
 
 
-def _stored_pages(file: _WatchedFile, path: Path) -> Iterator[Image.Image]:
-    with _naming(file, path):
+def _stored_pages(file: _EndDetectingFile, path: Path) -> Iterator[Image.Image]:
+    with _naming_failures(file, path):
         image = Image.open(file, formats=_FORMATS)
     check_size(image.height, image.width, f"{path}: a picture")
     # An APNG may start with a still for programs that cannot play it. A photo's further pictures are previews.
     first, stop = int(image.info.get("default_image", 0)), 1 if image.format == "MPO" else None
-    with _naming(file, path):
+    with _naming_failures(file, path):
         scale_colour_key(image)
         for index, page in enumerate(islice(ImageSequence.Iterator(image), first, stop)):
             is_thumbnail = page.format == "TIFF" and page.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1
@@ -137,7 +147,7 @@ def _stored_pages(file: _WatchedFile, path: Path) -> Iterator[Image.Image]:
 
 
 @contextmanager
-def _naming(file: _WatchedFile, path: Path) -> Iterator[None]:
+def _naming_failures(file: _EndDetectingFile, path: Path) -> Iterator[None]:
     """Names the file in Pillow's errors. It is called truncated only if that has been seen."""
     try:
         yield

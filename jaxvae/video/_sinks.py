@@ -1,4 +1,4 @@
-"""Sinks that take 8-bit frames and make a video file, a picture or a folder of pictures, all or nothing."""
+"""Writes 8-bit frames to a video file, a picture or a folder of pictures, which appears whole or not at all."""
 
 import functools
 import os
@@ -21,13 +21,13 @@ from PIL import Image, PngImagePlugin
 
 from jaxvae.files import atomic_write
 from jaxvae.video._audio import soundtrack
-from jaxvae.video._claims import Claim
 from jaxvae.video._clip import BT709, Clip
-from jaxvae.video._filters import ACCURATE, ready, video_source
-from jaxvae.video._paths import check_new_folder
+from jaxvae.video._filters import ACCURATE, pull_frames, video_source
+from jaxvae.video._paths import OverwriteGuard, check_new_folder
 from jaxvae.video._read import Excerpt
 
 Sink = Callable[[np.ndarray], None]
+"""A function that takes a clip's next frame."""
 
 _SCALER = Interpolation.AREA | ACCURATE
 _FASTEST_GIF = 50  # Its delays are hundredths of a second, and players take a delay of 1 for 10.
@@ -41,7 +41,7 @@ class _Codec:
 
 
 @dataclass(frozen=True)
-class _Format:
+class _Container:
     """A container, and the codecs for its picture, for a picture with alpha, and for its sound."""
 
     muxer: str
@@ -55,16 +55,16 @@ class _Format:
 _H264 = _Codec("libx264", "yuv420p", {"crf": "14", "preset": "fast", "rc-lookahead": "10"})
 _VP9_OPTIONS = {"crf": "18", "b": "0", "cpu-used": "4", "row-mt": "1", "lag-in-frames": "10"}
 _VP9, _VP9_ALPHA = (_Codec("libvpx-vp9", name, _VP9_OPTIONS) for name in ("yuv420p", "yuva420p"))
-_MP4 = _Format("mp4", _H264, None, "aac", holds_pixel_aspect=True)
+_MP4 = _Container("mp4", _H264, None, "aac", holds_pixel_aspect=True)
 
 _VIDEOS = {
     ".mp4": _MP4,
     ".m4v": _MP4,
-    ".mov": _Format("mov", _H264, _Codec("prores_ks", "yuva444p10le"), "aac", holds_pixel_aspect=True),
+    ".mov": _Container("mov", _H264, _Codec("prores_ks", "yuva444p10le"), "aac", holds_pixel_aspect=True),
     # Matroska has a place for the pixels' shape, but PyAV cannot set it.
-    ".webm": _Format("webm", _VP9, _VP9_ALPHA, "libopus"),
-    ".mkv": _Format("matroska", _Codec("ffv1", "bgr0"), _Codec("ffv1", "bgra"), "flac"),
-    ".gif": _Format("gif", _Codec("gif", "pal8"), _Codec("gif", "pal8", {"gifflags": "0"}), None),
+    ".webm": _Container("webm", _VP9, _VP9_ALPHA, "libopus"),
+    ".mkv": _Container("matroska", _Codec("ffv1", "bgr0"), _Codec("ffv1", "bgra"), "flac"),
+    ".gif": _Container("gif", _Codec("gif", "pal8"), _Codec("gif", "pal8", {"gifflags": "0"}), None),
 }
 _JPEG: dict[str, Any] = {"format": "JPEG", "quality": 95, "subsampling": 0}
 _PNG: dict[str, Any] = {"format": "PNG", "compress_level": 3}
@@ -74,7 +74,7 @@ _WIDE_PRIMARIES = (9, 11, 12)  # In H.273's numbers, BT.2020, DCI-P3 and Display
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG.
 
 
-def check_target(path: Path, frames: int, rate: Fraction, claim: Claim) -> None:
+def check_target(path: Path, frames: int, rate: Fraction, guard: OverwriteGuard) -> None:
     """Refuses a path to which such a clip cannot be written."""
     suffix = _suffix(path)
     if suffix and suffix not in (*_VIDEOS, *_PICTURES):
@@ -83,7 +83,7 @@ def check_target(path: Path, frames: int, rate: Fraction, claim: Claim) -> None:
     check_holds(path, frames)
     if suffix == ".gif" and rate > _FASTEST_GIF:
         raise ValueError(f"{path} can hold at most {_FASTEST_GIF} frames a second, not {rate}; lower the rate")
-    (claim.check if suffix else check_new_folder)(path)
+    (guard.check if suffix else check_new_folder)(path)
 
 
 def check_holds(path: Path, frames: int) -> None:
@@ -101,7 +101,7 @@ def holds_alpha(path: Path) -> bool:
 
 
 def to_uint8(frame: np.ndarray, name: str) -> np.ndarray:
-    """Pixels as 8-bit levels. `name` says which they are if they have none."""
+    """Returns pixels as 8-bit levels. `name` identifies them in the error for values that are not finite."""
     if frame.dtype == np.uint8:
         return frame
     if not jnp.issubdtype(frame.dtype, jnp.floating):
@@ -113,7 +113,7 @@ def to_uint8(frame: np.ndarray, name: str) -> np.ndarray:
 
 
 @contextmanager
-def open_sink(path: Path, clip: Clip, alpha: bool, audio: Excerpt | None, claim: Claim) -> Iterator[Sink]:
+def open_sink(path: Path, clip: Clip, alpha: bool, audio: Excerpt | None, guard: OverwriteGuard) -> Iterator[Sink]:
     """Yields the sink that `path` asks for by its suffix. The sink may keep the arrays that it is given.
 
     Where the format cannot say that pixels are not square, or that their colours are HDR or wide, the frames are
@@ -132,12 +132,12 @@ def open_sink(path: Path, clip: Clip, alpha: bool, audio: Excerpt | None, claim:
         sink: AbstractContextManager[Sink]
         if video:
             codec = video.alpha if alpha and video.alpha else video.opaque
-            sink = _video(draft, path, clip, video, codec, audio, claim.mark)
+            sink = _video(draft, path, clip, video, codec, audio, guard.tag)
         else:
-            sink = nullcontext(_picture(draft, _PICTURES[suffix], claim.mark) if suffix else _folder(draft))
+            sink = nullcontext(_picture(draft, _PICTURES[suffix], guard.tag) if suffix else _folder(draft))
         with sink as write:
             yield lambda pixels: write(functools.reduce(lambda frame, step: step(frame), steps, pixels))
-        check_target(path, 1, clip.rate, claim)  # A file may have appeared there meanwhile.
+        check_target(path, 1, clip.rate, guard)  # A file may have appeared there meanwhile.
 
 
 def _with_square_pixels(clip: Clip) -> Clip:
@@ -155,13 +155,13 @@ def _in_bt709(reformatter: VideoReformatter, clip: Clip, pixels: np.ndarray) -> 
 
 
 def _suffix(path: Path) -> str:
-    """Empty for a folder."""
+    """Returns the path's suffix in lower case, which is empty for a folder."""
     return "" if path.is_dir() else path.suffix.lower()
 
 
 @contextmanager
 def _video(
-    draft: Path, path: Path, clip: Clip, kind: _Format, codec: _Codec, audio: Excerpt | None, comment: str
+    draft: Path, path: Path, clip: Clip, kind: _Container, codec: _Codec, audio: Excerpt | None, comment: str
 ) -> Iterator[Sink]:
     with _output(draft, kind.muxer) as container, ExitStack() as stack:
         container.metadata["comment"] = comment
@@ -232,7 +232,7 @@ def _start(container: OutputContainer, path: Path, clip: Clip) -> None:
 
 
 def _converter(pixel_format: str) -> Callable[[av.VideoFrame], av.VideoFrame]:
-    """From RGB to BT.709 in limited range, to a palette, or to RGB in another order."""
+    """Returns a function that converts RGB to BT.709 in limited range, to a palette, or to RGB in another order."""
     if pixel_format == "pal8":
         return _with_palette
     colours: dict[str, Any] = {}
@@ -243,7 +243,7 @@ def _converter(pixel_format: str) -> Callable[[av.VideoFrame], av.VideoFrame]:
 
 
 def _with_palette(frame: av.VideoFrame) -> av.VideoFrame:
-    """Each frame gets a palette of its own, since one for the whole clip would need a second pass."""
+    """Gives a frame a palette of its own, since one for the whole clip would need a second pass."""
     graph = Graph()
     split, palette, mapping = graph.add("split"), graph.add("palettegen"), graph.add("paletteuse")
     graph.link_nodes(video_source(graph, frame, Fraction(1)), split, mapping, graph.add("buffersink"))
@@ -252,11 +252,11 @@ def _with_palette(frame: av.VideoFrame) -> av.VideoFrame:
     frame.pts = 0
     graph.push(frame)
     graph.push(None)
-    return next(ready(graph))
+    return next(pull_frames(graph))
 
 
 def _picture(draft: Path, options: dict[str, Any], comment: str) -> Sink:
-    """Each format takes the comment under a keyword of its own, and ignores the other."""
+    """Returns a sink for one picture. PNG and JPEG each take the comment under their own keyword."""
     text = PngImagePlugin.PngInfo()
     text.add_text("Comment", comment)
     return lambda pixels: Image.fromarray(pixels).save(draft, **options, comment=comment, pnginfo=text)

@@ -1,4 +1,4 @@
-"""Threads that read ahead of the devices and write behind them. Each holds a bounded number of items."""
+"""Runs reading ahead of the devices, and writing behind them, in threads that each hold a bounded number of items."""
 
 import itertools
 from collections import deque
@@ -14,8 +14,8 @@ _END: Any = object()
 
 
 @contextmanager
-def workers(count: int) -> Iterator[ThreadPoolExecutor]:
-    """A pool whose waiting tasks are dropped when the block ends, and whose running ones are waited for."""
+def thread_pool(count: int) -> Iterator[ThreadPoolExecutor]:
+    """Yields a pool whose waiting tasks are dropped when the block ends, and whose running ones are waited for."""
     pool = ThreadPoolExecutor(count, "jaxvae")
     try:
         yield pool
@@ -23,10 +23,10 @@ def workers(count: int) -> Iterator[ThreadPoolExecutor]:
         pool.shutdown(cancel_futures=True)
 
 
-def in_order(
+def bounded_map(
     pool: ThreadPoolExecutor, function: Callable[[Item], Result], items: Iterable[Item], depth: int
 ) -> Iterator[Result]:
-    """`pool.map`, but with at most `depth` tasks begun and not yet taken. The first are begun at once."""
+    """Acts as `pool.map`, but with at most `depth` tasks begun and not yet taken. The first are begun at once."""
     tasks = (pool.submit(function, item) for item in items)
     begun = deque(itertools.islice(tasks, depth))
 
@@ -39,24 +39,24 @@ def in_order(
 
 
 @contextmanager
-def ahead(items: Iterable[Item], depth: int) -> Iterator[Iterator[Item]]:
+def prefetch(items: Iterable[Item], depth: int) -> Iterator[Iterator[Item]]:
     """Yields the same items, made in a thread up to `depth` before they are asked for."""
     iterator = iter(items)
-    with workers(1) as pool:
-        made = in_order(pool, lambda _: next(iterator, _END), itertools.count(), depth)
+    with thread_pool(1) as pool:
+        made = bounded_map(pool, lambda _: next(iterator, _END), itertools.count(), depth)
         yield itertools.takewhile(lambda item: item is not _END, made)
 
 
 @contextmanager
-def behind(function: Callable[..., object], depth: int) -> Iterator[Callable[..., None]]:
-    """Yields a stand-in that leaves its calls to a thread, and waits only when `depth` are pending.
+def in_background(function: Callable[..., object], depth: int) -> Iterator[Callable[..., None]]:
+    """Yields a function that leaves its calls to a thread, and waits only when `depth` are pending.
 
     The caller must leave the arguments unchanged. An error surfaces in a later call, or when the block ends.
     """
     pending = deque[Future]()
-    with workers(1) as pool:
+    with thread_pool(1) as pool:
 
-        def call(*arguments: Any) -> None:
+        def call(*arguments: object) -> None:
             pending.append(pool.submit(function, *arguments))
             while pending and (len(pending) > depth or pending[0].done()):
                 pending.popleft().result()

@@ -40,7 +40,7 @@ def ends_inside_a_packet(path: Path) -> bool:
 
 
 def _mp4_length(path: Path) -> int:
-    """Where the last box that matters ends. Phones append data of their own, which need not be a box."""
+    """Returns where the last box that matters ends. Phones append data of their own, which need not be a box."""
     start = end = 0
     with path.open("rb") as file:
         while len(head := file.read(16)) >= 8:
@@ -55,7 +55,7 @@ def _mp4_length(path: Path) -> int:
 
 
 def _matroska_length(head: bytes) -> int:
-    """The file is two elements, a header and a segment: each a four-byte name, a length and its contents."""
+    """Returns where a file ends. It is a header and a segment, each a four-byte name, a length and contents."""
     end = 0
     for _ in range(2):
         start = end + 4

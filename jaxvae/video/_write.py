@@ -10,9 +10,8 @@ import numpy as np
 from jaxtyping import ArrayLike, Num
 
 from jaxvae.video._appearance import on_white
-from jaxvae.video._claims import Claim
 from jaxvae.video._clip import DEFAULT_RATE, Clip, as_rate
-from jaxvae.video._paths import PathLike
+from jaxvae.video._paths import OverwriteGuard, PathLike
 from jaxvae.video._read import Excerpt, VideoReader
 from jaxvae.video._sinks import check_holds, check_target, holds_alpha, open_sink, to_uint8
 
@@ -47,8 +46,8 @@ def video_writer(
         overwrite: Replaces any other file too.
     """
     path, written, has_warned = Path(path), 0, False
-    claim = Claim(origin, overwrite)
-    check_target(path, 1, clip.rate, claim)
+    guard = OverwriteGuard(origin, overwrite)
+    check_target(path, 1, clip.rate, guard)
     shape = (clip.height, clip.width, 4 if alpha else 3)
     drops_alpha = alpha and not holds_alpha(path)
 
@@ -73,7 +72,7 @@ def video_writer(
             sink(on_white(levels) if drops_alpha else levels)
             written += 1
 
-    with open_sink(path, clip, alpha, _sound_of(audio), claim) as sink:
+    with open_sink(path, clip, alpha, _sound_of(audio), guard) as sink:
         yield write
         if written == 0:
             raise ValueError(f"there are no frames to write to {path}")
@@ -82,7 +81,14 @@ def video_writer(
 def write_video(
     path: PathLike, frames: Frames, rate: float | Fraction = DEFAULT_RATE, *, overwrite: bool = False
 ) -> None:
-    """Writes a whole clip of RGB or RGBA frames, as `video_writer` does."""
+    """Writes a whole clip, which appears atomically.
+
+    Args:
+        path: The suffix chooses the format, as for `video_writer`.
+        frames: RGB or RGBA frames, `(time, height, width, 3 or 4)`, as uint8 or as floats in [-1, 1].
+        rate: Frames per second.
+        overwrite: Replaces an existing file that this function did not write.
+    """
     pixels = np.asarray(frames)
     if pixels.ndim != 4 or pixels.shape[-1] not in (3, 4):
         raise ValueError(f"frames must be (time, height, width, 3 or 4), with no batch axis; got {pixels.shape}")

@@ -9,7 +9,7 @@ from jaxvae.checkpoints._sources import Located
 from jaxvae.checkpoints.formats import Contents
 from jaxvae.families import abstract_model
 from jaxvae.models import Tiles
-from jaxvae.video.exchange import Writer
+from jaxvae.video import LatentWriter
 from tests import taehv_samples
 from tests.checkpoints.layouts import narrow_weights, published_config, published_shapes, unreadable
 
@@ -134,5 +134,5 @@ def test_a_field_that_has_no_effect_is_refused(model, overrides):
 
 def test_musubi_tuners_files_are_not_named_after_a_guess():
     with pytest.raises(ValueError, match=r"--family wan2\.1 or --family qwen-image"):
-        Writer(model_in("vae.safetensors", WAN), "musubi")
-    assert Writer(model_in("qwen_image_vae.safetensors", WAN), "musubi").vae.family == "qwen-image"
+        LatentWriter(model_in("vae.safetensors", WAN), "musubi")
+    assert LatentWriter(model_in("qwen_image_vae.safetensors", WAN), "musubi").vae.family == "qwen-image"

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from safetensors.numpy import save_file
 
 import jaxvae
@@ -101,14 +102,30 @@ def test_a_model_for_pictures_takes_each_frame(facts, saved):
         assert_encodes(example, "qwen-image")
 
 
+@pytest.mark.parametrize("flags", [["--start", 0.04], ["--fps", 50], ["--clips", "all", "--frames", 1]])
+def test_flags_for_videos_are_refused_if_there_are_only_pictures(refusal, facts, saved, flags):
+    Path("in").mkdir()
+    frames = [Image.fromarray(frame) for frame in moving_pattern(3, 16, 24)]
+    for name in ("a.png", "b.jpg", "c.gif"):
+        frames[0].save(f"in/{name}")
+    Path("in/damaged.png").write_text("not a picture")
+    command = ["cache", "in", "out", "--model", saved("flux.1"), "--devices", 1, *flags]
+    assert f"{flags[0]} is for videos, and has no effect on in" in refusal(*command)
+    Path("in/damaged.png").unlink()
+    frames[0].save("in/animated.webp", save_all=True, append_images=frames[1:], duration=40, lossless=True)
+    facts(*command)
+    lengths = [example["frames"] for example in LatentDataset("out") if example["source"] == "animated.webp"]
+    assert lengths == {"--start": [2], "--fps": [6], "--clips": [1, 1, 1]}[flags[0]]
+
+
 @pytest.fixture
 def short_segments(monkeypatch):
     """Cuts clips into the shortest segments, and lists the lengths that the model is given."""
     monkeypatch.setattr(_encoding, "_SEGMENT_FRAMES", 2)
     monkeypatch.setattr(_encoding, "_SHORT_FRAMES", 2)
-    lengths, encode = [], _encoding.Encoder.encode
+    lengths, encode = [], _encoding.BatchEncoder.encode
     monkeypatch.setattr(
-        _encoding.Encoder, "encode", lambda self, s: lengths.append(s.stop - s.start) or encode(self, s)
+        _encoding.BatchEncoder, "encode", lambda self, s: lengths.append(s.stop - s.start) or encode(self, s)
     )
     return lengths
 

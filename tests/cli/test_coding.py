@@ -10,7 +10,7 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 import jaxvae
-from jaxvae.cli._options import Loading, Running
+from jaxvae.cli._options import LoadOptions, RunOptions
 from jaxvae.cli._setup import load_model, make_runner
 from jaxvae.video import Clip, VideoReader, read_video, write_video
 from tests.planning.models import random_model
@@ -96,7 +96,8 @@ def test_every_length_comes_back_with_nothing_new_to_compile(facts, clip, model,
 
 
 def test_a_stream_reads_only_a_little_ahead_of_what_it_writes(model):
-    runner, taken = make_runner(load_model(str(model), Loading(), Running()), Running(), (201, 13, 22)), []
+    loaded = load_model(str(model), LoadOptions(), RunOptions())
+    runner, taken = make_runner(loaded, RunOptions(), 201, Clip(13, 22)), []
     source = (taken.append(None) or frame for frame in moving_pattern(201, 13, 22))
     leads = [len(taken) - index for index, _ in enumerate(runner.decode(runner.encode(source)))]
     assert len(leads) == 201

@@ -36,6 +36,17 @@ def test_a_second_run_finds_the_program_and_the_settings_come_back(run, cache):
     assert dict(jax.config.values) == before
 
 
+def test_the_time_of_lowering_and_of_compiling_is_each_counted():
+    """`timed` goes by the names of JAX's events. The test above checks the name of the one for a cache hit."""
+    traced = jax.jit(lambda x: x * 5 + 13).trace(1.0)
+    with timed() as lowering:
+        lowered = traced.lower()
+    with timed() as compiling:
+        lowered.compile()
+    assert (lowering.compilations, compiling.compilations) == (0, 1)
+    assert lowering.compile_seconds > 0 and compiling.compile_seconds > 0
+
+
 def test_a_damaged_entry_is_made_again_without_a_word(run, cache):
     run("convert")
     os.truncate(*cache.glob("*-cache"), 100)

@@ -5,7 +5,7 @@ import json
 import jax
 import pytest
 
-from jaxvae.cli import _speed_test, main
+from jaxvae.cli import _doctor, main
 from jaxvae.kernels.conv import table
 from tests import reference
 from tests.kernels.toy import Toy
@@ -51,7 +51,7 @@ def test_a_gpu_that_jax_does_not_see_fails_it(capsys, monkeypatch):
 
 @pytest.mark.slow
 def test_speed_times_every_usable_back_end(capsys, monkeypatch):
-    monkeypatch.setattr(_speed_test, "_CONFIG", reference.config("wan2.1"))
+    monkeypatch.setattr(_doctor, "_SPEED_CONFIG", reference.config("wan2.1"))
     status, facts = run(capsys, "doctor", "--speed")
     assert status == 0 and [row["back_end"] for row in facts["speed"]] == ["tpu", "xla"]
     assert all(row["seconds"] > 0 and row["difference"] < 1e-4 for row in facts["speed"])

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 import jaxvae
 from jaxvae.cli import _runner, _setup
-from jaxvae.cli._options import Loading, Running
+from jaxvae.cli._options import LoadOptions, RunOptions
 from jaxvae.cli._setup import load_model
 from jaxvae.compilation.target import Target
 from jaxvae.video import write_video
@@ -246,5 +246,5 @@ def test_the_default_precision_is_the_fastest_that_the_model_is_right_in(
 ):
     jaxvae.save(reference.random_model(name), tmp_path / "model")
     monkeypatch.setattr("jaxvae.families.registry.default_target", lambda: target)
-    vae = load_model(str(tmp_path / "model"), Loading(), Running()).vae
+    vae = load_model(str(tmp_path / "model"), LoadOptions(), RunOptions()).vae
     assert (vae.dtype, vae.precision) == (dtype, precision)

@@ -15,8 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxvae
 from jaxvae.families import record_of
-from jaxvae.video import Clip, LatentHeader, VideoReader, check_output, write_video
-from jaxvae.video.exchange import Foreign, Writer
+from jaxvae.video import Clip, ForeignLatents, LatentHeader, LatentWriter, VideoReader, check_output, write_video
 from tests.checkpoints import layouts
 from tests.cli.test_coding import assert_rounded, in_one_call, read
 from tests.planning.models import abstract_model, random_model
@@ -46,13 +45,13 @@ def metadata(path):
 
 
 def write(vae, format, path, clip, frames, z):
-    with Writer(vae, format).appending(path, check_output) as append:
+    with LatentWriter(vae, format).appending(path, check_output) as append:
         append(LatentHeader(clip, frames, vae.family, "", z.shape), z.reshape(-1, *z.shape[-3:]), None)
 
 
 def latents(path, tensor=None, **options):
     options = {"layout": None, "normalized": None, "item": None} | options
-    return Foreign(Path(path), tensor).latents(random_model("wan2.1"), **options)[0]
+    return ForeignLatents(Path(path), tensor).latents(random_model("wan2.1"), **options)[0]
 
 
 def test_comfyui_s_files_are_raw_unless_they_are_old(tmp_path):
@@ -138,7 +137,7 @@ def test_comfyui_keeps_the_latents_of_ltx_normalized(tmp_path):
     z = np.random.default_rng(0).standard_normal(shape, np.float32)
     write(vae, "comfyui", tmp_path / "z.latent", CLIP, 7, z)
     assert_exact(load_file(tmp_path / "z.latent")["latent_tensor"], first(vae.normalize(z)))
-    assert_exact(Foreign(tmp_path / "z.latent").latents(vae, layout=None, normalized=None, item=None)[0], z)
+    assert_exact(ForeignLatents(tmp_path / "z.latent").latents(vae, layout=None, normalized=None, item=None)[0], z)
 
 
 def test_musubi_keeps_the_latents_of_flux_2_in_patches(tmp_path):
@@ -147,10 +146,10 @@ def test_musubi_keeps_the_latents_of_flux_2_in_patches(tmp_path):
     z, clip = np.random.default_rng(0).standard_normal(shape, np.float32), Clip(*vae.pixel_shape(shape)[1:3])
     write(vae, "musubi", tmp_path / "z", clip, 1, z)
     assert_exact(load_file(tmp_path / "z")["latents_2x3_float32"], first(vae.normalize(z))[0])
-    assert_exact(Foreign(tmp_path / "z").latents(vae, layout=None, normalized=None, item=None)[0], z)
+    assert_exact(ForeignLatents(tmp_path / "z").latents(vae, layout=None, normalized=None, item=None)[0], z)
 
 
-MUSUBI = ["--frames", 5, "--clips", "all", "--devices", 1, "--format", "musubi"]
+MUSUBI = ["--frames", 5, "--devices", 1, "--format", "musubi"]
 
 
 def test_cache_names_its_files_as_musubi_does(run, facts, model):
@@ -158,10 +157,10 @@ def test_cache_names_its_files_as_musubi_does(run, facts, model):
         Path(folder).mkdir(parents=True)
     write_video("in/sub/a_b.mkv", moving_pattern(11, 16, 24))
     write_video("in/brief.mkv", moving_pattern(1, 16, 24))
-    facts("cache", "in", "out", "--model", model, *MUSUBI)
+    facts("cache", "in", "out", "--model", model, *MUSUBI, "--clips", "all")
     names = ["a_b_00000-005_0024x0016_wan", "a_b_00005-005_0024x0016_wan", "brief_00000-001_0024x0016_wan"]
     assert sorted(os.listdir("out")) == [f"{name}.safetensors" for name in names]
-    facts("cache", "in", "comfy", "--model", model, *MUSUBI, "--format", "comfyui")
+    facts("cache", "in", "comfy", "--model", model, *MUSUBI, "--clips", "all", "--format", "comfyui")
     assert sorted(os.listdir("comfy/sub")) == ["a_b.mkv.0001.latent", "a_b.mkv.latent"]
 
     write_video("stills/still.png", moving_pattern(1, 13, 22))

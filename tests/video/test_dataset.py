@@ -29,13 +29,13 @@ def test_a_posterior_comes_back_as_float32(tmp_path, vae, dtype):
     for name, values in {"mean": MEAN, "logvar": LOGVAR}.items():
         np.testing.assert_array_equal(example.pop(name), values[0].astype(jnp.dtype(dtype)).astype("f4"), strict=True)
     assert example == {"caption": "é\n", "source": "", "start": 0, "frames": 8, "height": 7, "width": 18, "rate": 16}
-    assert LatentReader(tmp_path / "a.safetensors").header.notes["jaxvae_latents_version"] == "2"
+    assert LatentReader(tmp_path / "a.safetensors").header.metadata["jaxvae_latents_version"] == "2"
 
 
 def test_bare_float32_latents_make_a_file_of_version_1(tmp_path, vae):
     write_latents(tmp_path / "a.safetensors", MEAN.astype(">f8"), vae, model="demo")
     header = LatentReader(tmp_path / "a.safetensors").header
-    assert (header.notes["jaxvae_latents_version"], header.frames, header.clip) == ("1", 9, Clip(8, 20))
+    assert (header.metadata["jaxvae_latents_version"], header.frames, header.clip) == ("1", 9, Clip(8, 20))
     np.testing.assert_array_equal(load_file(tmp_path / "a.safetensors")["latents"], MEAN, strict=True)
     assert (LatentDataset(tmp_path)[0]["logvar"] == -30).all()
 
@@ -43,7 +43,7 @@ def test_bare_float32_latents_make_a_file_of_version_1(tmp_path, vae):
 def test_tensors_are_found_in_any_order(tmp_path, vae):
     path = tmp_path / "a.safetensors"
     write_latents(path, Posterior(MEAN, LOGVAR), vae)
-    save_file(load_file(path), path, LatentReader(path).header.notes)
+    save_file(load_file(path), path, LatentReader(path).header.metadata)
     np.testing.assert_array_equal(LatentDataset(tmp_path)[-1]["logvar"], LOGVAR[0])
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jaxvae.video import Clip, VideoReader, check_spares, video_writer, write_video
+from jaxvae.video import Clip, VideoReader, check_not_an_input, video_writer, write_video
 from tests.video.clips import largest_difference, make_video, moving_pattern
 
 PATTERN = moving_pattern(6, 24, 40)
@@ -210,8 +210,8 @@ def test_the_input_is_recognised_under_any_name(tmp_path, monkeypatch):
     os.link("a.png", "hard.png")
     for source, target in [("a.png", tmp_path / "a.png"), ("a.png", "soft.png"), ("a.png", "hard.png")]:
         with pytest.raises(ValueError, match="would overwrite the input"):
-            check_spares(Path(target), [Path(source)])
-    check_spares(Path("other.png"), [Path("a.png")])
+            check_not_an_input(Path(target), [Path(source)])
+    check_not_an_input(Path("other.png"), [Path("a.png")])
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.webm", "a.gif", "frames"])

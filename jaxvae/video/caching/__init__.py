@@ -1,7 +1,8 @@
-"""From a tree of videos and pictures to a tree of latent files."""
+"""Encodes a tree of videos and pictures to a tree of latent files."""
 
-from jaxvae.video.caching._inputs import Inputs
+from jaxvae.video.caching._encoding import BatchEncoder
 from jaxvae.video.caching._jobs import CacheSettings
-from jaxvae.video.caching._run import Tally, cache
+from jaxvae.video.caching._run import CacheStats, cache
+from jaxvae.video.caching._sources import SourceFolder
 
-__all__ = ["CacheSettings", "Inputs", "Tally", "cache"]
+__all__ = ["BatchEncoder", "CacheSettings", "CacheStats", "SourceFolder", "cache"]

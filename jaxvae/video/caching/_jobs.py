@@ -1,28 +1,31 @@
-"""Which clips a source gives, and their pixels."""
+"""Decides which clips a source gives, and writes the latent file of each."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from fractions import Fraction
 from pathlib import Path
 
-import numpy as np
 from humanize import naturalsize
+from jaxtyping import Array
 
 from jaxvae.models import VAE
 from jaxvae.runtime.options import float_dtype
 from jaxvae.video._clip import Clip
 from jaxvae.video._header import LatentHeader
-from jaxvae.video._read import Excerpt, Source, check_selection
-from jaxvae.video.caching._stamps import SourceFile
+from jaxvae.video._latent_formats import LatentWriter
+from jaxvae.video._latents import Append, latent_shape, padded_shape
+from jaxvae.video._read import Excerpt, MediaSource, check_selection
+from jaxvae.video.caching._sources import SourceFile
 
 MAX_CLIP_BYTES = 4 << 30
 _ALIKE = math.log(1.05)  # Shapes this close, such as those of 480x832 and 720x1280, count as one.
 
 
 class TooShort(ValueError):
-    """A sound file that has too few frames."""
+    """A source is undamaged, but has too few frames."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +38,7 @@ class CacheSettings:
         frames: The length of a clip. Without it, a video is one clip. A picture is always one frame.
         clips: The most clips, one after another, from a video. None is as many as it holds.
         fps: The rate to resample to.
-        dtype: Of the stored values.
+        dtype: The dtype of the stored values.
     """
 
     sizes: tuple[tuple[int, int], ...] = ()
@@ -53,7 +56,7 @@ class CacheSettings:
             raise ValueError("several clips from a video need a length; give --frames too")
 
     def check_suits(self, vae: VAE) -> None:
-        """Padding every clip of a data set would teach a model the padding, so a size that needs it is refused."""
+        """Refuses a size or a length that needs padding, which a model would learn from a whole data set."""
         for height, width in self.sizes:
             padded = padded_size(vae, 1, Clip(height, width))[1:]
             if padded != (height, width):
@@ -67,7 +70,7 @@ class CacheSettings:
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class ClipJob:
     """One clip, and the file that it becomes."""
 
     source: SourceFile
@@ -75,59 +78,17 @@ class Job:
     header: LatentHeader
     target: Path
     share: Fraction
-    """Of its source's work."""
-
-
-class ClipReader:
-    """Reads a job's frames a segment at a time, and pads them by repeating the last row, column and frame.
-
-    Attributes:
-        error: Why the job has failed, in reading or at any later stage. Nothing more is read then.
-    """
-
-    def __init__(self, job: Job, *, alpha: bool, is_long: bool) -> None:
-        self.job = job
-        self.error: Exception | None = None
-        self._frames = job.excerpt.read(alpha=alpha, threads=0 if is_long else 1)
-        self._count, self._last = 0, np.zeros(0, np.uint8)
-
-    def read_into(self, pixels: np.ndarray) -> int:
-        """Fills `(time, height, width, channels)` pixels, and returns how many frames have decoded so far."""
-        try:
-            if self.error:
-                raise self.error
-            self._fill(pixels)
-        except Exception as error:
-            self.error = error
-            self._frames.close()
-            raise
-        if self._count == self.job.header.frames:
-            self._frames.close()
-        return self._count
-
-    def _fill(self, pixels: np.ndarray) -> None:
-        clip, promised, count = self.job.header.clip, self.job.header.frames, 0
-        wanted = min(len(pixels), promised - self._count)
-        for count, frame in enumerate(itertools.islice(self._frames, wanted), start=1):
-            pixels[count - 1, : clip.height, : clip.width] = frame
-        self._count += count
-        if self._count == 0 or (count < wanted and self.job.excerpt.frames is not None):
-            raise TooShort(f"{self.job.source.path} ended after {self._count} of a clip's {promised} frames")
-        pixels[:count, clip.height :] = pixels[:count, clip.height - 1 : clip.height]
-        pixels[:count, :, clip.width :] = pixels[:count, :, clip.width - 1 : clip.width]
-        self._last = pixels[count - 1].copy() if count else self._last
-        pixels[count:] = self._last
+    """The part of its source's work that it makes up, for the progress bar."""
 
 
 def padded_size(vae: VAE, frames: int, clip: Clip) -> tuple[int, int, int]:
-    """The frames, height and width that the model is given for a clip."""
-    front = (1, 1 if vae.is_framewise else frames) if vae.is_video else (1,)
-    shape = vae.padded_shape((*front, clip.height, clip.width, vae.pixel_channels))
-    return frames if vae.is_framewise else shape[1], shape[-3], shape[-2]
+    """Returns the frames, height and width that the model is given for a clip."""
+    *front, height, width, _ = padded_shape(vae, frames, clip)
+    return math.prod(front), height, width
 
 
-def excerpts(source: Source, settings: CacheSettings) -> list[Excerpt]:
-    """The clips of a source. There is at least one."""
+def excerpts(source: MediaSource, settings: CacheSettings) -> list[Excerpt]:
+    """Returns the clips of a source. There is at least one."""
     size = nearest_size(source.clip, settings.sizes) if settings.sizes else None
     if len(source.timeline) == 1:
         return [Excerpt(source, size=size)]
@@ -163,8 +124,34 @@ def _consecutive(rest: Excerpt, frames: int | None) -> Iterator[Excerpt]:
 
 
 def nearest_size(clip: Clip, sizes: tuple[tuple[int, int], ...]) -> tuple[int, int]:
-    """The size of the nearest shape, which crops least, and among those the one of the nearest area."""
+    """Returns the size of the nearest shape, which crops least, and among those the one of the nearest area."""
     height, width = clip.height, clip.width * clip.pixel_aspect
     mismatch = {size: abs(math.log(size[1] / size[0] * height / width)) for size in sizes}
     alike = [size for size in sizes if mismatch[size] <= min(mismatch.values()) + _ALIKE]
     return min(alike, key=lambda size: abs(math.log(size[0] * size[1] / (height * width))))
+
+
+class Draft:
+    """The file of one job, which is written a segment at a time and appears only when it is finished."""
+
+    def __init__(self, writer: LatentWriter, job: ClipJob, check: Callable[[Path], None]) -> None:
+        self._writer, self._job, self._check = writer, job, check
+        self._stack, self._written = ExitStack(), 0
+        self._append: Append | None = None
+
+    def append(self, frames: int, mean: Array, logvar: Array) -> None:
+        """Appends latents for a clip of which `frames` have decoded. Any that stand for padding alone are left out."""
+        header = dataclasses.replace(self._job.header, frames=frames)
+        wanted = math.prod(latent_shape(self._writer.vae, frames, header.clip)[:-3]) - self._written
+        if self._append is None:
+            self._job.target.parent.mkdir(parents=True, exist_ok=True)
+            self._append = self._stack.enter_context(self._writer.appending(self._job.target, self._check))
+        self._append(header, mean[:wanted], logvar[:wanted])
+        self._written += min(len(mean), wanted)
+
+    def finish(self) -> None:
+        self._stack.close()
+
+    def discard(self) -> None:
+        with suppress(OSError), self._stack:
+            raise InterruptedError  # A writer that is left by an error removes its draft.

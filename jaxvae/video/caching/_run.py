@@ -1,34 +1,29 @@
-"""One run over a folder: threads look at the files and read them, the devices encode, and a thread writes."""
+"""Runs `cache` over a folder: threads inspect the files and read them, the devices encode, and a thread writes."""
 
 import dataclasses
 import errno
 import os
 import re
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jax
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh
 
 from jaxvae.files import remove_abandoned_drafts
 from jaxvae.models import Posterior
-from jaxvae.video._header import LatentHeader
-from jaxvae.video._latents import latent_shape
-from jaxvae.video._read import Source, open_source
-from jaxvae.video._threads import ahead, behind, in_order, workers
-from jaxvae.video.caching._drafts import Draft
-from jaxvae.video.caching._encoding import Encoder, Segment
-from jaxvae.video.caching._inputs import Inputs, is_named_like_a_picture
-from jaxvae.video.caching._jobs import CacheSettings, ClipReader, Job, TooShort, check_fits_in_memory, excerpts
-from jaxvae.video.caching._outputs import Outputs
-from jaxvae.video.caching._stamps import STAMP_KEY, SourceFile, digest, versions
-from jaxvae.video.exchange import Writer
+from jaxvae.video._latent_formats import LatentWriter
+from jaxvae.video._read import MediaSource, open_source
+from jaxvae.video._threads import bounded_map, in_background, prefetch, thread_pool
+from jaxvae.video.caching._encoding import BatchEncoder, ClipReader, Segment
+from jaxvae.video.caching._jobs import CacheSettings, ClipJob, Draft, TooShort, check_fits_in_memory, excerpts
+from jaxvae.video.caching._outputs import PROVENANCE_KEY, OutputFolder, settings_digests
+from jaxvae.video.caching._sources import SourceFile, SourceFolder, digest, is_named_like_a_picture
 
 _MOST_READERS = 32
 _SPOILS_EVERY_FILE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
@@ -36,16 +31,16 @@ _MUSUBI_VIDEO = re.compile(r".*_\d+-\d+(-\d+)?_\d+x\d+_[^_]+")
 
 
 @dataclasses.dataclass
-class Tally:
-    """How a run stands in this process.
+class CacheStats:
+    """The counts of a run in this process.
 
     Attributes:
-        sources: The videos and pictures in its share.
+        sources: The videos and pictures in its shard.
         done: How many of them are dealt with. A source of several clips counts in parts.
         written: Latent files written.
         current: Latent files that were up to date.
         short: The sources that have too few frames, and the reason for each.
-        failed: Those that could not be read or encoded, likewise.
+        failed: The sources that could not be read or encoded, and the reason for each.
         leftovers: Files from earlier runs on this folder that no source gives now. Pruning deletes them.
         kept: The other files from earlier runs: of sources that were skipped or are out of reach, or of other folders.
         mixed: The files that are still there and hold the latents of another encoder.
@@ -63,39 +58,34 @@ class Tally:
 
 
 def cache(
-    inputs: Inputs,
+    inputs: SourceFolder,
     folder: Path,
-    writer: Writer,
+    writer: LatentWriter,
+    encoder: BatchEncoder,
     settings: CacheSettings,
     *,
     model: str,
-    mesh: Mesh | None,
-    per_device: int,
-    options: Mapping[str, Any],
     prune: bool,
     adopt: bool,
-    watch: Callable[[Tally, str | None], None],
-) -> Tally:
-    """Brings `folder` up to date with this process's share of `inputs`.
+    watch: Callable[[CacheStats, str | None], None],
+) -> CacheStats:
+    """Brings `folder` up to date with this process's shard of `inputs`.
 
     Args:
         inputs: The sources.
-        folder: Made if need be.
+        folder: The output folder, which is made if need be.
         writer: The model, and the format of the files.
+        encoder: The same model on this process's devices.
         settings: Which clips each source gives.
         model: The model's name, for the files.
-        mesh: Of this process's devices.
-        per_device: Clips in a batch, for each device along the mesh's batch axis.
-        options: More keywords for `vae.encode`.
         prune: Deletes the leftovers.
         adopt: Takes every file that `cache` wrote in `folder` as made from these sources' folder.
-        watch: Called from any thread, one call at a time, after each step; with a reason if a source was skipped.
+        watch: Is called after each step, one call at a time from any thread, with a reason if a source was skipped.
     """
     settings.check_suits(writer.vae)
-    digests = versions(writer, dataclasses.asdict(settings), options.get("tiles"))
-    outputs = Outputs(folder, inputs.folder, writer, digests, adopt=adopt)
-    encoder = Encoder(writer.vae, mesh, per_device, options)
-    run = _Run(inputs, outputs, writer, encoder, settings, model, watch)
+    digests = settings_digests(writer, dataclasses.asdict(settings), encoder.tiles)
+    outputs = OutputFolder(folder, inputs.folder, writer, digests, adopt=adopt)
+    run = _CacheRun(inputs, outputs, writer, encoder, settings, model, watch)
     run.check_one_encoder()
     folder.mkdir(parents=True, exist_ok=True)
     remove_abandoned_drafts(folder)
@@ -104,28 +94,28 @@ def cache(
     threads = min(os.cpu_count() or 1, _MOST_READERS)
     with (
         ExitStack() as last_to_end,
-        workers(threads) as lookers,
-        workers(threads) as pool,
-        ahead(encoder.segments(run.jobs(lookers, threads), pool, threads), 1) as segments,
-        behind(run.store, 2) as store_later,
+        thread_pool(threads) as inspectors,
+        thread_pool(threads) as pool,
+        prefetch(encoder.segments(run.jobs(inspectors, threads), pool, threads), 1) as segments,
+        in_background(run.store, 2) as store_later,
         ExitStack() as first_to_end,
     ):
         last_to_end.callback(run.discard_drafts)
         # After Ctrl-C, the thread that waits for a batch would otherwise look through every file that is up to date.
-        first_to_end.callback(lookers.shutdown, cancel_futures=True)
+        first_to_end.callback(inspectors.shutdown, cancel_futures=True)
         for segment in segments:
             posteriors = []
             try:
                 if not all(reader.error for reader in segment.readers):
                     posteriors = encoder.encode(segment)
             except jax.errors.JaxRuntimeError as error:
-                _give_up(encoder, segment, error)
+                _fail_batch(encoder, segment, error)
             segment.sent = []
             store_later(segment, posteriors)
     return run.finish(prune=prune)
 
 
-def _give_up(encoder: Encoder, segment: Segment, error: jax.errors.JaxRuntimeError) -> None:
+def _fail_batch(encoder: BatchEncoder, segment: Segment, error: jax.errors.JaxRuntimeError) -> None:
     """Fails a batch that does not fit on the devices. Any other failure of theirs ends the run."""
     if "RESOURCE_EXHAUSTED" not in str(error):
         raise error
@@ -134,21 +124,21 @@ def _give_up(encoder: Encoder, segment: Segment, error: jax.errors.JaxRuntimeErr
         reader.error = reader.error or ValueError(f"{reader.job.source.path} cannot be encoded: {reason}")
 
 
-class _Run:
-    def __init__(
-        self,
-        inputs: Inputs,
-        outputs: Outputs,
-        writer: Writer,
-        encoder: Encoder,
-        settings: CacheSettings,
-        model: str,
-        watch: Callable[[Tally, str | None], None],
-    ) -> None:
-        self.inputs, self.outputs, self.writer, self.encoder = inputs, outputs, writer, encoder
-        self.settings, self.model, self.watch = settings, model, watch
-        self.share = inputs.share
-        self.tally, self.lock = Tally(len(self.share)), threading.Lock()
+@dataclasses.dataclass
+class _CacheRun:
+    """The bookkeeping of one run, which all its threads share."""
+
+    inputs: SourceFolder
+    outputs: OutputFolder
+    writer: LatentWriter
+    encoder: BatchEncoder
+    settings: CacheSettings
+    model: str
+    watch: Callable[[CacheStats, str | None], None]
+
+    def __post_init__(self) -> None:
+        inputs, outputs, writer = self.inputs, self.outputs, self.writer
+        self.stats, self.lock = CacheStats(len(inputs.shard)), threading.Lock()
         self.untouched = set(outputs.cached)
         self.earlier: set[Path] = set()  # The earlier outputs of the sources that had work to do.
         self.drafts: dict[ClipReader, Draft] = {}
@@ -169,8 +159,8 @@ class _Run:
                     f"made from {self.inputs.folder}; choose another output, or if it is, pass --adopt"
                 )
 
-    def jobs(self, pool: ThreadPoolExecutor, depth: int) -> Iterator[Job]:
-        for jobs in in_order(pool, self._look_at, self.share, depth):
+    def jobs(self, pool: ThreadPoolExecutor, depth: int) -> Iterator[ClipJob]:
+        for jobs in bounded_map(pool, self._inspect, self.inputs.shard, depth):
             yield from jobs
 
     def store(self, segment: Segment, posteriors: list[Posterior]) -> None:
@@ -178,11 +168,11 @@ class _Run:
         try:
             latents = self.encoder.fetch(posteriors) if posteriors else None
         except jax.errors.JaxRuntimeError as error:
-            _give_up(self.encoder, segment, error)
+            _fail_batch(self.encoder, segment, error)
         for index, (reader, read) in enumerate(zip(segment.readers, segment.reads, strict=True)):
             job = reader.job
             if segment.start == 0:
-                self.drafts[reader] = Draft(self.writer, job, self.outputs)
+                self.drafts[reader] = Draft(self.writer, job, partial(self.outputs.check_replaceable, job.source))
             if (draft := self.drafts.get(reader)) is None:  # It failed in an earlier segment.
                 continue
             try:
@@ -204,41 +194,41 @@ class _Run:
         while self.drafts:
             self.drafts.popitem()[1].discard()
 
-    def finish(self, *, prune: bool) -> Tally:
+    def finish(self, *, prune: bool) -> CacheStats:
         """Sorts the files that the run did not touch. One whose source is not listed is the first process's to sort."""
-        tally, share, is_first = self.tally, set(self.share), jax.process_index() == 0
+        stats, shard, is_first = self.stats, set(self.inputs.shard), jax.process_index() == 0
         for path in sorted(self.untouched):
-            stamp, name, _ = self.outputs.cached[path]
-            source = self.by_digest.get(stamp.name)
-            if source in share:
-                is_skipped = any(self.inputs.name(source) in names for names in (tally.short, tally.failed))
+            provenance, name, _ = self.outputs.cached[path]
+            source = self.by_digest.get(provenance.name)
+            if source in shard:
+                is_skipped = any(self.inputs.name(source) in names for names in (stats.short, stats.failed))
                 is_leftover = path in self.earlier and not is_skipped
             elif source is None and is_first:
                 # A name that is not valid Unicode was not stored whole, so it cannot be looked for.
-                is_whole = digest(name) == stamp.name
-                is_leftover = self.outputs.is_from_this_folder(stamp) and is_whole and self.inputs.is_gone(name)
+                is_whole = digest(name) == provenance.name
+                is_leftover = self.outputs.is_from_this_folder(provenance) and is_whole and self.inputs.is_gone(name)
             else:
                 continue
-            (tally.leftovers if is_leftover else tally.kept).append(path)
-        for path in tally.leftovers if prune else []:
+            (stats.leftovers if is_leftover else stats.kept).append(path)
+        for path in stats.leftovers if prune else []:
             self.outputs.delete(path)
-        tally.mixed = sorted(self.outputs.of_other_encoders.intersection([*tally.kept, *tally.leftovers]))
-        return tally
+        stats.mixed = sorted(self.outputs.of_other_encoders.intersection([*stats.kept, *stats.leftovers]))
+        return stats
 
     def _is_ours(self, path: Path) -> bool:
         if (cached := self.outputs.cached.get(path)) is None:
             return False
-        if self.outputs.is_from_this_folder(cached.stamp):
+        if self.outputs.is_from_this_folder(cached.provenance):
             return True
         with suppress(KeyError, ValueError, OSError):
-            return path in self.outputs.files_of(self.inputs.open(self.by_digest[cached.stamp.name]))
+            return path in self.outputs.files_of(self.inputs.open(self.by_digest[cached.provenance.name]))
         return False
 
     def _suits(self, path: Path) -> bool:
         has_one_kind = self.writer.format == "musubi" and not self.writer.vae.is_framewise
         return not has_one_kind or is_named_like_a_picture(path) != self.holds_videos
 
-    def _look_at(self, path: Path) -> list[Job]:
+    def _inspect(self, path: Path) -> list[ClipJob]:
         """Returns the jobs that are left to do for a source."""
         try:
             if not self._suits(path):
@@ -249,13 +239,15 @@ class _Run:
                 )
             source = self.inputs.open(path)
             earlier = self.outputs.files_of(source)
-            current = {file: stamp for file, stamp in earlier.items() if self.outputs.is_current(source, stamp)}
-            if not all(stamp.folder for stamp in current.values()) and _was_read_otherwise(open_source(path)):
+            current = {
+                file: provenance for file, provenance in earlier.items() if self.outputs.is_current(source, provenance)
+            }
+            if not all(provenance.folder for provenance in current.values()) and _was_read_otherwise(open_source(path)):
                 current = {}
-            is_complete = current and all(stamp.clips == len(current) for stamp in current.values())
+            is_complete = current and all(provenance.clips == len(current) for provenance in current.values())
             jobs = [] if is_complete else self._jobs_of(source)
-            for file, stamp in current.items():
-                self.outputs.bring_up_to_date(file, source, stamp)
+            for file, provenance in current.items():
+                self.outputs.bring_up_to_date(file, source, provenance)
         except (ValueError, OSError) as error:
             self._skip(path, error, Fraction(1))
             return []
@@ -265,48 +257,47 @@ class _Run:
         self._count(1 - sum((job.share for job in left), Fraction(0)), current=current)
         return left
 
-    def _jobs_of(self, source: SourceFile) -> list[Job]:
-        path, vae, jobs = source.path, self.writer.vae, []
+    def _jobs_of(self, source: SourceFile) -> list[ClipJob]:
+        path, jobs = source.path, []
         if (owner := self.owners[self.writer.stem(source.name)]) != path:
             raise ValueError(f"{path} would get the same name as {owner} in this format; rename one of them")
         clips, is_picture = excerpts(open_source(path), self.settings), is_named_like_a_picture(path)
         if self.encoder.takes_whole_clips:
             check_fits_in_memory(clips[0])
-        stamp = str(self.outputs.stamp(source, len(clips)))
+        provenance = str(self.outputs.provenance(source, len(clips)))
         for index, excerpt in enumerate(clips):
             frames, start = excerpt.expected_frames, float(excerpt.timeline.seconds(excerpt.first))
             self.writer.check_clip(path, excerpt.clip, frames)
             if is_picture and frames > 1 and self.writer.format == "musubi":
                 raise ValueError(f"{path} is animated, but musubi-tuner takes it for a picture; convert it to a video")
-            notes = {STAMP_KEY: stamp, "source": source.name, "start": str(start)}
-            shape, dtype = latent_shape(vae, frames, excerpt.clip), self.settings.dtype
-            header = LatentHeader(excerpt.clip, frames, vae.family, self.model, shape, dtype, notes=notes)
-            header = dataclasses.replace(header, caption=source.caption, encoder=self.writer.encoder)
+            metadata = {PROVENANCE_KEY: provenance, "source": source.name, "start": str(start)}
+            header = self.writer.header(excerpt.clip, frames, self.model, metadata)
+            header = dataclasses.replace(header, caption=source.caption, dtype=self.settings.dtype)
             target = self.outputs.folder / self.writer.name(source.name, index, header, is_picture=is_picture)
             self.outputs.check_replaceable(source, target)
-            jobs.append(Job(source, excerpt, header, target, Fraction(1, len(clips))))
+            jobs.append(ClipJob(source, excerpt, header, target, Fraction(1, len(clips))))
         return jobs
 
     def _count(self, share: Fraction, *, written: Collection[Path] = (), current: Collection[Path] = ()) -> None:
         with self.lock:
             self.untouched.difference_update(written, current)
-            self.tally.done += share
-            self.tally.written += len(written)
-            self.tally.current += len(current)
-            self.watch(self.tally, None)
+            self.stats.done += share
+            self.stats.written += len(written)
+            self.stats.current += len(current)
+            self.watch(self.stats, None)
 
     def _skip(self, path: Path, error: Exception, share: Fraction) -> None:
         if isinstance(error, OSError) and error.errno in _SPOILS_EVERY_FILE:
             raise error
         reason = f"{error.filename or path}: {error.strerror}" if isinstance(error, OSError) else str(error)
-        skipped, name = self.tally.short if isinstance(error, TooShort) else self.tally.failed, self.inputs.name(path)
+        skipped, name = self.stats.short if isinstance(error, TooShort) else self.stats.failed, self.inputs.name(path)
         with self.lock:
             is_new = name not in skipped
             skipped.setdefault(name, reason)
-            self.tally.done += share
-            self.watch(self.tally, reason if is_new else None)
+            self.stats.done += share
+            self.watch(self.stats, reason if is_new else None)
 
 
-def _was_read_otherwise(source: Source) -> bool:
-    """Tells whether the release whose stamps have no folder got other pixels from a source: it ignored these two."""
+def _was_read_otherwise(source: MediaSource) -> bool:
+    """Tells whether the version that recorded no folder read a source otherwise: it ignored alpha and profiles."""
     return source.has_alpha or source.has_profile

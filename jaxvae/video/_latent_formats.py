@@ -1,4 +1,4 @@
-"""Writes a clip's latents in a chosen format."""
+"""Writes a clip's latents in jaxvae's format, ComfyUI's or musubi-tuner's."""
 
 import dataclasses
 import functools
@@ -20,9 +20,18 @@ from jaxvae.runtime.config import LOOK_ALIKES
 from jaxvae.video._clip import Clip
 from jaxvae.video._fingerprints import fingerprint
 from jaxvae.video._header import ENCODER_KEY, VERSION_KEY, LatentHeader, as_metadata, as_text
-from jaxvae.video._latents import Append, check_suffix, frame_axes, latent_shape, latent_writer, storable
+from jaxvae.video._latents import (
+    Append,
+    check_suffix,
+    frame_axes,
+    latent_shape,
+    latent_writer,
+    padded_shape,
+    sample_latents,
+    storable,
+)
 
-Format = Literal["jaxvae", "comfyui", "musubi"]
+LatentFormat = Literal["jaxvae", "comfyui", "musubi"]
 
 COMFYUI_TENSOR = "latent_tensor"
 COMFYUI_MARK = "latent_format_version_0"
@@ -37,7 +46,7 @@ def exchange_of(vae: VAE) -> Exchange:
     return Exchange() if record is None else record.exchange
 
 
-def format_for(path: Path, format: Format | None) -> Format:
+def format_for(path: Path, format: LatentFormat | None) -> LatentFormat:
     """Returns the format to write to a path, and refuses one that its suffix does not stand for."""
     is_comfyui = path.suffix.lower() == ".latent"
     format = format or ("comfyui" if is_comfyui else "jaxvae")
@@ -49,11 +58,11 @@ def format_for(path: Path, format: Format | None) -> Format:
 
 
 @dataclasses.dataclass(frozen=True)
-class Writer:
-    """A format of file for a model's latents. Those of other tools hold the mean alone, channels first."""
+class LatentWriter:
+    """Writes a model's latents in one format. Those of other tools hold the mean alone, channels first."""
 
     vae: VAE
-    format: Format = "jaxvae"
+    format: LatentFormat = "jaxvae"
 
     def __post_init__(self) -> None:
         exchange, config = exchange_of(self.vae), self.vae.config
@@ -79,6 +88,11 @@ class Writer:
         """What the files depend on, apart from the encoder."""
         return self.format, self._scaled(sample_latents(self.vae)).round(4).tolist()
 
+    def header(self, clip: Clip, frames: int, model: str, metadata: Mapping[str, str]) -> LatentHeader:
+        """Returns the header for a clip's latents. `model` is the name by which the model was loaded."""
+        shape = latent_shape(self.vae, frames, clip)
+        return LatentHeader(clip, frames, self.vae.family, model, shape, metadata=metadata, encoder=self.encoder)
+
     def holds(self, metadata: Mapping[str, str], suffix: str) -> bool:
         """Tells whether a file is in this format, so that its reader would take it together with these files."""
         if self.format == "musubi":
@@ -93,7 +107,7 @@ class Writer:
             return
         if frames > 1 and self.vae.is_framewise:
             raise ValueError(f"{source} has {frames} frames, but musubi-tuner's {self._musubi.name} takes pictures")
-        step, sides = min(_MUSUBI_STEP, 2 * self.vae.space_ratio), self._padded(clip)
+        step, sides = min(_MUSUBI_STEP, 2 * self.vae.space_ratio), padded_shape(self.vae, 1, clip)[-3:-1]
         if any(side % step for side in sides):
             smaller = "x".join(str(max(side - side % step, step)) for side in (clip.height, clip.width))
             raise ValueError(
@@ -102,16 +116,16 @@ class Writer:
             )
 
     def stem(self, source: str) -> str:
-        """The part of a source's path that its files' names keep. musubi-tuner looks in one folder, by bare name."""
+        """Returns the part of a source's path that its files' names keep. musubi-tuner goes by the bare name."""
         return PurePosixPath(source).stem if self.format == "musubi" else source
 
     def name(self, source: str, index: int, header: LatentHeader, *, is_picture: bool) -> str:
-        """The path, within a cache, for a source's clip at an index."""
+        """Returns the path, within a cache, for a source's clip at an index."""
         if self.format != "musubi":
             return f"{source}{f'.{index:04d}' if index else ''}{self._ending}"
-        first = round(float(header.notes.get("start", 0)) * header.clip.rate)
+        first = round(float(header.metadata.get("start", 0)) * header.clip.rate)
         part = "" if is_picture or self.vae.is_framewise else f"_{first:05d}-{header.frames:03d}"
-        height, width = self._padded(header.clip)
+        height, width = padded_shape(self.vae, 1, header.clip)[-3:-1]
         return f"{self.stem(source)}{part}_{width:04d}x{height:04d}{self._ending}"
 
     def could_name(self, source: str, name: str) -> bool:
@@ -121,12 +135,12 @@ class Writer:
         return text.startswith(stem) and bool(re.fullmatch(middle + re.escape(self._ending), text[len(stem) :]))
 
     def appending(self, path: Path, check: Callable[[Path], None]) -> AbstractContextManager[Append]:
-        """Takes a clip's raw latents a few frames at a time, as `latent_writer` does."""
+        """Returns a context that takes a clip's raw latents a few frames at a time, as `latent_writer` does."""
         return latent_writer(path, frame_axes(self.vae), check) if self.format == "jaxvae" else self._whole(path, check)
 
     @contextmanager
     def _whole(self, path: Path, check: Callable[[Path], None]) -> Iterator[Append]:
-        """With channels first, nothing can be written until every frame is known."""
+        """Collects all the frames and then writes them, since with channels first none can be written earlier."""
         pieces: list[tuple[LatentHeader, ArrayLike]] = []
         check(path)
         yield lambda header, mean, logvar: pieces.append((header, np.array(mean)))
@@ -140,7 +154,7 @@ class Writer:
         values = storable(np.moveaxis(self._scaled(mean), -1, 1), header.dtype, path)
         # Other tools ignore these keys. `jaxvae decode` checks the model and restores the clip by them.
         facts = {"family": header.family, "scale": self._scale, "frames": header.frames, **vars(header.clip)}
-        metadata = {**header.notes, **{f"jaxvae_{name}": value for name, value in facts.items()}}
+        metadata = {**header.metadata, **{f"jaxvae_{name}": value for name, value in facts.items()}}
         metadata[ENCODER_KEY] = header.encoder
         tensors = {COMFYUI_TENSOR: values, COMFYUI_MARK: np.zeros(0, np.float32)}
         if self.format == "musubi":
@@ -168,14 +182,5 @@ class Writer:
             return self._musubi.scale
         return exchange_of(self.vae).comfyui if self.format == "comfyui" else "raw"
 
-    def _padded(self, clip: Clip) -> tuple[int, int]:
-        ratio = self.vae.space_ratio
-        return clip.height + -clip.height % ratio, clip.width + -clip.width % ratio
-
     def _scaled(self, mean: np.ndarray) -> np.ndarray:
         return np.asarray(self.vae.normalize(mean.astype(np.float32))) if self._scale == "normalized" else mean
-
-
-def sample_latents(vae: VAE) -> np.ndarray:
-    """The latents of a small picture, all 1."""
-    return np.ones(latent_shape(vae, 1, Clip(2 * vae.space_ratio, 2 * vae.space_ratio)), np.float32)

@@ -1,5 +1,8 @@
-"""The videos and pictures under a folder, and their captions."""
+"""Lists the videos and pictures under a folder, with their captions."""
 
+import dataclasses
+import hashlib
+import json
 import os
 from pathlib import Path
 
@@ -7,14 +10,13 @@ import jax
 
 from jaxvae.video import _pictures
 from jaxvae.video._header import MAX_HEADER_BYTES
-from jaxvae.video._paths import files_under
-from jaxvae.video.caching._stamps import SourceFile
+from jaxvae.video._paths import check_input, files_under
 
 _SUFFIXES = (
     *_pictures.SUFFIXES,
     *(".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".wmv", ".asf", ".flv", ".ogv", ".mxf", ".dv"),
     *(".ts", ".mts", ".m2ts", ".mpg", ".mpeg", ".vob", ".nut", ".ivf", ".y4m", ".h264", ".hevc", ".mjpeg"),
-    *(".heic", ".heif", ".jxl"),  # These cannot be read, and are listed so that nobody loses them unawares.
+    *_pictures.UNSUPPORTED_SUFFIXES,  # These cannot be read, and are listed so that nobody loses them unawares.
 )
 
 
@@ -22,12 +24,36 @@ def is_named_like_a_picture(path: Path) -> bool:
     return path.suffix.lower() in _pictures.STILL_SUFFIXES
 
 
-class Inputs:
+@dataclasses.dataclass
+class SourceFile:
+    """A video or picture as a run finds it. `name` is its path below the folder."""
+
+    path: Path
+    name: str
+    status: os.stat_result
+    caption: str
+    _data: str = ""
+
+    def contents(self, version: str, caption: str | None = None) -> str:
+        """Returns the digest for `Provenance.contents`, with its own caption or with another."""
+        caption = self.caption if caption is None else caption
+        return digest(version, self.status.st_size, self.status.st_mtime_ns, caption)
+
+    def data(self) -> str:
+        """Returns the digest for `Provenance.data`. The first call reads the whole file."""
+        if not self._data:
+            check_input(self.path)
+            with self.path.open("rb") as file:
+                self._data = digest(hashlib.file_digest(file, "sha256").hexdigest(), self.caption)
+        return self._data
+
+
+class SourceFolder:
     """A listing of a folder, without its hidden files.
 
     Attributes:
         media: The videos and pictures, told by their suffixes.
-        strays: How many files are neither those, nor their captions, nor latents.
+        ignored: How many files are neither those, nor their captions, nor latents.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -38,13 +64,17 @@ class Inputs:
         self.media = [path for path in files if path.suffix.lower() in _SUFFIXES]
         self._captions = {path.with_suffix(""): path for path in files if path.suffix.lower() == ".txt"}
         used = {self._caption_file(path) for path in self.media} - {None}
-        self.strays = len(files) - len(self.media) - len(used)
+        self.ignored = len(files) - len(self.media) - len(used)
         if not self.media:
             raise ValueError(f"{folder} holds no videos or pictures")
 
     @property
-    def share(self) -> list[Path]:
-        """This process's part of `media`. Each must find the same files."""
+    def holds_only_pictures(self) -> bool:
+        return all(map(_pictures.is_still_picture, self.media))
+
+    @property
+    def shard(self) -> list[Path]:
+        """This process's part of `media`. Every process must find the same files."""
         return self.media[jax.process_index() :: jax.process_count()]
 
     def name(self, path: Path) -> str:
@@ -79,3 +109,7 @@ class Inputs:
             return file.read_text(encoding="utf-8-sig").strip()
         except UnicodeDecodeError:
             raise ValueError(f"{file} is not UTF-8 text; save it as UTF-8") from None
+
+
+def digest(*facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()[:32]

@@ -8,15 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxvae.checkpoints import listing
 from jaxvae.checkpoints.formats import FLOAT_DTYPES, Contents, LazyTensor, read_weights
 from jaxvae.families import families
 from jaxvae.families.common.exchange import Scale
 from jaxvae.models import VAE
 from jaxvae.video._clip import Clip
 from jaxvae.video._header import ENCODER_KEY, VERSION_KEY, LatentHeader, parse_clip
+from jaxvae.video._latent_formats import COMFYUI_MARK, COMFYUI_TENSOR, exchange_of
 from jaxvae.video._latents import frame_axes, latent_shape, storable
 from jaxvae.video._paths import check_input
-from jaxvae.video.exchange._writing import COMFYUI_MARK, COMFYUI_TENSOR, exchange_of, sample_latents
 
 _MUSUBI_TENSOR = re.compile(r"latents_(\d+x)?\d+x\d+_\w+")
 _OLD_COMFYUI_SCALE = 0.18215
@@ -25,8 +26,8 @@ _LAYOUT = re.compile(r"b?(c?t|tc|c)?hw|b?t?hwc")
 _LAYOUTS = {5: ("bcthw", "btchw", "bthwc"), 4: ("cthw", "tchw", "thwc"), 3: ("chw", "hwc")}
 
 
-def is_own(path: Path) -> bool:
-    """Whether a file is a latent file of jaxvae's."""
+def is_latent_file(path: Path) -> bool:
+    """Returns whether a file is in jaxvae's own format for latents."""
     return VERSION_KEY in _read(path).metadata
 
 
@@ -36,8 +37,8 @@ def is_preview(family: str, vae: VAE) -> bool:
     return family != vae.family and any(record and record.exchange.distilled_on for record in records)
 
 
-class Foreign:
-    """ComfyUI's `.latent`, a file from musubi-tuner's cache, or a tensor in a PyTorch, NumPy or safetensors file.
+class ForeignLatents:
+    """Reads ComfyUI's `.latent`, a file from musubi-tuner's cache, or a tensor in a PyTorch, NumPy or safetensors file.
 
     Args:
         path: The file. No code in it is run.
@@ -51,8 +52,8 @@ class Foreign:
         known = [name for name in self._tensors if self._tool_of(name)]
         names = [tensor] if tensor is not None else known or list(self._tensors)
         if len(names) != 1 or names[0] not in self._tensors:
-            listing = ", ".join(list(self._tensors)[:8]) + (", ..." if len(self._tensors) > 8 else "")
-            raise ValueError(f"{path} holds {len(self._tensors)} tensors ({listing}); name the latents with --tensor")
+            held = listing(self._tensors, 8)
+            raise ValueError(f"{path} holds {len(self._tensors)} tensors ({held}); name the latents with --tensor")
         self._tensor, self._tool = self._tensors[names[0]], self._tool_of(names[0])
         dtype, shape = self._tensor.dtype, self._tensor.shape
         if dtype not in FLOAT_DTYPES or len(shape) not in _LAYOUTS or 0 in shape:
@@ -61,7 +62,7 @@ class Foreign:
     def latents(
         self, vae: VAE, *, layout: str | None, normalized: bool | None, item: int | None
     ) -> tuple[np.ndarray, LatentHeader]:
-        """Raw latents as `vae.decode` takes them, and the clip that they stand for.
+        """Returns raw latents as `vae.decode` takes them, and the clip that they stand for.
 
         Args:
             vae: The model that they belong to.
@@ -76,9 +77,7 @@ class Foreign:
                 "large model's scaling; decode them with the large model, or save its `normalize(latents)` first"
             )
         # Normalising may pack several positions into the channels of one.
-        channels = vae.latent_channels
-        if scale == "normalized":
-            channels = vae.normalize(sample_latents(vae)).shape[-1]
+        channels = vae.spec.normalized_channels if scale == "normalized" else vae.latent_channels
         layouts, questions = self._layouts(vae, layout, channels), []
         if len(layouts) > 1:
             questions.append(f"the order of its axes, which may be {' or '.join(f'--layout {x}' for x in layouts)}")
@@ -120,7 +119,7 @@ class Foreign:
         )
 
     def _layouts(self, vae: VAE, stated: str | None, channels: int) -> list[str]:
-        """The layouts that fit the shape and read it differently."""
+        """Returns the layouts that fit the shape and read it differently."""
         shape = self._tensor.shape
         candidates: Sequence[str] = _LAYOUTS[len(shape)]
         if stated is not None:
@@ -145,7 +144,7 @@ class Foreign:
         return list(reversed(distinct.values()))
 
     def _frames(self, vae: VAE, layout: str, item: int | None) -> np.ndarray:
-        """`(time, height, width, channels)`. To a model for pictures, a batch is so many frames."""
+        """Returns the tensor as `(time, height, width, channels)`. To a model for pictures, a batch is frames."""
         missing = "".join(axis for axis in "bt" if axis not in layout)
         values = np.asarray(self._tensor).reshape((1,) * len(missing) + self._tensor.shape)
         values = values.transpose([(missing + layout).index(axis) for axis in "bthwc"])
@@ -158,10 +157,8 @@ class Foreign:
         return values[item]
 
     def _header(self, vae: VAE, shape: tuple[int, ...]) -> LatentHeader:
-        """A file that jaxvae wrote for another tool knows its encoder, and the clip's rate and unpadded size."""
-        ours = {
-            key.removeprefix("jaxvae_"): value for key, value in self._metadata.items() if key.startswith("jaxvae_")
-        }
+        """Returns the header. A file that jaxvae wrote records its encoder, and the clip's rate and unpadded size."""
+        ours = {key.removeprefix("jaxvae_"): text for key, text in self._metadata.items() if key.startswith("jaxvae_")}
         *front, height, width, _ = vae.pixel_shape(shape)
         clip, frames = Clip(height, width), math.prod(front)
         with suppress(KeyError, ValueError):

@@ -1,4 +1,4 @@
-"""A video file, through PyAV."""
+"""Reads a video file through PyAV."""
 
 from array import array
 from collections.abc import Generator, Iterator
@@ -14,8 +14,7 @@ from av.container import InputContainer
 from av.stream import Disposition
 
 from jaxvae.video import _filters
-from jaxvae.video._clip import BT709, DEFAULT_RATE, MAX_PIXELS, Clip, check_size
-from jaxvae.video._timeline import Timeline
+from jaxvae.video._clip import BT709, DEFAULT_RATE, MAX_PIXELS, Clip, Timeline, check_size
 from jaxvae.video._truncation import ends_inside_a_packet, is_truncated, truncated
 
 # Formats that hold their own pictures. FFmpeg also knows playlists, which open other files and addresses, and will
@@ -36,12 +35,12 @@ _MATRIX_NAMES = {8: "YCgCo", 10: "BT.2020 constant luminance", 14: "ICtCp"}
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own leave WebM's alpha out.
 
 
-class Movie:
+class VideoFile:
     """The main video stream of a file. Making one reads every packet, and decodes only the first frame.
 
     Attributes:
         origin: The first frame's time on the file's clock, or None if its timestamps cannot be relied on.
-        turns: The filters that make its frames upright.
+        orientation: The filters that make its frames upright.
         has_alpha: Whether its frames have transparency.
     """
 
@@ -66,15 +65,15 @@ class Movie:
         if first.colorspace not in _MATRICES:
             name = _MATRIX_NAMES.get(first.colorspace, f"number {first.colorspace}")
             raise ValueError(f"{path} has the colour matrix {name}, which is not supported; convert it to BT.709")
-        self.turns = _filters.turns(first)
+        self.orientation = _filters.orientation_filters(first)
         height, width = first.height, first.width
-        if _filters.TRANSPOSE in self.turns:
+        if _filters.TRANSPOSE in self.orientation:
             height, width, aspect = width, height, 1 / aspect
         primaries, transfer = (BT709 if tag in _UNTAGGED else tag for tag in (first.color_primaries, first.color_trc))
         self.clip = Clip(height, width, rate, aspect, int(primaries), int(transfer))
 
     def frames(self, first: int, *, threads: int) -> Generator[av.VideoFrame]:
-        """The frames from the one at an index on, as stored, with their times in the ticks of `timeline`."""
+        """Yields the frames from index `first` on, as they are stored, with their times in the ticks of `timeline`."""
         with self._open() as (container, stream):
             decoder = stream.codec_context
             if self._alpha_decoder:
@@ -121,7 +120,7 @@ class Movie:
         return self.timeline.rate(stated)
 
     def _packets_from(self, container: InputContainer, stream: av.VideoStream, time: int) -> Iterator[av.Packet]:
-        """The packets from the last key frame that is shown at or before a time."""
+        """Returns the packets from the last key frame that is shown at or before a time."""
         key = int(np.searchsorted(self._keys[:, 0], time, "right")) - 1
         if key > 1:  # Some demuxers land after the frame that they are asked for, so this asks for the one before.
             container.seek(int(self._keys[key - 1, 1]), stream=stream)
@@ -187,12 +186,12 @@ def open_container(path: Path) -> Iterator[InputContainer]:
 
 
 def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
-    """From the first key frame on. A recording of a broadcast starts anywhere, and what comes earlier cannot decode."""
+    """Returns the packets from the first key frame on. A recorded broadcast may start with some that cannot decode."""
     return dropwhile(lambda packet: not packet.is_keyframe, (p for p in container.demux(stream) if p.size))
 
 
 def _jumps(previous: av.Packet | None, packet: av.Packet) -> bool:
-    """Whether the clock is reset between two packets, as where pieces of a transport stream are joined."""
+    """Returns whether the clock is reset between two packets, as where pieces of a transport stream are joined."""
     if previous is None or previous.dts is None or packet.dts is None:
         return False
     step = (packet.dts - previous.dts) * as_fraction(packet.time_base)
@@ -201,5 +200,5 @@ def _jumps(previous: av.Packet | None, packet: av.Packet) -> bool:
 
 
 def as_fraction(ratio: Any) -> Fraction:
-    """PyAV 19 has a class of its own for ratios."""
+    """Converts any of PyAV's ratios, which from version 19 on have a class of their own."""
     return Fraction(ratio.numerator, ratio.denominator)
