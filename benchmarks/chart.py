@@ -1,4 +1,4 @@
-"""Draws the chart in docs/performance.md from that page's table.
+"""Draws the chart in docs/performance.md from that page's first table.
 
 python -m benchmarks.chart
 """
@@ -14,7 +14,8 @@ ROW = re.compile(r"^\| (.+?) \| `.+?` \| ([\d.]+) s \| ([\d.]+) s \|", re.M)
 
 
 def main() -> None:
-    rows = ROW.findall((DOCS / "performance.md").read_text())
+    first_section = (DOCS / "performance.md").read_text().split("\n## ")[1]
+    rows = ROW.findall(first_section)
     figure = Figure(figsize=(8, 0.9 + 0.33 * len(rows)), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh(
