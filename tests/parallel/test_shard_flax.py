@@ -1,7 +1,9 @@
 """Whatever `nnx.jit` does with a function, `shard` does on a mesh."""
 
+import concurrent.futures
 import functools
 import random
+import sys
 
 import jax
 import numpy as np
@@ -118,6 +120,35 @@ def test_a_failed_call_leaves_the_model_as_it_was():
     assert layer.kernel.get_raw_value() is kernel
 
 
+def test_threads_may_call_one_model_at_once():
+    layer, x = conv(), X[:1, :1]
+    run, kernel = jaxvae.shard(layer, make_mesh(height=2)), layer.kernel.get_raw_value()
+    expected, interval = np.asarray(run(x)), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with concurrent.futures.ThreadPoolExecutor(4) as threads:
+            results = list(threads.map(lambda _: (run(x), layer.kernel.get_raw_value()), range(100)))
+    finally:
+        sys.setswitchinterval(interval)
+    for y, seen in results:
+        np.testing.assert_array_equal(y, expected)
+        assert seen is kernel
+
+
+def test_a_closed_over_module_may_be_read_while_another_is_changed():
+    layer, tally = conv(), Tally()
+    run = jaxvae.shard(lambda tally, x: tally(layer(x)), make_mesh(height=2))
+    assert_exact(nnx.jit(run)(tally, X), layer(X) + np.arange(3))
+    assert tally.calls.get_value() == 1
+
+
+def test_changes_are_kept_under_flaxs_cached_partial():
+    tally = Tally()
+    step = nnx.cached_partial(jaxvae.shard(lambda tally, x: tally(x), make_mesh(height=2)), tally)
+    step(X), step(X)
+    assert tally.calls.get_value() == 2
+
+
 def test_numbers_are_traced_unless_their_values_are_needed():
     traces = []
     scale = jaxvae.shard(lambda x, k: traces.append(1) or x * k, make_mesh(height=4))
@@ -200,6 +231,18 @@ def test_a_lambda_may_capture_its_module_for_a_setting(wrap):
 def test_a_change_to_a_closed_over_module_is_refused():
     with pytest.raises(ValueError, match="would be lost"):
         jax.jit(jaxvae.shard(Tally()))(X)
+
+
+@pytest.mark.parametrize("container", [list, tuple])
+def test_closed_over_arrays_in_a_container_may_be_read_but_not_changed(container):
+    def double(module):
+        module.arrays = nnx.data(container(2 * x for x in module.arrays))
+
+    module = nnx.Module()
+    module.arrays = nnx.data(container([jnp.ones(2)]))
+    assert jax.jit(lambda: jaxvae.shard(lambda module: module.arrays[0].sum())(module))() == 2
+    with pytest.raises(ValueError, match="would be lost"):
+        jax.jit(lambda: jaxvae.shard(double)(module))()
 
 
 def test_a_buffer_may_be_refilled_at_once():

@@ -9,10 +9,12 @@ from typing import Any
 import jax
 from flax import nnx
 
+Node = nnx.Pytree | nnx.Variable
+"""What Flax's transforms follow by reference: a module, optimiser, random stream, metric or variable."""
 
-def is_node(x: Any) -> bool:
-    """Whether Flax's transforms follow `x` by reference: a module, optimiser, random stream, metric or variable."""
-    return isinstance(x, nnx.Pytree | nnx.Variable)
+
+def is_node(x: object) -> bool:
+    return isinstance(x, Node)
 
 
 def name_of(fn: Any) -> str:

@@ -89,7 +89,6 @@ class Placement:
         self,
         fn: Callable[..., tuple[PyTree, PyTree]],
         *,
-        modules: PyTree = (),
         implementation: str | None = None,
         remat: bool = False,
     ) -> Callable[..., tuple[PyTree, PyTree]]:
@@ -97,10 +96,9 @@ class Placement:
 
         Args:
             fn: Returns a pytree of videos to split, and a pytree of other arrays to replicate.
-            modules: Those that `fn` uses without getting them as arguments.
         """
         mesh = None if self.mesh is None else self.mesh.abstract_mesh
-        return functools.partial(_on_mesh, fn, mesh, Settings(self.target, self.layout, implementation, remat), modules)
+        return functools.partial(_on_mesh, fn, mesh, Settings(self.target, self.layout, implementation, remat))
 
     def call(self, jitted: Any, *args: PyTree) -> PyTree:
         """Calls a `jax.jit` or `nnx.jit` of what `enter` gave, and refuses any gradient that XLA would get wrong."""
@@ -124,7 +122,7 @@ def _layout(mesh: AbstractMesh, split: Split | None, inputs: PyTree | Layout) ->
     return assigned.keeping(arrived, mesh, unless_in=split or {})
 
 
-def _on_mesh(fn: Callable[..., Any], mesh: AbstractMesh | None, chosen: Settings, modules: PyTree, *args: Any) -> Any:
+def _on_mesh(fn: Callable[..., Any], mesh: AbstractMesh | None, chosen: Settings, *args: Any) -> Any:
     if mesh is None:
         with using(chosen):
             return fn(*args)
@@ -134,7 +132,7 @@ def _on_mesh(fn: Callable[..., Any], mesh: AbstractMesh | None, chosen: Settings
     with jax.sharding.use_abstract_mesh(auto), using(chosen):
         if mesh.explicit_axes:
             args = jax.tree.map(lambda x: jax.sharding.reshard(x, PartitionSpec()), args)
-        with safe_flax_convolutions((args, modules) if at_risk(mesh, chosen.layout) else ()):
+        with safe_flax_convolutions(args):
             videos, rest = outputs = jax.tree.map(jnp.asarray, fn(*args))
         specs = (
             jax.tree.map(lambda y: chosen.layout.spec(y.shape, even_only=True), videos),

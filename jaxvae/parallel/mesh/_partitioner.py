@@ -20,9 +20,10 @@ from jax.custom_derivatives import SymbolicZero
 from jax.dtypes import float0
 from jax.extend import core
 from jax.sharding import PartitionSpec
+from jaxtyping import PyTree
 
 from jaxvae.parallel.mesh._closures import is_node
-from jaxvae.parallel.mesh._layout import TIME, Layout
+from jaxvae.parallel.mesh._layout import TIME, Layout, ambient_mesh, settings
 
 SAFE_SCOPE = "unsplit"
 """The named scope of operations whose operands are whole in space."""
@@ -34,9 +35,13 @@ def at_risk(mesh: Any, layout: Layout) -> bool:
 
 
 @contextlib.contextmanager
-def safe_flax_convolutions(tree: Any) -> Iterator[None]:
-    """For a while, each `nnx.Conv` in `tree` gathers its input to find its kernel's gradient."""
-    convs = [node for _, node in nnx.iter_graph(tree, graph=True) if isinstance(node, nnx.Conv)]
+def safe_flax_convolutions(tree: PyTree) -> Iterator[None]:
+    """Makes each `nnx.Conv` in `tree` gather its input for its kernel's gradient, if the current mesh is at risk.
+
+    `tree` must be a trace's own copy of the modules, because they are changed for the length of the block.
+    """
+    nodes = nnx.iter_graph(tree, graph=True) if at_risk(ambient_mesh(), settings().layout) else ()
+    convs = [node for _, node in nodes if isinstance(node, nnx.Conv)]
     convs = [conv for conv in convs if conv.conv_general_dilated is lax.conv_general_dilated]
     for conv in convs:
         conv.conv_general_dilated = _safe_convolution

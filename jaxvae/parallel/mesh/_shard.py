@@ -1,18 +1,25 @@
 """Runs somebody's own model on a mesh, as `nnx.jit` round `Placement.enter`."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from flax import nnx
+import numpy as np
+from flax import errors, nnx
 from jax.sharding import Mesh
+from jax.tree_util import PyTreeDef
+from jaxtyping import PyTree
 
 from jaxvae.compilation.jax_internals import is_tracing
-from jaxvae.parallel.mesh._closures import expose, is_node
+from jaxvae.parallel.mesh._closures import Node, expose, is_node
 from jaxvae.parallel.mesh._entry import Placement
 from jaxvae.parallel.mesh._frozen import refuse_frozen_weights
 from jaxvae.parallel.mesh._layout import Split
-from jaxvae.parallel.mesh._slots import fill, is_array, is_read_only, lent, slots_of
+from jaxvae.parallel.mesh._partitioner import safe_flax_convolutions
 
 _TRACED_NUMBERS = ((int, float, complex), (float, complex), ())
 """The types of Python number that are traced, in the order tried: a function may need a value, as for a shape."""
@@ -49,28 +56,28 @@ def shard(
     """
     if not callable(model):
         raise ValueError(f"model is a {type(model).__name__}, which cannot be called. Pass a module or a function.")
-    choices = (("implementation", implementation), ("remat", bool(remat)))
-    failed: set[Any] = set()
+    run = functools.partial(_run, mesh=mesh, split=split, implementation=implementation, remat=bool(remat))
+    failed: set[tuple[PyTreeDef, tuple[bool, ...]]] = set()
 
-    def sharded(*args: Any, **kwargs: Any) -> Any:
+    def sharded(*args: PyTree, **kwargs: PyTree) -> PyTree:
         callee = jax.tree.leaves(fn := expose(model), is_leaf=is_node)
         arguments = jax.tree.map(expose, (args, kwargs), is_leaf=is_node)
         leaves, treedef = jax.tree.flatten((fn, *arguments), is_leaf=is_node)
 
         def traced(numbers: tuple[type, ...]) -> tuple[bool, ...]:
-            return tuple(is_array(x) or (i >= len(callee) and type(x) in numbers) for i, x in enumerate(leaves))
+            return tuple(_is_array(x) or (i >= len(callee) and type(x) in numbers) for i, x in enumerate(leaves))
 
         *attempts, final = dict.fromkeys(map(traced, _TRACED_NUMBERS))
         for mask in attempts:
             if (treedef, mask) not in failed:
                 try:
-                    return _run(treedef, leaves, mask, mesh, split, choices)
+                    return run(treedef, leaves, mask)
                 except jax.errors.JaxRuntimeError:
                     raise
                 except Exception:  # A tracer in the place of a number fails in many ways. Other errors come again.
                     failed.add((treedef, mask))
         try:
-            return _run(treedef, leaves, final, mesh, split, choices)
+            return run(treedef, leaves, final)
         except Exception:
             failed.clear()
             raise
@@ -79,63 +86,109 @@ def shard(
 
 
 class _StaticArguments(NamedTuple):
-    """The static part of a call. Of its nodes, values and constants, each leaf is in one and None in the others."""
+    """The part of a call that is compiled in. Each leaf is a Flax node, a traced value or a constant."""
 
-    treedef: Any
-    constants: tuple[Any, ...]
+    treedef: PyTreeDef
+    graph: nnx.GraphDef[list[Node | None]]
+    constants: tuple[Hashable, ...]
     types: tuple[type, ...]
-    """Of the constants, since 1, 1.0 and True are equal."""
+    """The constants' types, which tell 1, 1.0 and True apart."""
     place: Placement
-    choices: tuple[tuple[str, Any], ...]
+    implementation: str | None
+    remat: bool
 
 
-def _run(treedef: Any, leaves: list[Any], traced: Sequence[bool], mesh: Any, split: Split | None, choices: Any) -> Any:
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Updates:
+    """Describes the Flax nodes that a call changed or returned, so that they can be rebuilt outside `jit`."""
+
+    is_changed: tuple[bool, ...]
+    """One flag for each leaf of the arguments."""
+    graph: nnx.GraphDef[tuple[list[Node | None], list[Node | None]]]
+    state: PyTreeDef
+    origins: tuple[int | None, ...]
+    """For each leaf of `state`, its index among the weights that went in, or None if the call computed it."""
+    results: PyTreeDef
+
+
+def _run(
+    treedef: PyTreeDef,
+    leaves: list[Any],
+    traced: Sequence[bool],
+    mesh: Mesh | None,
+    split: Split | None,
+    **options: Any,
+) -> PyTree:
+    """Makes one call. Unlike `nnx.jit`, it leaves unchanged weights where they are, and unchanged nodes untouched."""
     values = [x if is_traced else None for x, is_traced in zip(leaves, traced, strict=True)]
     constants = tuple(None if is_traced or is_node(x) else x for x, is_traced in zip(leaves, traced, strict=True))
-    copies = {id(x): nnx.clone(x, graph=True) for x in leaves if is_node(x) and is_tracing() and is_read_only(x)}
-    nodes = [copies.get(id(x), x) if is_node(x) else None for x in leaves]
-    slots, read_only = slots_of(nodes), slots_of(list(copies.values()))
-    weights = [slot.get() for slot in slots]
-
-    place = Placement.find(mesh, split, (values, weights), inputs=values)
-    call = _StaticArguments(treedef, constants, tuple(map(type, constants)), place, choices)
-    values = [place.put(x) if is_array(x) else x for x in values]
-    with lent(slots, place.replicate(weights)):
-        result = place.call(_compiled, call, nodes, values)
-        if any(slot.get() is not None for slot in read_only):
+    copies = {id(x): nnx.clone(x, graph=True) for x in leaves if is_node(x) and is_tracing() and _is_read_only(x)}
+    with nnx.update_context(shard):
+        with nnx.split_context(shard) as splitter:
+            graph, state = splitter.split([copies.get(id(x), x) if is_node(x) else None for x in leaves])
+        weights = jax.tree.leaves(state)
+        place = Placement.find(mesh, split, (values, weights), inputs=values)
+        call = _StaticArguments(treedef, graph, constants, tuple(map(type, constants)), place, **options)
+        values = [place.put(x) if _is_array(x) else x for x in values]
+        arrays, (updates, computed) = place.call(_compiled, call, values, place.replicate(state))
+        if any(id(x) in copies for x in itertools.compress(leaves, updates.is_changed)):
             raise ValueError(
                 "This call changes variables of a module that your own jit, grad or vmap closes over, so the change "
                 "would be lost. Pass the module as an argument of nnx.jit, nnx.grad or nnx.vmap."
             )
-    return result
+        new_weights = (x if i is None else weights[i] for x, i in zip(computed, updates.origins, strict=True))
+        with nnx.merge_context(shard, False) as merger:
+            _, nodes = merger.merge(updates.graph, jax.tree.unflatten(updates.state, new_weights))
+    return jax.tree.unflatten(updates.results, map(_first_given, nodes, arrays))
 
 
-def _apply(call: _StaticArguments, nodes: list[Any], values: list[Any]) -> Any:
-    """Slots that the call leaves unchanged come back empty, so that weights are neither copied nor moved."""
-    slots = slots_of(nodes)
-    outcome: dict[str, Any] = {}
+@functools.partial(jax.jit, static_argnums=0)
+def _compiled(call: _StaticArguments, values: list[PyTree], state: nnx.State) -> PyTree:
+    def body(values: list[PyTree], state: nnx.State) -> tuple[PyTree, PyTree]:
+        with nnx.merge_context(shard, True) as merger:
+            nodes = merger.merge(call.graph, state)
+        before = list(map(_snapshot, nodes))
+        fn, args, kwargs = jax.tree.unflatten(call.treedef, map(_first_given, nodes, values, call.constants))
+        with safe_flax_convolutions(nodes):
+            refuse_frozen_weights(fn, *args, **kwargs)
+            results, treedef = jax.tree.flatten(fn(*args, **kwargs), is_leaf=is_node)
+        is_changed = tuple(map(operator.ne, before, map(_snapshot, nodes)))
+        changed = [node if flag else None for node, flag in zip(nodes, is_changed, strict=True)]
+        with nnx.split_context(shard) as splitter:
+            graph, new_state = splitter.split((changed, [x if is_node(x) else None for x in results]))
+        indices = {id(x): i for i, x in enumerate(jax.tree.leaves(state))}
+        weights, structure = jax.tree.flatten(new_state)
+        updates = _Updates(is_changed, graph, structure, tuple(indices.get(id(x)) for x in weights), treedef)
+        computed = [None if id(x) in indices else x for x in weights]
+        return [None if is_node(x) else x for x in results], (updates, computed)
 
-    def body(values: list[Any], weights: list[Any]) -> tuple[Any, Any]:
-        fill(slots, weights)
-        leaves = map(_first_given, nodes, values, call.constants)
-        fn, args, kwargs = jax.tree.unflatten(call.treedef, leaves)
-        refuse_frozen_weights(fn, *args, **kwargs)
-        results, outcome["treedef"] = jax.tree.flatten(fn(*args, **kwargs), is_leaf=is_node)
-        outcome["nodes"] = [x if is_node(x) else None for x in results]
-        outcome["slots"] = slots_of([nodes, outcome["nodes"]])
-        before = {slot.key: weight for slot, weight in zip(slots, weights, strict=True)}
-        changed = [None if slot.get() is before.get(slot.key) else slot.get() for slot in outcome["slots"]]
-        return [None if is_node(x) else x for x in results], changed
-
-    arrays, changed = call.place.enter(body, modules=nodes, **dict(call.choices))(
-        values, [slot.get() for slot in slots]
-    )
-    fill(outcome["slots"], changed)
-    return jax.tree.unflatten(outcome["treedef"], map(_first_given, outcome["nodes"], arrays))
-
-
-_compiled = nnx.jit(_apply, static_argnums=0, graph=True, graph_updates=True)
+    return call.place.enter(body, implementation=call.implementation, remat=call.remat)(values, state)
 
 
-def _first_given(*options: Any) -> Any:
+def _snapshot(node: Node | None) -> object:
+    """Returns a value that differs once the node's structure has changed, or one of its arrays has been replaced."""
+    graph, state = nnx.split([node], graph=True)
+    return graph, list(map(id, jax.tree.leaves(state)))
+
+
+def _is_read_only(node: Node) -> bool:
+    """Returns whether the caller's own transform closes over `node`, in which case Flax lets nothing write to it."""
+    try:
+        for _, part in nnx.iter_graph(node, graph=True):
+            if isinstance(part, nnx.Variable):
+                part.set_raw_value(part.get_raw_value())
+            for name, value in vars(part).items() if isinstance(part, nnx.Pytree) else ():
+                if any(map(_is_array, jax.tree.leaves(value, is_leaf=is_node))):
+                    setattr(part, name, value)
+    except errors.TraceContextError:
+        return True
+    return False
+
+
+def _is_array(x: object) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic)
+
+
+def _first_given(*options: PyTree) -> PyTree:
     return next((x for x in options if x is not None), None)
