@@ -1,4 +1,4 @@
-"""Everything that names a mesh axis. A function is of one of three kinds, which its docstring states.
+"""Splits work over a mesh of devices. Each function is of one of three kinds, which its docstring states.
 
 - Global: takes whole arrays and a mesh.
 - Per device: takes one device's block, inside the caller's `jax.shard_map`.

@@ -1,4 +1,4 @@
-"""Attention and GroupNorm look at every position, so they are where filler would leak."""
+"""Attention and GroupNorm look at every position, so they are where padding would leak."""
 
 import jax
 import numpy as np
@@ -30,7 +30,7 @@ def dense_attention(q, k, v, causal):
     ],
     ids=str,
 )
-def test_attention_and_its_gradients_leave_filler_out(axes, frames, causal, collective):
+def test_attention_and_its_gradients_leave_padding_out(axes, frames, causal, collective):
     def both_ways(attention):
         def run(*arrays):
             y, pull_back = jax.vjp(lambda *arrays: attention(*arrays, causal=causal), *arrays)
@@ -54,7 +54,7 @@ def group_norm_in_float64(x, groups):
 
 
 @pytest.mark.parametrize("axes", [None, {"height": 4}, {"batch": 2, "time": 2, "width": 2}, {"height": 8}], ids=str)
-def test_group_norm_is_stable_and_leaves_filler_out(axes):
+def test_group_norm_is_stable_and_leaves_padding_out(axes):
     x = 100 + 0.01 * noise(3, 3, 6, 5, 8)
     assert_exact(jaxvae.shard(nn.GroupNorm(8, 2), axes and make_mesh(**axes))(x), group_norm_in_float64(x, 2))
 

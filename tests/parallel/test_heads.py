@@ -33,7 +33,7 @@ def test_matches_attention_on_one_device(kind, devices, sizes):
     assert_exact(y, reference(*arrays))
 
 
-def test_filler_is_never_a_key():
+def test_padding_is_never_a_key():
     mesh, arrays = make_mesh(seq=4), inputs(5, 5, 4, 4)
     padded = [padded_split(x, "seq", axis=1, mesh=mesh) for x in arrays]
     y = head_parallel_attention(*padded, "seq", query_length=5)

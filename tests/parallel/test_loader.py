@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from jaxvae.parallel.collectives import _batches, sequence_parallel_loader
+from jaxvae.parallel.collectives import _loader, sequence_parallel_loader
 
 
 def batch(*ids):
@@ -82,10 +82,10 @@ def test_any_pytree_keeps_its_structure_and_types():
 
 
 def test_a_batch_survives_the_trip_between_processes():
-    columns, _ = _batches.to_columns(example(1, 2))
-    message = _batches.to_message([columns])
+    columns, _ = _loader.to_columns(example(1, 2))
+    message = _loader.to_message([columns])
     np.testing.assert_equal(
-        _batches.from_message(message._replace(note=json.loads(json.dumps(message.note)))), [columns]
+        _loader.from_message(message._replace(metadata=json.loads(json.dumps(message.metadata)))), [columns]
     )
 
 

@@ -10,7 +10,7 @@ from tests.parallel.helpers import assert_exact, collectives, make_mesh, noise, 
 NUMPY_MODES = {"zeros": "constant", "replicate": "edge", "reflect": "reflect"}
 
 
-def with_filler(x, devices, axis=0):
+def with_padding(x, devices, axis=0):
     """NaN, which must never be read."""
     return np.pad(x, [(0, -n % devices * (i == axis)) for i, n in enumerate(x.shape)], constant_values=np.nan)
 
@@ -25,7 +25,7 @@ def test_halo_exchange_gives_each_device_its_window_of_the_padded_whole(mode, na
         return halo_exchange(x, names, axis=0, halo=halo, mode=mode, size=size)
 
     x, block = noise(size, 2), -(-size // devices)
-    y = per_device(widen, make_mesh(first=1, a=2, one=1, b=3), P(names), P(names))(with_filler(x, devices))
+    y = per_device(widen, make_mesh(first=1, a=2, one=1, b=3), P(names), P(names))(with_padding(x, devices))
     whole = np.pad(np.pad(x, [halo, (0, 0)], NUMPY_MODES[mode]), [(0, block * devices - size), (0, 0)])
     np.testing.assert_array_equal(y, np.concatenate([whole[d * block :][: block + sum(halo)] for d in range(devices)]))
 
@@ -55,7 +55,9 @@ def test_history_continues_from_chunk_to_chunk(mode, devices, size):
     clip, block, history = noise(2 * size, 2), -(-size // devices), None
     whole = np.pad(clip, [(3, 0), (0, 0)], NUMPY_MODES[mode])
     for start in (0, size):
-        y, history = passer(devices, frames=3, mode=mode, size=size)(with_filler(clip[start:][:size], devices), history)
+        y, history = passer(devices, frames=3, mode=mode, size=size)(
+            with_padding(clip[start:][:size], devices), history
+        )
         known = np.pad(whole[start:][: 3 + size], [(0, block * devices - size), (0, 0)])
         np.testing.assert_array_equal(y, np.concatenate([known[d * block :][: 3 + block] for d in range(devices)]))
         np.testing.assert_array_equal(history, whole[start + size :][:3])

@@ -43,7 +43,7 @@ def test_split_takes_any_input(kind, source):
 
 
 def alternate(x, mesh=None):
-    """A layer along rows and then one along frames, of `(frames, rows)`; zero filler would change either softmax."""
+    """A layer along rows and then one along frames, of `(frames, rows)`; zero padding would change either softmax."""
     frames, rows = x.shape
     x = jax.nn.softmax(padded_split(x, "seq", axis=0, mesh=mesh), axis=1)
     x = padded_swap(x, "seq", split_axis=1, concat_axis=0, concat_size=frames, mesh=mesh)
@@ -52,7 +52,7 @@ def alternate(x, mesh=None):
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=str)
 @pytest.mark.parametrize("ambient", [False, True])
-def test_filler_leaks_into_neither_values_nor_gradients(kind, ambient):
+def test_padding_leaks_into_neither_values_nor_gradients(kind, ambient):
     mesh, x, weights = make_mesh(kind, first=3, seq=4), noise(2, 5, 3), noise(5, 3, seed=1)
 
     def run(model):

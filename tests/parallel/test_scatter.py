@@ -33,7 +33,7 @@ def test_default_gather_sizes_match_default_scatter_sizes(names):
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
-def test_gradient_passes_and_ignores_filler(check_vma):
+def test_gradient_passes_and_ignores_padding(check_vma):
     sizes, x, weights = even_sizes(6, 4), noise(6), noise(6, seed=1)
 
     def model(x):

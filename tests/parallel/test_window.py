@@ -34,13 +34,13 @@ def planned_taps(size, devices, window, history=None):
     plan, taps = plan_window(size, devices, window, history), []
     assert (plan.block, plan.out_block) == (math.ceil(size / devices), math.ceil(plan.out_size / devices))
     for d in range(devices):
-        own = [row if row < size else None for row in range(d * plan.block, (d + 1) * plan.block)]
-        mine = slide([*plan.before[d], *(own if plan.body is None else plan.body[d]), *plan.after[d]], window)
+        local = [row if row < size else None for row in range(d * plan.block, (d + 1) * plan.block)]
+        mine = slide([*plan.before[d], *(local if plan.body is None else plan.body[d]), *plan.after[d]], window)
         assert len(mine) == plan.out_block
         taps += mine
     for part in (plan.before, plan.body or [()], plan.after):
         assert len({len(rows) for rows in part}) == 1, "every device runs one program"
-        assert all(row is None or -(history or 0) <= row < size for rows in part for row in rows), "filler is read"
+        assert all(row is None or -(history or 0) <= row < size for rows in part for row in rows), "padding is read"
     return taps[: plan.out_size], plan
 
 

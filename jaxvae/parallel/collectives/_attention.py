@@ -1,39 +1,47 @@
-"""Attention over the positions of a split video."""
+"""Attention over the positions of a sharded video, and over the tokens of a transformer inside a video model."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from einops.array_api import rearrange
 from jax import lax
+from jaxtyping import Array, Float
 
+from jaxvae.kernels.attention.heads import attend_by_heads
 from jaxvae.kernels.attention.xla import attention
-from jaxvae.parallel.collectives._all_to_all import all_to_all
-from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, settings
+from jaxvae.parallel.collectives._per_device import all_to_all
+from jaxvae.parallel.mesh import BATCH, HEIGHT, TIME, WIDTH, Layout, settings, using
 from jaxvae.parallel.windows import pad_to_blocks, per_device, strip_padding
 
-Blocks = tuple[jax.Array, jax.Array, jax.Array]
+TokenHeads = Float[Array, "batch 1 tokens heads channels"]
 
 
 def frame_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, heads: int = 1, *, causal: bool = False, start: jax.Array | int = 0
 ) -> jax.Array:
-    """Each position attends to its own frame and, if `causal`, to all earlier ones. Arrays are global videos.
+    """Attends from each position of a whole video to its own frame and, if `causal`, to all earlier ones.
 
     If `causal`, `k` and `v` may have more frames than `q`, whose first is then their frame `start`.
     """
-    layout, shape = settings().layout, q.shape
+    layout, shape, key_shape = settings().layout, q.shape, k.shape
     frames, devices = math.prod(layout.block(shape)[:2]), layout.counts[HEIGHT] * layout.counts[WIDTH]
     # Gathering brings a device 2 tensors from each of the others; trading its split for whole frames moves 4 tensors
     # in all. Frames that do not go round would leave devices idle, so one head makes only an even trade.
     # Several heads count as that many times the frames, and always trade, so that no device holds a whole picture.
     by_frames = devices > 1 if heads > 1 else devices > 2 and frames % devices == 0
 
-    def local(blocks: Blocks, start: jax.Array) -> jax.Array:
-        query, key, value = (_heads_into_batch(x, heads) for x in blocks)
+    def local(blocks: Sequence[jax.Array], start: jax.Array) -> jax.Array:
+        q, k, v = (rearrange(x, "b t h w (heads c) -> (heads b) t h w c", heads=heads) for x in blocks)
         if causal:
-            return _heads_into_channels(_causal(query, key, value, k.shape, start), heads)
-        return _heads_into_channels((_by_frames if by_frames else _by_gathering)(query, key, value, shape), heads)
+            y = _attend_causally(q, k, v, key_shape, start)
+        elif by_frames:
+            y = _attend_by_frames(q, k, v, shape)
+        else:
+            y = _attend((q, _gather(k, shape, HEIGHT, WIDTH), _gather(v, shape, HEIGHT, WIDTH)))
+        return rearrange(y, "(heads b) t h w c -> b t h w (heads c)", heads=heads)
 
     return strip_padding(
         per_device(local, (pad_to_blocks(q), pad_to_blocks(k), pad_to_blocks(v)), jnp.int32(start)), shape
@@ -41,7 +49,7 @@ def frame_attention(
 
 
 def _gather(x: jax.Array, shape: tuple[int, ...], *dimensions: int) -> jax.Array:
-    """Makes dimensions whole and drops their filler, which must not become a key."""
+    """Makes dimensions whole and drops their padding, which must not become a key."""
     for dimension in dimensions:
         if names := settings().layout.axes[dimension]:
             x = lax.all_gather(x, names, axis=dimension, tiled=True)
@@ -50,27 +58,13 @@ def _gather(x: jax.Array, shape: tuple[int, ...], *dimensions: int) -> jax.Array
 
 
 def _attend(arrays: Sequence[jax.Array], frames: Sequence[jax.Array] = ()) -> jax.Array:
-    """Attention within each entry of the first two axes; with the positions' `frames`, of the first axis."""
+    """Attends within each frame; or, given the positions' frame numbers, causally within each sample."""
     entries = math.prod(arrays[0].shape[: 1 if frames else 2])
     flat = [x.reshape(entries, -1, x.shape[4]) for x in arrays]
     return attention(*flat, *frames).reshape(arrays[0].shape)
 
 
-def _heads_into_batch(x: jax.Array, heads: int) -> jax.Array:
-    x = jnp.moveaxis(x.reshape(*x.shape[:4], heads, -1), 4, 0)
-    return x.reshape(-1, *x.shape[2:])
-
-
-def _heads_into_channels(x: jax.Array, heads: int) -> jax.Array:
-    x = jnp.moveaxis(x.reshape(heads, -1, *x.shape[1:]), 0, 4)
-    return x.reshape(*x.shape[:4], -1)
-
-
-def _by_gathering(q: jax.Array, k: jax.Array, v: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return _attend((q, _gather(k, shape, HEIGHT, WIDTH), _gather(v, shape, HEIGHT, WIDTH)))
-
-
-def _by_frames(q: jax.Array, k: jax.Array, v: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def _attend_by_frames(q: jax.Array, k: jax.Array, v: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     x, trades = jnp.concatenate([q, k, v], 4).reshape(1, -1, *q.shape[2:4], 3 * q.shape[4]), []
     for dimension in (HEIGHT, WIDTH):
         if names := settings().layout.axes[dimension]:
@@ -82,7 +76,7 @@ def _by_frames(q: jax.Array, k: jax.Array, v: jax.Array, shape: tuple[int, ...])
     return y.reshape(q.shape)
 
 
-def _causal(q: jax.Array, k: jax.Array, v: jax.Array, shape: tuple[int, ...], start: jax.Array) -> jax.Array:
+def _attend_causally(q: jax.Array, k: jax.Array, v: jax.Array, shape: tuple[int, ...], start: jax.Array) -> jax.Array:
     k, v = (_gather(x, shape, HEIGHT, WIDTH, TIME) for x in (k, v))
     names = settings().layout.axes[TIME]
     first = start + (lax.axis_index(names) * q.shape[TIME] if names else 0)
@@ -91,3 +85,28 @@ def _causal(q: jax.Array, k: jax.Array, v: jax.Array, shape: tuple[int, ...], st
         return lax.broadcasted_iota(jnp.int32, x.shape[1:4], 0).ravel()
 
     return _attend((q, k, v), (first + frame_numbers(q), frame_numbers(k)))
+
+
+def splitting_tokens() -> contextlib.AbstractContextManager[None]:
+    """Splits the tokens over all the devices that shared a sample's time, height and width, for a `with` block.
+
+    The tokens must lie along the height, as (batch, 1, tokens, 1, channels).
+    """
+    axes, counts = settings().layout.axes, settings().layout.counts
+    names = tuple(name for names in axes[TIME:] for name in names)
+    return using(layout=Layout((axes[BATCH], (), names, ()), (counts[BATCH], 1, math.prod(counts[TIME:]), 1)))
+
+
+def token_attention(q: TokenHeads, k: TokenHeads, v: TokenHeads) -> TokenHeads:
+    """Attends under `splitting_tokens`. Each device trades its tokens for a share of the heads, and back."""
+    names, target = settings().layout.axes[HEIGHT], settings().target
+    tokens, heads = q.shape[HEIGHT], q.shape[WIDTH]
+
+    def local(blocks: tuple[jax.Array, ...]) -> jax.Array:
+        by_heads = [
+            all_to_all(x, names, split_axis=WIDTH, concat_axis=HEIGHT, concat_size=tokens)[:, 0] for x in blocks
+        ]
+        y = attend_by_heads(by_heads[0], by_heads[1], by_heads[2], target)[:, None]
+        return all_to_all(y, names, split_axis=HEIGHT, concat_axis=WIDTH, concat_size=heads)
+
+    return strip_padding(per_device(local, (pad_to_blocks(q), pad_to_blocks(k), pad_to_blocks(v))), q.shape)

@@ -4,13 +4,22 @@ import functools
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxvae.parallel.collectives._padded import padded_swap
-from jaxvae.parallel.mesh import AxisName, axis_names, check_size, devices_along, lay, pad_to, run_on_mesh, strip_to
+from jaxvae.parallel.mesh import (
+    AxisName,
+    axis_names,
+    check_size,
+    devices_along,
+    pad_to,
+    reshard_dimensions,
+    run_on_mesh,
+    strip_to,
+)
 
 Attention = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
@@ -28,7 +37,7 @@ def head_parallel_attention(
     attention: Attention = jax.nn.dot_product_attention,
     mesh: Mesh | None = None,
 ) -> jax.Array:
-    """Multi-head attention over tokens that are split across devices. Global.
+    """Computes multi-head attention over tokens that are split across devices. Global.
 
     Each device attends over every token for its share of the heads. Neither the tokens nor the heads need divide by
     the number of devices.
@@ -38,10 +47,10 @@ def head_parallel_attention(
         key: `(batch, keys, key_heads, channels)`, where `key_heads` divides `heads`.
         value: Shaped like `key`.
         axis_name: The mesh axis that splits the tokens, or a tuple of them, outermost first.
-        query_length: How many queries are true, if `padded_split` added filler. The filler's results are zero.
+        query_length: How many queries are true, if `padded_split` added padding. The padding's results are zero.
         key_length: How many keys are true; by default `query_length` where there are as many keys as queries, as in
             self-attention, and otherwise all.
-        attention: What each device runs on its heads, with no filler among the tokens. It must treat all heads alike.
+        attention: What each device runs on its heads, with no padding among the tokens. It must treat all heads alike.
             For a causal mask or cuDNN, pass a `functools.partial` of the default.
         mesh: By default the mesh of `jax.set_mesh`, or else the one that `query` lies on.
 
@@ -82,33 +91,33 @@ def _attend(
 ) -> jax.Array:
     mesh = jax.sharding.get_abstract_mesh()
     devices, (_, queries, heads, _) = devices_along(names, mesh), query.shape
-    key, value = (_share_heads(x, heads, devices) for x in (key, value))
+    key, value = (_repeat_heads(x, heads, devices) for x in (key, value))
     by_heads = [
         padded_swap(x, names, split_axis=_HEADS, concat_axis=_TOKENS, concat_size=length)
         for x, length in zip((query, key, value), (lengths[0], lengths[1], lengths[1]), strict=True)
     ]
-    y = local(*by_heads) if devices == 1 else _on_own_heads(local, by_heads, names)
+    y = local(*by_heads) if devices == 1 else _on_local_heads(local, by_heads, names)
     y = padded_swap(pad_to(y, _TOKENS, queries), names, split_axis=_TOKENS, concat_axis=_HEADS, concat_size=heads)
     if queries % devices == 0:
         return y
     layout = {_TOKENS: () if set(names) & set(mesh.explicit_axes) else names}
-    return lay(strip_to(lay(y, layout), _TOKENS, queries), layout)
+    return reshard_dimensions(strip_to(reshard_dimensions(y, layout), _TOKENS, queries), layout)
 
 
-def _on_own_heads(local: Attention, arrays: list[jax.Array], names: tuple[str, ...]) -> jax.Array:
+def _on_local_heads(local: Attention, arrays: list[jax.Array], names: tuple[str, ...]) -> jax.Array:
     """Runs `local` on each device's heads. A split batch stays split: by XLA on `Auto` axes, here on `Explicit`."""
     batch = axis_names(jax.typeof(arrays[0]).sharding.spec[0] or ())
     if batch:
-        arrays = [lay(x, {0: batch}) for x in arrays]
+        arrays = [reshard_dimensions(x, {0: batch}) for x in arrays]
     spec = PartitionSpec(batch or None, None, names)
     return jax.shard_map(local, in_specs=spec, out_specs=spec, axis_names={*batch, *names})(*arrays)
 
 
-def _share_heads(x: jax.Array, heads: int, devices: int) -> jax.Array:
-    """Keys or values with their heads repeated, as little as will leave each device the ones that its queries use."""
+def _repeat_heads(x: jax.Array, heads: int, devices: int) -> jax.Array:
+    """Repeats the heads of keys or values just enough to leave each device the ones that its queries use."""
     group = heads // x.shape[_HEADS]
     repeats = next((n for n in range(1, group) if group % n == 0 and x.shape[_HEADS] * n % devices == 0), group)
     if repeats == 1 or devices == 1:
         return x
-    x = lay(x, {_HEADS: ()})
+    x = reshard_dimensions(x, {_HEADS: ()})
     return jnp.stack([x] * repeats, _HEADS + 1).reshape(*x.shape[:_HEADS], -1, x.shape[-1])

@@ -1,6 +1,6 @@
-"""Splitting, gathering and swapping a dimension of a whole array, at sizes that the mesh does not divide.
+"""Splits, gathers and swaps a dimension of a whole array, at sizes that the mesh does not divide.
 
-A split dimension carries zero filler at its end. Its true length is an argument of whatever strips the filler, never
+A split dimension carries zero padding at its end. Its true length is an argument of whatever strips the padding, never
 stored, so arrays of different lengths can be in flight together. Dimensions that a call does not name keep their
 sharding. With no mesh at all, nothing is padded and nothing moves.
 """
@@ -21,20 +21,20 @@ from jaxvae.parallel.mesh import (
     defensive_copy,
     devices_along,
     dimension,
-    entered,
-    lay,
     pad_to,
+    reshard_dimensions,
     round_up,
     run_on_mesh,
     strip_to,
+    using_mesh,
 )
 
 
 def padded_split(x: ArrayLike, axis_name: AxisName, *, axis: int, mesh: Mesh | None = None) -> jax.Array:
     """Splits `axis` over the devices, after appending zeros to make it divide. Global.
 
-    Over 4 devices, `a b c d e` becomes `a b | c d | e . | . .`, where `.` is zero filler. Keep the true length: an
-    operation that mixes entries along `axis`, such as attention or a norm, must leave the filler out.
+    Over 4 devices, `a b c d e` becomes `a b | c d | e . | . .`, where `.` is zero padding. Keep the true length: an
+    operation that mixes entries along `axis`, such as attention or a norm, must leave the padding out.
 
     Args:
         x: A whole array, of any sharding.
@@ -46,15 +46,15 @@ def padded_split(x: ArrayLike, axis_name: AxisName, *, axis: int, mesh: Mesh | N
     if isinstance(x, np.ndarray) and (target := concrete_mesh(mesh)) is not None:
         # Each device is sent its own block, so that none ever holds the whole.
         x = check_dtype(defensive_copy(x))
-        filler = -x.shape[axis] % devices_along(names, target)
-        x = np.pad(x, [(0, filler * (index == axis)) for index in range(x.ndim)])
-        with entered(target):
+        padding = -x.shape[axis] % devices_along(names, target)
+        x = np.pad(x, [(0, padding * (index == axis)) for index in range(x.ndim)])
+        with using_mesh(target):
             return jax.device_put(x, NamedSharding(target, PartitionSpec(*[None] * axis, names)))
     return run_on_mesh(functools.partial(_split, names=names, axis=axis), [x], mesh)
 
 
 def padded_gather(x: ArrayLike, *, axis: int, size: int | None = None, mesh: Mesh | None = None) -> jax.Array:
-    """Makes `axis` whole on every device and drops its filler: undoes `padded_split`. Global.
+    """Makes `axis` whole on every device and drops its padding: undoes `padded_split`. Global.
 
     Args:
         x: A whole array, of any sharding.
@@ -98,12 +98,12 @@ def padded_swap(
 
 @functools.partial(jax.jit, static_argnames=("names", "axis"))
 def _split(x: jax.Array, *, names: tuple[str, ...], axis: int) -> jax.Array:
-    return lay(_pad(x, names, axis), {axis: names})
+    return reshard_dimensions(_pad(x, names, axis), {axis: names})
 
 
 @functools.partial(jax.jit, static_argnames=("axis", "size"))
 def _gather(x: jax.Array, *, axis: int, size: int | None) -> jax.Array:
-    return lay(strip_to(lay(x, {axis: ()}), axis, size), {axis: ()})
+    return reshard_dimensions(strip_to(reshard_dimensions(x, {axis: ()}), axis, size), {axis: ()})
 
 
 @functools.partial(jax.jit, static_argnames=("names", "split_axis", "concat_axis", "size"))
@@ -111,13 +111,13 @@ def _swap(x: jax.Array, *, names: tuple[str, ...], split_axis: int, concat_axis:
     size = x.shape[concat_axis] if size is None else size
     check_size(x.shape, concat_axis, size, "concat_size")
     before, after = {concat_axis: names, split_axis: ()}, {concat_axis: (), split_axis: names}
-    x = lay(_pad(_pad(x, names, concat_axis), names, split_axis), before)
-    return lay(strip_to(lay(x, after), concat_axis, size), after)
+    x = reshard_dimensions(_pad(_pad(x, names, concat_axis), names, split_axis), before)
+    return reshard_dimensions(strip_to(reshard_dimensions(x, after), concat_axis, size), after)
 
 
 def _pad(x: jax.Array, names: tuple[str, ...], axis: int) -> jax.Array:
     mesh = jax.sharding.get_abstract_mesh()
     size = round_up(x.shape[axis], devices_along(names, mesh))
     if size > x.shape[axis] and jax.typeof(x).sharding.spec[axis] is not None:
-        x = lay(x, {axis: ()})  # An Explicit axis refuses to pad a dimension that it splits.
+        x = reshard_dimensions(x, {axis: ()})  # An Explicit axis refuses to pad a dimension that it splits.
     return pad_to(x, axis, size)

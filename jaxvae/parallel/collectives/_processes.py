@@ -1,4 +1,4 @@
-"""Passing host data between the processes of a `jax.distributed` job.
+"""Passes host data between the processes of a `jax.distributed` job.
 
 Only its owner knows an array's shape and dtype, so a description travels first and then one flat buffer. The buffer
 is bytes, because JAX would silently narrow 64-bit numbers and has no strings.
@@ -23,17 +23,21 @@ _LARGEST_PIECE = 1 << 24
 
 
 class Message(NamedTuple):
-    """What one process tells the others: arrays, and a note of anything that JSON can hold."""
+    """What one process tells the others: arrays, and any metadata that JSON can hold."""
 
     arrays: list[np.ndarray]
-    note: Any = None
+    metadata: Any = None
 
 
 def process_group(mesh: Mesh, axis_name: AxisName) -> tuple[int, ...]:
-    """The processes whose devices lie along `axis_name` with this process's, in mesh order. Per process.
+    """Returns the processes whose devices lie along `axis_name` with this process's, in mesh order. Per process.
 
     On a `("batch", "time")` mesh of shape `(2, 2)` with one device a process, `process_group(mesh, "time")` is `(0, 1)`
     in processes 0 and 1, and `(2, 3)` in the other two.
+
+    Args:
+        mesh: A mesh over the devices of several processes.
+        axis_name: A mesh axis, or a tuple of them.
     """
     names = axis_names(axis_name)
     if not set(names) <= set(mesh.axis_names):
@@ -51,7 +55,7 @@ def process_group(mesh: Mesh, axis_name: AxisName) -> tuple[int, ...]:
 
 
 def checked_processes(processes: Sequence[int] | None) -> tuple[int, ...]:
-    """The participants of an exchange: every process by default."""
+    """Returns the processes that take part in an exchange, which by default are all."""
     everyone = range(jax.process_count())
     group = tuple(everyone if processes is None else processes)
     if len(set(group)) != len(group) or not set(group) <= set(everyone) or jax.process_index() not in group:
@@ -63,7 +67,7 @@ def checked_processes(processes: Sequence[int] | None) -> tuple[int, ...]:
 
 
 def exchange(compose: Callable[[], Message], processes: tuple[int, ...]) -> list[Message]:
-    """Every process's `compose()`, in the order of `processes`.
+    """Returns every process's `compose()`, in the order of `processes`.
 
     If `compose` raises in one process, the others raise too, rather than wait for data that will never come.
     """
@@ -83,11 +87,11 @@ def exchange(compose: Callable[[], Message], processes: tuple[int, ...]) -> list
 
 
 def pack(message: Message) -> tuple[dict[str, Any], np.ndarray]:
-    """A message as a description for JSON and a flat `uint8` buffer."""
+    """Turns a message into a description for JSON and a flat `uint8` buffer."""
     flat = [np.frombuffer(array.tobytes(), np.uint8) for array in message.arrays]
     buffer = np.concatenate([np.empty(0, np.uint8), *flat])
     arrays = [(_describe(array.dtype), array.shape) for array in message.arrays]
-    return {"arrays": arrays, "bytes": buffer.size, "note": message.note}, buffer
+    return {"arrays": arrays, "bytes": buffer.size, "metadata": message.metadata}, buffer
 
 
 def unpack(description: dict[str, Any], buffer: np.ndarray) -> Message:
@@ -97,11 +101,11 @@ def unpack(description: dict[str, Any], buffer: np.ndarray) -> Message:
         array = np.ndarray(shape, _dtype(dtype), buffer, offset=start).copy()
         arrays.append(array)
         start += array.nbytes
-    return Message(arrays, description["note"])
+    return Message(arrays, description["metadata"])
 
 
 def _describe(dtype: np.dtype) -> str:
-    # NumPy's own file format knows bfloat16 and its kin only as raw bytes, so those go by name.
+    # NumPy's own file format knows bfloat16 and the like only as raw bytes, so those go by name.
     return repr(dtype.name if dtype.isbuiltin == 2 else np.lib.format.dtype_to_descr(dtype))
 
 
@@ -117,7 +121,7 @@ def _all_gather_json(value: Any, processes: tuple[int, ...]) -> list[Any]:
 
 
 def _all_gather_bytes(mine: np.ndarray, lengths: list[int], processes: tuple[int, ...]) -> list[np.ndarray]:
-    """Every process's buffer, given the length of each. It goes through one device of each process."""
+    """Returns every process's buffer, given the length of each. The data goes through one device of each process."""
     devices = [jax.local_devices(process)[0] for process in processes]
     mesh = Mesh(np.array(devices), ("process",))
     width = min(max(_SMALLEST_PIECE, 1 << (max(lengths) - 1).bit_length()), _LARGEST_PIECE)

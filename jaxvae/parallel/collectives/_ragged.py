@@ -1,4 +1,4 @@
-"""Gathering lists of arrays that differ in length, shape, rank and dtype."""
+"""Gathers lists of arrays that differ in length, shape, rank and dtype."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -48,7 +48,7 @@ def process_ragged_gather(arrays: Sequence[Any], *, processes: Sequence[int] | N
 
 
 def to_host(x: Any, name: str) -> np.ndarray:
-    """`x` as a NumPy array of plain bytes, which the caller cannot refill."""
+    """Copies `x` into a NumPy array that holds no Python objects."""
     try:
         array = np.asarray(x)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -1,80 +1,38 @@
-"""Entering a mesh: finding it, placing arrays on it, and telling the layers how their work is split."""
+"""Enters a mesh: finds it, places arrays on it, and tells the layers how their work is split."""
 
-from jaxvae.parallel.mesh._closures import Partial, name_of, partial_as_module
-from jaxvae.parallel.mesh._entry import Placement
-from jaxvae.parallel.mesh._frozen import refuse_frozen_weights
-from jaxvae.parallel.mesh._layout import (
-    BATCH,
-    DIMENSIONS,
-    HEIGHT,
-    TIME,
-    WIDTH,
-    Layout,
-    Split,
-    ambient_mesh,
-    constrain,
-    has_settings,
-    settings,
-    using,
-)
-from jaxvae.parallel.mesh._mesh import (
-    check_dtype,
-    concrete_mesh,
-    defensive_copy,
-    devices_along,
-    entered,
-    lay,
-    replicate,
-    run_on_mesh,
-)
-from jaxvae.parallel.mesh._shard import shard
-from jaxvae.parallel.mesh._sizes import (
-    AxisName,
-    axis_names,
-    check_size,
-    dimension,
-    pad_to,
-    participants,
-    round_up,
-    strip_to,
-)
-from jaxvae.parallel.mesh._unsplit import Unsplit, unsplit
-
-__all__ = [
-    "BATCH",
-    "DIMENSIONS",
-    "HEIGHT",
-    "TIME",
-    "WIDTH",
-    "AxisName",
-    "Layout",
-    "Partial",
-    "Placement",
-    "Split",
-    "Unsplit",
-    "ambient_mesh",
-    "axis_names",
-    "check_dtype",
-    "check_size",
-    "concrete_mesh",
-    "constrain",
-    "defensive_copy",
-    "devices_along",
-    "dimension",
-    "entered",
-    "has_settings",
-    "lay",
-    "name_of",
-    "pad_to",
-    "partial_as_module",
-    "participants",
-    "refuse_frozen_weights",
-    "replicate",
-    "round_up",
-    "run_on_mesh",
-    "settings",
-    "shard",
-    "strip_to",
-    "unsplit",
-    "using",
-]
+from jaxvae.parallel.mesh._closures import Partial as Partial
+from jaxvae.parallel.mesh._closures import name_of as name_of
+from jaxvae.parallel.mesh._closures import partial_as_module as partial_as_module
+from jaxvae.parallel.mesh._closures import refuse_frozen_weights as refuse_frozen_weights
+from jaxvae.parallel.mesh._entry import Placement as Placement
+from jaxvae.parallel.mesh._layout import BATCH as BATCH
+from jaxvae.parallel.mesh._layout import DIMENSIONS as DIMENSIONS
+from jaxvae.parallel.mesh._layout import HEIGHT as HEIGHT
+from jaxvae.parallel.mesh._layout import TIME as TIME
+from jaxvae.parallel.mesh._layout import WIDTH as WIDTH
+from jaxvae.parallel.mesh._layout import Layout as Layout
+from jaxvae.parallel.mesh._layout import Split as Split
+from jaxvae.parallel.mesh._layout import ambient_mesh as ambient_mesh
+from jaxvae.parallel.mesh._layout import constrain as constrain
+from jaxvae.parallel.mesh._layout import has_settings as has_settings
+from jaxvae.parallel.mesh._layout import settings as settings
+from jaxvae.parallel.mesh._layout import using as using
+from jaxvae.parallel.mesh._mesh import check_dtype as check_dtype
+from jaxvae.parallel.mesh._mesh import concrete_mesh as concrete_mesh
+from jaxvae.parallel.mesh._mesh import defensive_copy as defensive_copy
+from jaxvae.parallel.mesh._mesh import devices_along as devices_along
+from jaxvae.parallel.mesh._mesh import replicate as replicate
+from jaxvae.parallel.mesh._mesh import reshard_dimensions as reshard_dimensions
+from jaxvae.parallel.mesh._mesh import run_on_mesh as run_on_mesh
+from jaxvae.parallel.mesh._mesh import using_mesh as using_mesh
+from jaxvae.parallel.mesh._shard import Unsplit as Unsplit
+from jaxvae.parallel.mesh._shard import shard as shard
+from jaxvae.parallel.mesh._shard import unsplit as unsplit
+from jaxvae.parallel.mesh._sizes import AxisName as AxisName
+from jaxvae.parallel.mesh._sizes import axis_names as axis_names
+from jaxvae.parallel.mesh._sizes import axis_size as axis_size
+from jaxvae.parallel.mesh._sizes import check_size as check_size
+from jaxvae.parallel.mesh._sizes import dimension as dimension
+from jaxvae.parallel.mesh._sizes import pad_to as pad_to
+from jaxvae.parallel.mesh._sizes import round_up as round_up
+from jaxvae.parallel.mesh._sizes import strip_to as strip_to

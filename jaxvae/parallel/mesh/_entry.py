@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,15 +17,24 @@ from jaxtyping import PyTree
 
 from jaxvae.compilation.jax_internals import is_tracing
 from jaxvae.compilation.target import Target, default_target
-from jaxvae.parallel.mesh._arrival import arrival_split
-from jaxvae.parallel.mesh._layout import DIMENSIONS, Layout, Settings, Split, ambient_mesh, using
-from jaxvae.parallel.mesh._mesh import defensive_copy, entered, find_mesh, put_own_blocks
-from jaxvae.parallel.mesh._partitioner import at_risk, guarded, safe_flax_convolutions
+from jaxvae.parallel.mesh._layout import (
+    BATCH,
+    DIMENSIONS,
+    DIMENSIONS_BY_RANK,
+    HEIGHT,
+    Layout,
+    Settings,
+    Split,
+    ambient_mesh,
+    using,
+)
+from jaxvae.parallel.mesh._mesh import defensive_copy, find_mesh, put_local_shards, using_mesh
+from jaxvae.parallel.mesh._partitioner import at_risk, guard_gradients, safe_flax_convolutions
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """Where one call runs."""
+    """The mesh that one call runs on, how its arrays are split, and the kind of device that it is compiled for."""
 
     mesh: Mesh | AbstractMesh | None
     layout: Layout
@@ -37,7 +48,7 @@ class Placement:
         arrays: PyTree,
         inputs: PyTree | Layout = (),
     ) -> "Placement":
-        """Takes the given mesh, else the ambient one, else the one that `arrays` already lie on.
+        """Chooses the given mesh, else the ambient one, else the one that `arrays` already lie on.
 
         Mesh axes that neither `split` nor their own names assign keep the split of the videos and images in `inputs`.
         """
@@ -60,8 +71,8 @@ class Placement:
     def split_by(self, layout: Layout) -> "Placement":
         return Placement(self.mesh, layout, self.target)
 
-    def put(self, tree: Any, layout: Layout | None = None) -> Any:
-        """Places the videos and images in `tree` by `layout`, ours by default, and replicates the rest.
+    def put(self, tree: PyTree, layout: Layout | None = None) -> PyTree:
+        """Places the videos and images in `tree` by `layout`, or by this placement's, and replicates the rest.
 
         NumPy arrays are copied, with or without a mesh.
         """
@@ -72,17 +83,17 @@ class Placement:
         def put(x: Any) -> Any:
             x = defensive_copy(x)
             sharding = NamedSharding(mesh, layout.spec(np.shape(x), even_only=True))
-            if _is_traced(x):
+            if isinstance(x, jax.core.Tracer):
                 return x if jax.typeof(x).sharding.mesh == mesh.abstract_mesh else jax.device_put(x, sharding)
             if isinstance(x, jax.Array) and x.sharding == sharding:
                 return x
             if mesh.is_multi_process and getattr(x, "is_fully_addressable", True):
-                return put_own_blocks(x, sharding)
+                return put_local_shards(x, sharding)
             return jax.device_put(x, sharding)
 
         return jax.tree.map(put, tree)
 
-    def replicate(self, tree: Any) -> Any:
+    def replicate(self, tree: PyTree) -> PyTree:
         return self.put(tree, Layout())
 
     def enter(
@@ -92,37 +103,37 @@ class Placement:
         implementation: str | None = None,
         remat: bool = False,
     ) -> Callable[..., tuple[PyTree, PyTree]]:
-        """Returns `fn` for tracing, with its layers splitting their work as we say. This is the one way onto a mesh.
+        """Wraps `fn`, for tracing, so that its layers split their work by this placement.
 
-        Args:
-            fn: Returns a pytree of videos to split, and a pytree of other arrays to replicate.
+        This is the one way onto a mesh. `fn` returns a pytree of videos to split, and a pytree of other arrays to
+        replicate.
         """
         mesh = None if self.mesh is None else self.mesh.abstract_mesh
         return functools.partial(_on_mesh, fn, mesh, Settings(self.target, self.layout, implementation, remat))
 
     def call(self, jitted: Any, *args: PyTree) -> PyTree:
-        """Calls a `jax.jit` or `nnx.jit` of what `enter` gave, and refuses any gradient that XLA would get wrong."""
+        """Calls a `jax.jit` of a function from `enter`, and refuses any gradient that XLA would get wrong."""
         with self.current():
             if not at_risk(self.mesh, self.layout):
                 return jitted(*args)
             traced = jitted.trace(*args)
-            return guarded(getattr(traced, "traced", traced).jaxpr)(jitted(*args))
+            return guard_gradients(getattr(traced, "traced", traced).jaxpr)(jitted(*args))
 
-    def current(self) -> contextlib.AbstractContextManager[Any]:
-        """The context in which to compile and run what `enter` gave: our mesh, in place of any that is set.
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        """Returns the context in which to compile and run a function from `enter`, with this mesh as the ambient one.
 
         A program that uses none of its arguments has only this to say which devices it is for.
         """
-        return contextlib.nullcontext() if self.mesh is None or is_tracing() else entered(self.mesh)
+        return contextlib.nullcontext() if self.mesh is None or is_tracing() else using_mesh(self.mesh)
 
 
 def _layout(mesh: AbstractMesh, split: Split | None, inputs: PyTree | Layout) -> Layout:
     assigned = Layout.of(mesh, split)
-    arrived = inputs.axes if isinstance(inputs, Layout) else arrival_split(inputs, mesh, assigned, split)
+    arrived = inputs.axes if isinstance(inputs, Layout) else _input_split(inputs, mesh, assigned, split)
     return assigned.keeping(arrived, mesh, unless_in=split or {})
 
 
-def _on_mesh(fn: Callable[..., Any], mesh: AbstractMesh | None, chosen: Settings, *args: Any) -> Any:
+def _on_mesh(fn: Callable[..., PyTree], mesh: AbstractMesh | None, chosen: Settings, *args: PyTree) -> PyTree:
     if mesh is None:
         with using(chosen):
             return fn(*args)
@@ -150,13 +161,9 @@ def _explicit_part(mesh: AbstractMesh, spec: PartitionSpec) -> PartitionSpec:
     return PartitionSpec(*(tuple(name for name in entry if name in mesh.explicit_axes) or None for entry in entries))
 
 
-def _is_traced(x: Any) -> bool:
-    return isinstance(x, jax.core.Tracer)
-
-
-def _is_eager_tracer(x: Any) -> bool:
-    """Whether `x` is being differentiated outside `jit`."""
-    return _is_traced(x) and x.to_concrete_value() is not None
+def _is_eager_tracer(x: jax.Array) -> bool:
+    """Returns whether `x` is being differentiated outside `jit`."""
+    return isinstance(x, jax.core.Tracer) and x.to_concrete_value() is not None
 
 
 def _check_splits_something(mesh: Mesh | AbstractMesh) -> None:
@@ -184,6 +191,37 @@ def _target(mesh: Mesh | AbstractMesh | None, leaves: list[jax.Array]) -> Target
     if mesh is not None and mesh.abstract_device is not None and mesh.abstract_device.platform in ("cpu", "tpu"):
         return Target.of(mesh.abstract_device)
     for leaf in leaves:
-        if not _is_traced(leaf) and leaf.committed:
+        if not isinstance(leaf, jax.core.Tracer) and leaf.committed:
             return Target.of(next(iter(leaf.devices())))
     return default_target()
+
+
+def _input_split(inputs: PyTree, mesh: AbstractMesh, assigned: Layout, split: Split | None) -> list[list[str]]:
+    """Returns, for batch, time, height and width, the mesh axes that split the videos and images in `inputs`.
+
+    Inside `jit`, JAX does not tell how an array lies on `Auto` axes. So those that are not `assigned` are taken to
+    split the batch as far as they divide it. The rest take the height, unless the caller has given a `split`.
+    """
+    videos = [x for x in jax.tree.leaves(inputs) if isinstance(x, jax.Array) and x.ndim in DIMENSIONS_BY_RANK]
+    values = [x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x for x in videos]
+    axes: list[list[str]] = [[] for _ in DIMENSIONS]
+    for video, value in zip(videos, values, strict=True):
+        sharding = value.sharding if isinstance(value, jax.Array) else jax.typeof(video).sharding
+        spec = sharding.spec if isinstance(sharding, NamedSharding) else ()
+        for dimension, names in zip(DIMENSIONS_BY_RANK[video.ndim], spec, strict=False):
+            axes[dimension] += [names] if isinstance(names, str) else names or []
+    if values and values[0] is None:
+        free = [name for name in mesh.auto_axes if not any(name in names for names in (*assigned.axes, *axes))]
+        devices = math.prod(mesh.shape.get(name, 1) for name in {*assigned.axes[BATCH], *axes[BATCH]})
+        dividing = _most_that_divide(free, len(videos[0]) / devices, mesh)
+        axes[BATCH] += dividing
+        axes[HEIGHT] += [name for name in free if name not in dividing and split is None]
+    return axes
+
+
+def _most_that_divide(names: list[str], size: float, mesh: AbstractMesh) -> tuple[str, ...]:
+    def devices(axes: tuple[str, ...]) -> int:
+        return math.prod(mesh.shape[name] for name in axes)
+
+    subsets = (axes for count in range(len(names) + 1) for axes in itertools.combinations(names, count))
+    return max((axes for axes in subsets if size % devices(axes) == 0), key=devices, default=())

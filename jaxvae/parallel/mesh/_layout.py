@@ -1,4 +1,4 @@
-"""Which mesh axes split which dimension, and how a layer finds that out."""
+"""Describes which mesh axes split which dimension of a video, and passes that down to the layers."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ Split = Mapping[str, str | Sequence[str] | None]
 class Layout:
     """For batch, time, height and width, the mesh axes that split it, and how many devices that makes.
 
-    A dimension of `size` over `n` devices lies in blocks of `ceil(size / n)`; what is left over at the end is filler.
+    A dimension of `size` over `n` devices lies in blocks of `ceil(size / n)`; what is left over at the end is padding.
     """
 
     axes: tuple[tuple[str, ...], ...] = ((), (), (), ())
@@ -31,7 +31,7 @@ class Layout:
 
     @classmethod
     def of(cls, mesh: AbstractMesh, split: Split | None = None) -> "Layout":
-        """`split` names the mesh axes for each dimension. Without it, axes split the dimension they are named after."""
+        """Makes the layout that `split` names. Without it, each mesh axis splits the dimension of the same name."""
         if split is None:
             split = {name: name for name in DIMENSIONS if name in mesh.axis_names}
         if not isinstance(split, Mapping) or not set(split) <= set(DIMENSIONS):
@@ -51,25 +51,26 @@ class Layout:
         """Adds the mesh axes that split each dimension in `arrived`, if they are not in use already."""
         taken, split = {name for names in self.axes for name in names}, dict(zip(DIMENSIONS, self.axes, strict=True))
         for dimension, names in zip(DIMENSIONS, arrived, strict=True):
-            own = split[dimension]
-            kept = [name for name in names if name in own or (name in mesh.axis_names and name not in taken)]
+            assigned = split[dimension]
+            kept = [name for name in names if name in assigned or (name in mesh.axis_names and name not in taken)]
             if dimension not in unless_in:
-                split[dimension] = tuple(dict.fromkeys([*kept, *own]))
+                split[dimension] = tuple(dict.fromkeys([*kept, *assigned]))
                 taken.update(kept)
         return Layout.of(mesh, split)
 
     def without(self, *dimensions: int) -> "Layout":
+        """Returns this layout with the given dimensions left whole."""
         return Layout(
             tuple(() if d in dimensions else names for d, names in enumerate(self.axes)),
             tuple(1 if d in dimensions else count for d, count in enumerate(self.counts)),
         )
 
     def block(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The batch, time, height and width of one device's part of a video."""
+        """Returns the batch, time, height and width of one device's shard of a video."""
         return tuple(math.ceil(size / count) for size, count in zip(shape[:4], self.counts, strict=True))
 
     def spec(self, shape: Sequence[int], *, even_only: bool = False) -> PartitionSpec:
-        """For a video (5-D) or an image (4-D); anything else is replicated.
+        """Returns the partition spec of a video (5-D) or an image (4-D). Any other array is replicated.
 
         An uneven array cannot enter or leave `jit` sharded, so `even_only` leaves such dimensions whole.
         """
@@ -81,7 +82,7 @@ class Layout:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """What the caller of a model chose, as every layer under that call sees it."""
+    """The choices of a model's caller, which every layer under that call can read."""
 
     target: Target
     layout: Layout = Layout()
@@ -103,12 +104,13 @@ def settings() -> Settings:
 
 @contextlib.contextmanager
 def using(base: Settings | None = None, **changes: Any) -> Iterator[None]:
+    """Changes some fields of `base`, or of the current settings, for all that is traced in the block."""
     with _SETTINGS(dataclasses.replace(base or settings(), **changes)):
         yield
 
 
 def ambient_mesh() -> AbstractMesh | None:
-    """The mesh in force, unless we are inside somebody's `shard_map`, where arrays are one device's own."""
+    """Returns the mesh in force, or None inside a `shard_map`, where arrays belong to one device."""
     mesh = jax.sharding.get_abstract_mesh()
     return None if mesh.empty or mesh.manual_axes else mesh
 

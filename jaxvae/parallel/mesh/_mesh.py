@@ -1,4 +1,4 @@
-"""Saying where a whole array lies, in one way for `Auto` and `Explicit` mesh axes, inside `jit` and outside."""
+"""Places whole arrays on a mesh in the same way for `Auto` and `Explicit` axes, inside `jit` and outside."""
 
 import contextlib
 import math
@@ -6,23 +6,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax import numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxvae.compilation.jax_internals import is_tracing
 
 
 def concrete_mesh(mesh: Mesh | None) -> Mesh | None:
-    """`mesh`, or else the one of `jax.set_mesh`, whose devices can only be asked for outside a trace."""
+    """Returns `mesh`, or else that of `jax.set_mesh`, whose devices JAX tells only outside a trace."""
     if mesh is None and not is_tracing():
         mesh = jax.sharding.get_mesh()
     return None if mesh is None or mesh.empty else mesh
 
 
 @contextlib.contextmanager
-def entered(mesh: Mesh | AbstractMesh) -> Iterator[None]:
+def using_mesh(mesh: Mesh | AbstractMesh) -> Iterator[None]:
     """Makes `mesh` the ambient mesh, whichever was before."""
     if isinstance(mesh, Mesh) and not is_tracing():
         with jax.set_mesh(mesh):
@@ -39,11 +39,11 @@ def entered(mesh: Mesh | AbstractMesh) -> Iterator[None]:
 
 
 def find_mesh(mesh: Mesh | None, arrays: Sequence[jax.Array]) -> Mesh | AbstractMesh:
-    """`mesh`, else the ambient mesh, else the largest that one of `arrays` lies on. It may be empty."""
+    """Returns `mesh`, else the ambient mesh, else the largest that one of `arrays` lies on. It may be empty."""
     ambient = jax.sharding.get_abstract_mesh()
     if mesh is not None or not ambient.empty:
         return concrete_mesh(mesh) or ambient
-    return max(map(_home, arrays), key=lambda home: home.size, default=ambient)
+    return max(map(_mesh_of, arrays), key=lambda candidate: candidate.size, default=ambient)
 
 
 def run_on_mesh(body: Callable[..., jax.Array], arrays: Sequence[Any], mesh: Mesh | None) -> jax.Array:
@@ -52,15 +52,15 @@ def run_on_mesh(body: Callable[..., jax.Array], arrays: Sequence[Any], mesh: Mes
         x if isinstance(x, jax.Array) else jnp.asarray(check_dtype(defensive_copy(np.asarray(x)))) for x in arrays
     ]
     ambient, target = jax.sharding.get_abstract_mesh(), concrete_mesh(mesh)
-    with entered(find_mesh(mesh, arrays)):
+    with using_mesh(find_mesh(mesh, arrays)):
         if target is not None:
-            homes = (target, target.abstract_mesh, ambient if not ambient.empty else target)
-            arrays = [x if _home(x) in homes else replicate(x, target) for x in arrays]
+            meshes = (target, target.abstract_mesh, ambient if not ambient.empty else target)
+            arrays = [x if _mesh_of(x) in meshes else replicate(x, target) for x in arrays]
         return body(*arrays)
 
 
-def _home(x: jax.Array) -> Mesh | AbstractMesh:
-    """The mesh that `x` lies on, which may be empty."""
+def _mesh_of(x: jax.Array) -> Mesh | AbstractMesh:
+    """Returns the mesh that `x` lies on, which may be empty."""
     value = x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
     if isinstance(value, jax.Array) and isinstance(value.sharding, NamedSharding):
         return value.sharding.mesh
@@ -68,21 +68,21 @@ def _home(x: jax.Array) -> Mesh | AbstractMesh:
 
 
 def defensive_copy(x: Any) -> Any:
-    """`x`, safe from a caller who refills it: JAX may read a NumPy array after the call. Bytes get native order."""
+    """Copies a NumPy array into native byte order, since JAX may read it after the caller has refilled it."""
     if not isinstance(x, np.ndarray):
         return x
     return np.array(x, x.dtype if x.dtype.isnative else x.dtype.newbyteorder("="), order="C")
 
 
 def check_dtype(x: np.ndarray) -> np.ndarray:
-    """`x`, if a device can hold it without loss."""
+    """Returns `x`, or raises a `ValueError` if a device cannot hold its dtype without loss."""
     if (narrowed := jax.dtypes.canonicalize_dtype(x.dtype)) != x.dtype:
         raise ValueError(f"JAX would narrow x from {x.dtype} to {narrowed}. Convert it first, or set jax_enable_x64.")
     return x
 
 
 def devices_along(names: tuple[str, ...], mesh: Mesh | AbstractMesh) -> int:
-    """How many ways the axes `names` of `mesh` split a whole array: 1 if there is no mesh."""
+    """Returns the number of devices along the axes `names` of `mesh`, or 1 if the mesh is empty."""
     if mesh.empty:
         return 1
     if len(set(names)) != len(names) or not set(names) <= set(mesh.axis_names):
@@ -96,22 +96,22 @@ def devices_along(names: tuple[str, ...], mesh: Mesh | AbstractMesh) -> int:
 
 
 def replicate(x: Any, mesh: Mesh | None) -> Any:
-    """`x` on every device of `mesh`, or of the ambient mesh; `x` itself if there is none."""
+    """Puts `x` on every device of `mesh` or of the ambient mesh. With neither, it returns `x` as it is."""
     if (mesh := concrete_mesh(mesh)) is not None:
         return jax.device_put(x, NamedSharding(mesh, PartitionSpec()))
     if jax.sharding.get_abstract_mesh().empty:
         return x
-    return lay(x, dict.fromkeys(range(x.ndim), ()))
+    return reshard_dimensions(x, dict.fromkeys(range(x.ndim), ()))
 
 
-def put_own_blocks(x: Any, sharding: NamedSharding) -> jax.Array:
+def put_local_shards(x: Any, sharding: NamedSharding) -> jax.Array:
     """Places an array that every process has. `device_put` would first compare the whole of it among them."""
     if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(put_own_blocks(jax.random.key_data(x), sharding), impl=jax.random.key_impl(x))
+        return jax.random.wrap_key_data(put_local_shards(jax.random.key_data(x), sharding), impl=jax.random.key_impl(x))
     return jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__)
 
 
-def lay(x: jax.Array, dimensions: Mapping[int, tuple[str, ...]]) -> jax.Array:
+def reshard_dimensions(x: jax.Array, dimensions: Mapping[int, tuple[str, ...]]) -> jax.Array:
     """Splits some dimensions over the ambient mesh's axes, `()` meaning whole. The others stay as they are."""
     mesh = jax.sharding.get_abstract_mesh()
 

@@ -1,4 +1,4 @@
-"""Keeps clear of a fault in XLA's partitioner, which is mended in JAX 0.12.1.
+"""Avoids a fault in XLA's partitioner, which is mended in JAX 0.12.1.
 
 If a convolution's input is split in space over one mesh axis and replicated over another, the gradient of its kernel
 is summed over both, and so comes out several times too large. Our own convolutions run per device and are not
@@ -19,17 +19,17 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.dtypes import float0
 from jax.extend import core
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jaxtyping import PyTree
 
 from jaxvae.parallel.mesh._closures import is_node
 from jaxvae.parallel.mesh._layout import TIME, Layout, ambient_mesh, settings
 
 SAFE_SCOPE = "unsplit"
-"""The named scope of operations whose operands are whole in space."""
+"""The named scope of operations whose operands are whole in space, and which the fault therefore spares."""
 
 
-def at_risk(mesh: Any, layout: Layout) -> bool:
+def at_risk(mesh: Mesh | AbstractMesh | None, layout: Layout) -> bool:
     several_axes = mesh is not None and sum(size > 1 for size in mesh.axis_sizes) > 1
     return jax.__version_info__ < (0, 12, 1) and several_axes and math.prod(layout.counts[TIME:]) > 1
 
@@ -74,16 +74,16 @@ def _safe_convolution(x: jax.Array, kernel: jax.Array, *args: Any, **options: An
     return convolve(x, kernel)
 
 
-def guarded(program: core.ClosedJaxpr) -> Callable[[Any], Any]:
-    """Refuses a program that takes a doubtful gradient, and returns a wrapper for its results to refuse one later."""
+def guard_gradients(program: core.ClosedJaxpr) -> Callable[[PyTree], PyTree]:
+    """Refuses a program whose gradient may be wrong, or returns a wrapper for its results that refuses one later."""
     if not _checked_convolutions(program):
         return lambda results: results
 
-    def backward(*args: Any) -> Any:
+    def backward(*args: jax.Array) -> PyTree:
         results, pull_back = jax.vjp(core.jaxpr_as_fun(program), *args)
         return pull_back([y if jnp.issubdtype(y.dtype, jnp.inexact) else np.zeros(y.shape, float0) for y in results])
 
-    def derivative(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+    def derivative(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
         _checked_convolutions(jax.make_jaxpr(backward)(*program.in_avals))
         return primals[0], tangents[0]
 
@@ -92,7 +92,7 @@ def guarded(program: core.ClosedJaxpr) -> Callable[[Any], Any]:
     return lambda tree: jax.tree.map(lambda y: y if is_node(y) else guard(y), tree, is_leaf=is_node)
 
 
-def _checked_convolutions(program: Any) -> list[Any]:
+def _checked_convolutions(program: core.ClosedJaxpr) -> list[core.JaxprEqn]:
     convolutions = list(_partitioned_convolutions(program.jaxpr))
     # A kernel's gradient is the convolution that has the input's batch in the place of its channels.
     if any(conv.params["dimension_numbers"].lhs_spec[1] == 0 for conv in convolutions):
@@ -104,7 +104,7 @@ def _checked_convolutions(program: Any) -> list[Any]:
     return convolutions
 
 
-def _partitioned_convolutions(jaxpr: Any) -> Iterator[Any]:
+def _partitioned_convolutions(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     for eqn in jaxpr.eqns:
         if eqn.primitive.name == "shard_map" or SAFE_SCOPE in str(eqn.source_info.name_stack):
             continue

@@ -1,4 +1,4 @@
-"""Runs somebody's own model on a mesh, as `nnx.jit` round `Placement.enter`."""
+"""Runs a user's own model on a mesh with `shard`, and parts of it on the whole picture with `unsplit`."""
 
 import dataclasses
 import functools
@@ -15,11 +15,10 @@ from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 
 from jaxvae.compilation.jax_internals import is_tracing
-from jaxvae.parallel.mesh._closures import Node, expose, is_node
+from jaxvae.parallel.mesh._closures import Node, expose, is_node, partial_as_module, refuse_frozen_weights
 from jaxvae.parallel.mesh._entry import Placement
-from jaxvae.parallel.mesh._frozen import refuse_frozen_weights
-from jaxvae.parallel.mesh._layout import Split
-from jaxvae.parallel.mesh._partitioner import safe_flax_convolutions
+from jaxvae.parallel.mesh._layout import Layout, Split, constrain, using
+from jaxvae.parallel.mesh._partitioner import SAFE_SCOPE, safe_flax_convolutions
 
 _TRACED_NUMBERS = ((int, float, complex), (float, complex), ())
 """The types of Python number that are traced, in the order tried: a function may need a value, as for a shape."""
@@ -33,26 +32,28 @@ def shard(
     implementation: str | None = None,
     remat: bool = False,
 ) -> Callable[..., Any]:
-    """`nnx.jit` on a mesh: returns a function that calls `model` compiled, with its layers splitting their work.
+    """Compiles a model as `nnx.jit` does, but on a mesh, so that its `jaxvae.nn` layers split their work.
 
-    The model sees whole arrays, so the code between its `jaxvae.nn` layers is ordinary JAX. Among arguments and
-    results, 5-D arrays are split as videos and 4-D ones as images; other arrays and all variables are replicated.
-    Whatever the call changes in a module, optimiser, metric or random stream is kept. Python numbers are traced,
-    unless the function needs their values; booleans and all other arguments are static.
+    The model sees whole arrays, so the code between its layers is ordinary JAX. Among arguments and results, 5-D arrays
+    are split as videos and 4-D ones as images; other arrays and all variables are replicated. Whatever the call changes
+    in a module, optimiser, metric or random stream is kept. Python numbers are traced, unless the function needs their
+    values; booleans and all other arguments are static. Several threads may share a module that their calls neither
+    change nor return.
 
     Args:
-        model: A Flax NNX module, one of its methods, or any function. Modules in a partial or a closure are followed
-            as arguments are. Weights that cannot be followed, such as those in a plain object, are an error.
+        model: A Flax NNX module, one of its methods, or any function. Modules in a partial or a closure are followed as
+            arguments are. Weights that cannot be followed, such as those in a plain object, are an error.
         mesh: By default the one set by `jax.set_mesh`, or else the one that the weights or the input lie on.
-        split: The mesh axes for "batch", "time", "height" and "width", if they are not named so. Any other axis
-            keeps the split that the arguments arrive with.
+        split: The mesh axes for "batch", "time", "height" and "width", if they are not named so. Any other axis keeps
+            the split that the arguments arrive with.
         implementation: The convolution's back end; by default the fastest that applies.
-        remat: Recompute each `Residual` block in the backward pass.
+        remat: Whether to recompute each `Residual` block in the backward pass.
 
-    >>> conv = nn.Conv(3, 8, (3, 3), rngs=nnx.Rngs(0))
-    >>> y = jaxvae.shard(conv, jax.make_mesh((4,), ("height",)))(jnp.ones((1, 16, 6, 3)))
-    >>> y.shape, y.addressable_shards[0].data.shape
-    ((1, 16, 6, 8), (1, 4, 6, 8))
+    Examples:
+        >>> conv = nn.Conv(3, 8, (3, 3), rngs=nnx.Rngs(0))
+        >>> y = jaxvae.shard(conv, jax.make_mesh((4,), ("height",)))(jnp.ones((1, 16, 6, 3)))
+        >>> y.shape, y.addressable_shards[0].data.shape
+        ((1, 16, 6, 8), (1, 4, 6, 8))
     """
     if not callable(model):
         raise ValueError(f"model is a {type(model).__name__}, which cannot be called. Pass a module or a function.")
@@ -192,3 +193,37 @@ def _is_array(x: object) -> bool:
 
 def _first_given(*options: PyTree) -> PyTree:
     return next((x for x in options if x is not None), None)
+
+
+def unsplit(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a part of a sharded model that needs the whole picture.
+
+    Its arguments are gathered, it runs whole on every device with the same weights, and its results are split again.
+
+    Args:
+        fn: A function or a module. A wrapped module is a module too, with the original as `.fn`.
+    """
+    if is_node(partial_as_module(fn)):
+        return Unsplit(fn)
+    return functools.wraps(fn, updated=())(lambda *args, **kwargs: _on_whole_arrays(fn, args, kwargs))
+
+
+class Unsplit(nnx.Module):
+    """A module that `unsplit` has wrapped."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.fn = partial_as_module(fn)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _on_whole_arrays(self.fn, args, kwargs)
+
+
+def _on_whole_arrays(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with using(layout=Layout()), jax.named_scope(SAFE_SCOPE):
+        args, kwargs = _constrain_all((args, kwargs))
+        result = _constrain_all(fn(*args, **kwargs))
+    return _constrain_all(result)
+
+
+def _constrain_all(tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: constrain(x) if isinstance(x, jax.Array) else x, tree, is_leaf=is_node)

@@ -1,22 +1,22 @@
-"""Arithmetic on sizes and axes that the collectives share."""
+"""Checks and converts the sizes and axes that the collectives take."""
 
 import operator
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 from jax import lax
-from jax import numpy as jnp
 
 AxisName = str | tuple[str, ...]
 
 
 def axis_names(axis_name: AxisName | Sequence[str]) -> tuple[str, ...]:
-    """One mesh axis name, or several with the outermost first, as a tuple."""
+    """Returns one mesh axis name, or several with the outermost first, as a tuple."""
     return (axis_name,) if isinstance(axis_name, str) else tuple(axis_name)
 
 
-def participants(axis_name: AxisName) -> int:
-    """How many devices lie along `axis_name` in the enclosing `shard_map`."""
+def axis_size(axis_name: AxisName) -> int:
+    """Returns how many devices lie along `axis_name` in the enclosing `shard_map`."""
     names = axis_names(axis_name)
     try:
         return int(lax.axis_size(names)) if names else 1
@@ -28,7 +28,7 @@ def participants(axis_name: AxisName) -> int:
 
 
 def dimension(axis: int, shape: Sequence[int], argument: str = "axis") -> int:
-    """`axis` counted from the front, checked against `shape`."""
+    """Returns `axis` counted from the front, or raises a `ValueError` if `shape` has no such axis."""
     axis = operator.index(axis)
     if not -len(shape) <= axis < len(shape):
         raise ValueError(f"{argument}={axis} is out of range for an array of shape {tuple(shape)}.")
@@ -36,19 +36,18 @@ def dimension(axis: int, shape: Sequence[int], argument: str = "axis") -> int:
 
 
 def round_up(size: int, multiple: int) -> int:
-    """The smallest multiple of `multiple` that is at least `size`."""
     return -(-size // multiple) * multiple
 
 
 def pad_to(x: jax.Array, axis: int, size: int) -> jax.Array:
-    """`x` with zeros appended along `axis` up to `size`."""
+    """Appends zeros to `x` along `axis`, up to `size`."""
     if x.shape[axis] == size:
         return x
     return jnp.pad(x, [(0, size - length if index == axis else 0) for index, length in enumerate(x.shape)])
 
 
 def strip_to(x: jax.Array, axis: int, size: int | None, argument: str = "size") -> jax.Array:
-    """The first `size` entries of `x` along `axis`; all of them for `None`."""
+    """Returns the first `size` entries of `x` along `axis`, or all of them for None."""
     if size is None or size == x.shape[axis]:
         return x
     check_size(x.shape, axis, size, argument)
@@ -56,9 +55,9 @@ def strip_to(x: jax.Array, axis: int, size: int | None, argument: str = "size") 
 
 
 def check_size(shape: Sequence[int], axis: int, size: int, argument: str) -> None:
-    """Refuses a true length that a dimension with filler cannot have."""
+    """Refuses a true length that the padded dimension cannot hold."""
     if not 0 <= size <= shape[axis]:
         raise ValueError(
-            f"{argument}={size}, but dimension {axis} has {shape[axis]} entries, filler included. "
+            f"{argument}={size}, but dimension {axis} has {shape[axis]} entries, padding included. "
             "Pass the length that the dimension had before it was split."
         )

@@ -1,28 +1,30 @@
-"""Runs a function on each device's block of a global video, of any size.
+"""Runs a function on each device's block of a whole video, of any size, at once or chunk by chunk.
 
 XLA keeps an uneven array in ceiling-sized blocks, so padding it to whole blocks and slicing that off moves no data.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
+from jaxtyping import PyTree
 
 from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, ambient_mesh, constrain, settings
-from jaxvae.parallel.windows._halo import Line, fetch, whole_window
-from jaxvae.parallel.windows._window import Window, plan_window
+from jaxvae.parallel.windows._halo import SplitAxis, fetch, to_first_device, whole_window
+from jaxvae.parallel.windows._window import Rows, Window, plan_window
 
 
-def line(dimension: int) -> Line:
-    return Line(dimension, settings().layout.axes[dimension])
+def split_axis(dimension: int) -> SplitAxis:
+    """Returns a dimension of a video with the mesh axes that split it in the current layout."""
+    return SplitAxis(dimension, settings().layout.axes[dimension])
 
 
 def pad_to_blocks(x: jax.Array, block: Sequence[int] | None = None) -> jax.Array:
-    """Appends zero filler until every device has a whole block."""
+    """Appends zeros until every device has a whole block."""
     layout = settings().layout
     sizes = [length * count for length, count in zip(block or layout.block(x.shape), layout.counts, strict=True)]
     if tuple(sizes) == x.shape[:4]:
@@ -36,15 +38,14 @@ def strip_padding(y: jax.Array, shape: Sequence[int]) -> jax.Array:
     return constrain(lax.slice(y, (0,) * 5, (*shape[:4], y.shape[4])))
 
 
-def per_device(fn: Callable[[Any, Any], Any], videos: Any, shared: Any = None) -> Any:
-    """`fn(blocks, shared)` on each device. `videos` and the result are pytrees of 5-D arrays in whole blocks."""
+def per_device(fn: Callable[..., PyTree], videos: PyTree, *replicated: PyTree) -> PyTree:
+    """Runs `fn(blocks, *replicated)` on each device. `videos` and the result hold 5-D arrays in whole blocks."""
     mesh = ambient_mesh()
     if mesh is None:
-        return fn(videos, shared)
+        return fn(videos, *replicated)
     spec = PartitionSpec(*(names or None for names in settings().layout.axes))
-    return jax.shard_map(fn, mesh=mesh, in_specs=(spec, PartitionSpec()), out_specs=spec, check_vma=False)(
-        videos, shared
-    )
+    in_specs = (spec, *[PartitionSpec()] * len(replicated))
+    return jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=spec, check_vma=False)(videos, *replicated)
 
 
 def map_windows(
@@ -53,7 +54,7 @@ def map_windows(
     windows: Sequence[Window] = (Window(),) * 3,
     scale: Sequence[int] = (1, 1, 1),
 ) -> jax.Array:
-    """Applies a local operation to a global video.
+    """Applies a local operation to a whole video.
 
     Along time, height and width, `fn` gets all the rows of its windows, padding included, and must return `scale`
     rows for each window.
@@ -61,9 +62,9 @@ def map_windows(
     counts = settings().layout.counts
     plans = {d: plan_window(x.shape[d], counts[d], w) for d, w in zip((TIME, HEIGHT, WIDTH), windows, strict=True)}
 
-    def local(block: jax.Array, _: None) -> jax.Array:
+    def local(block: jax.Array) -> jax.Array:
         for dimension, plan in plans.items():
-            block = whole_window(block, line(dimension), plan)
+            block = whole_window(block, split_axis(dimension), plan)
         return fn(block)
 
     sizes = [plan.out_size * factor for plan, factor in zip(plans.values(), scale, strict=True)]
@@ -75,19 +76,83 @@ def map_windows(
 
 
 def take(x: jax.Array, dimension: int, rows: Sequence[int | None]) -> jax.Array:
-    """The given rows of a global video along one dimension, None for zeros: crops, repeats and shifts, ungathered."""
+    """Picks rows of a whole video along one dimension, with None for zeros, without gathering the video."""
     shape = (*x.shape[:dimension], len(rows), *x.shape[dimension + 1 :])
     if 0 in shape:
         return jnp.zeros(shape, x.dtype)
-    count = settings().layout.counts[dimension]
-    block = math.ceil(len(rows) / count)
-    padded = (*rows, *[None] * (block * count - len(rows)))
-    wanted = [padded[d * block : (d + 1) * block] for d in range(count)]
-    return strip_padding(per_device(lambda block, _: fetch(block, line(dimension), wanted), pad_to_blocks(x)), shape)
+    wanted = _in_blocks(rows, settings().layout.counts[dimension])
+    return strip_padding(per_device(lambda block: fetch(block, split_axis(dimension), wanted), pad_to_blocks(x)), shape)
+
+
+def _in_blocks(rows: Sequence[int | None], devices: int) -> list[Rows]:
+    """Deals rows out to the devices in equal blocks, with rows of zeros at the end."""
+    block = math.ceil(len(rows) / devices)
+    padded = (*rows, *[None] * (block * devices - len(rows)))
+    return [padded[d * block : (d + 1) * block] for d in range(devices)]
 
 
 def centre(x: jax.Array, dimensions: Sequence[int]) -> jax.Array:
-    """The middle of a global video along `dimensions`, which stay with size 1. Indexing would send a whole block."""
+    """Returns the middle entry of a video along each of `dimensions`. Indexing would send a whole block."""
     for dimension in sorted(dimensions, key=settings().layout.counts.__getitem__):
         x = take(x, dimension, [x.shape[dimension] // 2])
     return x
+
+
+def slide(
+    fn: Callable[[jax.Array], jax.Array],
+    x: jax.Array,
+    windows: Sequence[Window],
+    history: jax.Array | None,
+    *,
+    first: bool,
+    last: bool,
+) -> tuple[jax.Array, jax.Array | None]:
+    """Does `map_windows` on one chunk of a clip, and also returns the next history. `fn` keeps channels and dtype."""
+    counts, time = settings().layout.counts, windows[0]
+    time = time if last else dataclasses.replace(time, padding=(time.padding[0], 0))
+    frames = plan_window(x.shape[TIME], counts[TIME], time, None if first else held_frames(history))
+    rows, columns = (plan_window(x.shape[d], counts[d], windows[d - 1]) for d in (HEIGHT, WIDTH))
+    if not (rows.out_size and columns.out_size) or (first and last and not frames.out_size):
+        raise ValueError(
+            f"An input of {x.shape[1:4]} (time, height, width) is smaller than the window of "
+            f"{tuple(w.reach for w in windows)}, padding included. Use a larger input or more padding."
+        )
+    kept = to_first_device(() if last else frames.unfinished, counts[TIME])
+
+    def local(blocks: tuple[jax.Array, jax.Array | None]) -> tuple[jax.Array | None, jax.Array | None]:
+        block, history = blocks
+        next_history = fetch(block, split_axis(TIME), kept, history)
+        if not frames.out_size:
+            return None, next_history
+        block = whole_window(block, split_axis(TIME), frames, history)
+        return fn(whole_window(whole_window(block, split_axis(HEIGHT), rows), split_axis(WIDTH), columns)), next_history
+
+    y, history = per_device(local, (pad_to_blocks(x), history))
+    shape = (len(x), frames.out_size, rows.out_size, columns.out_size, x.shape[4])
+    return jnp.zeros(shape, x.dtype) if y is None else strip_padding(y, shape), history
+
+
+def held_frames(held: jax.Array | None) -> int:
+    """Returns how many frames a history holds."""
+    return 0 if held is None else held.shape[TIME] // settings().layout.counts[TIME]
+
+
+def delay(x: jax.Array, held: jax.Array | None, lag: int) -> tuple[jax.Array, jax.Array | None]:
+    """Joins the frames `held` and `x`, and returns those that are due and the last `lag` ones, to be held.
+
+    This lets a shortcut keep pace with layers that look ahead. Held frames are kept like a convolution's history:
+    padded to whole blocks, on the first device along time.
+    """
+    if held is None and not lag:
+        return x, None
+    devices = settings().layout.counts[TIME]
+    frames = range(-held_frames(held), x.shape[TIME])
+    count = max(len(frames) - lag, 0)
+    wanted = _in_blocks(frames[:count], devices), to_first_device(tuple(frames[count:]), devices)
+
+    def local(blocks: tuple[jax.Array, jax.Array | None]) -> list[jax.Array | None]:
+        return [fetch(blocks[0], split_axis(TIME), rows, blocks[1]) for rows in wanted]
+
+    y, held = per_device(local, (pad_to_blocks(x), held))
+    shape = (x.shape[0], count, *x.shape[2:])
+    return jnp.zeros(shape, x.dtype) if y is None else strip_padding(y, shape), held

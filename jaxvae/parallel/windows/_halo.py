@@ -13,14 +13,14 @@ from jax import lax
 from jaxvae.parallel.windows._window import Rows, WindowPlan
 
 
-class Line(NamedTuple):
+class SplitAxis(NamedTuple):
     """An array dimension and the mesh axes that split it (none, on one device)."""
 
     axis: int
     names: tuple[str, ...]
 
 
-def fetch(x: jax.Array, line: Line, rows: Sequence[Rows], history: jax.Array | None = None) -> jax.Array | None:
+def fetch(x: jax.Array, along: SplitAxis, rows: Sequence[Rows], history: jax.Array | None = None) -> jax.Array | None:
     """Gives device `d` the rows `rows[d]` of the array whose block is `x`; None if no rows are asked for.
 
     Negative rows come from the first device's `history`. Each distance between owner and reader takes one
@@ -28,10 +28,10 @@ def fetch(x: jax.Array, line: Line, rows: Sequence[Rows], history: jax.Array | N
     """
     if not rows[0]:
         return None
-    axis, devices = line.axis, len(rows)
+    axis, devices = along.axis, len(rows)
 
     def locate(row: int, reader: int) -> tuple[tuple[bool, int], int]:
-        """A row's route (whether it is history, and how many devices away), and its index at the owner."""
+        """Returns a row's route (whether it is history, and how many devices away), and its index at the owner."""
         if row < 0:
             assert history is not None
             return (True, -reader), row + history.shape[axis]
@@ -49,7 +49,7 @@ def fetch(x: jax.Array, line: Line, rows: Sequence[Rows], history: jax.Array | N
     for route, readers in sorted(routes.items()):
         old, distance = route
         source = history if old and history is not None else x
-        piece, carried = _deliver(source, line, devices, distance, readers)
+        piece, carried = _transfer(source, along, devices, distance, readers)
         offset = sum(part.shape[axis] for part in pool)
         for reader, indices in carried.items():
             positions[reader] |= {(route, index): offset + i for i, index in enumerate(indices)}
@@ -62,58 +62,63 @@ def fetch(x: jax.Array, line: Line, rows: Sequence[Rows], history: jax.Array | N
         return pool[0]
     if any(zero in table for table in tables):
         pool.append(jnp.zeros_like(x, shape=(*x.shape[:axis], 1, *x.shape[axis + 1 :])))
-    return _pick(jnp.concatenate(pool, axis), line, tables)
+    return _pick(jnp.concatenate(pool, axis), along, tables)
+
+
+def to_first_device(rows: Rows, devices: int) -> list[Rows]:
+    """Returns the request by which `fetch` gives `rows` to the first device, and as many rows of zeros to the rest."""
+    return [rows] + [(None,) * len(rows)] * (devices - 1)
 
 
 def fetch_together(
     arrays: Sequence[jax.Array],
-    line: Line,
+    along: SplitAxis,
     rows: Sequence[Rows],
     combine: Callable[..., jax.Array],
     history: jax.Array | None = None,
 ) -> jax.Array | None:
-    """`fetch(combine(*arrays), ...)`, with `combine`, which must treat rows alike, run on the wanted rows alone."""
+    """Does `fetch(combine(*arrays), ...)`, but runs `combine`, which must treat rows alike, on the wanted rows only."""
     if not rows[0]:
         return None
-    block = arrays[0].shape[line.axis]
+    block = arrays[0].shape[along.axis]
     kept = sorted({row % block for wanted in rows for row in wanted if row is not None and row >= 0}) or [0]
 
     def renumber(row: int | None) -> int | None:
         return row if row is None or row < 0 else row // block * len(kept) + kept.index(row % block)
 
-    edges = combine(*(_pick(x, line, [kept]) for x in arrays))
-    return fetch(edges, line, [tuple(map(renumber, wanted)) for wanted in rows], history)
+    edges = combine(*(_pick(x, along, [kept]) for x in arrays))
+    return fetch(edges, along, [tuple(map(renumber, wanted)) for wanted in rows], history)
 
 
 def window_parts(
-    x: jax.Array, line: Line, plan: WindowPlan, history: jax.Array | None = None
+    x: jax.Array, along: SplitAxis, plan: WindowPlan, history: jax.Array | None = None
 ) -> tuple[jax.Array | None, jax.Array, jax.Array | None]:
-    """This device's window as (before, body, after), not yet concatenated."""
-    body = None if plan.body is None else fetch(x, line, plan.body, history)
-    return fetch(x, line, plan.before, history), x if body is None else body, fetch(x, line, plan.after, history)
+    """Returns this device's window as (before, body, after), not yet concatenated."""
+    body = None if plan.body is None else fetch(x, along, plan.body, history)
+    return fetch(x, along, plan.before, history), x if body is None else body, fetch(x, along, plan.after, history)
 
 
-def whole_window(x: jax.Array, line: Line, plan: WindowPlan, history: jax.Array | None = None) -> jax.Array:
-    return jnp.concatenate([part for part in window_parts(x, line, plan, history) if part is not None], line.axis)
+def whole_window(x: jax.Array, along: SplitAxis, plan: WindowPlan, history: jax.Array | None = None) -> jax.Array:
+    return jnp.concatenate([part for part in window_parts(x, along, plan, history) if part is not None], along.axis)
 
 
-def _deliver(
-    x: jax.Array, line: Line, devices: int, distance: int, readers: dict[int, set[int]]
+def _transfer(
+    x: jax.Array, along: SplitAxis, devices: int, distance: int, readers: dict[int, set[int]]
 ) -> tuple[jax.Array, dict[int, Sequence[int]]]:
-    """Brings each reader its indices from the device `distance` further on. Also says which it got, in order."""
+    """Sends each reader its rows from the device `distance` further on. Returns them with each reader's indices."""
     if distance == 0:
         span = range(min(map(min, readers.values())), max(map(max, readers.values())) + 1)
-        return lax.slice_in_dim(x, span.start, span.stop, axis=line.axis), dict.fromkeys(readers, span)
+        return lax.slice_in_dim(x, span.start, span.stop, axis=along.axis), dict.fromkeys(readers, span)
     width = max(map(len, readers.values()))
     carried = {reader: sorted(indices) for reader, indices in readers.items()}
     sent = {reader + distance: indices + indices[-1:] * (width - len(indices)) for reader, indices in carried.items()}
     idle = next(iter(sent.values()))
-    piece = _pick(x, line, [sent.get(owner, idle) for owner in range(devices)])
-    return _permute(piece, line.names, [(reader + distance, reader) for reader in readers]), {**carried}
+    piece = _pick(x, along, [sent.get(owner, idle) for owner in range(devices)])
+    return _permute(piece, along.names, [(reader + distance, reader) for reader in readers]), {**carried}
 
 
 def _permute(x: jax.Array, names: tuple[str, ...], pairs: list[tuple[int, int]]) -> jax.Array:
-    """`ppermute` numbers devices in the mesh's order of axes, whereas blocks are numbered in the order of `names`."""
+    """Does `ppermute`, but with devices numbered in the order of `names`, as blocks are, and not in the mesh's."""
     if len(names) == 1:
         return lax.ppermute(x, names, pairs)
     in_mesh_order = tuple(sorted(names, key=jax.sharding.get_abstract_mesh().axis_names.index))
@@ -122,12 +127,12 @@ def _permute(x: jax.Array, names: tuple[str, ...], pairs: list[tuple[int, int]])
     return lax.ppermute(x, in_mesh_order, [(number[source], number[target]) for source, target in pairs])
 
 
-def _pick(x: jax.Array, line: Line, tables: Sequence[Sequence[int]]) -> jax.Array:
-    """The rows `tables[d]` of `x` on device `d`; by plain slices where all devices agree on a few runs."""
+def _pick(x: jax.Array, along: SplitAxis, tables: Sequence[Sequence[int]]) -> jax.Array:
+    """Returns the rows `tables[d]` of `x` on device `d`, by plain slices if all devices agree on a few runs."""
     if any(table != tables[0] for table in tables):
-        indices = jnp.asarray(np.array(tables, np.int32))[lax.axis_index(line.names)]
-        return jnp.take(x, indices, line.axis, mode="clip")
+        indices = jnp.asarray(np.array(tables, np.int32))[lax.axis_index(along.names)]
+        return jnp.take(x, indices, along.axis, mode="clip")
     runs = [[row for _, row in run] for _, run in itertools.groupby(enumerate(tables[0]), lambda p: p[1] - p[0])]
     if len(runs) > 8:
-        return jnp.take(x, np.array(tables[0], np.int32), line.axis, mode="clip")
-    return jnp.concatenate([lax.slice_in_dim(x, run[0], run[-1] + 1, axis=line.axis) for run in runs], line.axis)
+        return jnp.take(x, np.array(tables[0], np.int32), along.axis, mode="clip")
+    return jnp.concatenate([lax.slice_in_dim(x, run[0], run[-1] + 1, axis=along.axis) for run in runs], along.axis)

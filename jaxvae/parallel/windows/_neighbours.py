@@ -1,13 +1,13 @@
-"""Halo exchange and history passing for people's own per-device code. The layers use the same plans and routes."""
+"""Exchanges halos and history in users' own per-device code, by the same plans and routes as the layers."""
 
 import math
 
 import jax
+import jax.numpy as jnp
 from jax import lax
-from jax import numpy as jnp
 
-from jaxvae.parallel.mesh import AxisName, axis_names, dimension, participants
-from jaxvae.parallel.windows._halo import Line, fetch, whole_window
+from jaxvae.parallel.mesh import AxisName, axis_names, axis_size, dimension
+from jaxvae.parallel.windows._halo import SplitAxis, fetch, to_first_device, whole_window
 from jaxvae.parallel.windows._window import Window, plan_window
 
 
@@ -22,7 +22,7 @@ def halo_exchange(
 ) -> jax.Array:
     """Widens this device's block by the rows before and after it. Per device: call it inside `shard_map`.
 
-    With `halo=1`, `size=5` and `mode="replicate"`, where `.` is filler::
+    With `halo=1`, `size=5` and `mode="replicate"`, where `.` is padding::
 
         1 2 3 | 4 5 .     ->     1 1 2 3 4 | 3 4 5 5 0
 
@@ -35,13 +35,13 @@ def halo_exchange(
         axis: The split dimension.
         halo: Rows to add on each side, or a pair (before, after).
         mode: What lies beyond the true edges of the whole array: "zeros", "replicate", "reflect" or "circular".
-        size: The true length of the whole, if its blocks end in filler. What the filler holds is ignored.
+        size: The true length of the whole, if its blocks end in padding. What the padding holds is ignored.
     """
     before, after = (halo, halo) if isinstance(halo, int) else halo
     if min(before, after) < 0:
         raise ValueError(f"halo={halo} must not be negative.")
-    x, line, devices, size = _block(x, axis_name, axis, size)
-    return whole_window(x, line, plan_window(size, devices, Window(before + 1 + after, 1, 1, (before, after), mode)))
+    x, along, devices, size = _block(x, axis_name, axis, size)
+    return whole_window(x, along, plan_window(size, devices, Window(before + 1 + after, 1, 1, (before, after), mode)))
 
 
 def pass_history(
@@ -67,15 +67,15 @@ def pass_history(
         axis: The time dimension.
         history: The second result of the call on the previous chunk; None at the start of a clip.
         mode: What precedes a clip: "zeros", or "replicate" for copies of its first frame.
-        size: The true number of frames in the chunk, if its blocks end in filler. What the filler holds is ignored.
+        size: The true number of frames in the chunk, if its blocks end in padding. What the padding holds is ignored.
 
     Returns:
         The run, longer by `frames`; and the history for the next chunk, which is the same on every device.
     """
     if frames < 0 or mode not in ("zeros", "replicate"):
         raise ValueError(f"frames={frames} must not be negative, and mode={mode!r} must be 'zeros' or 'replicate'.")
-    x, line, devices, size = _block(x, axis_name, axis, size)
-    shape = (*x.shape[: line.axis], frames, *x.shape[line.axis + 1 :])
+    x, along, devices, size = _block(x, axis_name, axis, size)
+    shape = (*x.shape[: along.axis], frames, *x.shape[along.axis + 1 :])
     if history is not None and (history.shape, history.dtype) != (shape, x.dtype):
         raise ValueError(
             f"history must be {x.dtype} of shape {shape}, but is {history.dtype} of shape {history.shape}. "
@@ -85,14 +85,14 @@ def pass_history(
         return x, jnp.zeros(shape, x.dtype)
     plan = plan_window(size, devices, Window(frames + 1, 1, 1, (frames, 0), mode), None if history is None else frames)
     # Only the first device gets the frames and the others zeros, so the sum is a broadcast.
-    last = fetch(x, line, [plan.unfinished] + [(None,) * frames] * (devices - 1), history)
-    return whole_window(x, line, plan, history), lax.psum(last, line.names).astype(x.dtype)
+    last = fetch(x, along, to_first_device(plan.unfinished, devices), history)
+    return whole_window(x, along, plan, history), lax.psum(last, along.names).astype(x.dtype)
 
 
-def _block(x: jax.Array, axis_name: AxisName, axis: int, size: int | None) -> tuple[jax.Array, Line, int, int]:
-    """`x` with its filler zeroed, the line that it lies along, the devices on that line, and its true size."""
-    line, devices = Line(dimension(axis, x.shape), axis_names(axis_name)), participants(axis_name)
-    block = x.shape[line.axis]
+def _block(x: jax.Array, axis_name: AxisName, axis: int, size: int | None) -> tuple[jax.Array, SplitAxis, int, int]:
+    """Returns `x` with its padding zeroed, the axis that is split, the devices along it, and its true size."""
+    along, devices = SplitAxis(dimension(axis, x.shape), axis_names(axis_name)), axis_size(axis_name)
+    block = x.shape[along.axis]
     size = block * devices if size is None else size
     if size < 1 or math.ceil(size / devices) != block:
         raise ValueError(
@@ -100,6 +100,6 @@ def _block(x: jax.Array, axis_name: AxisName, axis: int, size: int | None) -> tu
             f"lies on {devices} devices in blocks of {block} along axis {axis}."
         )
     if size < block * devices:
-        rows = lax.axis_index(line.names) * block + lax.broadcasted_iota(jnp.int32, x.shape, line.axis)
+        rows = lax.axis_index(along.names) * block + lax.broadcasted_iota(jnp.int32, x.shape, along.axis)
         x = jnp.where(rows < size, x, jnp.zeros((), x.dtype))
-    return x, line, devices, size
+    return x, along, devices, size

@@ -1,4 +1,4 @@
-"""Plans a sliding window over a split dimension: which rows each device needs. Plain Python on integers."""
+"""Plans, in plain Python, which rows each device needs for a sliding window over a split dimension."""
 
 import dataclasses
 import functools
@@ -49,10 +49,10 @@ class WindowPlan:
     out_block: int
     before: tuple[Rows, ...]
     body: tuple[Rows, ...] | None
-    """None when it is each device's own block as it lies, filler zeroed, so that only halos move."""
+    """None if it is each device's block as it lies, so that only halos move."""
     after: tuple[Rows, ...]
     unfinished: Rows
-    """The rows from the next window's start to the array's end: what a stream must remember."""
+    """The rows from the next window's start to the array's end, which a stream must keep as its history."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -86,8 +86,8 @@ def plan_window(size: int, devices: int, window: Window, history: int | None = N
     windows = [tuple(source(start + i) for i in range(length)) for start in starts]
     unfinished = tuple(source(row) for row in range(out_size * window.stride - front, size))
 
-    own = [tuple(row if row < size else None for row in range(d * block, (d + 1) * block)) for d in range(devices)]
-    if all(rows[front : front + block] == mine for rows, mine in zip(windows, own, strict=True)):
+    local = [tuple(row if row < size else None for row in range(d * block, (d + 1) * block)) for d in range(devices)]
+    if all(rows[front : front + block] == mine for rows, mine in zip(windows, local, strict=True)):
         before, after = tuple(rows[:front] for rows in windows), tuple(rows[front + block :] for rows in windows)
         return WindowPlan(block, out_size, out_block, before, None, after, unfinished)
     nothing = ((),) * devices
