@@ -214,11 +214,11 @@ def unclamped(y):
     return y
 
 
-def assert_exact(actual, expected):
-    """The largest difference is under 1e-4 of the largest value."""
+def assert_exact(actual, expected, tolerance=1e-4):
+    """The largest difference is under `tolerance` of the largest value."""
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert actual.shape == expected.shape
-    assert np.abs(actual - expected).max() < 1e-4 * np.abs(expected).max()
+    assert np.abs(actual - expected).max() < tolerance * np.abs(expected).max()
 
 
 def relative_error(actual, expected):

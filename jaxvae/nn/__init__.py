@@ -4,10 +4,17 @@ from jaxvae.nn._adapter import Adapter as Adapter
 from jaxvae.nn._adapter import LayerLike as LayerLike
 from jaxvae.nn._attention import Attention
 from jaxvae.nn._chain import Chain, Residual
-from jaxvae.nn._channels import AverageChannels as AverageChannels
-from jaxvae.nn._channels import RepeatChannels as RepeatChannels
-from jaxvae.nn._channels import TileChannels as TileChannels
 from jaxvae.nn._conv import CausalConv, Conv
+from jaxvae.nn._fold import AverageChannels as AverageChannels
+from jaxvae.nn._fold import Fold as Fold
+from jaxvae.nn._fold import Patchify as Patchify
+from jaxvae.nn._fold import PixelShuffle, PixelUnshuffle
+from jaxvae.nn._fold import RepeatChannels as RepeatChannels
+from jaxvae.nn._fold import TileChannels as TileChannels
+from jaxvae.nn._fold import Unfold as Unfold
+from jaxvae.nn._fold import first_frame_only as first_frame_only
+from jaxvae.nn._fold import fold as fold
+from jaxvae.nn._fold import unfold as unfold
 from jaxvae.nn._layer import Activations as Activations
 from jaxvae.nn._layer import Layer, Step
 from jaxvae.nn._layer import NewVideo as NewVideo
@@ -19,19 +26,11 @@ from jaxvae.nn._modulation import ModulatedRMSNorm as ModulatedRMSNorm
 from jaxvae.nn._modulation import SpatialNorm as SpatialNorm
 from jaxvae.nn._norm import GroupNorm, RMSNorm
 from jaxvae.nn._pad import Pad
+from jaxvae.nn._pad import drop_frames as drop_frames
 from jaxvae.nn._pool import AvgPool, MaxPool
-from jaxvae.nn._resample import AverageFrames as AverageFrames
-from jaxvae.nn._resample import Fold as Fold
-from jaxvae.nn._resample import Patchify as Patchify
-from jaxvae.nn._resample import RepeatFrames as RepeatFrames
-from jaxvae.nn._resample import Unfold as Unfold
-from jaxvae.nn._resample import Upsample
-from jaxvae.nn._resample import drop_frames as drop_frames
-from jaxvae.nn._resample import first_frame_only as first_frame_only
-from jaxvae.nn._resample import fold as fold
-from jaxvae.nn._resample import unfold as unfold
-from jaxvae.nn._resize import Resize
-from jaxvae.nn._shuffle import PixelShuffle, PixelUnshuffle
+from jaxvae.nn._resize import AverageFrames as AverageFrames
+from jaxvae.nn._resize import RepeatFrames as RepeatFrames
+from jaxvae.nn._resize import Resize, Upsample
 from jaxvae.nn._transpose import ConvTranspose
 
 __all__ = [

@@ -1,11 +1,11 @@
-"""Any function or module as a `Layer`."""
+"""Adapts any function or module to the `Layer` interface."""
 
 from collections.abc import Callable
 
 import jax
 from flax import nnx
 
-from jaxvae.nn._layer import LISTENER, Layer, NewVideo, State, Step, Video, is_plain_layer, is_whole
+from jaxvae.nn._layer import INTERCEPTOR, Layer, NewVideo, State, Step, Video, is_plain_layer, is_whole
 from jaxvae.nn.streaming import advance
 from jaxvae.parallel.mesh import partial_as_module, refuse_frozen_weights
 
@@ -23,7 +23,7 @@ class Adapter(Layer):
 
     def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
         if is_whole(step):
-            with LISTENER(None):
+            with INTERCEPTOR(None):
                 refuse_frozen_weights(self.fn, x)
         return advance(self.fn, x, state, step, holder=self)
 
@@ -37,7 +37,7 @@ class Adapter(Layer):
 
 
 def as_layer(layer: LayerLike) -> Layer:
-    """`layer`, or an adapter round it unless its `advance` is all that calling it does."""
+    """Returns `layer` if calling it does nothing but its `advance`, and otherwise an adapter round it."""
     if not callable(layer):
         raise ValueError(f"{layer!r} cannot be part of a chain: it is neither a layer nor a function.")
     return layer if is_plain_layer(layer) else Adapter(layer)

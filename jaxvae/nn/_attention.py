@@ -1,11 +1,12 @@
 """The attention block in the middle of an autoencoder."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxvae.nn._adapter import LayerLike, as_layer
 from jaxvae.nn._conv import Conv
@@ -15,20 +16,23 @@ from jaxvae.parallel.mesh import TIME, constrain, partial_as_module
 
 
 class Attention(Layer):
-    """`x + proj(attend(norm(x)))`, each position seeing the whole of its own frame.
+    """A residual block of attention, `x + proj(attend(norm(x)))`, in which a position sees all of its own frame.
 
     Scores are computed in blocks, so memory stays small for large frames.
 
     Args:
-        features: Channels.
+        features: The number of channels.
         norm: The layer, module or function to apply first, or None.
         num_heads: Each head takes a run of `features / num_heads` channels, as in `torch.nn.MultiheadAttention`.
-        causal: Let a position see all earlier frames too. Taking a clip in chunks then needs `Step.max_frames`.
-        fused_qkv: One projection, `to_qkv`, in place of `to_q`, `to_k` and `to_v`.
+        causal: Whether a position sees all earlier frames too. Taking a clip in chunks then needs `Step.max_frames`.
+        fused_qkv: Whether to have one projection, `to_qkv`, in place of `to_q`, `to_k` and `to_v`.
+        param_dtype: The dtype of the stored weights.
+        rngs: The random streams that initialise them.
 
-    >>> block = nn.Attention(8, nn.GroupNorm(8, 2, per_frame=True), num_heads=4, rngs=nnx.Rngs(0))
-    >>> block(jnp.ones((1, 3, 5, 4, 8))).shape
-    (1, 3, 5, 4, 8)
+    Examples:
+        >>> block = nn.Attention(8, nn.GroupNorm(8, 2, per_frame=True), num_heads=4, rngs=nnx.Rngs(0))
+        >>> block(jnp.ones((1, 3, 5, 4, 8))).shape
+        (1, 3, 5, 4, 8)
     """
 
     def __init__(
@@ -39,7 +43,7 @@ class Attention(Layer):
         num_heads: int = 1,
         causal: bool = False,
         fused_qkv: bool = True,
-        param_dtype: Any = jnp.float32,
+        param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs,
     ) -> None:
         def projection(width: int) -> Conv:
@@ -66,14 +70,14 @@ class Attention(Layer):
         q, k, v = jnp.split(self.to_qkv(y), 3, -1) if self.fused_qkv else (self.to_q(y), self.to_k(y), self.to_v(y))
         if not self.causal or is_whole(step):
             return x + self.proj(frame_attention(q, k, v, self.num_heads, causal=self.causal)), (norm_state, None)
-        past = _Past(*past) if past else _Past.empty(k, step.max_frames)
+        past = _KeyValueCache(*past) if past else _KeyValueCache.empty(k, step.max_frames)
         now = past.extended(k, v)
         y = frame_attention(q, now.keys, now.values, self.num_heads, causal=True, start=past.frames)
-        # Under a caller's `jit` nothing can raise on too many frames, so the result is spoilt instead of wrong.
+        # Under a caller's `jit` nothing can raise on too many frames, so the result is NaN instead of wrong.
         return x + self.proj(jnp.where(now.frames <= now.keys.shape[1], y, jnp.nan)), (norm_state, tuple(now))
 
 
-class _Past(NamedTuple):
+class _KeyValueCache(NamedTuple):
     """The keys and values of a clip so far. The slots not yet filled lie in every query's future."""
 
     keys: jax.Array
@@ -81,13 +85,13 @@ class _Past(NamedTuple):
     frames: jax.Array
 
     @classmethod
-    def empty(cls, k: jax.Array, max_frames: int | None) -> "_Past":
+    def empty(cls, k: jax.Array, max_frames: int | None) -> "_KeyValueCache":
         if max_frames is None:
             raise NotStreamable("Frame-causal Attention needs the whole clip in one call, or a Step with max_frames.")
         zeros = jnp.zeros((len(k), max_frames, *k.shape[2:]), k.dtype)
         return cls(zeros, zeros, jnp.int32(0))
 
-    def extended(self, k: jax.Array, v: jax.Array) -> "_Past":
+    def extended(self, k: jax.Array, v: jax.Array) -> "_KeyValueCache":
         keys = constrain(lax.dynamic_update_slice_in_dim(self.keys, k, self.frames, 1))
         values = constrain(lax.dynamic_update_slice_in_dim(self.values, v, self.frames, 1))
-        return _Past(keys, values, self.frames + k.shape[1])
+        return _KeyValueCache(keys, values, self.frames + k.shape[1])

@@ -1,31 +1,36 @@
 """Layers in sequence. A chain looks one layer ahead, which lets a kernel fuse across layers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
+from jaxtyping import PyTree
 
 from jaxvae.nn._adapter import Adapter, LayerLike, as_layer
 from jaxvae.nn._conv import Conv
-from jaxvae.nn._layer import Activations, FusedLayer, Opening, State, Step, add_shortcut, feed, fuses, is_whole
+from jaxvae.nn._layer import Activations, FusedLayer, Prologue, State, Step, add_shortcut, feed, fuses, is_whole
 from jaxvae.nn._norm import RMSNorm
-from jaxvae.nn._remat import rematerialised
 from jaxvae.parallel.mesh import TIME, settings
 from jaxvae.parallel.windows import delay, held_frames
 
 
 class Chain(FusedLayer):
-    """Applies layers in the order given: positional ones, kept in `.layers`, then named ones, kept under their names.
+    """Applies layers in the order given: first the positional ones, then the named ones.
 
-    A name may hold a list of layers, or None. Any function or module will do as a layer: it sees images as images,
-    and may change the rank. An `RMSNorm` next to a `Conv`, even across nested chains, is offered to the
-    convolution's kernel, as are `jax.nn.relu` after it and the addition that ends a `Residual`.
+    Any function or module will do as a layer: it sees images as 4-D arrays, and may change the rank. A convolution's
+    kernel may absorb an `RMSNorm` next to it, even across nested chains, as well as a `jax.nn.relu` after it and the
+    addition that ends a `Residual`.
 
-    >>> rngs = nnx.Rngs(0)
-    >>> trunk = nn.Chain(nn.Conv(3, 8, (3, 3), rngs=rngs), jax.nn.relu, lambda x: x.mean((1, 2)))
-    >>> trunk(jnp.ones((2, 6, 4, 3))).shape
-    (2, 8)
+    Args:
+        *layers: Layers that are kept in the list `.layers`.
+        **named: Layers that are kept under their names. A name may also hold a list of layers, or None.
+
+    Examples:
+        >>> rngs = nnx.Rngs(0)
+        >>> trunk = nn.Chain(nn.Conv(3, 8, (3, 3), rngs=rngs), jax.nn.relu, lambda x: x.mean((1, 2)))
+        >>> trunk(jnp.ones((2, 6, 4, 3))).shape
+        (2, 8)
     """
 
     def __init__(self, *layers: LayerLike, **named: LayerLike | Sequence[LayerLike] | None) -> None:
@@ -37,54 +42,60 @@ class Chain(FusedLayer):
             is_list = isinstance(member, list | tuple)
             setattr(self, name, nnx.List(map(as_layer, member)) if is_list else as_layer(member))
 
-    def _links(self) -> list["_Link"]:
-        links: list[_Link] = []
+    def _stages(self) -> list["_Stage"]:
+        stages: list[_Stage] = []
         for name in self._order:
             member = getattr(self, name)
             for i, layer in enumerate(member if isinstance(member, nnx.List) else [member]):
                 key = f"{name}.{i}" if isinstance(member, nnx.List) else name
-                norm = links[-1].layer if links else None
+                norm = stages[-1].layer if stages else None
                 absorbs = isinstance(layer, Conv) and fuses(layer)
                 if absorbs and type(norm) is RMSNorm and norm.num_features == layer.in_features:
-                    links[-1] = _Link(key, layer, norm)
+                    stages[-1] = _Stage(key, layer, norm)
                 else:
-                    links.append(_Link(key, layer))
-        return links
+                    stages.append(_Stage(key, layer))
+        return stages
 
     @property
     def _lag(self) -> int | None:
-        lags = [link.layer._lag for link in self._links()]
+        lags = [stage.layer._lag for stage in self._stages()]
         return None if None in lags else sum(lags)
 
     @property
     def _takes_anything(self) -> bool:
         return fuses(self)
 
-    def _opening(self) -> Opening:
-        links = self._links()
-        return links[0].opening() if links else Opening()
+    def _prologue(self) -> Prologue:
+        stages = self._stages()
+        return stages[0].prologue() if stages else Prologue()
 
     def _fused(
-        self, activations: Activations, state: State, step: Step, following: Opening, residual: jax.Array | None
+        self, activations: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
     ) -> tuple[Activations, State]:
-        links, next_state = self._links(), {}
-        if not links and residual is not None:
+        stages, next_state = self._stages(), {}
+        if not stages and residual is not None:
             return Activations(add_shortcut(activations.raw, residual, step)), {}
-        for link, after in zip(links, [*links[1:], None], strict=False):
-            ending = (following, residual) if after is None else (after.opening(), None)
-            with jax.named_scope(link.name):
-                activations, next_state[link.name] = link.run(activations, state and state[link.name], step, *ending)
+        for stage, after in zip(stages, [*stages[1:], None], strict=False):
+            ending = (following, residual) if after is None else (after.prologue(), None)
+            with jax.named_scope(stage.name):
+                activations, next_state[stage.name] = stage.run(activations, state and state[stage.name], step, *ending)
         return activations, next_state
 
 
 class Residual(Chain):
-    """`shortcut(x) + Chain(...)(x)`; without a shortcut, `x + Chain(...)(x)`. The unit of rematerialisation.
+    """A residual block, `shortcut(x) + Chain(...)(x)`, which `remat=True` recomputes in the backward pass.
 
     In a stream, whichever of the two branches is ahead waits for the other.
 
-    >>> block = nn.Residual(nn.RMSNorm(4, silu=True), nn.CausalConv(4, 4, rngs=nnx.Rngs(0)))
-    >>> block(jnp.ones((1, 5, 6, 4, 4))).shape
-    (1, 5, 6, 4, 4)
+    Args:
+        *layers: The block's layers, as for `Chain`.
+        shortcut: The layer on the other branch; by default the identity.
+        **named: More of the block's layers, as for `Chain`.
+
+    Examples:
+        >>> block = nn.Residual(nn.RMSNorm(4, silu=True), nn.CausalConv(4, 4, rngs=nnx.Rngs(0)))
+        >>> block(jnp.ones((1, 5, 6, 4, 4))).shape
+        (1, 5, 6, 4, 4)
     """
 
     def __init__(
@@ -98,11 +109,11 @@ class Residual(Chain):
         block, shortcut = super()._lag, 0 if self.shortcut is None else self.shortcut._lag
         return None if block is None or shortcut is None or shortcut > block else block
 
-    def _opening(self) -> Opening:
-        return super()._opening()._replace(needs_raw=True)
+    def _prologue(self) -> Prologue:
+        return super()._prologue()._replace(needs_raw=True)
 
     def _fused(
-        self, activations: Activations, state: State, step: Step, following: Opening, residual: jax.Array | None
+        self, activations: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
     ) -> tuple[Activations, State]:
         def block(
             self: Residual, activations: Activations, state: State, residual: jax.Array | None
@@ -116,21 +127,21 @@ class Residual(Chain):
                 skip = add_shortcut(skip, residual, step)
                 activations, state = Chain._fused(self, activations, state, step, following, skip)
             else:
-                activations, state = Chain._fused(self, activations, state, step, Opening(), None)
-                (y, skip), held = _in_step((activations.raw, skip), held, last=step.last)
+                activations, state = Chain._fused(self, activations, state, step, Prologue(), None)
+                (y, skip), held = _aligned_frames((activations.raw, skip), held, last=step.last)
                 activations = Activations(add_shortcut(add_shortcut(y, skip, step), residual, step))
             return activations, {**state, "shortcut": skip_state, "shortcut.held": held}
 
         if settings().remat:
-            return rematerialised(block, self, activations, state, residual)
+            return _rematerialised(block, self, activations, state, residual)
         return block(self, activations, state, residual)
 
     def _shortcut_wait(self) -> int:
         return (self._lag or 0) - (0 if self.shortcut is None else self.shortcut._lag or 0)
 
 
-def _in_step(branches: Sequence[jax.Array], held: Any, *, last: bool) -> tuple[Sequence[jax.Array], Any]:
-    """The frames that both branches have reached, and what each must hold until the other catches up."""
+def _aligned_frames(branches: Sequence[jax.Array], held: State, *, last: bool) -> tuple[Sequence[jax.Array], State]:
+    """Returns the frames that both branches have reached, and what each must hold until the other catches up."""
     pairs = list(zip(branches, held or (None, None), strict=True))
     counts = [held_frames(old) + new.shape[TIME] for new, old in pairs]
     delayed = [delay(*pair, 0 if last else count - min(counts)) for pair, count in zip(pairs, counts, strict=True)]
@@ -138,8 +149,8 @@ def _in_step(branches: Sequence[jax.Array], held: Any, *, last: bool) -> tuple[S
     return due, held
 
 
-class _Link(NamedTuple):
-    """One layer, or a convolution with the norm before it."""
+class _Stage(NamedTuple):
+    """One stage of a chain: a layer, or a convolution with the norm before it."""
 
     name: str
     layer: Any
@@ -149,19 +160,43 @@ class _Link(NamedTuple):
     def is_relu(self) -> bool:
         return type(self.layer) is Adapter and self.layer.fn is jax.nn.relu  # A subclass may do more.
 
-    def opening(self) -> Opening:
+    def prologue(self) -> Prologue:
         if self.is_relu:
-            return Opening(needs_raw=False, is_relu=True)
+            return Prologue(needs_raw=False, is_relu=True)
         if self.norm is None:
-            return self.layer._opening() if fuses(self.layer) else Opening()
+            return self.layer._prologue() if fuses(self.layer) else Prologue()
         kernel_shape = (1, *self.layer.kernel.shape)[-5:]
-        return Opening(self.norm._norm, self.norm._gain, needs_raw=False, kernel_shape=kernel_shape)
+        return Prologue(self.norm._norm, self.norm._gain, needs_raw=False, kernel_shape=kernel_shape)
 
     def run(
-        self, activations: Activations, state: State, step: Step, following: Opening, residual: jax.Array | None
+        self, activations: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
     ) -> tuple[Activations, State]:
         if self.is_relu:
             y = jax.nn.relu(activations.raw) if activations.activated is None else activations.activated
             return Activations(add_shortcut(y, residual, step)), None
         options = {} if self.norm is None else {"norm": self.norm}
         return self.layer._feed(activations, state, step, following, residual, **options)
+
+
+def _rematerialised(fn: Callable[..., PyTree], module: nnx.Module, *args: PyTree) -> PyTree:
+    """Calls `fn(module, *args)` so that the backward pass recomputes it, and keeps any changes to the module.
+
+    `nnx.remat` writes every variable back, which Flax forbids inside a loop over chunks that only reads them.
+    """
+    graph, variables = nnx.split(module)
+
+    def identities(tree: PyTree) -> list[int]:
+        return list(map(id, jax.tree.leaves(tree)))
+
+    @jax.checkpoint
+    def pure(variables: nnx.State, *args: PyTree) -> tuple[PyTree, nnx.State]:
+        before = {path: identities(value) for path, value in nnx.to_flat_state(variables)}
+        inner = nnx.merge(graph, variables, copy=True)
+        result = fn(inner, *args)
+        after = nnx.to_flat_state(nnx.state(inner))
+        changed = [(path, value) for path, value in after if identities(value) != before.get(path)]
+        return result, nnx.from_flat_state(changed)
+
+    result, changed = pure(variables, *args)
+    nnx.update(module, changed)
+    return result

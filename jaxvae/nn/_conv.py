@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxvae.kernels.conv.fusion_hints import FusionHints
 from jaxvae.kernels.conv.problem import Weights
@@ -17,11 +17,11 @@ from jaxvae.nn._geometry import (
     check_groups,
     check_kernel_size,
     check_streams,
-    each,
     padding_pair,
+    per_dimension,
     window_refusal,
 )
-from jaxvae.nn._layer import Activations, FusedLayer, Opening, State, Step, as_float, check_channels
+from jaxvae.nn._layer import Activations, FusedLayer, Prologue, State, Step, as_float, check_channels
 from jaxvae.nn._norm import RMSNorm
 from jaxvae.parallel.windows import Window, convolve
 
@@ -31,24 +31,32 @@ _LECUN_NORMAL = nnx.initializers.lecun_normal()
 class Conv(FusedLayer):
     """A 2-D or 3-D convolution, with `.kernel` and `.bias` laid out as in `nnx.Conv`.
 
-    A 2-D one takes images, or videos frame by frame. Under a mesh, each device convolves its own block and fetches
-    the rows, columns and frames that it lacks from whichever devices hold them.
+    A 2-D one takes images, or videos frame by frame. Under a mesh, each device convolves its own block and fetches the
+    rows, columns and frames that it lacks from whichever devices hold them.
 
     Args:
-        in_features, out_features: Channels.
+        in_features: The input's channels.
+        out_features: The result's channels.
         kernel_size: (height, width) or (time, height, width).
-        strides, kernel_dilation: One number, or one for each dimension of the kernel.
+        strides: One number, or one for each dimension of the kernel.
         padding: "SAME", "VALID", one number, or for each dimension a number or a pair (before, after).
-        feature_group_count: Groups of channels that are convolved apart.
+        kernel_dilation: One number, or one for each dimension of the kernel.
+        feature_group_count: The number of groups of channels that are convolved separately.
         padding_mode: "zeros", "replicate", "reflect" or "circular", as in PyTorch; or one for each dimension.
-        upsample: Repeat every row and column first. The repeat is folded into the kernel, which must be 3x3 in
-            space, with stride 1 and a border of 1 that is not reflected.
-        dtype: Of the arithmetic's operands and the result; by default the input's. Sums are taken in float32.
+        upsample: Whether to repeat every row and column first. The repeat is folded into the kernel, which must be 3x3
+            in space, with stride 1 and a border of 1 that is not reflected.
+        use_bias: Whether to add a bias.
+        dtype: The dtype of the operands and the result; by default the input's. Sums are taken in float32.
+        param_dtype: The dtype of the stored weights.
         precision: As in `jax.lax`; by default what `jax.default_matmul_precision` says.
+        kernel_init: The kernel's initialiser, as in `nnx.Conv`.
+        bias_init: The bias's initialiser.
+        rngs: The random streams for the initialisers.
 
-    >>> conv = nn.Conv(3, 8, (3, 3), 2, padding=1, padding_mode="circular", rngs=nnx.Rngs(0))
-    >>> conv(jnp.ones((2, 10, 6, 3))).shape
-    (2, 5, 3, 8)
+    Examples:
+        >>> conv = nn.Conv(3, 8, (3, 3), 2, padding=1, padding_mode="circular", rngs=nnx.Rngs(0))
+        >>> conv(jnp.ones((2, 10, 6, 3))).shape
+        (2, 5, 3, 8)
     """
 
     def __init__(
@@ -64,23 +72,23 @@ class Conv(FusedLayer):
         padding_mode: str | Sequence[str] = "zeros",
         upsample: bool = False,
         use_bias: bool = True,
-        dtype: Any = None,
-        param_dtype: Any = jnp.float32,
-        precision: Any = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: jax.lax.PrecisionLike = None,
         kernel_init: nnx.Initializer = _LECUN_NORMAL,
         bias_init: nnx.Initializer = nnx.initializers.zeros,
         rngs: nnx.Rngs,
     ) -> None:
         rank = check_kernel_size(kernel_size)
         check_groups(feature_group_count, in_features, out_features)
-        pairs = each("padding", padding, rank)
+        pairs = per_dimension("padding", padding, rank)
         self._same = tuple(pair == "SAME" for pair in ("VALID",) * (3 - rank) + pairs)
         geometry = (
             kernel_size,
-            each("strides", strides, rank),
-            each("kernel_dilation", kernel_dilation, rank),
+            per_dimension("strides", strides, rank),
+            per_dimension("kernel_dilation", kernel_dilation, rank),
             map(padding_pair, pairs),
-            each("padding_mode", padding_mode, rank),
+            per_dimension("padding_mode", padding_mode, rank),
         )
         self._windows = (Window(),) * (3 - rank) + tuple(Window(*fields) for fields in zip(*geometry, strict=True))
         self.in_features, self.out_features, self.kernel_size = in_features, out_features, tuple(kernel_size)
@@ -102,7 +110,7 @@ class Conv(FusedLayer):
         activations: Activations,
         state: State,
         step: Step,
-        following: Opening,
+        following: Prologue,
         residual: jax.Array | None,
         norm: RMSNorm | None = None,
     ) -> tuple[Activations, State]:
@@ -139,7 +147,7 @@ class Conv(FusedLayer):
             next_norm=following.norm,
             next_kernel_shape=following.kernel_shape,
             keep_raw=following.needs_raw,
-            measures=following.measures and jnp.dtype(dtype).itemsize == 2,
+            measures=following.needs_moments and jnp.dtype(dtype).itemsize == 2,
             rectifies=following.is_relu and not following.needs_raw,
             precision=self.precision or jax.default_matmul_precision.value,
         )
@@ -182,17 +190,23 @@ class Conv(FusedLayer):
 
 
 class CausalConv(Conv):
-    """A 3-D convolution in which no frame sees a later one: all the padding in time goes in front.
+    """A 3-D `Conv` in which no frame sees a later one, because all the padding in time goes in front.
 
-    With a kernel of 3 and the frames `a b c d` in two chunks, the state holds the frames left of the bar::
+    With a kernel of 3 and the frames `a b c d` in two chunks, the state holds the frames left of the bar:
 
         0 0 | a b    ->    a b | c d
 
-    `padding` and `padding_mode` are for height and width; `time_padding_mode` is "zeros" or "replicate".
-    The other arguments are those of `Conv`.
+    The arguments are those of `Conv`, except for these.
 
-    >>> nn.CausalConv(3, 8, 3, (2, 1, 1), rngs=nnx.Rngs(0))(jnp.ones((1, 9, 6, 4, 3))).shape
-    (1, 5, 6, 4, 8)
+    Args:
+        kernel_size: One number, or (time, height, width).
+        padding: As for `Conv`, but for height and width only.
+        padding_mode: As for `Conv`, but for height and width only.
+        time_padding_mode: What precedes a clip: "zeros", or "replicate" for copies of its first frame.
+
+    Examples:
+        >>> nn.CausalConv(3, 8, 3, (2, 1, 1), rngs=nnx.Rngs(0))(jnp.ones((1, 9, 6, 4, 3))).shape
+        (1, 5, 6, 4, 8)
     """
 
     def __init__(
@@ -209,25 +223,25 @@ class CausalConv(Conv):
         time_padding_mode: str = "zeros",
         upsample: bool = False,
         use_bias: bool = True,
-        dtype: Any = None,
-        param_dtype: Any = jnp.float32,
-        precision: Any = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: jax.lax.PrecisionLike = None,
         kernel_init: nnx.Initializer = _LECUN_NORMAL,
         bias_init: nnx.Initializer = nnx.initializers.zeros,
         rngs: nnx.Rngs,
     ) -> None:
         if time_padding_mode not in ("zeros", "replicate"):
             raise ValueError(f"time_padding_mode={time_padding_mode!r} is not causal; choose 'zeros' or 'replicate'.")
-        kernel_size = each("kernel_size", kernel_size, 3)
-        past = (kernel_size[0] - 1) * each("kernel_dilation", kernel_dilation, 3)[0]
+        kernel_size = per_dimension("kernel_size", kernel_size, 3)
+        past = (kernel_size[0] - 1) * per_dimension("kernel_dilation", kernel_dilation, 3)[0]
         super().__init__(
             in_features,
             out_features,
             kernel_size,
             strides,
-            padding=((past, 0), *each("padding", padding, 2)),
+            padding=((past, 0), *per_dimension("padding", padding, 2)),
             kernel_dilation=kernel_dilation,
-            padding_mode=(time_padding_mode, *each("padding_mode", padding_mode, 2)),
+            padding_mode=(time_padding_mode, *per_dimension("padding_mode", padding_mode, 2)),
             feature_group_count=feature_group_count,
             upsample=upsample,
             use_bias=use_bias,

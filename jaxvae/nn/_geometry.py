@@ -1,4 +1,4 @@
-"""The forms in which layers take kernel sizes, strides and padding, and which windows in time can be streamed."""
+"""Checks the kernel sizes, strides and padding that layers take, and which windows in time can be streamed."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +11,8 @@ Padding = int | Sequence[int | Sequence[int]]
 PaddingLike = str | Padding
 
 
-def each(name: str, value: Any, rank: int) -> tuple[Any, ...]:
-    """One value for each of `rank` dimensions."""
+def per_dimension(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    """Returns one value for each of `rank` dimensions, from an argument that may give one for all."""
     if isinstance(value, str) or not isinstance(value, Sequence):
         return (value,) * rank
     if len(value) != rank:
@@ -25,13 +25,13 @@ def padding_pair(padding: Any) -> tuple[int, int]:
         return 0, 0
     if isinstance(padding, str):
         raise ValueError(f"padding={padding!r} must be 'SAME', 'VALID' or numbers; padding_mode says what fills it.")
-    before, after = each("padding", padding, 2)
+    before, after = per_dimension("padding", padding, 2)
     return before, after
 
 
 def padding_pairs(padding: Padding, rank: int) -> tuple[tuple[int, int], ...]:
-    """(before, after) for each dimension, for a layer that takes its padding as numbers only."""
-    pairs = each("padding", padding, rank)
+    """Returns (before, after) for each dimension, for a layer that takes its padding as numbers only."""
+    pairs = per_dimension("padding", padding, rank)
     if any(isinstance(pair, str) for pair in pairs):
         raise ValueError(f"padding={padding!r} must be numbers: one, or for each dimension one or a pair.")
     return tuple(map(padding_pair, pairs))
@@ -45,7 +45,7 @@ def check_groups(count: int, in_features: int, out_features: int) -> None:
 
 
 def check_kernel_size(kernel_size: Sequence[int]) -> int:
-    """The number of dimensions."""
+    """Returns the kernel's number of dimensions, which must be 2 or 3."""
     if not isinstance(kernel_size, Sequence) or len(kernel_size) not in (2, 3):
         raise ValueError(f"kernel_size={kernel_size!r} must be (height, width) or (time, height, width).")
     return len(kernel_size)

@@ -1,14 +1,14 @@
-"""What all layers share: they take a clip whole or chunk by chunk, and can be fused with their neighbours."""
+"""The base class of all layers, which take a clip whole or chunk by chunk, and can fuse with their neighbours."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Shaped
+from jaxtyping import Array, PyTree, Shaped
 
 from jaxvae.kernels.conv.fusion_hints import FusionHints
 from jaxvae.kernels.norm import Norm
@@ -17,24 +17,29 @@ from jaxvae.parallel.mesh import TIME, Placement, defensive_copy, has_settings, 
 Video = Shaped[Array, "batch time height width channels"]
 NewVideo = Shaped[Array, "batch new_time new_height new_width new_channels"]
 
-State = Any
+State: TypeAlias = PyTree
 """What a layer remembers between chunks: a pytree of videos, shaped like the layer. None at the start of a clip."""
 
-LISTENER = jax.make_user_context(default_value=None)
-"""While a stream runs somebody's `__call__`: the `Listener` that takes over each `layer(x)` in it."""
+INTERCEPTOR = jax.make_user_context(default_value=None)
+"""The `Interceptor` that takes over each `layer(x)` while a stream runs a user's `__call__`, or else None."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """Where a chunk stands in its clip. The default is a whole clip."""
+    """Tells a layer where a chunk stands in its clip. The default is a whole clip.
+
+    Args:
+        first: Whether the chunk starts its clip.
+        last: Whether it ends the clip, so that a layer must give the frames that it has held back.
+        condition: Arrays for the layers that are conditioned on something, such as a timestep.
+        max_frames: The most frames that a layer which keeps them all, such as causal attention, will get in this clip.
+    """
 
     first: bool = dataclasses.field(default=True, metadata={"static": True})
     last: bool = dataclasses.field(default=True, metadata={"static": True})
-    condition: Any = None
-    """Arrays for the layers that are conditioned on something, such as a timestep."""
+    condition: PyTree = None
     max_frames: int | None = dataclasses.field(default=None, metadata={"static": True})
-    """The most frames that a layer which remembers them all, such as causal attention, will get in this clip."""
 
 
 def is_whole(step: Step) -> bool:
@@ -50,48 +55,57 @@ class TooFewFrames(ValueError):
 
 
 class Activations(NamedTuple):
-    """What passes along a chain: a layer's result and, if it was fused in, that after the next layer's norm or ReLU."""
+    """A layer's result on its way along a chain: `raw`, and `activated` if the next norm or ReLU was fused in."""
 
     raw: Any
     activated: jax.Array | None = None
     hints: FusionHints = FusionHints()
-    """On `raw` as a video, for the next layer's kernel."""
+    """What the next layer's kernel can use in place of reading `raw`."""
 
     def map(self, fn: Callable[[jax.Array], jax.Array]) -> "Activations":
         raw, activated = jax.tree.map(fn, (self.raw, self.activated))
         return Activations(raw, activated, self.hints)
 
 
-class Opening(NamedTuple):
-    """How a layer begins, for the layer before it: with which norm, and whether it needs its input unnormed too."""
+class Prologue(NamedTuple):
+    """Describes how a layer begins, so that the layer before it can do that work in its epilogue."""
 
     norm: Norm | None = None
     gain: jax.Array | None = None
     needs_raw: bool = True
+    """Whether the layer also needs its input as it was before the norm or ReLU."""
     kernel_shape: tuple[int, ...] | None = None
-    """Of the convolution after that norm."""
-    measures: bool = False
-    """It needs its input's moments."""
+    """The shape of the kernel of the convolution that follows the norm."""
+    needs_moments: bool = False
     is_relu: bool = False
 
 
 class Layer(nnx.Module):
-    """A layer on channels-last videos, (batch, time, height, width, channels). Subclasses define `advance`."""
+    """The base class of layers on channels-last videos. `layer(x)` takes a whole clip, and `advance` a chunk.
+
+    A subclass defines `advance`.
+    """
 
     def __call__(
         self, x: Shaped[Array, "batch *time height width channels"]
     ) -> Shaped[Array, "batch *new_time new_height new_width new_channels"]:
         """Applies the layer to a whole video, or to images (batch, height, width, channels)."""
         self._check_rank(x)
-        if LISTENER.value is not None:
+        if INTERCEPTOR.value is not None:
             x = jnp.asarray(x)
-            return LISTENER.value.on_video(self, x) if x.ndim == 5 else _whole(self, x)
+            return INTERCEPTOR.value.on_video(self, x) if x.ndim == 5 else _on_whole_clip(self, x)
         if not has_settings() and Placement.find(None, None, x).mesh is not None:
-            return shard(_whole)(self, x)
-        return _whole(self, jnp.asarray(defensive_copy(x)))
+            return shard(_on_whole_clip)(self, x)
+        return _on_whole_clip(self, jnp.asarray(defensive_copy(x)))
 
     def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
-        """Applies the layer to the next chunk of a clip, and returns the result with the state for the chunk after."""
+        """Applies the layer to the next chunk of a clip, and returns the result with the state for the chunk after.
+
+        Args:
+            x: The chunk, (batch, time, height, width, channels).
+            state: What the call on the previous chunk returned, or None at the start of a clip.
+            step: Where the chunk stands in its clip.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define advance(x, state, step).")
 
     @property
@@ -105,7 +119,7 @@ class Layer(nnx.Module):
         return False
 
     def _stream_refusal(self) -> str | None:
-        """Why this layer, apart from those inside it, gives another result in chunks than whole; and the way out."""
+        """Returns why this layer itself, apart from any inside it, cannot be streamed, and the way out; or None."""
         return None
 
     def _check_rank(self, x: jax.Array) -> None:
@@ -115,13 +129,13 @@ class Layer(nnx.Module):
                 "or (batch, height, width, channels)."
             )
 
-    def _opening(self) -> Opening:
-        return Opening()
+    def _prologue(self) -> Prologue:
+        return Prologue()
 
     def _fused(
-        self, activations: Activations, state: State, step: Step, following: Opening, residual: jax.Array | None
+        self, activations: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
     ) -> tuple[Activations, State]:
-        """`advance` plus `residual`. A layer may also apply the `following` layer's norm, if that saves a pass."""
+        """Does `advance` and adds `residual`. It may also apply the `following` layer's norm, if that saves a pass."""
         y, state = self.advance(activations.raw, state, step)
         return Activations(add_shortcut(y, residual, step)), state
 
@@ -130,11 +144,11 @@ class Layer(nnx.Module):
         activations: Activations,
         state: State,
         step: Step,
-        following: Opening,
+        following: Prologue,
         residual: jax.Array | None,
-        **options: Any,
+        **options: "Layer",
     ) -> tuple[Activations, State]:
-        """`_fused` for whatever a chain may hold, so that `_fused` itself meets neither images nor idle chunks."""
+        """Calls `_fused`, but first deals with images and with chunks of no frames, which that need not expect."""
         run = self._fused if fuses(self) else functools.partial(Layer._fused, self)
         if self._takes_anything:
             return run(activations, state, step, following, residual)
@@ -151,8 +165,8 @@ class Layer(nnx.Module):
                     raise ValueError(f"{name} makes {frames} frames of an image; give it a 5-D video.")
                 return video.map(lambda y: y.squeeze(TIME))
 
-            listener, inputs = LISTENER.value, (activations.raw, activations.activated, residual)
-            return on_images() if listener is None else listener.on_images(inputs, on_images), None
+            interceptor, inputs = INTERCEPTOR.value, (activations.raw, activations.activated, residual)
+            return on_images() if interceptor is None else interceptor.on_images(inputs, on_images), None
         if x.shape[TIME] or is_whole(step):
             return run(activations, state, step, following, residual, **options)
         if step.first:
@@ -162,7 +176,7 @@ class Layer(nnx.Module):
 
         def on_one_frame() -> jax.Array:
             frame = jnp.zeros((len(x), 1, *x.shape[2:]), x.dtype)
-            return run(Activations(frame), state, dataclasses.replace(step, last=False), Opening(), None, **options)[
+            return run(Activations(frame), state, dataclasses.replace(step, last=False), Prologue(), None, **options)[
                 0
             ].raw
 
@@ -173,31 +187,31 @@ class FusedLayer(Layer):
     """A layer that defines `_fused` instead of `advance`."""
 
     def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
-        activations, state = self._fused(Activations(x), state, step, Opening(), None)
+        activations, state = self._fused(Activations(x), state, step, Prologue(), None)
         return activations.raw, state
 
 
-def is_plain_layer(fn: Any) -> TypeGuard[Layer]:
-    """Whether calling `fn` does nothing but its `advance`."""
+def is_plain_layer(fn: object) -> TypeGuard[Layer]:
+    """Returns whether calling `fn` does nothing but its `advance`."""
     return isinstance(fn, Layer) and type(fn).__call__ is Layer.__call__
 
 
 def fuses(layer: Layer) -> bool:
-    """Whether `_fused` is all that the layer does: a subclass may have put an `advance` of its own round it."""
+    """Returns whether `_fused` is all that the layer does, since a subclass may wrap it in its own `advance`."""
     return type(layer).advance is FusedLayer.advance
 
 
 def feed(layer: Layer, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
-    """`layer.advance`, for images and for chunks of no frames too."""
-    activations, state = layer._feed(Activations(x), state, step, Opening(), None)
+    """Does `layer.advance`, and also takes images and chunks of no frames."""
+    activations, state = layer._feed(Activations(x), state, step, Prologue(), None)
     return activations.raw, state
 
 
-def _whole(layer: Layer, x: jax.Array) -> jax.Array:
+def _on_whole_clip(layer: Layer, x: jax.Array) -> jax.Array:
     return feed(layer, x, None, Step())[0]
 
 
-def no_frames(like: Any) -> jax.Array:
+def no_frames(like: jax.Array | jax.ShapeDtypeStruct) -> jax.Array:
     return jnp.zeros((like.shape[0], 0, *like.shape[2:]), like.dtype)
 
 
@@ -213,7 +227,7 @@ def add_shortcut(y: jax.Array, residual: jax.Array | None, step: Step) -> jax.Ar
 
 
 def as_float(x: jax.Array) -> jax.Array:
-    """Integers and booleans as float32, so that a result in the input's dtype is not truncated."""
+    """Converts integers and booleans to float32, so that a result in the input's dtype is not truncated."""
     return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(jnp.float32)
 
 

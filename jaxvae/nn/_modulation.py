@@ -9,15 +9,15 @@ from flax import nnx
 
 from jaxvae.kernels.conv.fusion_hints import FusionHints, Guide, lengths
 from jaxvae.kernels.norm import Norm
-from jaxvae.nn._layer import Activations, FusedLayer, Opening, State, Step, add_shortcut
+from jaxvae.nn._layer import Activations, FusedLayer, Prologue, State, Step, add_shortcut
 from jaxvae.nn._norm import GroupNorm, Normalized
-from jaxvae.nn._resample import Upsample
+from jaxvae.nn._resize import Upsample
 from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, constrain, settings
 from jaxvae.parallel.windows import take
 
 
 class ModulatedRMSNorm(FusedLayer):
-    """`silu(rms_norm(x) * (1 + scale) + shift)`.
+    """Computes `silu(rms_norm(x) * (1 + scale) + shift)`.
 
     The condition is (batch, rows, channels): the shift is row `2 * index`, and the scale the row after it.
     """
@@ -26,7 +26,7 @@ class ModulatedRMSNorm(FusedLayer):
         self.index, self._norm = index, Norm(epsilon=epsilon)
 
     def _fused(
-        self, activations: Activations, state: State, step: Step, following: Opening, residual: jax.Array | None
+        self, activations: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
     ) -> tuple[Activations, State]:
         x = activations.raw
         y = x.astype(jnp.promote_types(x.dtype, jnp.float32))
@@ -39,7 +39,7 @@ class ModulatedRMSNorm(FusedLayer):
 
 
 class SpatialNorm(FusedLayer):
-    """`silu(group_norm(x) * conv_y(z) + conv_b(z))`, with the condition `z` a video resized to `x` by repeats.
+    """Computes `silu(group_norm(x) * conv_y(z) + conv_b(z))`, where the condition `z` is repeated to the size of `x`.
 
     The projections commute with the repeats, so they run on the small video, and what is left of the resizing is
     a broadcast inside the norm's one pass over `x`.
@@ -50,11 +50,11 @@ class SpatialNorm(FusedLayer):
         self.conv_y = nnx.Linear(condition_features, num_features, rngs=rngs)
         self.conv_b = nnx.Linear(condition_features, num_features, rngs=rngs)
 
-    def _opening(self) -> Opening:
-        return self.norm_layer._opening()
+    def _prologue(self) -> Prologue:
+        return self.norm_layer._prologue()
 
     def _fused(
-        self, activations: Activations, state: State, step: Step, following: Opening, residual: jax.Array | None
+        self, activations: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
     ) -> tuple[Activations, State]:
         x = activations.raw
         y, source, peaks = self.norm_layer._normalize(x, activations.hints.moments)
@@ -70,7 +70,7 @@ class SpatialNorm(FusedLayer):
 
 
 def _aligned(z: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, Upsample]:
-    """Resizes `z` in time, and in space only until each device can do the rest alone; and gives that rest."""
+    """Resizes `z` in time, and in space until each device can do the rest alone. Also returns a layer for the rest."""
     lone = shape[TIME] % 2  # Of an odd number of frames, the first comes from the first of `z` and is its only one.
     later = range(shape[TIME] - lone)
     rows = {TIME: [0] * lone + [lone + frame * (z.shape[TIME] - lone) // len(later) for frame in later]}

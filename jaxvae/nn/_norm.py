@@ -1,13 +1,14 @@
-"""Norms. Each can end in a SiLU, so that norm and activation are one pass over memory."""
+"""RMS norm and group norm. Each can end in a SiLU, so that norm and activation take one pass over memory."""
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxvae.kernels.conv.fusion_hints import Affine, FusionHints, Moments, PerChannel, known_moments, lengths
 from jaxvae.kernels.norm import Norm
@@ -15,7 +16,7 @@ from jaxvae.nn._layer import (
     Activations,
     FusedLayer,
     Layer,
-    Opening,
+    Prologue,
     State,
     Step,
     Video,
@@ -30,11 +31,20 @@ from jaxvae.parallel.windows import centre
 class RMSNorm(Layer):
     """Divides each position by its root mean square over channels, in float32 or wider.
 
-    With `epsilon=0`, the default, the position's L2 norm is floored at 1e-12 instead, as in
-    `torch.nn.functional.normalize`. In a `Chain`, the convolution on either side may absorb this layer.
+    In a `Chain`, the convolution on either side may absorb this layer.
 
-    >>> nn.RMSNorm(2)(jnp.full((1, 1, 1, 2), 5.0)).round(3).ravel().tolist()
-    [1.0, 1.0]
+    Args:
+        num_features: The number of channels.
+        epsilon: What is added to the mean square. With 0, the position's L2 norm is floored at 1e-12 instead, as in
+            `torch.nn.functional.normalize`.
+        use_scale: Whether to multiply by a learned `.scale` for each channel.
+        silu: Whether to apply SiLU to the result.
+        param_dtype: The dtype of the stored weights.
+        rngs: Unused, and accepted as in Flax's norms.
+
+    Examples:
+        >>> nn.RMSNorm(2)(jnp.full((1, 1, 1, 2), 5.0)).round(3).ravel().tolist()
+        [1.0, 1.0]
     """
 
     def __init__(
@@ -44,7 +54,7 @@ class RMSNorm(Layer):
         epsilon: float = 0.0,
         use_scale: bool = True,
         silu: bool = False,
-        param_dtype: Any = jnp.float32,
+        param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs | None = None,
     ) -> None:
         self.num_features = num_features
@@ -61,15 +71,15 @@ class RMSNorm(Layer):
 
 
 class Normalized(NamedTuple):
-    """A group norm's result before its activation, and what the next layer's kernel can use of it, if anything."""
+    """A group norm's result before its activation, with any fusion hints that the next layer's kernel can use."""
 
     y: Video
-    """In float32 or wider."""
+    """The result, in float32 or wider."""
     source: Affine | None = None
     peaks: PerChannel | None = None
     """Bounds on each channel's magnitude."""
 
-    def activations(self, dtype: Any, *, silu: bool, residual: jax.Array | None, step: Step) -> Activations:
+    def activations(self, dtype: DTypeLike, *, silu: bool, residual: jax.Array | None, step: Step) -> Activations:
         y = (jax.nn.silu(self.y) if silu else self.y).astype(dtype)
         if self.source is None or self.peaks is None or residual is not None:
             return Activations(add_shortcut(y, residual, step))
@@ -80,12 +90,22 @@ class Normalized(NamedTuple):
 class GroupNorm(FusedLayer):
     """Normalises each sample's groups of channels over all its positions, and all the frames that it is given.
 
-    The statistics span every device, leave filler out, and stay accurate when the mean dwarfs the spread. With
-    `per_frame`, each frame has statistics of its own, so that a clip can be streamed.
+    The statistics span every device, leave out the padding of uneven shards, and stay accurate when the mean dwarfs the
+    spread.
 
-    >>> video = jnp.array([0.0, 2.0, 10.0, 30.0]).reshape(1, 2, 1, 2, 1)
-    >>> nn.GroupNorm(1, 1, per_frame=True)(video).round(3).ravel().tolist()
-    [-1.0, 1.0, -1.0, 1.0]
+    Args:
+        num_features: The number of channels.
+        num_groups: The number of groups, which must divide it.
+        epsilon: What is added to the variance.
+        silu: Whether to apply SiLU to the result.
+        per_frame: Whether each frame has statistics of its own, which lets a clip be streamed.
+        param_dtype: The dtype of the stored weights.
+        rngs: Unused, and accepted as in Flax's norms.
+
+    Examples:
+        >>> video = jnp.array([0.0, 2.0, 10.0, 30.0]).reshape(1, 2, 1, 2, 1)
+        >>> nn.GroupNorm(1, 1, per_frame=True)(video).round(3).ravel().tolist()
+        [-1.0, 1.0, -1.0, 1.0]
     """
 
     def __init__(
@@ -96,7 +116,7 @@ class GroupNorm(FusedLayer):
         epsilon: float = 1e-6,
         silu: bool = False,
         per_frame: bool = False,
-        param_dtype: Any = jnp.float32,
+        param_dtype: DTypeLike = jnp.float32,
         rngs: nnx.Rngs | None = None,
     ) -> None:
         if num_groups < 1 or num_features % num_groups:
@@ -106,11 +126,11 @@ class GroupNorm(FusedLayer):
         self.scale = nnx.Param(jnp.ones(num_features, param_dtype))
         self.bias = nnx.Param(jnp.zeros(num_features, param_dtype))
 
-    def _opening(self) -> Opening:
-        return Opening(measures=not self.per_frame)
+    def _prologue(self) -> Prologue:
+        return Prologue(needs_moments=not self.per_frame)
 
     def _fused(
-        self, activations: Activations, state: State, step: Step, following: Opening, residual: jax.Array | None
+        self, activations: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
     ) -> tuple[Activations, State]:
         x = as_float(activations.raw)
         normalized = self._normalize(x, activations.hints.moments)
@@ -122,7 +142,7 @@ class GroupNorm(FusedLayer):
         return "its statistics span all the frames of a clip. If each frame is to have its own, pass per_frame=True"
 
     def _normalize(self, x: Video, moments: Moments | None) -> Normalized:
-        """`moments` are those of `x`, if the layer before has taken them."""
+        """Normalises `x`, by its `moments` if the layer before has computed them."""
         check_channels(self, x, self.num_features)
         wide = jnp.promote_types(x.dtype, jnp.float32)
         x = constrain(x)

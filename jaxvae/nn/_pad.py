@@ -11,13 +11,16 @@ from jaxvae.parallel.windows import Window, delay, map_windows, take
 
 
 class Pad(Layer):
-    """Pads (height, width) or (time, height, width) by pairs (before, after), at the true edges of a split array.
+    """Pads or crops a video, at its true edges however it is split.
 
-    `mode` is "zeros", "replicate", "reflect" or "circular". A negative number crops, which, unlike a slice, can be
-    streamed.
+    Args:
+        padding: Pairs (before, after) for (height, width) or (time, height, width). A negative number crops, which,
+            unlike a slice, can be streamed.
+        mode: "zeros", "replicate", "reflect" or "circular".
 
-    >>> nn.Pad(((0, 0), (2, -1)), "circular")(jnp.arange(1, 4).reshape(1, 1, 3, 1)).ravel().tolist()
-    [2, 3, 1, 2]
+    Examples:
+        >>> nn.Pad(((0, 0), (2, -1)), "circular")(jnp.arange(1, 4).reshape(1, 1, 3, 1)).ravel().tolist()
+        [2, 3, 1, 2]
     """
 
     def __init__(self, padding: Sequence[Sequence[int]], mode: str = "zeros") -> None:
@@ -67,3 +70,8 @@ def trim_front(x: jax.Array, count: int, state: State) -> tuple[jax.Array, State
     """Drops a clip's first `count` frames. The state has a None for each that is yet to come, which keeps it static."""
     left = count if state is None else len(state)
     return crop(x, [(left, 0)]), (None,) * (left - x.shape[TIME])
+
+
+def drop_frames(x: jax.Array, count: int) -> jax.Array:
+    """Returns `x[:, count:]`, without gathering a video that is split in time."""
+    return take(x, TIME, range(count, x.shape[TIME])) if count else x

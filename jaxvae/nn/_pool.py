@@ -8,18 +8,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxvae.nn._geometry import Ints, Padding, check_kernel_size, check_streams, each, padding_pairs, window_refusal
+from jaxvae.nn._geometry import (
+    Ints,
+    Padding,
+    check_kernel_size,
+    check_streams,
+    padding_pairs,
+    per_dimension,
+    window_refusal,
+)
 from jaxvae.nn._layer import Layer, NewVideo, State, Step, Video, as_float
 from jaxvae.parallel.windows import Window, slide
 
 
-class _Pool(Layer):
+class _Pooling(Layer):
     def __init__(
         self, kernel_size: Sequence[int], strides: Ints | None, padding: Padding, modes: str | Sequence[str]
     ) -> None:
         rank = check_kernel_size(kernel_size)
-        strides = each("strides", kernel_size if strides is None else strides, rank)
-        fields = kernel_size, strides, (1,) * rank, padding_pairs(padding, rank), each("padding_mode", modes, rank)
+        strides = per_dimension("strides", kernel_size if strides is None else strides, rank)
+        fields = (
+            kernel_size,
+            strides,
+            (1,) * rank,
+            padding_pairs(padding, rank),
+            per_dimension("padding_mode", modes, rank),
+        )
         self.kernel_size = tuple(kernel_size)
         self._windows = (Window(),) * (3 - rank) + tuple(map(Window, *fields))
 
@@ -43,16 +57,17 @@ class _Pool(Layer):
         return window_refusal(self._windows[0])
 
 
-class MaxPool(_Pool):
-    """The largest value in each window, as in `torch.nn.MaxPool2d` and `MaxPool3d`.
+class MaxPool(_Pooling):
+    """Takes the largest value in each window, as `torch.nn.MaxPool2d` and `MaxPool3d` do.
 
     Args:
         kernel_size: (height, width) or (time, height, width).
         strides: One number, or one for each dimension; by default the kernel's size.
         padding: One number, or for each dimension a number or a pair (before, after). It is never the largest value.
 
-    >>> nn.MaxPool((1, 3), 2, padding=(0, 1))(-jnp.arange(5.0).reshape(1, 1, 5, 1) - 1).ravel().tolist()
-    [-1.0, -2.0, -4.0]
+    Examples:
+        >>> nn.MaxPool((1, 3), 2, padding=(0, 1))(-jnp.arange(5.0).reshape(1, 1, 5, 1) - 1).ravel().tolist()
+        [-1.0, -2.0, -4.0]
     """
 
     def __init__(self, kernel_size: Sequence[int], strides: Ints | None = None, *, padding: Padding = 0) -> None:
@@ -68,8 +83,8 @@ class MaxPool(_Pool):
         return self._reduce(block, lowest, lax.max)
 
 
-class AvgPool(_Pool):
-    """The mean of each window, padding included, as in `torch.nn.AvgPool2d` and `AvgPool3d`. Sums are in float32.
+class AvgPool(_Pooling):
+    """Averages each window, padding included, as `torch.nn.AvgPool2d` and `AvgPool3d` do. Sums are in float32.
 
     Args:
         kernel_size: (height, width) or (time, height, width).
@@ -77,8 +92,9 @@ class AvgPool(_Pool):
         padding: One number, or for each dimension a number or a pair (before, after).
         padding_mode: What fills the padding, as for `Conv`.
 
-    >>> nn.AvgPool((1, 2))(jnp.arange(5.0).reshape(1, 1, 5, 1)).ravel().tolist()
-    [0.5, 2.5]
+    Examples:
+        >>> nn.AvgPool((1, 2))(jnp.arange(5.0).reshape(1, 1, 5, 1)).ravel().tolist()
+        [0.5, 2.5]
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Linear and nearest-neighbour resizing."""
+"""Layers that resize a video. They run per device, because XLA would gather a split axis to differentiate them."""
 
 import math
 import numbers
@@ -11,7 +11,7 @@ import numpy as np
 from jaxvae.nn._geometry import check_streams
 from jaxvae.nn._layer import Layer, NewVideo, State, Step, Video, as_float, is_whole
 from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, constrain
-from jaxvae.parallel.windows import delay, take
+from jaxvae.parallel.windows import Window, delay, map_windows, take
 
 _METHODS = ("linear", "nearest")
 
@@ -20,13 +20,14 @@ class Resize(Layer):
     """Resizes by `factors`, as `torch.nn.functional.interpolate` does with `scale_factor`: with no antialiasing.
 
     Args:
-        factors: For (height, width) or (time, height, width); any positive numbers. A size becomes
+        factors: Any positive numbers, for (height, width) or (time, height, width). A size becomes
             `floor(size * factor)`. Only a whole factor in time can be streamed.
         method: "linear", which is PyTorch's bilinear and trilinear and is computed in float32, or "nearest".
-        align_corners: For "linear": the centres of the outermost pixels coincide, rather than their outer edges.
+        align_corners: Whether, for "linear", the centres of the outermost pixels coincide, not their outer edges.
 
-    >>> nn.Resize((1, 2), method="linear")(jnp.array([0.0, 4.0]).reshape(1, 1, 2, 1)).ravel().tolist()
-    [0.0, 1.0, 3.0, 4.0]
+    Examples:
+        >>> nn.Resize((1, 2), method="linear")(jnp.array([0.0, 4.0]).reshape(1, 1, 2, 1)).ravel().tolist()
+        [0.0, 1.0, 3.0, 4.0]
     """
 
     def __init__(self, factors: Sequence[float], method: str = "linear", *, align_corners: bool = False) -> None:
@@ -87,3 +88,55 @@ class Resize(Layer):
         if self.align_corners and self.factors[0] != 1:
             return "with align_corners=True, every frame's position depends on the length of the clip"
         return None
+
+
+class Upsample(Layer):
+    """Upsamples by repeating the nearest neighbour.
+
+    Args:
+        factors: Whole numbers for (height, width) or (time, height, width).
+
+    Examples:
+        >>> nn.Upsample((1, 2))(jnp.arange(2).reshape(1, 1, 2, 1)).ravel().tolist()
+        [0, 0, 1, 1]
+    """
+
+    def __init__(self, factors: Sequence[int] = (2, 2)) -> None:
+        if not isinstance(factors, Sequence) or len(factors) not in (2, 3) or min(factors) < 1:
+            raise ValueError(f"factors={factors!r} must be two or three whole numbers, like (2, 2).")
+        self.factors = (1,) * (3 - len(factors)) + tuple(factors)
+
+    @property
+    def _lag(self) -> int | None:
+        return 0 if self.factors[0] == 1 else None
+
+    def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
+        def repeat(block: jax.Array) -> jax.Array:
+            for axis, factor in enumerate(self.factors, 1):
+                block = block.repeat(factor, axis)
+            return block
+
+        return map_windows(repeat, x, scale=self.factors), None
+
+
+class RepeatFrames(Layer):
+    """Doubles time by repeats. The first frame stays single, unless `even_doubles_all` and the count is even."""
+
+    def __init__(self, *, even_doubles_all: bool = False) -> None:
+        self.even_doubles_all = even_doubles_all
+
+    def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
+        frames = x.shape[TIME]
+        lone = frames % 2 if self.even_doubles_all else step.first
+        return take(x, TIME, [i // 2 for i in range(lone, 2 * frames)]), None
+
+
+class AverageFrames(Layer):
+    """Halves time by averaging pairs of frames. Of an odd count, the first stays alone."""
+
+    def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
+        def average(block: jax.Array) -> jax.Array:
+            return block.reshape(len(block), -1, 2, *block.shape[2:]).mean(2)
+
+        pairs = Window(2, stride=2, padding=(x.shape[TIME] % 2, 0), mode="replicate")
+        return map_windows(average, x, (pairs, Window(), Window())), None

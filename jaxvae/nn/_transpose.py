@@ -1,20 +1,22 @@
-"""Transposed convolution, as an ordinary one that makes a whole cell of the larger picture at each position."""
+"""Computes a transposed convolution as an ordinary one that gives a whole cell of results at each position."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from einops.array_api import rearrange
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jaxvae.kernels.conv.fusion_hints import FusionHints
 from jaxvae.kernels.conv.problem import Weights
-from jaxvae.nn._geometry import Ints, Padding, check_groups, check_kernel_size, each, padding_pairs
+from jaxvae.nn._fold import unfold
+from jaxvae.nn._geometry import Ints, Padding, check_groups, check_kernel_size, padding_pairs, per_dimension
 from jaxvae.nn._layer import Layer, NewVideo, State, Step, Video, check_channels, is_whole
 from jaxvae.nn._pad import crop, trim_front
-from jaxvae.nn._resample import unfold
 from jaxvae.parallel.mesh import TIME
 from jaxvae.parallel.windows import Window, convolve
 
@@ -22,19 +24,20 @@ _LECUN_NORMAL = nnx.initializers.lecun_normal()
 
 
 class _Cells(NamedTuple):
-    """One dimension. Each `window` of the input gives a cell of `stride` results; `cut` rows go at the ends."""
+    """The geometry along one dimension, where each `window` of the input gives a cell of `stride` results."""
 
     window: Window
     stride: int
     taps: tuple[tuple[int, ...], ...]
-    """For each input of the window and each result of the cell, the tap that joins them; past the last for none."""
+    """The tap that joins each input of the window to each result of the cell, or the kernel's size if none does."""
     cut: tuple[int, int]
+    """How many results are cropped from the start and from the end."""
 
     @classmethod
     def of(
         cls, kernel: int, stride: int, dilation: int, crops: tuple[int, int], extra: int, *, shift: bool
     ) -> "_Cells":
-        """Input `i` reaches result `i * stride + tap * dilation - crops[0]`.
+        """Plans the cells, given that input `i` reaches result `i * stride + tap * dilation - crops[0]`.
 
         With `shift`, cells start at the first result that is kept, so none moves afterwards. Without, they start
         where an input does, so that none waits for a later input.
@@ -58,19 +61,17 @@ class _Cells(NamedTuple):
 class ConvTranspose(Layer):
     """A 2-D or 3-D transposed convolution, with the geometry of `torch.nn.ConvTranspose2d` and `ConvTranspose3d`.
 
-    A size becomes `(size - 1) * stride + (kernel - 1) * dilation + 1 - before - after + output_padding`. `.kernel`
-    is (*kernel_size, in_features / groups, out_features), with its taps in PyTorch's order.
+    A size becomes `(size - 1) * stride + (kernel - 1) * dilation + 1 - before - after + output_padding`. `.kernel` is
+    `(*kernel_size, in_features / groups, out_features)`, with its taps in PyTorch's order. The arguments are those of
+    `Conv`, except for these.
 
     Args:
-        in_features, out_features: Channels.
-        kernel_size: (height, width) or (time, height, width).
-        strides, kernel_dilation: One number, or one for each dimension of the kernel.
         padding: What is cut off the result: one number, or for each dimension a number or a pair (before, after).
         output_padding: How much less is cut off its end.
-        feature_group_count, use_bias, dtype, param_dtype, precision, kernel_init, bias_init: As for `Conv`.
 
-    >>> nn.ConvTranspose(8, 4, (4, 4), 2, padding=1, rngs=nnx.Rngs(0))(jnp.ones((1, 5, 3, 8))).shape
-    (1, 10, 6, 4)
+    Examples:
+        >>> nn.ConvTranspose(8, 4, (4, 4), 2, padding=1, rngs=nnx.Rngs(0))(jnp.ones((1, 5, 3, 8))).shape
+        (1, 10, 6, 4)
     """
 
     def __init__(
@@ -85,18 +86,22 @@ class ConvTranspose(Layer):
         kernel_dilation: Ints = 1,
         feature_group_count: int = 1,
         use_bias: bool = True,
-        dtype: Any = None,
-        param_dtype: Any = jnp.float32,
-        precision: Any = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: jax.lax.PrecisionLike = None,
         kernel_init: nnx.Initializer = _LECUN_NORMAL,
         bias_init: nnx.Initializer = nnx.initializers.zeros,
         rngs: nnx.Rngs,
     ) -> None:
         rank = check_kernel_size(kernel_size)
         check_groups(feature_group_count, in_features, out_features)
-        geometry = kernel_size, each("strides", strides, rank), each("kernel_dilation", kernel_dilation, rank)
+        geometry = (
+            kernel_size,
+            per_dimension("strides", strides, rank),
+            per_dimension("kernel_dilation", kernel_dilation, rank),
+        )
         windows = (Window(),) * (3 - rank) + tuple(map(Window, *geometry, padding_pairs(padding, rank)))
-        extras = (0,) * (3 - rank) + each("output_padding", output_padding, rank)
+        extras = (0,) * (3 - rank) + per_dimension("output_padding", output_padding, rank)
         if not all(0 <= extra < max(w.stride, w.dilation) for w, extra in zip(windows, extras, strict=True)):
             raise ValueError(f"output_padding={output_padding!r} must be at least 0, and below the stride or dilation.")
         self._cells = tuple(
@@ -132,15 +137,14 @@ class ConvTranspose(Layer):
         return y, (result.history, trimming)
 
     def _cell_weights(self) -> Weights:
-        """The weights of the convolution whose channels are (channel, frame, row, column) of a cell."""
+        """Returns the weights of the convolution whose output channels are a cell's (channel, frame, row, column)."""
         kernel = self.kernel[...] if len(self.kernel_size) == 3 else self.kernel[...][None]
         kernel = jnp.pad(kernel, [(0, 1)] * 3 + [(0, 0)] * 2)
         for axis, cells in reversed(list(enumerate(self._cells))):
             kernel = jnp.take(kernel, np.array(cells.taps), axis)
-        kernel = kernel.transpose(0, 2, 4, 6, 7, 1, 3, 5)
-        cell = math.prod(kernel.shape[5:])
+        kernel = rearrange(kernel, "T t H h W w i o -> T H W i (o t h w)")
         return Weights(
-            kernel.reshape(*kernel.shape[:4], -1), None if self.bias is None else self.bias[...].repeat(cell)
+            kernel, None if self.bias is None else self.bias[...].repeat(kernel.shape[4] // self.out_features)
         )
 
     @property

@@ -11,7 +11,8 @@ from jax import numpy as jnp
 import jaxvae
 from jaxvae import nn
 from jaxvae.parallel.mesh import constrain
-from tests.parallel.helpers import assert_exact, collectives, make_mesh, noise, random_mesh, seeds
+from tests.parallel.helpers import collectives, make_mesh, noise, random_mesh, seeds
+from tests.reference import assert_exact
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional

@@ -11,7 +11,8 @@ from jax import numpy as jnp
 import jaxvae
 from jaxvae import nn
 from jaxvae.nn import Adapter
-from tests.parallel.helpers import assert_exact, collectives, make_mesh, noise
+from tests.parallel.helpers import collectives, make_mesh, noise
+from tests.reference import assert_exact
 
 
 def conv(**options):

@@ -10,7 +10,8 @@ from flax import nnx
 
 import jaxvae
 from jaxvae import nn
-from tests.parallel.helpers import assert_exact, collectives, make_mesh, noise, random_mesh, seeds
+from tests.parallel.helpers import collectives, make_mesh, noise, random_mesh, seeds
+from tests.reference import assert_exact
 
 torch = pytest.importorskip("torch")
 

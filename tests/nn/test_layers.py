@@ -9,7 +9,8 @@ from jax import numpy as jnp
 import jaxvae
 from jaxvae import nn
 from jaxvae.kernels.conv import Choice
-from tests.parallel.helpers import assert_exact, collectives, make_mesh, noise
+from tests.parallel.helpers import collectives, make_mesh, noise
+from tests.reference import assert_exact
 
 
 @pytest.mark.parametrize("axes", [None, {"time": 2, "height": 4}], ids=str)

@@ -13,7 +13,8 @@ from jax import numpy as jnp
 import jaxvae
 from jaxvae import nn
 from jaxvae.nn import Adapter
-from tests.parallel.helpers import EXPLICIT, assert_exact, make_mesh, noise, random_mesh, seeds
+from tests.parallel.helpers import EXPLICIT, make_mesh, noise, random_mesh, seeds
+from tests.reference import assert_exact
 
 X = noise(2, 7, 3, 2, 4)
 

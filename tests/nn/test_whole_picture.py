@@ -8,7 +8,8 @@ from jax import numpy as jnp
 import jaxvae
 from jaxvae import nn
 from jaxvae.parallel.collectives._attention import frame_attention
-from tests.parallel.helpers import assert_exact, collectives, make_mesh, noise
+from tests.parallel.helpers import collectives, make_mesh, noise
+from tests.reference import assert_exact
 
 
 def dense_attention(q, k, v, causal):

@@ -40,13 +40,6 @@ def noise(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 
 
-def assert_exact(actual, expected, tolerance=1e-4):
-    """The largest difference is under `tolerance` of the largest value."""
-    actual, expected = np.asarray(actual), np.asarray(expected)
-    assert actual.shape == expected.shape
-    assert np.abs(actual - expected).max() <= tolerance * np.abs(expected).max()
-
-
 class Collective(NamedTuple):
     """One array that a collective of a compiled program gives to a device."""
 

@@ -6,7 +6,8 @@ import pytest
 from jax import NamedSharding, P
 
 from jaxvae.parallel import head_parallel_attention, padded_split
-from tests.parallel.helpers import AUTO, EXPLICIT, assert_exact, collective_kinds, make_mesh, noise
+from tests.parallel.helpers import AUTO, EXPLICIT, collective_kinds, make_mesh, noise
+from tests.reference import assert_exact
 
 
 def inputs(queries, keys, heads, key_heads):

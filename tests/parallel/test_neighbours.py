@@ -5,7 +5,8 @@ from jax import P
 from jax import numpy as jnp
 
 from jaxvae.parallel import halo_exchange, pass_history
-from tests.parallel.helpers import assert_exact, collectives, make_mesh, noise, per_device
+from tests.parallel.helpers import collectives, make_mesh, noise, per_device
+from tests.reference import assert_exact
 
 NUMPY_MODES = {"zeros": "constant", "replicate": "edge", "reflect": "reflect"}
 

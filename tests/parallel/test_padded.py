@@ -5,7 +5,8 @@ from jax import NamedSharding, P
 from jax import numpy as jnp
 
 from jaxvae.parallel import padded_gather, padded_split, padded_swap
-from tests.parallel.helpers import AUTO, EXPLICIT, assert_exact, collective_kinds, make_mesh, noise
+from tests.parallel.helpers import AUTO, EXPLICIT, collective_kinds, make_mesh, noise
+from tests.reference import assert_exact
 
 KINDS = pytest.mark.parametrize("kind", [AUTO, EXPLICIT, (EXPLICIT, AUTO), (AUTO, EXPLICIT)], ids=str)
 

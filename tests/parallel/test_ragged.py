@@ -9,7 +9,8 @@ from jax import numpy as jnp
 
 from jaxvae.parallel import process_ragged_gather, ragged_gather
 from jaxvae.parallel.collectives._processes import Message, pack, process_group, unpack
-from tests.parallel.helpers import AUTO, EXPLICIT, assert_exact, make_mesh, noise
+from tests.parallel.helpers import AUTO, EXPLICIT, make_mesh, noise
+from tests.reference import assert_exact
 
 
 def travel(arrays):

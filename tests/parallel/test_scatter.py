@@ -5,7 +5,8 @@ from jax import P
 from jax import numpy as jnp
 
 from jaxvae.parallel import even_sizes, gather, scatter
-from tests.parallel.helpers import assert_exact, make_mesh, noise, per_device
+from tests.parallel.helpers import make_mesh, noise, per_device
+from tests.reference import assert_exact
 
 
 @pytest.mark.parametrize("sizes", [(3, 0, 2), (0, 0, 5), (4, 1, 0), (0, 0, 0), (2, 2, 2)])

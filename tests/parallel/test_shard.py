@@ -12,7 +12,8 @@ from jax import numpy as jnp
 import jaxvae
 from jaxvae import nn
 from jaxvae.parallel import padded_gather, padded_split, padded_swap, unsplit
-from tests.parallel.helpers import AUTO, EXPLICIT, assert_exact, collectives, make_mesh, noise
+from tests.parallel.helpers import AUTO, EXPLICIT, collectives, make_mesh, noise
+from tests.reference import assert_exact
 
 KINDS = pytest.mark.parametrize("kind", [AUTO, EXPLICIT, (EXPLICIT, AUTO)], ids=["auto", "explicit", "mixed"])
 

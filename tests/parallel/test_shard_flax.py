@@ -15,7 +15,8 @@ from jax import numpy as jnp
 import jaxvae
 from jaxvae import nn
 from jaxvae.parallel import unsplit
-from tests.parallel.helpers import AUTO, EXPLICIT, assert_exact, make_mesh, noise, random_mesh, seeds
+from tests.parallel.helpers import AUTO, EXPLICIT, make_mesh, noise, random_mesh, seeds
+from tests.reference import assert_exact
 
 X = noise(2, 4, 8, 4, 3)
 KINDS = pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])

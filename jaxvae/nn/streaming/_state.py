@@ -34,7 +34,7 @@ class StreamKind(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class StreamState:
-    """A stream's memory, to hand back with the next chunk. It is a pytree, whose contents are not an interface."""
+    """What a stream's step returns, to be handed to the next. It is a pytree, whose contents are not an interface."""
 
     kind: StreamKind = dataclasses.field(metadata={"static": True})
     layers: State = None
