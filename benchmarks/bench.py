@@ -28,12 +28,12 @@ class Bench:
         import jax
         import numpy as np
 
-        from jaxvae.families import abstract_model, record_for
+        from jaxvae.families import abstract_model, family_for
         from tests import reference
 
         self.work, self.config = work, reference.config(work.config, published=True)
         self.sizes = abstract_model(self.config)
-        has_class = record_for(self.config).in_diffusers
+        has_class = family_for(self.config).in_diffusers
         self.model = reference.torch_model(self.config, device=work.drawn_on) if has_class else None
         self.pixels = (1, *work.size, self.sizes.pixel_channels)
         if work.direction == "encode":

@@ -5,9 +5,9 @@ from typing import Any
 
 from jaxvae.checkpoints._errors import CheckpointError
 from jaxvae.checkpoints._select import OWN_MODEL, plausible_families
-from jaxvae.families import by_class, families, record_for
-from jaxvae.families.common.evidence import Evidence, Fields, Unknown
-from jaxvae.families.common.record import Family, Match
+from jaxvae.families import by_class, families, family_for
+from jaxvae.families.common.checkpoint import CheckpointInfo, Fields, Unknown
+from jaxvae.families.common.family import Family, Match
 from jaxvae.runtime.config import LOOK_ALIKES
 
 
@@ -36,7 +36,7 @@ def named_family(name: str) -> Family:
 
 
 def settle_family(
-    evidence: Evidence, stated: Mapping[str, Any], name: str | None, where: str, *, is_firm: bool
+    info: CheckpointInfo, stated: Mapping[str, Any], name: str | None, where: str, *, is_firm: bool
 ) -> Family:
     """Returns the family that the `stated` config, the caller's `family=` or the tensors point to.
 
@@ -45,10 +45,10 @@ def settle_family(
     """
     class_name = stated.get("_class_name")
     by_authors = [family for family in families().values() if class_name in family.authors_configs]
-    said = None if class_name is None else by_authors[0] if by_authors else record_for(stated)
+    said = None if class_name is None else by_authors[0] if by_authors else family_for(stated)
     if name is None:
-        return said if said and is_firm else _unprompted_family(evidence, said, where)
-    family, plausible = named_family(name), plausible_families(evidence, where)
+        return said if said and is_firm else _unprompted_family(info, said, where)
+    family, plausible = named_family(name), plausible_families(info, where)
     if family not in plausible:
         raise CheckpointError(
             f"family={name!r} was given, but {where} holds a {plausible[0].name} VAE. Leave family= out."
@@ -60,16 +60,16 @@ def settle_family(
     return family
 
 
-def _unprompted_family(evidence: Evidence, said: Family | None, where: str) -> Family:
-    plausible = plausible_families(evidence, where)
-    best = plausible[0].match(evidence)
+def _unprompted_family(info: CheckpointInfo, said: Family | None, where: str) -> Family:
+    plausible = plausible_families(info, where)
+    best = plausible[0].match(info)
     if said is None and best == Match.POSSIBLE:
-        names = [each for family in plausible for each in (family.name, *_releases_for(family, evidence))]
+        names = [each for family in plausible for each in (family.name, *_releases_for(family, info))]
         raise CheckpointError(
             f"{where} does not say which model it holds, and its tensors fit models that give different results. "
             f"Choose with {' or '.join(f'family={each!r}' for each in names)}."
         )
-    if said is not None and said.match(evidence) < best == Match.EVIDENT:
+    if said is not None and said.match(info) < best == Match.HINTED:
         raise CheckpointError(
             f"The metadata of {where} says that it holds a {said.name} VAE, but its name says {plausible[0].name}. "
             f"Choose with family={said.name!r} or family={plausible[0].name!r}."
@@ -77,18 +77,18 @@ def _unprompted_family(evidence: Evidence, said: Family | None, where: str) -> F
     return said or plausible[0]
 
 
-def _releases_for(family: Family, evidence: Evidence) -> list[str]:
-    return [name for name, scaling in family.releases.items() if scaling.applies_to(family.infer(evidence))]
+def _releases_for(family: Family, info: CheckpointInfo) -> list[str]:
+    return [name for name, scaling in family.releases.items() if scaling.applies_to(family.infer(info))]
 
 
-def look_alikes(evidence: Evidence, family: Family) -> list[str]:
+def look_alikes(info: CheckpointInfo, family: Family) -> list[str]:
     """Returns the names of the other families that a file fits as well as it fits `family`."""
-    match = family.match(evidence)
-    return [other.name for other in families().values() if other is not family and other.match(evidence) == match]
+    match = family.match(info)
+    return [other.name for other in families().values() if other is not family and other.match(info) == match]
 
 
 def settle_config(
-    evidence: Evidence,
+    info: CheckpointInfo,
     family: Family,
     *,
     stated: Mapping[str, Any],
@@ -110,9 +110,9 @@ def settle_config(
     if class_name == family.class_name:
         config = {field: value for field, value in stated.items() if name is None or field != LOOK_ALIKES}
     else:
-        config = {"_class_name": family.class_name, **family.infer(evidence)}
-        release = family.release(evidence, config) if name in (None, family.name) else None
-        if release and family.releases[release].applies_to(config):
+        config = {"_class_name": family.class_name, **family.infer(info)}
+        release = family.release(info, config) if name in (None, family.name) else None
+        if release and release in family.releases and family.releases[release].applies_to(config):
             name = release
         elif name is None and family.scaling and family.scaling.fits_encoder(config):
             name = family.name

@@ -21,7 +21,7 @@ from jaxvae.checkpoints._slots import slots
 from jaxvae.checkpoints._sources import locate, refuse_options
 from jaxvae.checkpoints._torch_modules import as_tensor, is_torch_module, tensors_of
 from jaxvae.checkpoints.formats import Contents, LazyTensor, Tensors
-from jaxvae.families import record_of
+from jaxvae.families import family_of
 from jaxvae.models import VAE
 
 Convert = Callable[[str, np.ndarray], Any]
@@ -84,7 +84,7 @@ def rewritten(
     steps = [renamed(source.tensors, _inner_names(model, source, prefix, own_parts, guess=rename is None))]
     steps.append(folded(steps[-1].tensors, output_axis, kept=lambda name: name.rpartition(".")[2] in own_parts))
     steps.append(renamed(steps[-1].tensors, new_name))
-    if family := record_of(model):
+    if family := family_of(model):
         steps.append(with_saved_rows(steps[-1].tensors, family, cast(VAE, model).config))
     steps.append(regrouped(steps[-1].tensors, model, wanted))
     tensors = steps[-1].tensors
@@ -105,7 +105,7 @@ def _inner_names(
     model: nnx.Module, source: Source, prefix: str | None, own_parts: Collection[str], *, guess: bool
 ) -> Rename:
     """From the source's names to those without a prefix or wrappers; None for what lies outside the prefix."""
-    if guess and (family := record_of(model)):
+    if guess and (family := family_of(model)):
         vae = with_saved_names(
             select_vae(source.tensors, source.where, prefix), Contents(source.tensors), family, source.where
         )

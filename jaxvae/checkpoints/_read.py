@@ -16,8 +16,8 @@ from jaxvae.checkpoints._rows import with_saved_rows
 from jaxvae.checkpoints._select import check_halves, check_variant, select_vae
 from jaxvae.checkpoints._sources import Located, locate
 from jaxvae.checkpoints.formats import Contents, Tensors, parse_json, read_json
-from jaxvae.families.common.evidence import Evidence
-from jaxvae.families.common.record import Family
+from jaxvae.families.common.checkpoint import CheckpointInfo
+from jaxvae.families.common.family import Family
 from jaxvae.runtime.config import LOOK_ALIKES
 
 CONFIG_KEY = "jaxvae_config"
@@ -67,7 +67,7 @@ def interpret(
     selected = select_vae(contents.tensors, where, prefix)
     filename = located.files[0].name if located.files else os.path.basename(where)
     with blaming(where):
-        found = _evidence(selected, contents, filename)
+        found = _info(selected, contents, filename)
         record = settle_family(found, stated, family, where, is_firm=is_firm)
         if "_class_name" not in stated:
             stated = _fields_in_tensors(selected, record) | stated
@@ -75,8 +75,8 @@ def interpret(
                 stated[LOOK_ALIKES] = others
         vae = with_saved_names(selected, contents, record, where)
         vae = folded(vae, output_axis=lambda name: 0, kept=lambda name: False).tensors
-        evidence = _evidence(vae, contents, filename)
-        config = settle_config(evidence, record, stated=stated, overrides=overrides, name=family, where=where)
+        info = _info(vae, contents, filename)
+        config = settle_config(info, record, stated=stated, overrides=overrides, name=family, where=where)
         _check_not_ignored(overrides, record, config)
         vae = with_saved_rows(vae, record, config).tensors
     return Checkpoint(config, vae, where)
@@ -85,7 +85,7 @@ def interpret(
 def with_saved_names(vae: Tensors, contents: Contents, family: Family, where: str) -> Tensors:
     """Gives the tensors that were selected from `contents` the names that their family saves them under."""
     check_variant(vae, family, where)
-    table = family.rename(_evidence(vae, contents))
+    table = family.rename(_info(vae, contents))
     skipped = family.unused | family.config_tensors
     vae = renamed(vae, lambda name: None if name in skipped else table(name)).tensors
     if not family.halves_load_alone:
@@ -93,9 +93,9 @@ def with_saved_names(vae: Tensors, contents: Contents, family: Family, where: st
     return vae
 
 
-def _evidence(vae: Tensors, contents: Contents, filename: str = "") -> Evidence:
-    shapes, neighbours = ({name: tensor.shape for name, tensor in each.items()} for each in (vae, contents.tensors))
-    return Evidence(shapes, neighbours, contents.metadata, filename)
+def _info(vae: Tensors, contents: Contents, filename: str = "") -> CheckpointInfo:
+    shapes, file_shapes = ({name: tensor.shape for name, tensor in each.items()} for each in (vae, contents.tensors))
+    return CheckpointInfo(shapes, file_shapes, contents.metadata, filename)
 
 
 def _recorded_config(contents: Contents, where: str) -> dict[str, Any]:

@@ -8,14 +8,14 @@ import numpy as np
 
 from jaxvae.checkpoints._rewriting import Arrays, Rewritten
 from jaxvae.checkpoints.formats import LazyTensor, Tensors
-from jaxvae.families.common.evidence import Evidence
-from jaxvae.families.common.record import Family
+from jaxvae.families.common.checkpoint import CheckpointInfo
+from jaxvae.families.common.family import Family
 
 
 def with_saved_rows(tensors: Tensors, family: Family, config: Mapping[str, Any]) -> Rewritten:
     """Replaces each tensor that `family.rows` draws on by those that are made of it."""
-    evidence = Evidence({name: tensor.shape for name, tensor in tensors.items()})
-    table = family.rows(evidence, {**family.defaults, **family.typed(config)})
+    info = CheckpointInfo({name: tensor.shape for name, tensor in tensors.items()})
+    table = family.rows(info, {**family.defaults, **family.typed(config)})
     clashing = {rows.source for name, rows in table.items() if name in tensors}  # Reported later, as unused.
     table = {name: rows for name, rows in table.items() if rows.source not in clashing}
     sources = {rows.source for rows in table.values()}

@@ -18,7 +18,7 @@ from jaxvae.checkpoints._errors import CheckpointError, listing
 from jaxvae.checkpoints._slots import export
 from jaxvae.checkpoints._sources import CONFIG_NAME, WEIGHTS_STEM, WEIGHTS_SUFFIXES
 from jaxvae.checkpoints.formats import read_json
-from jaxvae.families import record_of
+from jaxvae.families import family_of
 from jaxvae.files import OutputExistsError, atomic_write
 from jaxvae.models import VAE
 
@@ -45,7 +45,7 @@ def save(vae: VAE, folder: str | os.PathLike[str], *, overwrite: bool = False) -
         FileExistsError: Also a `ValueError`. The folder holds a model, or a second copy of one that would go stale.
         ValueError: The model was changed in a way that its config does not hold, such as a padding mode.
     """
-    if isinstance(vae, nnx.Module) and record_of(vae) is None:
+    if isinstance(vae, nnx.Module) and family_of(vae) is None:
         raise ValueError(
             f"save writes the models of jaxvae's families, but got a {type(vae).__name__} of your own. "
             "jaxvae.checkpoints.state_dict(model) gives its weights for PyTorch or safetensors.numpy.save_file."

@@ -7,8 +7,8 @@ from jaxvae.checkpoints._errors import CheckpointError, listing
 from jaxvae.checkpoints._rewriting import renamed, without_wrappers
 from jaxvae.checkpoints.formats import FLOAT_DTYPES, INTEGER_DTYPES, Tensors
 from jaxvae.families import families
-from jaxvae.families.common.evidence import Evidence
-from jaxvae.families.common.record import Family, Match
+from jaxvae.families.common.checkpoint import CheckpointInfo
+from jaxvae.families.common.family import Family, Match
 
 _USUAL_PREFIXES = (".vae.", ".first_stage_model.")
 _NOT_FOR_PICTURES = "audio_vae."
@@ -51,27 +51,25 @@ def holds_only_a_vae(tensors: Tensors) -> bool:
     prefixes = _prefixes(tensors)
     if len(prefixes) != 1 or not all(name.startswith(prefixes[0]) for name in tensors):
         return False
-    evidence = Evidence({name: tensor.shape for name, tensor in select_vae(tensors, "").items()})
-    is_mixed = any(
-        re.search("|".join(_OTHER_MODELS), name) and not name.startswith(_HALVES) for name in evidence.shapes
-    )
-    return not is_mixed and any(family.match(evidence) for family in families().values())
+    info = CheckpointInfo({name: tensor.shape for name, tensor in select_vae(tensors, "").items()})
+    is_mixed = any(re.search("|".join(_OTHER_MODELS), name) and not name.startswith(_HALVES) for name in info.shapes)
+    return not is_mixed and any(family.match(info) for family in families().values())
 
 
-def plausible_families(evidence: Evidence, where: str) -> list[Family]:
+def plausible_families(info: CheckpointInfo, where: str) -> list[Family]:
     """The families that the tensors may belong to, the likeliest first."""
-    matches = {family: family.match(evidence) for family in families().values()}
+    matches = {family: family.match(info) for family in families().values()}
     least = Match.CERTAIN if Match.CERTAIN in matches.values() else Match.POSSIBLE
     if found := [family for family, match in matches.items() if match >= least]:
         return sorted(found, key=lambda family: -matches[family])
-    check_halves(evidence.shapes, where)
+    check_halves(info.shapes, where)
     raise CheckpointError(
-        f"{where} holds an unsupported kind of autoencoder, with tensors {listing(evidence.shapes, 4)}. {OWN_MODEL}"
+        f"{where} holds an unsupported kind of autoencoder, with tensors {listing(info.shapes, 4)}. {OWN_MODEL}"
     )
 
 
 def check_variant(names: Collection[str], family: Family, where: str) -> None:
-    if what := _first_match(family.refusals, names):
+    if what := _first_match(family.unsupported_variants, names):
         raise CheckpointError(f"{where} holds an unsupported variant: {what}.")
 
 
@@ -90,8 +88,10 @@ def _is_quantised(name: str, dtype: str) -> bool:
 
 def _prefixes(names: Iterable[str]) -> list[str]:
     """What comes before each family's landmarks, as the file spells it."""
-    landmarks = "|".join(f"(?:{landmark})" for landmark in {family.landmark for family in families().values()})
-    pattern, found = re.compile(rf"(?:|.*?\.)({landmarks})"), set()
+    markers = "|".join(
+        f"(?:{marker_tensor})" for marker_tensor in {family.marker_tensor for family in families().values()}
+    )
+    pattern, found = re.compile(rf"(?:|.*?\.)({markers})"), set()
     for name in names:
         if match := pattern.fullmatch(without_wrappers(name)):
             parts = name.split(".")

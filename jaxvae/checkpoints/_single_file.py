@@ -15,8 +15,8 @@ from jaxvae.checkpoints._save import config_json
 from jaxvae.checkpoints._select import holds_only_a_vae
 from jaxvae.checkpoints._slots import export
 from jaxvae.checkpoints.formats import read_weights
-from jaxvae.families import record_of
-from jaxvae.families.common.exchange import SingleFile
+from jaxvae.families import family_of
+from jaxvae.families.common.interop import SingleFile
 from jaxvae.files import OutputExistsError, atomic_write
 from jaxvae.models import VAE
 
@@ -70,10 +70,10 @@ def default_dtype(vae: VAE) -> str:
 
 
 def _layout(vae: VAE) -> SingleFile:
-    record = record_of(vae)
-    if record is None or record.exchange.single_file is None:
+    record = family_of(vae)
+    if record is None or record.interop.single_file is None:
         raise ValueError(f"ComfyUI's names for {vae.family} are not known. {_WAY_OUT}.")
-    return record.exchange.single_file(vae.config)
+    return record.interop.single_file(vae.config)
 
 
 def _check_target(path: Path, overwrite: bool) -> None:

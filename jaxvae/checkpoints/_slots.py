@@ -10,9 +10,9 @@ from flax import nnx
 from jaxvae import nn
 from jaxvae.checkpoints._errors import CheckpointError
 from jaxvae.checkpoints._layouts import Layout, Shape, flat_taps, layout_of
-from jaxvae.families import record_of
-from jaxvae.families.common.names import substitute
-from jaxvae.families.common.record import Family
+from jaxvae.families import family_of
+from jaxvae.families.common.checkpoint import substitute
+from jaxvae.families.common.family import Family
 from jaxvae.nn import Adapter
 from jaxvae.parallel.mesh import Partial, Unsplit
 
@@ -108,7 +108,7 @@ def _walk(node: Any, place: _Place, ancestors: tuple[int, ...] = ()) -> Iterator
             f"The model has an nnx.{type(node).__name__} at {place.path}, whose state is not PyTorch's. Use the plain "
             "layer: PyTorch's norm is folded into its weight."
         )
-    if family := record_of(node):
+    if family := family_of(node):
         place = place._replace(family=family, family_starts=len(place.parts))
     yield place, node
     ancestors = (*ancestors, id(node))

@@ -23,10 +23,10 @@ from jaxvae.video import (
     are_other_encoders,
     check_not_an_input,
     check_target,
-    exchange_of,
     fingerprint,
     holds_rate,
     in_background,
+    interop_of,
     is_latent_file,
     is_preview,
     latent_shape,
@@ -142,7 +142,7 @@ def _open_foreign(
 
 def _check_decodes(reader: LatentReader, vae: VAE, model: str) -> None:
     header, encoder = reader.header, reader.header.model or "an unnamed model"
-    if header.family != vae.family and exchange_of(vae).distilled_on == "normalized":
+    if header.family != vae.family and interop_of(vae).distilled_on == "normalized":
         raise ValueError(
             f"{reader.path} holds raw {header.family} latents, but {model} is a {vae.family}, which takes only "
             "normalised ones; decode them with the model that encoded them"

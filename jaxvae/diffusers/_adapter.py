@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxvae.diffusers import _changes, _shell
 from jaxvae.diffusers._tensors import check_tensor, entry_device, to_jax, to_torch, torch_device
 from jaxvae.diffusers._tiles import tiles_of
-from jaxvae.families import record_of
+from jaxvae.families import family_of
 from jaxvae.models import VAE, Posterior, Tiles
 from jaxvae.parallel.mesh import TIME, Split
 from jaxvae.runtime import dispatch
@@ -135,8 +135,8 @@ class PipelineVAE(torch.nn.Module):
 
 
 def _their_pixels(vae: VAE) -> PixelScale | None:
-    family = record_of(vae)
-    return family.their_pixels if family else None
+    family = family_of(vae)
+    return family.pixel_scale if family else None
 
 
 def _encode_any_size(vae: VAE, x: jax.Array, tiles: Tiles | bool, options: Any) -> Posterior:

@@ -14,7 +14,7 @@ from flax import nnx
 from jaxvae.checkpoints import Paddings, apply_paddings, differences, layer_changes, listing
 from jaxvae.diffusers import _shell
 from jaxvae.diffusers._tiles import TIME_SWITCHES, tiles_in_time
-from jaxvae.families import abstract_model, record_of
+from jaxvae.families import abstract_model, family_of
 from jaxvae.models import VAE
 from jaxvae.runtime.config import Config
 
@@ -59,7 +59,7 @@ def model_to_run(shell: torch.nn.Module, causal_field: str | None) -> VAE:
     dtype = "float32" if shell.dtype == torch.float32 else vae.dtype.name
     if (config, dtype, paddings) == (vae.config, vae.dtype.name, shell._as_made.paddings):
         return vae
-    if record_of(vae) is None:
+    if family_of(vae) is None:
         raise ValueError(
             f"A VAE of your own cannot be made causal or changed from {vae.dtype.name} to float32 by a PipelineVAE. "
             "Build it so, and make a new PipelineVAE."

@@ -17,7 +17,7 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
 
 from jaxvae.checkpoints import export, show_paddings
-from jaxvae.families import record_of
+from jaxvae.families import family_of
 from jaxvae.models import VAE
 
 PLACEHOLDER = 1.5
@@ -114,7 +114,7 @@ def build(shell: Any, vae: VAE, device: str) -> None:
         if prefix:
             module.register_forward_pre_hook(functools.partial(_refuse_call, prefix))
     show_paddings(vae, shell)
-    if shell._original is PlainAutoencoder and (family := record_of(vae)):
+    if shell._original is PlainAutoencoder and (family := family_of(vae)):
         _add_attributes(shell, family.pipeline_attributes(vae.config), device)
     shell.eval()
 

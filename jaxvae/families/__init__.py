@@ -1,4 +1,4 @@
-"""The published autoencoders. Each has a module or folder here, with its network and a record of all else.
+"""The published autoencoders. Each has a module or folder, with its networks and a `Family` that describes it.
 
 Nothing here is public. These are the names that the rest of jaxvae uses.
 """
@@ -7,5 +7,5 @@ from jaxvae.families.registry import abstract_model as abstract_model
 from jaxvae.families.registry import build as build
 from jaxvae.families.registry import by_class as by_class
 from jaxvae.families.registry import families as families
-from jaxvae.families.registry import record_for as record_for
-from jaxvae.families.registry import record_of as record_of
+from jaxvae.families.registry import family_for as family_for
+from jaxvae.families.registry import family_of as family_of

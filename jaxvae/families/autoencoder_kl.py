@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from jaxvae.families.common import ladder, ladder_files
-from jaxvae.families.common.evidence import Evidence, Fields
-from jaxvae.families.common.exchange import ComfyUINetwork, Exchange, Musubi, SingleFile
-from jaxvae.families.common.networks import Networks, scale_from_std, usual_spec
-from jaxvae.families.common.record import Family, Match, Scaling
+from jaxvae.families.common import sd_checkpoints, sd_networks
+from jaxvae.families.common.blocks import halving_conv, picture_conv
+from jaxvae.families.common.checkpoint import CheckpointInfo, Fields
+from jaxvae.families.common.family import Family, Match, Networks, Scaling, scale_from_std, usual_spec
+from jaxvae.families.common.interop import ComfyUINetwork, Interop, Musubi, SingleFile
+from jaxvae.families.common.sd_networks import Stages
 from jaxvae.nn import Attention, Chain, Conv, GroupNorm
 from jaxvae.runtime.config import Config
 from jaxvae.runtime.tiles import Tiles
@@ -35,7 +36,7 @@ _RELEASE_BY_METADATA = {
     "stable-diffusion-v2": "sd1.5",
     "stable-diffusion-v3": "sd3",
 }
-_RELEASE_BY_NEIGHBOUR = {
+_RELEASE_BY_OTHER_TENSOR = {
     "double_blocks.": "flux.1",
     "double_stream_blocks.": "flux.1",  # HiDream
     "cap_embedder.": "flux.1",  # Lumina 2 and Z-Image
@@ -49,36 +50,27 @@ _RELEASE_BY_TEXT_WIDTH = {768: "sd1.5", 1024: "sd1.5", 1280: "sdxl", 2048: "sdxl
 
 def autoencoder_kl(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
     """Builds the image autoencoder of Stable Diffusion and FLUX."""
-    ladder.check(config, _DOWN, _UP, attention=True)
+    sd_networks.check(config, _DOWN, _UP, attention=True)
     groups, deepest = config.norm_num_groups, config.block_out_channels[-1]
-    blocks = ladder.group_normed(config, lambda before, width, size: Conv(before, width, (size, size), rngs=rngs))
+    blocks = sd_networks.group_normed(config, picture_conv(rngs))
 
     def attention(width: int, wanted: bool) -> Attention | None:
         return Attention(width, GroupNorm(width, groups), fused_qkv=False, rngs=rngs) if wanted else None
 
     def downsampler(stage: int, width: int) -> Chain:
-        return Chain(conv=Conv(width, width, (3, 3), 2, padding=((0, 1), (0, 1)), rngs=rngs))
+        return Chain(conv=halving_conv(width, rngs))
 
     def upsampler(stage: int, width: int) -> Chain:
         return Chain(conv=Conv(width, width, (3, 3), upsample=True, rngs=rngs))
 
-    encoder = ladder.encoder(
-        config,
-        blocks,
-        downsampler,
-        attention(deepest, config.mid_block_add_attention),
-        quant=config.use_quant_conv,
-        stage_attention=lambda stage, width: attention(width, config.down_block_types[stage] != _DOWN),
-    )
+    down = Stages(downsampler, lambda stage, width: attention(width, config.down_block_types[stage] != _DOWN))
+    up = Stages(upsampler, lambda stage, width: attention(width, config.up_block_types[stage] != _UP))
+    middle = attention(deepest, config.mid_block_add_attention)
+    encoder = sd_networks.encoder(config, blocks, down, middle, quant=config.use_quant_conv)
     widths = config.get("decoder_block_out_channels") or config.block_out_channels
-    decoder = ladder.decoder(
-        Config({**config, "block_out_channels": widths}),
-        blocks,
-        upsampler,
-        attention(widths[-1], config.mid_block_add_attention),
-        quant=config.use_post_quant_conv,
-        stage_attention=lambda stage, width: attention(width, config.up_block_types[stage] != _UP),
-    )
+    middle = attention(widths[-1], config.mid_block_add_attention)
+    decoder_config = Config({**config, "block_out_channels": widths})
+    decoder = sd_networks.decoder(decoder_config, blocks, up, middle, quant=config.use_post_quant_conv)
     spec = usual_spec(config, 2 ** (len(config.block_out_channels) - 1), None, shift=config.get("shift_factor") or 0.0)
     if None not in (config.get("latents_mean"), config.get("latents_std"), spec.scale):
         scale = scale_from_std(config.latents_std, config.scaling_factor)
@@ -87,50 +79,50 @@ def autoencoder_kl(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
 
 
 def _unread_scaling(config: Mapping[str, Any]) -> tuple[str, ...]:
-    """The statistics of each channel count only as a pair, and then take the place of the shift."""
+    """Returns the fields that go unread. Means and deviations count only as a pair, and then replace the shift."""
     statistics = ("latents_mean", "latents_std")
     return statistics if any(config.get(name) is None for name in statistics) else ("shift_factor",)
 
 
-def _match(evidence: Evidence) -> Match:
-    fits = evidence.mentions(ladder_files.GROUP_NORM) and not evidence.mentions(ladder_files.WRAPPED_CONV)
+def _match(info: CheckpointInfo) -> Match:
+    fits = info.has_name(sd_checkpoints.GROUP_NORM) and not info.has_name(sd_checkpoints.WRAPPED_CONV)
     return Match.LIKELY if fits else Match.NO
 
 
-def _infer(evidence: Evidence) -> Fields:
-    config = ladder_files.infer_group_normed_stages(evidence, "", _DOWN, _UP) | ladder_files.infer_quant_convs(evidence)
+def _infer(info: CheckpointInfo) -> Fields:
+    config = sd_checkpoints.infer_group_normed_stages(info, "", _DOWN, _UP) | sd_checkpoints.infer_quant_convs(info)
     for name, stages in (("down_block_types", "encoder.down_blocks"), ("up_block_types", "decoder.up_blocks")):
-        attending = evidence.indices(stages + ".{i}.attentions")
+        attending = info.indices(stages + ".{i}.attentions")
         config[name] = [f"Attn{kind}" if i in attending else kind for i, kind in enumerate(config[name])]
-    attends = evidence.has("decoder.mid_block.attentions")
+    attends = info.has("decoder.mid_block.attentions")
     return config | {"mid_block_add_attention": attends, "sample_size": _UNKNOWN_SAMPLE_SIZE}
 
 
-def _release(evidence: Evidence, config: Fields) -> str | None:
-    """Shapes do not tell SD 1.5 from SDXL, nor FLUX.1 from SD3."""
-    is_playground = evidence.lies_beside("edm_mean")  # It is laid out as SDXL, but scales its latents otherwise.
+def _release(info: CheckpointInfo, config: Fields) -> str | None:
+    """Returns the release that the rest of a file shows. Shapes do not tell SD 1.5 from SDXL, nor FLUX.1 from SD3."""
+    is_playground = info.file_has("edm_mean")  # It is laid out as SDXL, but scales its latents otherwise.
     if len(config["block_out_channels"]) != 4 or is_playground:
         return None
-    for name, shape in evidence.neighbours.items():
+    for name, shape in info.file_shapes.items():
         if ".input_blocks." in name and name.endswith(".attn2.to_k.weight") and len(shape) == 2:
             return _RELEASE_BY_TEXT_WIDTH.get(shape[1])
-    for part, release in _RELEASE_BY_NEIGHBOUR.items():
-        if evidence.lies_beside(part):
+    for part, release in _RELEASE_BY_OTHER_TENSOR.items():
+        if info.file_has(part):
             return release
-    stated = evidence.metadata.get("modelspec.architecture", "").lower()
+    stated = info.metadata.get("modelspec.architecture", "").lower()
     return next((release for start, release in _RELEASE_BY_METADATA.items() if stated.startswith(start)), None)
 
 
 def single_file(config: Config) -> SingleFile:
     """Describes ComfyUI's file. Its network has four stages, or three as for Stable Diffusion's 4x upscaler."""
     stages = 3 if len(config.block_out_channels) == 3 else 4
-    settings = ladder_files.comfyui_settings(config) | {
+    settings = sd_checkpoints.comfyui_settings(config) | {
         "down_block_types": (_DOWN,) * stages,
         "up_block_types": (_UP,) * stages,
         "use_quant_conv": config.use_post_quant_conv,
     }
     network = ComfyUINetwork({"block_out_channels": (128, 256, 512, 512)[:stages]}, settings)
-    return ladder_files.single_file(config, network, unit_axes=2)
+    return sd_checkpoints.single_file(config, network, unit_axes=2)
 
 
 def _may_be_flux(config: Config) -> bool:
@@ -157,7 +149,7 @@ AUTOENCODER_KL = Family(
         "layers_per_block": 1,
         "act_fn": "silu",
         "latent_channels": 4,
-        "norm_num_groups": ladder_files.GROUPS,
+        "norm_num_groups": sd_checkpoints.GROUPS,
         "sample_size": 32,
         **_RELEASES["sd1.5"].fields,
         "shift_factor": None,
@@ -171,18 +163,18 @@ AUTOENCODER_KL = Family(
     types={"sample_size": int | list[int] | None},
     unread_scaling=_unread_scaling,
     match=_match,
-    refusals={
+    unsupported_variants={
         r"time_stack|temporal_res_block": "Stable Video Diffusion's temporal VAE",
         r"^quantize\.": "a vector-quantised autoencoder",
     },
-    unused=ladder_files.FUSED_COPIES,
-    rename=ladder_files.authors_and_legacy_names,
+    unused=sd_checkpoints.FUSED_COPIES,
+    rename=sd_checkpoints.authors_and_legacy_names,
     infer=_infer,
-    paths=ladder_files.PATHS,
-    ranks=((ladder_files.PROJECTIONS, 2),),
+    paths=sd_checkpoints.PATHS,
+    ranks=((sd_checkpoints.PROJECTIONS, 2),),
     releases=_RELEASES,
     release=_release,
-    exchange=Exchange(
+    interop=Interop(
         comfyui="raw",
         musubi=(Musubi("z_image", "zi", "raw", fits=_may_be_flux), Musubi("flux_kontext", "fk", "normalized")),
         single_file=single_file,

@@ -8,16 +8,14 @@ import numpy as np
 from flax import nnx
 
 from jaxvae.families.autoencoder_kl import AUTOENCODER_KL, autoencoder_kl, single_file
-from jaxvae.families.common.evidence import Evidence, Fields, Unknown
-from jaxvae.families.common.exchange import Exchange, Musubi, SingleFile
-from jaxvae.families.common.names import Table
-from jaxvae.families.common.networks import Networks
-from jaxvae.families.common.record import Match
+from jaxvae.families.common.checkpoint import CheckpointInfo, Fields, RenameTable, Unknown
+from jaxvae.families.common.family import Match, Networks
+from jaxvae.families.common.interop import Interop, Musubi, SingleFile
 from jaxvae.runtime.config import Config
 from jaxvae.runtime.spec import Model
 
-_QUANT_CONVS = {"encoder.quant_conv": "quant_conv", "decoder.post_quant_conv": "post_quant_conv"}
-"""The authors keep them inside the halves."""
+_QUANT_CONVS = RenameTable({"encoder.quant_conv": "quant_conv", "decoder.post_quant_conv": "post_quant_conv"})
+"""The authors keep these two convolutions inside the encoder and the decoder."""
 _SCALING_FIELDS = ("scaling_factor", "shift_factor", "latents_mean", "latents_std", "force_upcast")
 
 
@@ -39,28 +37,22 @@ def _stored_scaling(model: Model) -> tuple[jax.Array, jax.Array]:
     return model.bn.mean[...], jax.lax.rsqrt(model.bn.var[...] + model.bn.epsilon)
 
 
-def _match(evidence: Evidence) -> Match:
-    return Match.CERTAIN if evidence.has("bn") and AUTOENCODER_KL.match(evidence) else Match.NO
-
-
-def _rename(evidence: Evidence) -> Table:
-    table = AUTOENCODER_KL.rename(evidence)
-    return Table({**table.blocks, **_QUANT_CONVS}, table.layers)
+def _match(info: CheckpointInfo) -> Match:
+    return Match.CERTAIN if info.has("bn") and AUTOENCODER_KL.match(info) else Match.NO
 
 
 def _single_file(config: Config) -> SingleFile:
     file = single_file(config)
     settings = {**file.network.settings, **{name: FLUX_2.defaults[name] for name in ("batch_norm_eps", "patch_size")}}
-    inside = {saved: theirs for theirs, saved in _QUANT_CONVS.items()}
-    names = Table({**file.names.blocks, **inside}, file.names.layers)
+    names = file.names | _QUANT_CONVS.inverted()
     return dataclasses.replace(file, names=names, network=dataclasses.replace(file.network, settings=settings))
 
 
-def _infer(evidence: Evidence) -> Fields:
-    config = {name: value for name, value in AUTOENCODER_KL.infer(evidence).items() if name not in _SCALING_FIELDS}
-    stages = reversed(range(evidence.count("decoder.up_blocks")))
-    widths = [evidence.outputs(f"decoder.up_blocks.{i}.resnets.0.conv1") for i in stages]
-    packed = math.prod(evidence.shapes.get("bn.running_mean", ()))
+def _infer(info: CheckpointInfo) -> Fields:
+    config = {name: value for name, value in AUTOENCODER_KL.infer(info).items() if name not in _SCALING_FIELDS}
+    stages = reversed(range(info.count("decoder.up_blocks")))
+    widths = [info.outputs(f"decoder.up_blocks.{i}.resnets.0.conv1") for i in stages]
+    packed = math.prod(info.shapes.get("bn.running_mean", ()))
     odd = Unknown(f"bn.running_mean does not hold a value for each of 2x2x{config['latent_channels']} latents")
     return config | {
         "sample_size": FLUX_2.defaults["sample_size"],
@@ -90,11 +82,10 @@ FLUX_2 = dataclasses.replace(
     types={**AUTOENCODER_KL.types, "decoder_block_out_channels": list[int] | None},
     ignored=frozenset({"force_upcast"}),
     match=_match,
-    rename=_rename,
+    rename=lambda info: AUTOENCODER_KL.rename(info) | _QUANT_CONVS,
     infer=_infer,
     releases={},
-    release=lambda evidence, config: None,
-    exchange=Exchange(
+    interop=Interop(
         comfyui="normalized",
         musubi=(
             Musubi("flux_2_dev", "f2d", "normalized", names_frames=False),
@@ -103,6 +94,6 @@ FLUX_2 = dataclasses.replace(
         ),
         single_file=_single_file,
     ),
-    overflows_float16=lambda config: True,  # As FLUX.1's config says. Nothing shows that these weights are tamer.
+    overflows_float16=lambda config: True,  # FLUX.1's config says so, and nothing says otherwise of these weights.
 )
 FAMILIES = (FLUX_2,)

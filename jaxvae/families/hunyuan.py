@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from jaxvae.families.common import ladder, ladder_files
+from jaxvae.families.common import sd_checkpoints, sd_networks
 from jaxvae.families.common.blocks import wrapped_convs
-from jaxvae.families.common.evidence import Evidence, Fields
-from jaxvae.families.common.exchange import ComfyUINetwork, Exchange, Musubi, SingleFile
-from jaxvae.families.common.networks import Networks, usual_spec
-from jaxvae.families.common.record import Family, Match, Scaling
+from jaxvae.families.common.checkpoint import CheckpointInfo, Fields
+from jaxvae.families.common.family import Family, Match, Networks, Scaling, usual_spec
+from jaxvae.families.common.interop import ComfyUINetwork, Interop, Musubi, SingleFile
+from jaxvae.families.common.sd_networks import Stages
 from jaxvae.nn import Attention, CausalConv, Chain, GroupNorm, RepeatFrames
 from jaxvae.runtime.config import Config
 from jaxvae.runtime.frames import FrameRatio
@@ -25,7 +25,7 @@ _SCALING = Scaling(16, {"scaling_factor": 0.476986}, encoder={"block_out_channel
 
 def hunyuan_video(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
     """Builds HunyuanVideo's autoencoder."""
-    ladder.check(config, _DOWN, _UP)
+    sd_networks.check(config, _DOWN, _UP)
     config.require("spatial_compression_ratio", config.spatial_compression_ratio >= 1, "ratios of 1 or more")
     # The first stages halve space, and the two before the last halve time, as far as there are such stages.
     stages = len(config.block_out_channels)
@@ -50,30 +50,30 @@ def hunyuan_video(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
             return None
         return Chain(time=RepeatFrames() if in_time[stage] else None, conv=conv(width, width, upsample=in_space[stage]))
 
-    blocks = ladder.group_normed(config, conv)
-    encoder = ladder.encoder(config, blocks, downsampler, attention(), quant=True, last_resamples=True)
-    decoder = ladder.decoder(config, blocks, upsampler, attention(), quant=True, last_resamples=True)
+    blocks = sd_networks.group_normed(config, conv)
+    encoder = sd_networks.encoder(config, blocks, Stages(downsampler, last_resamples=True), attention(), quant=True)
+    decoder = sd_networks.decoder(config, blocks, Stages(upsampler, last_resamples=True), attention(), quant=True)
     whole = Streaming("its group norms take their statistics over all frames, so early frames depend on late ones")
     spec = usual_spec(config, 2 ** sum(in_space), FrameRatio(2 ** sum(in_time)), encoding=whole, decoding=whole)
     return Networks(spec, encoder, decoder)
 
 
-def _match(evidence: Evidence) -> Match:
-    fits = evidence.mentions(ladder_files.GROUP_NORM) and evidence.mentions(ladder_files.WRAPPED_CONV)
+def _match(info: CheckpointInfo) -> Match:
+    fits = info.has_name(sd_checkpoints.GROUP_NORM) and info.has_name(sd_checkpoints.WRAPPED_CONV)
     return Match.LIKELY if fits else Match.NO
 
 
-def _infer(evidence: Evidence) -> Fields:
-    config = ladder_files.infer_group_normed_stages(evidence, ".conv", _DOWN, _UP)
+def _infer(info: CheckpointInfo) -> Fields:
+    config = sd_checkpoints.infer_group_normed_stages(info, ".conv", _DOWN, _UP)
     return config | {
-        "mid_block_add_attention": evidence.has("decoder.mid_block.attentions"),
-        "spatial_compression_ratio": 2 ** len(evidence.indices("encoder.down_blocks.{i}.downsamplers")),
-        **ladder_files.infer_strided_time(config),
+        "mid_block_add_attention": info.has("decoder.mid_block.attentions"),
+        "spatial_compression_ratio": 2 ** len(info.indices("encoder.down_blocks.{i}.downsamplers")),
+        **sd_checkpoints.infer_strided_time(config),
     }
 
 
 def _from_authors_config(stated: Mapping[str, Any]) -> Fields:
-    fields = ladder_files.translate_config(stated, {"time_compression_ratio": "temporal_compression_ratio"})
+    fields = sd_checkpoints.translate_config(stated, {"time_compression_ratio": "temporal_compression_ratio"})
     for name in ("down_block_types", "up_block_types"):
         if isinstance(fields.get(name), list):
             fields[name] = [_AUTHORS_BLOCKS.get(str(block), block) for block in fields[name]]
@@ -81,8 +81,8 @@ def _from_authors_config(stated: Mapping[str, Any]) -> Fields:
 
 
 def _single_file(config: Config) -> SingleFile:
-    settings = {**ladder_files.comfyui_settings(config), "spatial_compression_ratio": 8}
-    return ladder_files.single_file(config, ComfyUINetwork(_SCALING.encoder, settings), unit_axes=3)
+    settings = {**sd_checkpoints.comfyui_settings(config), "spatial_compression_ratio": 8}
+    return sd_checkpoints.single_file(config, ComfyUINetwork(_SCALING.encoder, settings), unit_axes=3)
 
 
 HUNYUAN_VIDEO = Family(
@@ -98,7 +98,7 @@ HUNYUAN_VIDEO = Family(
         **_SCALING.encoder,
         "layers_per_block": 2,
         "act_fn": "silu",
-        "norm_num_groups": ladder_files.GROUPS,
+        "norm_num_groups": sd_checkpoints.GROUPS,
         **_SCALING.fields,
         "spatial_compression_ratio": 8,
         "mid_block_add_attention": True,
@@ -106,13 +106,13 @@ HUNYUAN_VIDEO = Family(
     fixed={"temporal_compression_ratio": 4},
     authors_configs={"AutoencoderKLCausal3D": _from_authors_config},
     match=_match,
-    rename=ladder_files.authors_and_legacy_names,
+    rename=sd_checkpoints.authors_and_legacy_names,
     infer=_infer,
-    paths=(*ladder_files.PATHS, wrapped_convs("conv", "conv_shortcut")),
-    ranks=((ladder_files.PROJECTIONS, 2),),
+    paths=(*sd_checkpoints.PATHS, wrapped_convs("conv", "conv_shortcut")),
+    ranks=((sd_checkpoints.PROJECTIONS, 2),),
     scaling=_SCALING,
     tiles=lambda config: Tiles(256, 192, frames=16, frame_stride=12),
-    exchange=Exchange(
+    interop=Interop(
         comfyui="raw",
         musubi=(
             Musubi("hunyuan_video", "hv", "raw"),

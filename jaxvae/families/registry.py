@@ -1,23 +1,22 @@
-"""The list of families, and the way from a config to a model."""
+"""Lists the families, and builds a model from a config."""
 
 import dataclasses
 import importlib
 import math
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any, TypedDict, Unpack, cast
 
 import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxvae.compilation.target import default_target
-from jaxvae.families.common.record import Family
-from jaxvae.runtime.config import Config
+from jaxvae.families.common.family import Family
 from jaxvae.runtime.options import float_dtype, precision_name
 from jaxvae.vae.model import VAE
 
-# Modules that list their records in `FAMILIES`. Where a file fits several equally well, the first is taken.
-HOMES = (
+# Modules that list their families in `FAMILIES`. Where a file fits several equally well, the first is taken.
+MODULES = (
     "jaxvae.families.wan",
     "jaxvae.families.hunyuan",
     "jaxvae.families.hunyuan15",
@@ -31,23 +30,31 @@ HOMES = (
 )
 
 
+class Numerics(TypedDict, total=False):
+    """The keywords of `build` that say in which precision a model computes and stores its weights."""
+
+    dtype: DTypeLike
+    param_dtype: DTypeLike | None
+    precision: str | jax.lax.Precision | None
+
+
 def families() -> dict[str, Family]:
-    """Every record, by its name."""
-    return {family.name: family for home in HOMES for family in importlib.import_module(home).FAMILIES}
+    """Returns every family, by its name."""
+    return {family.name: family for module in MODULES for family in importlib.import_module(module).FAMILIES}
 
 
 def by_class() -> dict[str, Family]:
-    """A record for each `_class_name`. Families that share a class share its defaults and tables."""
+    """Returns a family for each `_class_name`. Families that share a class share its defaults and tables."""
     return {family.class_name: family for family in reversed(families().values())}
 
 
-def record_of(model: object) -> Family | None:
-    """The record of a model's family, or None for any other object, such as a VAE of the user's own."""
+def family_of(model: object) -> Family | None:
+    """Returns a model's family, or None for any other object, such as a VAE of the user's own."""
     return families().get(model.family) if isinstance(model, VAE) else None
 
 
-def record_for(config: Mapping[str, Any]) -> Family:
-    """The record of the family that a config describes."""
+def family_for(config: Mapping[str, Any]) -> Family:
+    """Returns the family that a config describes."""
     name = config.get("_class_name")
     for family in families().values():
         if family.class_name == name and family.describes(config):
@@ -73,8 +80,8 @@ def build(
         precision: "highest" makes float32 true float32 on accelerators.
         rngs: The source of the random weights.
     """
-    family = record_for(config)
-    complete = Config.complete(family.typed(config), family.class_name, family.defaults, family.fixed, family.ignored)
+    family = family_for(config)
+    complete = family.complete_config(config)
     needs_range, precision = bool(family.overflows_float16(complete)), precision_name(precision)
     if isinstance(dtype, str) and dtype == "auto":
         dtype, precision = _fastest_accurate(needs_range, precision)
@@ -88,7 +95,7 @@ def build(
         dtype=dtype,
         precision=precision,
         overflows_float16=needs_range,
-        is_framewise=family.for_pictures or not spec.is_video,
+        is_framewise=family.is_framewise or not spec.is_video,
         tiles=family.tiles(complete),
         scaling_hint=f"Load it with {f'family={releases}, or with ' if releases else ''}the values in config=.",
     )
@@ -116,24 +123,12 @@ def _fastest_accurate(needs_range: bool, precision: str | None) -> tuple[str, st
     return "float32", precision or ("high" if target.platform == "tpu" else None)
 
 
-def abstract_model(
-    config: Mapping[str, Any],
-    *,
-    dtype: Any = "float32",
-    param_dtype: Any = None,
-    precision: Any = None,
-    most_tensors: float = math.inf,
-) -> VAE:
-    """A model whose weights are shapes only. Building stops with an error once it has `most_tensors` of them."""
-
-    def model() -> VAE:
-        rngs = cast(nnx.Rngs, _UnusedKeys(most_tensors))
-        return build(config, dtype=dtype, param_dtype=param_dtype, precision=precision, rngs=rngs)
-
+def abstract_model(config: Mapping[str, Any], *, most_tensors: float = math.inf, **options: Unpack[Numerics]) -> VAE:
+    """Builds a model whose weights are shapes only. It stops with an error once it has `most_tensors` of them."""
     try:
-        return jax.eval_shape(model)
+        return jax.eval_shape(lambda: build(config, rngs=cast(nnx.Rngs, _UnusedKeys(most_tensors)), **options))
     except (TypeError, IndexError, ZeroDivisionError, OverflowError) as error:
-        defaults = record_for(config).defaults
+        defaults = family_for(config).defaults
         empty = [
             f"{name}={value!r}" for name, value in config.items() if _is_empty(value) > _is_empty(defaults.get(name, 0))
         ]

@@ -1,4 +1,4 @@
-"""A model's configuration, in diffusers' terms."""
+"""Holds a model's configuration, in diffusers' terms, and gives its fields their proper types."""
 
 import contextlib
 import math
@@ -28,38 +28,6 @@ class Config(Mapping[str, Any]):
         self._fields = {name: _freeze(value) for name, value in fields.items()}
         self._hash = hash(frozenset(self._fields.items()))
 
-    @classmethod
-    def complete(
-        cls,
-        given: Mapping[str, Any],
-        class_name: str,
-        defaults: Mapping[str, Any],
-        fixed: Mapping[str, Any],
-        ignored: frozenset[str],
-    ) -> "Config":
-        """Fills in `defaults`, and refuses what might change the arithmetic without our knowing how.
-
-        `fixed` fields are supported at one value only; `ignored` ones have no effect in diffusers and are dropped,
-        as is an unknown field that is None.
-        """
-        fields = {name: value for name, value in given.items() if not name.startswith("_") and name not in ignored}
-        known = defaults.keys() | fixed.keys()
-        fields = {name: value for name, value in fields.items() if name in known or value is not None}
-        if unknown := sorted(fields.keys() - known):
-            raise ValueError(
-                f"The config of this {class_name} has fields that jaxvae does not know: "
-                f"{ {name: fields[name] for name in unknown} }. They may change the result, so they are not ignored. "
-                f"If you know that they do not, set them to None: load(..., config={dict.fromkeys(unknown)})."
-            )
-        for name, value in fixed.items():
-            if _freeze(fields.get(name, value)) != _freeze(value):
-                raise ValueError(
-                    f"This {class_name} is an unsupported variant: it has {name}={fields[name]!r}, and jaxvae "
-                    f"implements only {name}={value!r}."
-                )
-        look_alikes = {LOOK_ALIKES: given[LOOK_ALIKES]} if given.get(LOOK_ALIKES) else {}
-        return cls({"_class_name": class_name, **look_alikes, **defaults, **fields, **fixed})
-
     def require(self, name: str, holds: bool, supported: str) -> None:
         """Refuses the field `name` unless its value `holds`."""
         if not holds:
@@ -86,7 +54,7 @@ class Config(Mapping[str, Any]):
     def __hash__(self) -> int:
         return self._hash
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Config, (self._fields,)
 
     def __repr__(self) -> str:
@@ -140,7 +108,7 @@ def _described(annotation: object) -> str:
     return _TYPE_NAMES[annotation]
 
 
-def _freeze(value: Any) -> Any:
+def _freeze(value: object) -> object:
     if isinstance(value, Mapping):
         return Config(value)
     return tuple(map(_freeze, value)) if isinstance(value, list | tuple) else value

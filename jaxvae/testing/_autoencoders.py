@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxvae.checkpoints import is_torch_module, unwrap
-from jaxvae.families import record_of
+from jaxvae.families import family_of
 from jaxvae.models import VAE
 from jaxvae.testing._outputs import named_outputs
 from jaxvae.testing._precision import TorchModel
@@ -23,7 +23,7 @@ def torch_autoencoder(vae: VAE, given: Any) -> Any:
     """Returns the PyTorch module that stands for `vae`, from a module or from a pair of networks."""
     import torch
 
-    if record_of(vae) is not None:
+    if family_of(vae) is not None:
         return unwrap(given)[0]
     halves = [half for half in _HALVES if getattr(vae, half) is not None]
     if isinstance(given, tuple):
@@ -51,8 +51,8 @@ def autoencoder_trials(vae: VAE, torch_model: TorchModel, x: Any, options: Mappi
     A model without an encoder takes `x` as its latents.
     """
     options = {**({"precision": "highest"} if vae.dtype == np.float32 else {}), **options}
-    family = record_of(vae)
-    timestep = options.pop("timestep", family and family.trial_options(vae.config).get("timestep"))
+    family = family_of(vae)
+    timestep = options.pop("timestep", family and family.parity_options(vae.config).get("timestep"))
     x = _random_input(vae) if x is None else np.asarray(checked_input(x))
     (vae.pixel_shape if vae.encoder is None else vae.latent_shape)(x.shape)
 
@@ -96,10 +96,10 @@ def _whole(half: str, vae: VAE, x: np.ndarray, *, chunk: int | None = None, **op
 
 def _in_their_scale(vae: VAE, pixels: Any, *, inverse: bool = False) -> Any:
     """Converts pixels in [-1, 1] to the scale that the class in diffusers takes and gives, or back."""
-    family = record_of(vae)
-    if family is None or family.their_pixels is None:
+    family = family_of(vae)
+    if family is None or family.pixel_scale is None:
         return pixels
-    return (family.their_pixels.undo if inverse else family.their_pixels.apply)(pixels)
+    return (family.pixel_scale.undo if inverse else family.pixel_scale.apply)(pixels)
 
 
 def _by_sample(run: Callable[..., dict[str, Any]], module: Any, *batches: Any) -> dict[str, Any]:

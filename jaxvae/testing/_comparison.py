@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from jaxvae.checkpoints import load_state_dict, modules
-from jaxvae.families import record_of
+from jaxvae.families import family_of
 from jaxvae.testing import _pairs, _training_mode, _why, _why_settings
 from jaxvae.testing._gradients import GradientRuns
 from jaxvae.testing._layers import LayerCall, measure
@@ -40,7 +40,7 @@ class Comparison:
         self.remarks: list[str] = []
         self.training, self.has_trained = _training_mode.training_layers(self.model), False
 
-        is_family = record_of(model) is not None
+        is_family = family_of(model) is not None
         self.weights = WeightPairs.of(self.model, torch_model.given, must_fit=is_family, **rules)
         if torch_model.given_dtype in HALF and not self.weights.mismatch and not self.weights.differing:
             # The Flax model may hold the weights as they were before PyTorch rounded them.

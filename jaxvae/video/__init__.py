@@ -11,8 +11,8 @@ from jaxvae.video._header import ORIGIN_KEY as ORIGIN_KEY
 from jaxvae.video._header import LatentHeader as LatentHeader
 from jaxvae.video._latent_formats import LatentFormat as LatentFormat
 from jaxvae.video._latent_formats import LatentWriter as LatentWriter
-from jaxvae.video._latent_formats import exchange_of as exchange_of
 from jaxvae.video._latent_formats import format_for as format_for
+from jaxvae.video._latent_formats import interop_of as interop_of
 from jaxvae.video._latents import LatentReader, write_latents
 from jaxvae.video._latents import frame_axes as frame_axes
 from jaxvae.video._latents import latent_shape as latent_shape

@@ -11,11 +11,11 @@ import numpy as np
 from jaxvae.checkpoints import listing
 from jaxvae.checkpoints.formats import FLOAT_DTYPES, Contents, LazyTensor, read_weights
 from jaxvae.families import families
-from jaxvae.families.common.exchange import Scale
+from jaxvae.families.common.interop import LatentSpace
 from jaxvae.models import VAE
 from jaxvae.video._clip import Clip
 from jaxvae.video._header import ENCODER_KEY, VERSION_KEY, LatentHeader, parse_clip
-from jaxvae.video._latent_formats import COMFYUI_MARK, COMFYUI_TENSOR, exchange_of
+from jaxvae.video._latent_formats import COMFYUI_MARK, COMFYUI_TENSOR, interop_of
 from jaxvae.video._latents import frame_axes, latent_shape, storable
 from jaxvae.video._paths import check_input
 
@@ -34,7 +34,7 @@ def is_latent_file(path: Path) -> bool:
 def is_preview(family: str, vae: VAE) -> bool:
     """Tells whether a tiny autoencoder meets another family's latents, or another family meets a tiny one's."""
     records = [families().get(name) for name in (family, vae.family)]
-    return family != vae.family and any(record and record.exchange.distilled_on for record in records)
+    return family != vae.family and any(record and record.interop.distilled_on for record in records)
 
 
 class ForeignLatents:
@@ -71,7 +71,7 @@ class ForeignLatents:
             item: Which clip of a batch.
         """
         scale = self._scale(vae, None if normalized is None else "normalized" if normalized else "raw")
-        if scale == "raw" and exchange_of(vae).distilled_on == "normalized":
+        if scale == "raw" and interop_of(vae).distilled_on == "normalized":
             raise ValueError(
                 f"{self.path} holds raw latents, but {vae.family} takes only normalised ones and does not know the "
                 "large model's scaling; decode them with the large model, or save its `normalize(latents)` first"
@@ -98,9 +98,9 @@ class ForeignLatents:
             return "comfyui"
         return "musubi" if "architecture" in self._metadata and _MUSUBI_TENSOR.fullmatch(name) else None
 
-    def _scale(self, vae: VAE, given: Scale | None) -> Scale | None:
+    def _scale(self, vae: VAE, given: LatentSpace | None) -> LatentSpace | None:
         """Returns the scale that jaxvae wrote into the file, or else the caller's, or else the tool's."""
-        exchange, written = exchange_of(vae), self._metadata.get("jaxvae_scale")
+        interop, written = interop_of(vae), self._metadata.get("jaxvae_scale")
         if written in ("raw", "normalized"):
             if given not in (None, written):
                 raise ValueError(f"{self.path} says that its latents are {written}; drop --{given}")
@@ -108,9 +108,9 @@ class ForeignLatents:
         if given is not None:
             return given
         if self._tool != "musubi":
-            return exchange.comfyui if self._tool else None
+            return interop.comfyui if self._tool else None
         stated = self._metadata["architecture"]
-        for architecture in exchange.musubi:
+        for architecture in interop.musubi:
             if architecture.name == stated:
                 return architecture.scale
         raise ValueError(

@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import ArrayLike
 from safetensors.numpy import save
 
-from jaxvae.families import record_of
-from jaxvae.families.common.exchange import Exchange, Musubi, Scale
+from jaxvae.families import family_of
+from jaxvae.families.common.interop import Interop, LatentSpace, Musubi
 from jaxvae.files import atomic_write
 from jaxvae.models import VAE
 from jaxvae.runtime.config import LOOK_ALIKES
@@ -41,9 +41,9 @@ _MUSUBI_VERSION = "1.0.1"
 _MUSUBI_STEP = 16  # Its sizes are multiples of this, since its diffusion models take 2x2 latents of ratio 8 at a time.
 
 
-def exchange_of(vae: VAE) -> Exchange:
-    record = record_of(vae)
-    return Exchange() if record is None else record.exchange
+def interop_of(vae: VAE) -> Interop:
+    record = family_of(vae)
+    return Interop() if record is None else record.interop
 
 
 def format_for(path: Path, format: LatentFormat | None) -> LatentFormat:
@@ -65,8 +65,8 @@ class LatentWriter:
     format: LatentFormat = "jaxvae"
 
     def __post_init__(self) -> None:
-        exchange, config = exchange_of(self.vae), self.vae.config
-        is_known = {"comfyui": exchange.comfyui, "musubi": exchange.musubi and exchange.musubi[0].fits(config)}
+        interop, config = interop_of(self.vae), self.vae.config
+        is_known = {"comfyui": interop.comfyui, "musubi": interop.musubi and interop.musubi[0].fits(config)}
         if not is_known.get(self.format, True):
             raise ValueError(
                 f"the format {self.format} is not known to hold the latents of this {self.vae.family}; use jaxvae's"
@@ -168,7 +168,7 @@ class LatentWriter:
 
     @property
     def _musubi(self) -> Musubi:
-        return exchange_of(self.vae).musubi[0]
+        return interop_of(self.vae).musubi[0]
 
     @property
     def _ending(self) -> str:
@@ -177,10 +177,10 @@ class LatentWriter:
         return ".latent" if self.format == "comfyui" else ".safetensors"
 
     @property
-    def _scale(self) -> Scale | None:
+    def _scale(self) -> LatentSpace | None:
         if self.format == "musubi":
             return self._musubi.scale
-        return exchange_of(self.vae).comfyui if self.format == "comfyui" else "raw"
+        return interop_of(self.vae).comfyui if self.format == "comfyui" else "raw"
 
     def _scaled(self, mean: np.ndarray) -> np.ndarray:
         return np.asarray(self.vae.normalize(mean.astype(np.float32))) if self._scale == "normalized" else mean

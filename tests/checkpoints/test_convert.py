@@ -12,7 +12,7 @@ import jaxvae
 from jaxvae.checkpoints import check_single_file, export, loads_in_comfyui
 from jaxvae.cli import main
 from jaxvae.families import abstract_model
-from jaxvae.families.tiny.lighttae import RELEASES
+from jaxvae.families.tiny.checkpoints import LIGHTTAE_RELEASES
 from tests import reference, taehv_samples
 from tests.checkpoints import layouts
 
@@ -82,7 +82,7 @@ def test_a_tiny_model_gets_the_dtype_by_which_comfyui_knows_it(convert):
 
 
 def tiny(channels, patch, class_name="TAEHV", **fields):
-    light = RELEASES[channels, patch] if class_name == "LightTAE" else {}
+    light = LIGHTTAE_RELEASES[channels, patch] if class_name == "LightTAE" else {}
     return {"_class_name": class_name, "latent_channels": channels, "patch_size": patch, **light, **fields}
 
 
@@ -117,7 +117,7 @@ def test_what_comfyui_would_run_wrongly_is_refused(tmp_path, config, filename, m
     "config",
     [
         *(published(name) for name in (*layouts.MODELS, "flux.2", "flux.2-small-decoder") if name != "cogvideox"),
-        *(tiny(*shape, "LightTAE") for shape in RELEASES),
+        *(tiny(*shape, "LightTAE") for shape in LIGHTTAE_RELEASES),
         tiny(128, 4, encoder_time_factors=[2] * 3, decoder_time_factors=[2] * 3),
         tiny(24, 2, "TAEH3"),
     ],

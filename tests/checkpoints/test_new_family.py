@@ -18,7 +18,7 @@ from tests import reference
 @pytest.fixture
 def authors_model(tmp_path, monkeypatch):
     """The toy in PyTorch, saved in `tmp_path` as one file for each half."""
-    monkeypatch.setattr(registry, "HOMES", (*registry.HOMES, "tests.checkpoints.toy_family"))
+    monkeypatch.setattr(registry, "MODULES", (*registry.MODULES, "tests.checkpoints.toy_family"))
     torch.manual_seed(0)
     encoder, decoder = torch.nn.Sequential(), torch.nn.Sequential()
     encoder.squeeze = torch.nn.Conv2d(3, 2, 2, 2)

@@ -4,9 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxvae import nn
-from jaxvae.families.common.names import Table
-from jaxvae.families.common.networks import Buffer, Networks
-from jaxvae.families.common.record import Family, Match, Scaling
+from jaxvae.families.common.checkpoint import RenameTable
+from jaxvae.families.common.family import Buffer, Family, Match, Networks, Scaling
 from jaxvae.runtime.spec import Spec
 
 
@@ -19,9 +18,9 @@ def toy(config, dtype, rngs):
     return Networks(spec, encoder, decoder)
 
 
-def infer(evidence):
-    latents = evidence.inputs("decoder.stretch")
-    return {"latent_channels": latents, "has_encoder": evidence.has("encoder"), "scaling_factor": None}
+def infer(info):
+    latents = info.inputs("decoder.stretch")
+    return {"latent_channels": latents, "has_encoder": info.has("encoder"), "scaling_factor": None}
 
 
 FAMILIES = (
@@ -31,9 +30,9 @@ FAMILIES = (
         class_name="Toy",
         in_diffusers=False,
         defaults={"latent_channels": 2, "has_encoder": True, "scaling_factor": None},
-        landmark=r"(decoder\.)?(grow|stretch)\.weight",
-        match=lambda evidence: Match.CERTAIN if evidence.mentions(r"grow\.|stretch\.") else Match.NO,
-        rename=lambda evidence: Table(
+        marker_tensor=r"(decoder\.)?(grow|stretch)\.weight",
+        match=lambda info: Match.CERTAIN if info.has_name(r"grow\.|stretch\.") else Match.NO,
+        rename=lambda info: RenameTable(
             {"decoder.grow": "decoder.stretch", "grow": "decoder.stretch", "steps": "decoder.steps"}
         ),
         infer=infer,

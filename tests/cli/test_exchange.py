@@ -14,7 +14,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import jaxvae
-from jaxvae.families import record_of
+from jaxvae.families import family_of
 from jaxvae.video import Clip, ForeignLatents, LatentHeader, LatentWriter, VideoReader, check_output, write_video
 from tests.checkpoints import layouts
 from tests.cli.test_coding import assert_rounded, in_one_call, read
@@ -241,7 +241,7 @@ COMFYUI_TABLES = [table for table in layouts.TABLES if table not in ("hunyuan-vi
 @pytest.mark.parametrize("table", COMFYUI_TABLES)
 def test_a_single_file_has_the_published_names(table):
     vae = abstract_model(layouts.model_of(table), published=True)
-    layout = record_of(vae).exchange.single_file(vae.config)
+    layout = family_of(vae).interop.single_file(vae.config)
     assert [layout.names(row.name) for row in layouts.rows(table)] == [row.original_name for row in layouts.rows(table)]
 
 
@@ -263,7 +263,7 @@ def test_convert_writes_a_single_file_that_loads(facts, refusal, table):
 
 def test_ltx_s_single_file_describes_its_network():
     vae = abstract_model("ltx-video", published=True)
-    config = json.loads(record_of(vae).exchange.single_file(vae.config).metadata["config"])["vae"]
+    config = json.loads(family_of(vae).interop.single_file(vae.config).metadata["config"])["vae"]
     encoder = [(kind, *options.values()) for kind, options in config["encoder_blocks"]]
     assert encoder[0::2] == [("res_x", depth) for depth in (4, 6, 6, 2, 2)]
     assert encoder[1::2] == [(f"compress_{axes}_res", 2) for axes in ("space", "time", "all", "all")]

@@ -1,1 +1,1 @@
-"""What the families are made of: the record, the base class, shared blocks, and tools for reading checkpoints."""
+"""What the families share: the `Family` class, blocks of layers, and tools for reading checkpoints."""

@@ -1,15 +1,17 @@
 """DC-AE's network. Each change of size or width has a weightless shortcut, and learns only a correction to it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import lax
 
+from jaxvae import nn
 from jaxvae.families.common.blocks import ACTIVATIONS, swiglu
-from jaxvae.families.common.networks import Networks, usual_spec
-from jaxvae.families.dc_ae._layers import FrozenBatchNorm, LinearAttention, ShiftedRMSNorm
-from jaxvae.nn import AverageChannels, Chain, Conv, Layer, PixelShuffle, PixelUnshuffle, RepeatChannels, Residual
+from jaxvae.families.common.family import Networks, usual_spec
 from jaxvae.runtime.config import Config
 
 CONVOLUTIONAL, ATTENTIVE = "ResBlock", "EfficientViTBlock"
@@ -21,12 +23,11 @@ def dc_ae(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
     down, up = _stages(config, "encoder"), _stages(config, "decoder")
     config.require("decoder_block_out_channels", len(up) == len(down), "as many stages as the encoder has")
     config.require("decoder_conv_act_fn", config.decoder_conv_act_fn in ACTIVATIONS, f"one of {list(ACTIVATIONS)}")
-    return Networks(
-        usual_spec(config, 2 ** (len(down) - 1), None), _encoder(config, down, rngs), _decoder(config, up, rngs)
-    )
+    spec = usual_spec(config, 2 ** (len(down) - 1), None)
+    return Networks(spec, _encoder(config, down, rngs), _decoder(config, up, rngs))
 
 
-class _Stage(NamedTuple):
+class _DCStage(NamedTuple):
     """The blocks at one size. Only the stage of the pixels' own size may have none."""
 
     width: int
@@ -37,89 +38,91 @@ class _Stage(NamedTuple):
     activation: str
 
 
-def _encoder(config: Config, stages: list[_Stage], rngs: nnx.Rngs) -> Chain:
-    def halving(before: int, width: int) -> dict[str, Layer]:
+def _encoder(config: Config, stages: list[_DCStage], rngs: nnx.Rngs) -> nn.Chain:
+    def halving(in_width: int, width: int) -> dict[str, nn.Layer]:
         if config.downsample_block_type == "pixel_unshuffle":
-            return {"conv": Conv(before, width // 4, (3, 3), rngs=rngs), "fold": PixelUnshuffle(2)}
-        return {"conv": Conv(before, width, (3, 3), 2, padding=1, rngs=rngs)}
+            return {"conv": nn.Conv(in_width, width // 4, (3, 3), rngs=rngs), "fold": nn.PixelUnshuffle(2)}
+        return {"conv": nn.Conv(in_width, width, (3, 3), 2, padding=1, rngs=rngs)}
 
-    def stage(this: _Stage, following: _Stage | None) -> Chain:
+    def stage(this: _DCStage, following: _DCStage | None) -> nn.Chain:
         blocks = _blocks(config, this, rngs)
         if blocks and following:
-            shortcut = Chain(PixelUnshuffle(2), AverageChannels(following.width))
-            blocks.append(Residual(**halving(this.width, following.width), shortcut=shortcut))
-        return Chain(*blocks)
+            shortcut = nn.Chain(nn.PixelUnshuffle(2), nn.AverageChannels(following.width))
+            blocks.append(nn.Residual(**halving(this.width, following.width), shortcut=shortcut))
+        return nn.Chain(*blocks)
 
     colours, latents = config.in_channels, config.latent_channels
     if stages[0].depth:
-        conv_in: Layer = Conv(colours, stages[0].width, (3, 3), rngs=rngs)
+        conv_in: nn.Layer = nn.Conv(colours, stages[0].width, (3, 3), rngs=rngs)
     else:
-        conv_in = Chain(**halving(colours, stages[1].width))
-    conv_out = Conv(stages[-1].width, latents, (3, 3), rngs=rngs)
-    return Chain(
+        conv_in = nn.Chain(**halving(colours, stages[1].width))
+    conv_out = nn.Conv(stages[-1].width, latents, (3, 3), rngs=rngs)
+    return nn.Chain(
         conv_in=conv_in,
         down_blocks=[stage(*pair) for pair in zip(stages, [*stages[1:], None], strict=True)],
-        conv_out=Residual(conv_out, shortcut=AverageChannels(latents)) if config.encoder_out_shortcut else conv_out,
+        conv_out=nn.Residual(conv_out, shortcut=nn.AverageChannels(latents))
+        if config.encoder_out_shortcut
+        else conv_out,
     )
 
 
-def _decoder(config: Config, stages: list[_Stage], rngs: nnx.Rngs) -> Chain:
-    def doubling(before: int, width: int) -> dict[str, Layer]:
+def _decoder(config: Config, stages: list[_DCStage], rngs: nnx.Rngs) -> nn.Chain:
+    def doubling(in_width: int, width: int) -> dict[str, nn.Layer]:
         if config.upsample_block_type == "interpolate":
-            return {"conv": Conv(before, width, (3, 3), upsample=True, rngs=rngs)}
-        return {"conv": Conv(before, 4 * width, (3, 3), rngs=rngs), "unfold": PixelShuffle(2)}
+            return {"conv": nn.Conv(in_width, width, (3, 3), upsample=True, rngs=rngs)}
+        return {"conv": nn.Conv(in_width, 4 * width, (3, 3), rngs=rngs), "unfold": nn.PixelShuffle(2)}
 
-    def stage(i: int) -> Chain:
+    def stage(i: int) -> nn.Chain:
         this, blocks = stages[i], _blocks(config, stages[i], rngs)
         if blocks and i + 1 < len(stages):
-            shortcut = Chain(RepeatChannels(4 * this.width), PixelShuffle(2))
-            blocks.insert(0, Residual(**doubling(stages[i + 1].width, this.width), shortcut=shortcut))
-        return Chain(*blocks)
+            shortcut = nn.Chain(nn.RepeatChannels(4 * this.width), nn.PixelShuffle(2))
+            blocks.insert(0, nn.Residual(**doubling(stages[i + 1].width, this.width), shortcut=shortcut))
+        return nn.Chain(*blocks)
 
     colours, deepest, last = config.in_channels, stages[-1].width, stages[0 if stages[0].depth else 1].width
-    conv_in = Conv(config.latent_channels, deepest, (3, 3), rngs=rngs)
-    return Chain(
-        conv_in=Residual(conv_in, shortcut=RepeatChannels(deepest)) if config.decoder_in_shortcut else conv_in,
+    conv_in = nn.Conv(config.latent_channels, deepest, (3, 3), rngs=rngs)
+    return nn.Chain(
+        conv_in=nn.Residual(conv_in, shortcut=nn.RepeatChannels(deepest)) if config.decoder_in_shortcut else conv_in,
         **{f"up_blocks_{i}": stage(i) for i in reversed(range(len(stages)))},
-        norm_out=ShiftedRMSNorm(last),
+        norm_out=_ShiftedRMSNorm(last),
         activation=ACTIVATIONS[config.decoder_conv_act_fn],
-        conv_out=Conv(last, colours, (3, 3), rngs=rngs) if stages[0].depth else Chain(**doubling(last, colours)),
+        conv_out=nn.Conv(last, colours, (3, 3), rngs=rngs) if stages[0].depth else nn.Chain(**doubling(last, colours)),
     )
 
 
-def _blocks(config: Config, stage: _Stage, rngs: nnx.Rngs) -> list[Layer]:
+def _blocks(config: Config, stage: _DCStage, rngs: nnx.Rngs) -> list[nn.Layer]:
     width, hidden = stage.width, 2 * _EXPANSION * stage.width
 
-    def norm() -> ShiftedRMSNorm | FrozenBatchNorm:
-        return ShiftedRMSNorm(width) if stage.norm == "rms_norm" else FrozenBatchNorm(width, rngs)
+    def norm() -> nn.LayerLike:
+        return _ShiftedRMSNorm(width) if stage.norm == "rms_norm" else _FrozenBatchNorm(width, rngs)
 
-    def convolutional() -> Layer:
-        return Residual(
-            conv1=Conv(width, width, (3, 3), rngs=rngs),
+    def convolutional() -> nn.Layer:
+        return nn.Residual(
+            conv1=nn.Conv(width, width, (3, 3), rngs=rngs),
             activation=ACTIVATIONS[stage.activation],
-            conv2=Conv(width, width, (3, 3), use_bias=False, rngs=rngs),
+            conv2=nn.Conv(width, width, (3, 3), use_bias=False, rngs=rngs),
             norm=norm(),
         )
 
-    def attentive() -> Layer:
-        heads = LinearAttention(width, config.attention_head_dim, stage.scales, rngs)
-        to_out = Conv(heads.out_features, width, (1, 1), use_bias=False, rngs=rngs)
-        return Chain(
-            attn=Residual(heads=heads, to_out=to_out, norm_out=norm()),
-            conv_out=Residual(
-                conv_inverted=Conv(width, hidden, (1, 1), rngs=rngs),
+    def attentive() -> nn.Layer:
+        heads = _LinearAttention(width, config.attention_head_dim, stage.scales, rngs)
+        to_out = nn.Conv(heads.out_features, width, (1, 1), use_bias=False, rngs=rngs)
+        return nn.Chain(
+            attn=nn.Residual(heads=heads, to_out=to_out, norm_out=norm()),
+            conv_out=nn.Residual(
+                conv_inverted=nn.Conv(width, hidden, (1, 1), rngs=rngs),
                 activation=jax.nn.silu,
-                conv_depth=Conv(hidden, hidden, (3, 3), feature_group_count=hidden, rngs=rngs),
+                conv_depth=nn.Conv(hidden, hidden, (3, 3), feature_group_count=hidden, rngs=rngs),
                 gate=swiglu,
-                conv_point=Conv(hidden // 2, width, (1, 1), use_bias=False, rngs=rngs),
-                norm=ShiftedRMSNorm(width),
+                conv_point=nn.Conv(hidden // 2, width, (1, 1), use_bias=False, rngs=rngs),
+                norm=_ShiftedRMSNorm(width),
             ),
         )
 
     return [convolutional() if stage.kind == CONVOLUTIONAL else attentive() for _ in range(stage.depth)]
 
 
-def _stages(config: Config, half: str) -> list[_Stage]:
+def _stages(config: Config, half: str) -> list[_DCStage]:
     widths = config[f"{half}_block_out_channels"]
 
     def each(field: str, choices: tuple[str, ...] = ()) -> tuple[Any, ...]:
@@ -136,4 +139,72 @@ def _stages(config: Config, half: str) -> list[_Stage]:
     if half == "decoder":
         norms = each("decoder_norm_types", ("rms_norm", "batch_norm"))
         activations = each("decoder_act_fns", tuple(ACTIVATIONS))
-    return [_Stage(*fields) for fields in zip(widths, depths, kinds, scales, norms, activations, strict=True)]
+    return [_DCStage(*fields) for fields in zip(widths, depths, kinds, scales, norms, activations, strict=True)]
+
+
+_NORM_EPSILON = 1e-5
+_ATTENTION_EPSILON = 1e-15
+
+
+class _LinearAttention(nn.Layer):
+    """Attention with `relu(q) . relu(k)` for a score, over the whole picture, at several scales side by side.
+
+    Without a softmax, keys and values can be summed over all positions before they meet a query. On a mesh that sum is
+    the only traffic. diffusers forms the scores of a small picture instead, which differs only in rounding.
+    """
+
+    def __init__(self, width: int, head_width: int, scales: Sequence[int], rngs: nnx.Rngs) -> None:
+        heads = width // head_width
+        inner = heads * head_width
+        self.head_width, self.out_features = head_width, inner * (1 + len(scales))
+
+        def conv(in_width: int, after: int, size: int, groups: int = 1) -> nn.Conv:
+            return nn.Conv(in_width, after, (size, size), feature_group_count=groups, use_bias=False, rngs=rngs)
+
+        def blur(size: int) -> nn.Chain:
+            all_three = 3 * inner
+            return nn.Chain(
+                proj_in=conv(all_three, all_three, size, groups=all_three),
+                proj_out=conv(all_three, all_three, 1, groups=3 * heads),
+            )
+
+        self.to_q, self.to_k, self.to_v = (conv(width, inner, 1) for _ in range(3))
+        self.to_qkv_multiscale = nnx.List(map(blur, scales))
+
+    def advance(self, x: nn.Video, state: nn.State, step: nn.Step) -> tuple[nn.NewVideo, nn.State]:
+        joined = jnp.concatenate([self.to_q(x), self.to_k(x), self.to_v(x)], -1)
+        scales = [joined, *(blur(joined) for blur in self.to_qkv_multiscale)]
+        return jnp.concatenate([self._attend(scale) for scale in scales], -1), None
+
+    def _attend(self, joined: nn.Video) -> nn.NewVideo:
+        """Attends within each head, which takes its query, key and value from adjacent channels of `joined`."""
+        positions, wide = joined.shape[:4], jnp.promote_types(joined.dtype, jnp.float32)
+        q, k, v = jnp.split(joined.reshape(*positions, -1, 3 * self.head_width), 3, -1)
+        q, k = jax.nn.relu(q).astype(wide), jax.nn.relu(k)
+        memory = jnp.einsum("bthwnk,bthwnv->btnkv", k, v, preferred_element_type=wide)
+        score_sums = (q * k.sum((2, 3), wide, keepdims=True)).sum(-1, keepdims=True)
+        y = jnp.einsum("bthwnk,btnkv->bthwnv", q, memory) / (score_sums + _ATTENTION_EPSILON)
+        return y.astype(joined.dtype).reshape(*positions, -1)
+
+
+class _ShiftedRMSNorm(nn.RMSNorm):
+    """An RMS norm with a bias. A convolution cannot absorb it, since the bias would reach the padding."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, epsilon=_NORM_EPSILON)
+        self.bias = nnx.Param(jnp.zeros(width, jnp.float32))
+
+    def advance(self, x: nn.Video, state: nn.State, step: nn.Step) -> tuple[nn.Video, nn.State]:
+        y, _ = super().advance(x.astype(jnp.promote_types(x.dtype, jnp.float32)), state, step)
+        return (y + lax.broadcast_to_rank(self.bias[...].astype(y.dtype), y.ndim)).astype(x.dtype), None
+
+
+class _FrozenBatchNorm(nnx.BatchNorm):
+    """Uses its stored statistics in training too, so that no sample depends on another."""
+
+    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
+        super().__init__(width, use_running_average=True, epsilon=_NORM_EPSILON, rngs=rngs)
+
+    def __call__(self, x: jax.Array, *_: object, **__: object) -> jax.Array:
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        return super().__call__(wide, use_running_average=True).astype(x.dtype)

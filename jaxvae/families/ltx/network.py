@@ -1,4 +1,4 @@
-"""LTX-Video and LTX-2: convolutions alone, resampled by folding. The encoder is causal; the decoder looks ahead."""
+"""LTX-Video and LTX-2: convolutions, resampled by space-to-depth. The encoder is causal; the decoder looks ahead."""
 
 import dataclasses
 import math
@@ -10,24 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxvae.families.common.networks import Buffer, Networks, usual_spec
-from jaxvae.families.ltx import _config
-from jaxvae.families.ltx._config import Stage
-from jaxvae.families.ltx._timestep import TimedBlock, TimedResidual, TimedStage
-from jaxvae.nn import (
-    AverageChannels,
-    Chain,
-    Conv,
-    Fold,
-    Layer,
-    ModulatedRMSNorm,
-    Pad,
-    Patchify,
-    Residual,
-    RMSNorm,
-    TileChannels,
-    Unfold,
-)
+from jaxvae import nn
+from jaxvae.families.common.family import Buffer, Networks, usual_spec
+from jaxvae.families.ltx.config import LTXStage, stages_of
 from jaxvae.runtime.config import Config
 from jaxvae.runtime.frames import FrameRatio
 from jaxvae.runtime.spec import Model, Streaming
@@ -39,7 +24,7 @@ _DECODE_CHUNK = 8
 
 def ltx_video(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
     """Builds the autoencoder of LTX-Video or LTX-2, whose decoder may look ahead and may take a timestep."""
-    down, up = _config.stages(config)
+    down, up = stages_of(config)
     time, space = (math.prod(stage.factors[d] for stage in down) for d in (0, 1))
     encoder, decoder = _encoder(config, down, rngs), _decoder(config, up, rngs)
     attributes: dict[str, nnx.Variable[jax.Array]] = {
@@ -65,35 +50,35 @@ def _scaled_timestep(model: Model, x: jax.Array, timestep: jax.Array | None) -> 
     return None if timestep is None else timestep * model.timestep_scale_multiplier[...].astype(jnp.float32)
 
 
-def _encoder(config: Config, stages: Sequence[Stage], rngs: nnx.Rngs) -> Chain:
-    make = _Parts(config, rngs, causal=True, border=config.get("encoder_spatial_padding_mode", "zeros"))
-    deepest = stages[-1].after
-    return Chain(
-        patchify=Patchify(config.patch_size),
-        conv_in=make.conv(config.in_channels * config.patch_size**2, stages[0].before),
+def _encoder(config: Config, stages: Sequence[LTXStage], rngs: nnx.Rngs) -> nn.Chain:
+    make = _LayerFactory(config, rngs, causal=True, padding_mode=config.get("encoder_spatial_padding_mode", "zeros"))
+    deepest = stages[-1].out_width
+    return nn.Chain(
+        patchify=nn.Patchify(config.patch_size),
+        conv_in=make.conv(config.in_channels * config.patch_size**2, stages[0].in_width),
         down_blocks=[make.down(stage) for stage in stages],
-        mid_block=Chain(resnets=make.residuals(deepest, config.layers_per_block[-1])),
+        mid_block=nn.Chain(resnets=make.residuals(deepest, config.layers_per_block[-1])),
         norm_out=make.norm(deepest),
         conv_out=make.conv(deepest, config.latent_channels + 1),  # The means, and one log-variance for them all.
     )
 
 
-def _decoder(config: Config, stages: Sequence[Stage], rngs: nnx.Rngs) -> Chain:
-    border = config.get("decoder_spatial_padding_mode", "zeros")
-    make = _Parts(config, rngs, config.decoder_causal, border, config.timestep_conditioning)
-    deepest, width = stages[0].before, stages[-1].after
-    return Chain(
+def _decoder(config: Config, stages: Sequence[LTXStage], rngs: nnx.Rngs) -> nn.Chain:
+    padding_mode = config.get("decoder_spatial_padding_mode", "zeros")
+    make = _LayerFactory(config, rngs, config.decoder_causal, padding_mode, config.timestep_conditioning)
+    deepest, width = stages[0].in_width, stages[-1].out_width
+    return nn.Chain(
         conv_in=make.conv(config.latent_channels, deepest),
         mid_block=make.stage(deepest, resnets=make.residuals(deepest, config.decoder_layers_per_block[-1])),
         up_blocks=[make.up(stage) for stage in stages],
         norm_out=make.last_norm(width),
         conv_out=make.conv(width, config.out_channels * config.patch_size**2),
-        unpatchify=Patchify(config.patch_size, inverse=True),
+        unpatchify=nn.Patchify(config.patch_size, inverse=True),
     )
 
 
-def _first_frame_needs(decoder: Any, stages: Sequence[Stage]) -> int:
-    """How many latent frames the decoder must see before it can give one frame."""
+def _first_frame_needs(decoder: Any, stages: Sequence[LTXStage]) -> int:
+    """Returns how many latent frames the decoder must see before it can give one frame."""
     frames = 1 + decoder.conv_out._lag
     for stage, block in reversed(list(zip(stages, decoder.up_blocks, strict=True))):
         after_unfolding = sum(resnet._lag for resnet in block.resnets)
@@ -102,75 +87,119 @@ def _first_frame_needs(decoder: Any, stages: Sequence[Stage]) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Parts:
+class _LayerFactory:
     """Makes the layers of the encoder, or of the decoder."""
 
     config: Config
     rngs: nnx.Rngs
     causal: bool
-    border: str
-    timed: bool = False
+    padding_mode: str
+    conditioned: bool = False
 
-    def conv(self, before: int, width: int, strides: Sequence[int] = (1, 1, 1)) -> Conv:
-        padding, modes = ((2, 0) if self.causal else 1, 1, 1), ("replicate", self.border, self.border)
-        return Conv(before, width, (3, 3, 3), strides, padding=padding, padding_mode=modes, rngs=self.rngs)
+    def conv(self, in_width: int, width: int, strides: Sequence[int] = (1, 1, 1)) -> nn.Conv:
+        padding, modes = ((2, 0) if self.causal else 1, 1, 1), ("replicate", self.padding_mode, self.padding_mode)
+        return nn.Conv(in_width, width, (3, 3, 3), strides, padding=padding, padding_mode=modes, rngs=self.rngs)
 
-    def norm(self, width: int, index: int = 0) -> Layer:
-        if self.timed:
-            return ModulatedRMSNorm(index, epsilon=_EPSILON)
-        return RMSNorm(width, epsilon=_EPSILON, use_scale=False, silu=True)
+    def norm(self, width: int, index: int = 0) -> nn.Layer:
+        if self.conditioned:
+            return nn.ModulatedRMSNorm(index, epsilon=_EPSILON)
+        return nn.RMSNorm(width, epsilon=_EPSILON, use_scale=False, silu=True)
 
-    def last_norm(self, width: int) -> Layer:
-        if self.timed:
-            return TimedStage(2, width, self.rngs, block=TimedBlock(2, width, self.rngs, norm=self.norm(width)))
+    def last_norm(self, width: int) -> nn.Layer:
+        if self.conditioned:
+            return _TimestepStage(2, width, self.rngs, block=_TimestepBlock(2, width, self.rngs, norm=self.norm(width)))
         return self.norm(width)
 
-    def residual(self, before: int, width: int) -> Residual:
+    def residual(self, in_width: int, width: int) -> nn.Residual:
         layers: dict[str, Any] = {
-            "norm1": self.norm(before, 0),
-            "conv1": self.conv(before, width),
+            "norm1": self.norm(in_width, 0),
+            "conv1": self.conv(in_width, width),
             "norm2": self.norm(width, 1),
             "conv2": self.conv(width, width),
         }
-        if before != width:
-            norm = nnx.LayerNorm(before, epsilon=self.config.resnet_norm_eps, use_fast_variance=False, rngs=self.rngs)
-            layers["shortcut"] = Chain(norm3=norm, conv=Conv(before, width, (1, 1, 1), rngs=self.rngs))
-        return TimedResidual(4, width, self.rngs, **layers) if self.timed else Residual(**layers)
+        if in_width != width:
+            norm = nnx.LayerNorm(in_width, epsilon=self.config.resnet_norm_eps, use_fast_variance=False, rngs=self.rngs)
+            layers["shortcut"] = nn.Chain(norm3=norm, conv=nn.Conv(in_width, width, (1, 1, 1), rngs=self.rngs))
+        return _TimestepResidual(4, width, self.rngs, **layers) if self.conditioned else nn.Residual(**layers)
 
-    def residuals(self, width: int, count: int) -> list[Residual]:
+    def residuals(self, width: int, count: int) -> list[nn.Residual]:
         return [self.residual(width, width) for _ in range(count)]
 
-    def stage(self, width: int, **layers: Any) -> Chain:
-        return TimedStage(4, width, self.rngs, **layers) if self.timed else Chain(**layers)
+    def stage(self, width: int, **layers: Any) -> nn.Chain:
+        return _TimestepStage(4, width, self.rngs, **layers) if self.conditioned else nn.Chain(**layers)
 
-    def down(self, stage: Stage) -> Chain:
-        before, after, factors = stage.before, stage.after, stage.factors
-        resnets = self.residuals(before, stage.depth)
+    def down(self, stage: LTXStage) -> nn.Chain:
+        in_width, out_width, factors = stage.in_width, stage.out_width, stage.factors
+        resnets = self.residuals(in_width, stage.depth)
         if not stage.shortcut:
-            return Chain(
+            return nn.Chain(
                 resnets=resnets,
-                downsamplers=[self.conv(before, before, factors)] if stage.resamples else None,
-                conv_out=self.residual(before, after) if before != after else None,
+                downsamplers=[self.conv(in_width, in_width, factors)] if stage.resamples else None,
+                conv_out=self.residual(in_width, out_width) if in_width != out_width else None,
             )
-        downsampler = Residual(
-            conv=self.conv(before, after // math.prod(factors)),
-            fold=Fold(factors, "cthw"),
-            shortcut=Chain(Fold(factors, "cthw"), AverageChannels(after)),
+        downsampler = nn.Residual(
+            conv=self.conv(in_width, out_width // math.prod(factors)),
+            fold=nn.Fold(factors, "cthw"),
+            shortcut=nn.Chain(nn.Fold(factors, "cthw"), nn.AverageChannels(out_width)),
         )
-        first_frame_twice = Pad(((1, 0), (0, 0), (0, 0)), "replicate") if factors[0] > 1 else None
-        return Chain(resnets=resnets, first_frame_twice=first_frame_twice, downsamplers=[downsampler])
+        first_frame_twice = nn.Pad(((1, 0), (0, 0), (0, 0)), "replicate") if factors[0] > 1 else None
+        return nn.Chain(resnets=resnets, first_frame_twice=first_frame_twice, downsamplers=[downsampler])
 
-    def up(self, stage: Stage) -> Chain:
-        before, width, cells = stage.before // stage.narrowing, stage.after, math.prod(stage.factors)
+    def up(self, stage: LTXStage) -> nn.Chain:
+        in_width, width, cells = stage.in_width // stage.narrowing, stage.out_width, math.prod(stage.factors)
         upsampler = None
         if stage.resamples:
             conv = self.conv(width * stage.narrowing, width * cells)
             # Tiling the channels commutes with unfolding them, so the shortcut is added in the convolution.
-            widened = Residual(conv=conv, shortcut=TileChannels(width * cells)) if stage.shortcut else Chain(conv=conv)
-            upsampler = Chain(widened=widened, unfold=Unfold(stage.factors, "cthw"))
+            widened = (
+                nn.Residual(conv=conv, shortcut=nn.TileChannels(width * cells))
+                if stage.shortcut
+                else nn.Chain(conv=conv)
+            )
+            upsampler = nn.Chain(widened=widened, unfold=nn.Unfold(stage.factors, "cthw"))
         return self.stage(
             width,
-            conv_in=self.residual(before, width) if before != width else None,
+            conv_in=self.residual(in_width, width) if in_width != width else None,
             upsamplers=[upsampler] if upsampler else None,
             resnets=self.residuals(width, stage.depth),
         )
+
+
+_FREQUENCIES = 128
+
+
+class _TimestepStage(nn.Chain):
+    """A chain whose layers are conditioned on an embedding of the timestep, (batch, rows, width)."""
+
+    def __init__(self, rows: int, width: int, rngs: nnx.Rngs, /, **layers: Any) -> None:
+        super().__init__(**layers)
+        self.rows = rows
+        self.linear_1 = nnx.Linear(2 * _FREQUENCIES, rows * width, rngs=rngs)
+        self.linear_2 = nnx.Linear(rows * width, rows * width, rngs=rngs)
+
+    def _fused(
+        self, activations: nn.Activations, state: nn.State, step: nn.Step, *ending: Any
+    ) -> tuple[nn.Activations, nn.State]:
+        frequencies = jnp.exp(-math.log(10_000) * jnp.arange(_FREQUENCIES, dtype=jnp.float32) / _FREQUENCIES)
+        angles = jnp.outer(step.condition, frequencies)
+        waves = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], 1)
+        embedding = self.linear_2(jax.nn.silu(self.linear_1(waves))).reshape(len(waves), self.rows, -1)
+        return super()._fused(activations, state, dataclasses.replace(step, condition=embedding), *ending)
+
+
+class _TimestepBlock(nn.Chain):
+    """A chain whose layers are conditioned on its stage's embedding plus a table of its own."""
+
+    def __init__(self, rows: int, width: int, rngs: nnx.Rngs, /, **layers: Any) -> None:
+        super().__init__(**layers)
+        self.scale_shift_table = nnx.Param(jax.random.normal(rngs.params(), (rows, width)) / math.sqrt(width))
+
+    def _fused(
+        self, activations: nn.Activations, state: nn.State, step: nn.Step, *ending: Any
+    ) -> tuple[nn.Activations, nn.State]:
+        condition = step.condition + self.scale_shift_table[...][None].astype(step.condition.dtype)
+        return super()._fused(activations, state, dataclasses.replace(step, condition=condition), *ending)
+
+
+class _TimestepResidual(_TimestepBlock, nn.Residual):
+    """A residual block that is conditioned likewise."""

@@ -1,18 +1,17 @@
 """MiniMax-H3's two halves, each of which sees one tile of one clip at a time."""
 
 import dataclasses
+import functools
 import itertools
 import math
 
 import numpy as np
 from flax import nnx
 
-from jaxvae.families.common.blocks import Blocks
-from jaxvae.families.common.networks import Networks, scale_from_std
-from jaxvae.families.minimax_h3._transformer import Transformer
-from jaxvae.nn import CausalConv, Chain, Conv, GroupNorm, Layer, NewVideo, PixelShuffle, State, Step, Video
-from jaxvae.parallel.mesh import TIME
-from jaxvae.parallel.windows import take
+from jaxvae.families.common.blocks import Blocks, DropLeadIns
+from jaxvae.families.common.family import Networks, scale_from_std
+from jaxvae.families.minimax_h3.transformer import Transformer
+from jaxvae.nn import CausalConv, Chain, Conv, GroupNorm, PixelShuffle
 from jaxvae.runtime.config import Config
 from jaxvae.runtime.frames import FixedClips
 from jaxvae.runtime.options import Direction
@@ -52,7 +51,7 @@ def minimax_h3(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
         post_quant_conv=Conv(latents, latents, (1, 1, 1), rngs=rngs),
         transformer=Transformer(config, spec.pixel_channels * math.prod(patch), dtype, rngs),
         unfold=PixelShuffle(patch),
-        real_frames=_RealFrames(clips.latents * time, time - 1),
+        real_frames=DropLeadIns(clips),
         pixels=IMAGENET.undo,
     )
     return Networks(spec, encoder, decoder)
@@ -63,7 +62,7 @@ def _spread_tiles(config: Config, direction: Direction, tiles: Tiles) -> Tiles:
 
 
 def _clips(config: Config, ratio: int) -> FixedClips:
-    """The last `token_drop` latents of a video are not kept, and the frames that only they would need are not taken."""
+    """Returns the clips. A video's last `token_drop` latents are dropped, with the frames that only they need."""
     config.require("clip_length", (config.clip_length - 1) % ratio == 0, f"{ratio}k+1 frames")
     latents = math.ceil(config.clip_length / ratio)
     config.require("token_drop", 0 < config.token_drop < latents, f"at least 1, and under a clip's {latents} latents")
@@ -74,7 +73,7 @@ def _encoder(config: Config, rngs: nnx.Rngs) -> Chain:
     widths, moments = config.block_out_channels, 2 * config.latent_channels
     mode = _PADDING_MODES[config.spatial_padding_mode]
     blocks = Blocks(
-        conv=lambda before, width, size: CausalConv(before, width, size, padding_mode=mode, rngs=rngs),
+        conv=functools.partial(CausalConv, padding_mode=mode, rngs=rngs),
         norm=lambda width: GroupNorm(width, config.norm_num_groups, epsilon=config.norm_eps, silu=True, per_frame=True),
     )
 
@@ -94,16 +93,6 @@ def _encoder(config: Config, rngs: nnx.Rngs) -> Chain:
         conv_out=blocks.conv(widths[-1], moments, 3),
         quant_conv=blocks.conv(moments, moments, 1),
     )
-
-
-class _RealFrames(Layer):
-    """Every latent becomes as many frames, but a clip's first stands for one: the `spare` before it are dropped."""
-
-    def __init__(self, period: int, spare: int) -> None:
-        self.period, self.spare = period, spare
-
-    def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
-        return take(x, TIME, [frame for frame in range(x.shape[TIME]) if frame % self.period >= self.spare]), None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,15 +1,16 @@
 """Ollin Boer Bohan's tiny autoencoders, which were distilled from large ones for previews."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
-from jaxvae.families.common.exchange import Exchange
-from jaxvae.families.common.record import Family, Scaling
+from jaxvae.families.common.family import Family, Scaling
+from jaxvae.families.common.interop import Interop
 from jaxvae.families.minimax_h3.network import IMAGENET
-from jaxvae.families.tiny import lighttae, parts, taeh3, taehv, taehv_files, taesd, taesd_files
+from jaxvae.families.tiny import checkpoints, parts, taehv, taesd
 from jaxvae.runtime.config import Config
 from jaxvae.runtime.tiles import Tiles
 
@@ -21,14 +22,14 @@ def _for_picture_pipelines(config: Config) -> dict[str, Any]:
 
 
 def _for_flux2_pipelines(config: Config) -> dict[str, Any]:
-    """A batch norm that changes nothing."""
+    """Adds a batch norm that changes nothing."""
     ones = np.ones(4 * config.latent_channels, np.float32)
     norm = {"bn.running_mean": 0 * ones, "bn.running_var": ones, "config.batch_norm_eps": 0.0}
     return _for_picture_pipelines(config) | norm
 
 
 def _for_video_pipelines(config: Config) -> dict[str, Any]:
-    """The ratios, and a scaling that changes nothing, under the names of each large model's pipelines."""
+    """Returns the ratios, and a scaling that changes nothing, under the names that the large models' pipelines read."""
     factors = config.encoder_time_factors or config.decoder_time_factors[::-1]
     time, space = math.prod(factors), 2 ** len(factors) * config.patch_size
     ones = np.ones(config.latent_channels, np.float32)
@@ -78,16 +79,16 @@ TAESD = Family(
     types={"latent_magnitude": float},
     fixed={"act_fn": "relu", "upsample_fn": "nearest", "upsampling_scaling_factor": 2},
     ignored=frozenset({"block_out_channels"}),
-    landmark=taesd_files.LANDMARK,
-    match=taesd_files.match_taesd,
-    refusals={r"^(encoder\.)?2\.bias$": "the tiny autoencoder for Sana"},
+    marker_tensor=checkpoints.TAESD_MARKER,
+    match=functools.partial(checkpoints.match_taesd, has_norms=False),
+    unsupported_variants={r"^(encoder\.)?2\.bias$": "the tiny autoencoder for Sana"},
     unused=frozenset({"vae_scale", "vae_shift"}),  # ComfyUI's way to the large model's raw latents
-    rename=taesd_files.authors_names,
-    infer=taesd_files.infer,
+    rename=checkpoints.taesd_names,
+    infer=checkpoints.infer_taesd,
     halves_load_alone=True,
     paths=((r"\.layers_", ".layers."), parts.BODY),
     tiles=lambda config: Tiles(512, 448),
-    exchange=Exchange(distilled_on="normalized"),
+    interop=Interop(distilled_on="normalized"),
     pipeline_attributes=_for_picture_pipelines,
 )
 TAEF2 = dataclasses.replace(
@@ -97,8 +98,8 @@ TAEF2 = dataclasses.replace(
     class_name="TAEF2",
     in_diffusers=False,
     defaults={**TAESD.defaults, "latent_channels": 32},
-    match=taesd_files.match_taef2,
-    exchange=Exchange(comfyui="normalized", distilled_on="normalized"),
+    match=functools.partial(checkpoints.match_taesd, has_norms=True),
+    interop=Interop(comfyui="normalized", distilled_on="normalized"),
     pipeline_attributes=_for_flux2_pipelines,
 )
 TAEHV = Family(
@@ -109,53 +110,51 @@ TAEHV = Family(
     defaults={
         "latent_channels": 16,
         "patch_size": 1,
-        **taehv_files.PUBLISHED_WIDTHS,
+        **checkpoints.PUBLISHED_WIDTHS,
         "encoder_time_factors": (2, 2, 1),
         "decoder_time_factors": (1, 2, 2),
         "even_clips_keep_start": False,
     },
-    landmark=taehv_files.LANDMARK,
-    match=taehv_files.match,
-    infer=taehv_files.infer,
+    marker_tensor=checkpoints.TAEHV_MARKER,
+    match=checkpoints.match_taehv,
+    infer=checkpoints.infer_taehv,
     halves_load_alone=True,
-    paths=taehv_files.PATHS,
+    paths=checkpoints.TAEHV_PATHS,
     flat_taps=((r"\.conv\.0\.weight$", "latest first"), (r"\.conv\.weight$", "earliest first")),
     releases={"taecvx": Scaling(16, {"even_clips_keep_start": True})},
-    release=taehv_files.release,
-    exchange=Exchange(distilled_on="normalized", single_file=taehv_files.single_file),
+    release=checkpoints.taehv_release,
+    interop=Interop(distilled_on="normalized", single_file=checkpoints.taehv_single_file),
     pipeline_attributes=_for_video_pipelines,
 )
 TAEH3 = dataclasses.replace(
     TAEHV,
     name="taeh3",
-    networks=taeh3.taeh3,
+    networks=taehv.taeh3,
     class_name="TAEH3",
     defaults={
         **{name: value for name, value in TAEHV.defaults.items() if name != "even_clips_keep_start"},
         "latent_channels": 24,
         "patch_size": 2,
     },
-    match=taehv_files.match_taeh3,
+    match=checkpoints.match_taeh3,
     releases={},
-    release=lambda evidence, config: None,
-    their_pixels=IMAGENET,
+    pixel_scale=IMAGENET,
 )
 LIGHTTAE = dataclasses.replace(
     TAEHV,
     name="lighttae",
-    networks=lighttae.lighttae,
+    networks=taehv.lighttae,
     class_name="LightTAE",
     defaults={
         **{name: value for name, value in TAEHV.defaults.items() if name not in _AUTHORS_FIELDS},
-        **lighttae.RELEASES[16, 1],
+        **checkpoints.LIGHTTAE_RELEASES[16, 1],
     },
     types={"scaling_factor": float, "latents_mean": list[float], "latents_std": list[float]},
     fixed={"super_decoder": False},
-    match=taehv_files.match_lighttae,
-    infer=taehv_files.infer_lighttae,
+    match=checkpoints.match_lighttae,
+    infer=checkpoints.infer_lighttae,
     releases={},
-    release=lambda evidence, config: None,
-    exchange=Exchange(comfyui="raw", distilled_on="raw", single_file=taehv_files.single_file_lighttae),
+    interop=Interop(comfyui="raw", distilled_on="raw", single_file=checkpoints.lighttae_single_file),
     pipeline_attributes=_for_raw_latents,
 )
 FAMILIES = (TAESD, TAEF2, TAEHV, TAEH3, LIGHTTAE)

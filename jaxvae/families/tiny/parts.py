@@ -9,27 +9,27 @@ from flax import nnx
 from jaxvae.nn import Chain, Conv, Layer, LayerLike, Residual
 
 Members = Sequence[LayerLike | None]
-"""In the checkpoint's order. None takes up the number of a layer that is done elsewhere."""
+"""Layers in the checkpoint's order. None takes up the number of a layer whose work is done elsewhere."""
 
 BODY = (r"\.body\.", ".")
 """A block's sum has no name of its own in checkpoints."""
 
 
 def numbered(members: Members) -> dict[str, LayerLike | None]:
-    """As the keywords of a `Chain`: `layers_0`, `layers_1` and so on."""
+    """Returns the members as the keywords of a `Chain`: `layers_0`, `layers_1` and so on."""
     return {f"layers_{i}": member for i, member in enumerate(members)}
 
 
-def conv(before: int, width: int, rngs: nnx.Rngs) -> Conv:
-    return Conv(before, width, (3, 3), rngs=rngs)
+def conv(in_width: int, width: int, rngs: nnx.Rngs) -> Conv:
+    return Conv(in_width, width, (3, 3), rngs=rngs)
 
 
-def pointwise(before: int, width: int, rngs: nnx.Rngs) -> Conv:
-    return Conv(before, width, (1, 1), use_bias=False, rngs=rngs)
+def pointwise(in_width: int, width: int, rngs: nnx.Rngs) -> Conv:
+    return Conv(in_width, width, (1, 1), use_bias=False, rngs=rngs)
 
 
-def downsampler(before: int, width: int, rngs: nnx.Rngs) -> Conv:
-    return Conv(before, width, (3, 3), 2, padding=1, use_bias=False, rngs=rngs)
+def downsampler(in_width: int, width: int, rngs: nnx.Rngs) -> Conv:
+    return Conv(in_width, width, (3, 3), 2, padding=1, use_bias=False, rngs=rngs)
 
 
 def block(first: Conv, rngs: nnx.Rngs, pool: Layer | None = None, activation: LayerLike = jax.nn.relu) -> Chain:
@@ -40,7 +40,7 @@ def block(first: Conv, rngs: nnx.Rngs, pool: Layer | None = None, activation: La
 
 
 def soft_clamp(z: jax.Array) -> jax.Array:
-    """To (-3, 3)."""
+    """Squeezes values smoothly into (-3, 3)."""
     return (3 * jnp.tanh(z.astype(jnp.float32) / 3)).astype(z.dtype)
 
 

@@ -1,6 +1,5 @@
 """TAEHV: tiny autoencoders for videos, in which each block sees a frame and the one before it."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Mapping
@@ -10,45 +9,46 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxvae.families.common.networks import Networks
+from jaxvae import nn
+from jaxvae.families.common.blocks import DropLeadIns
+from jaxvae.families.common.family import Networks, scale_from_std
 from jaxvae.families.tiny import parts
-from jaxvae.nn import (
-    CausalConv,
-    Chain,
-    Conv,
-    Layer,
-    LayerLike,
-    Pad,
-    PixelShuffle,
-    PixelUnshuffle,
-    Residual,
-    State,
-    Step,
-    drop_frames,
-    unfold,
-)
 from jaxvae.parallel.mesh import TIME
 from jaxvae.parallel.windows import delay, held_frames
 from jaxvae.runtime.config import Config
-from jaxvae.runtime.frames import FrameRatio, PairedFrames
+from jaxvae.runtime.frames import FixedClips, FrameRatio, PairedFrames
 from jaxvae.runtime.spec import Spec, Streaming
 
 COLOURS = 3
-ACTIVATIONS: Mapping[str, LayerLike] = {"relu": jax.nn.relu, "leaky_relu": lambda x: jax.nn.leaky_relu(x, 0.2)}
+_ACTIVATIONS: Mapping[str, nn.LayerLike] = {"relu": jax.nn.relu, "leaky_relu": lambda x: jax.nn.leaky_relu(x, 0.2)}
 
 
 def taehv(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
     """Builds the tiny video autoencoder."""
     time, keeps_start = _ratios(config)[0], bool(config.get("even_clips_keep_start"))
-    networks = build(config, _WholeGroups(time), _DropStart(time, unless_even=keeps_start), rngs)
-    # A latent frame waits for all of its frames, and the clip's end fills up the last.
-    spec = dataclasses.replace(networks.spec, encoding=Streaming(first=time + 1, looks_ahead=True))
+    networks = _build(config, _WholeGroups(time), _DropStart(time, unless_even=keeps_start), rngs)
     if keeps_start:
-        spec = dataclasses.replace(spec, frames=PairedFrames(time), decoding=Streaming(first=2, chunk=2, fixed=True))
-    return networks._replace(spec=spec)
+        networks = networks.with_spec(frames=PairedFrames(time), decoding=Streaming(first=2, chunk=2, fixed=True))
+    # A latent frame waits for all of its frames, and the clip's end fills up the last.
+    return networks.with_spec(encoding=Streaming(first=time + 1, looks_ahead=True))
 
 
-def build(config: Config, grouping: Layer, trimming: Layer, rngs: nnx.Rngs) -> Networks:
+def lighttae(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
+    """Builds LightTAE, LightX2V's retraining of TAEHV. It has the same tensors, but takes raw latents."""
+    config.require("act_fn", config.act_fn in _ACTIVATIONS, f"one of {list(_ACTIVATIONS)}")
+    scale = scale_from_std(config.latents_std, config.scaling_factor)
+    return taehv(config, dtype, rngs).with_spec(shift=config.latents_mean, scale=scale)
+
+
+def taeh3(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
+    """Builds TAEH3, for MiniMax-H3. It encodes each clip alone, after black frames; its decoder's memory runs on."""
+    clips = FixedClips(ratio=4, latents=5, overlap=2)  # Five latents stand for 17 frames, and two for the last five.
+    networks = _build(config, nn.Pad(((clips.ratio - 1, 0), (0, 0), (0, 0))), DropLeadIns(clips), rngs)
+    config.require("decoder_time_factors", networks.spec.time_ratio == clips.ratio, f"a product of {clips.ratio}")
+    return networks.with_spec(frames=clips, decoding=Streaming("its latent frames give unequal numbers of frames"))
+
+
+def _build(config: Config, grouping: nn.Layer, trimming: nn.Layer, rngs: nnx.Rngs) -> Networks:
     """Builds the halves that have stages.
 
     Args:
@@ -70,123 +70,123 @@ def _ratios(config: Config) -> tuple[int, int]:
     return ratios.pop()
 
 
-def _encoder(config: Config, grouping: Layer, rngs: nnx.Rngs) -> Chain:
+def _encoder(config: Config, grouping: nn.Layer, rngs: nnx.Rngs) -> nn.Chain:
     width, patch = config.encoder_width, config.patch_size
-    layers: list[LayerLike] = [parts.conv(COLOURS * patch**2, width, rngs), _activation(config)]
+    layers: list[nn.LayerLike] = [parts.conv(COLOURS * patch**2, width, rngs), _activation(config)]
     for factor in config.encoder_time_factors:
-        pool = Conv(width, width, (factor, 1, 1), (factor, 1, 1), padding="VALID", use_bias=False, rngs=rngs)
-        layers += [Chain(pool=pool), parts.downsampler(width, width, rngs)]
+        pool = nn.Conv(width, width, (factor, 1, 1), (factor, 1, 1), padding="VALID", use_bias=False, rngs=rngs)
+        layers += [nn.Chain(pool=pool), parts.downsampler(width, width, rngs)]
         layers += [_memory_block(config, width, rngs) for _ in range(config.blocks_per_stage)]
     layers.append(parts.conv(width, config.latent_channels, rngs))
-    return Chain(
+    return nn.Chain(
         to_unit_range=parts.to_unit_range if config.get("unit_range_pixels", True) else None,
         grouping=grouping,
-        patchify=PixelUnshuffle(patch) if patch > 1 else None,
+        patchify=nn.PixelUnshuffle(patch) if patch > 1 else None,
         **parts.numbered(layers),
     )
 
 
-def _decoder(config: Config, trimming: Layer, rngs: nnx.Rngs) -> Chain:
+def _decoder(config: Config, trimming: nn.Layer, rngs: nnx.Rngs) -> nn.Chain:
     patch = config.patch_size
     layers = _super_layers(config, rngs) if config.super_decoder else _plain_layers(config, rngs)
-    return Chain(
+    return nn.Chain(
         **parts.numbered([*layers, parts.conv(config.decoder_widths[-1], COLOURS * patch**2, rngs)]),
         trimming=trimming,
-        unpatchify=PixelShuffle(patch) if patch > 1 else None,
+        unpatchify=nn.PixelShuffle(patch) if patch > 1 else None,
         from_unit_range=_from_unit_range if config.get("unit_range_pixels", True) else None,
     )
 
 
 def _plain_layers(config: Config, rngs: nnx.Rngs) -> parts.Members:
-    """The author repeats rows and columns before growing time. After it, they fold into the next convolution."""
+    """Returns the usual decoder. The author upsamples before growing time; here the next convolution does it after."""
     widths = config.decoder_widths
-    layers: list[LayerLike | None] = [parts.soft_clamp, parts.conv(config.latent_channels, widths[0], rngs)]
+    layers: list[nn.LayerLike | None] = [parts.soft_clamp, parts.conv(config.latent_channels, widths[0], rngs)]
     layers.append(_activation(config))
     for (width, following), factor in zip(itertools.pairwise(widths), config.decoder_time_factors, strict=True):
         layers += [_memory_block(config, width, rngs) for _ in range(config.blocks_per_stage)]
-        upsampler = Conv(width, following, (3, 3), upsample=True, use_bias=False, rngs=rngs)
+        upsampler = nn.Conv(width, following, (3, 3), upsample=True, use_bias=False, rngs=rngs)
         layers += [None, _grow_time(width, factor, rngs), upsampler]
     return [*layers, _activation(config)]
 
 
 def _super_layers(config: Config, rngs: nnx.Rngs) -> parts.Members:
     widths = config.decoder_widths
-    layers: list[LayerLike] = [parts.pointwise(config.latent_channels, widths[0], rngs)]
+    layers: list[nn.LayerLike] = [parts.pointwise(config.latent_channels, widths[0], rngs)]
     for (width, following), factor in zip(itertools.pairwise(widths), config.decoder_time_factors, strict=True):
         layers += [_super_block(width, rngs) for _ in range(config.blocks_per_stage)]
-        layers += [parts.conv(width, 4 * following, rngs), jax.nn.relu, PixelShuffle(2)]
+        layers += [parts.conv(width, 4 * following, rngs), jax.nn.relu, nn.PixelShuffle(2)]
         layers.append(_grow_time(following, factor, rngs))
     return layers
 
 
-def _activation(config: Config) -> LayerLike:
-    return ACTIVATIONS[config.get("act_fn", "relu")]
+def _activation(config: Config) -> nn.LayerLike:
+    return _ACTIVATIONS[config.get("act_fn", "relu")]
 
 
-def _memory_block(config: Config, width: int, rngs: nnx.Rngs) -> Chain:
-    return parts.block(CausalConv(width, width, (2, 3, 3), rngs=rngs), rngs, activation=_activation(config))
+def _memory_block(config: Config, width: int, rngs: nnx.Rngs) -> nn.Chain:
+    return parts.block(nn.CausalConv(width, width, (2, 3, 3), rngs=rngs), rngs, activation=_activation(config))
 
 
-def _super_block(width: int, rngs: nnx.Rngs) -> Residual:
-    return Residual(
+def _super_block(width: int, rngs: nnx.Rngs) -> nn.Residual:
+    return nn.Residual(
         with_past=_WithPast(),
-        depthwise=Conv(2 * width, 2 * width, (7, 7), feature_group_count=2 * width, use_bias=False, rngs=rngs),
-        widen=Conv(2 * width, 4 * width, (1, 1), rngs=rngs),
+        depthwise=nn.Conv(2 * width, 2 * width, (7, 7), feature_group_count=2 * width, use_bias=False, rngs=rngs),
+        widen=nn.Conv(2 * width, 4 * width, (1, 1), rngs=rngs),
         relu=jax.nn.relu,
         narrow=parts.pointwise(4 * width, width, rngs),
     )
 
 
-def _grow_time(width: int, factor: int, rngs: nnx.Rngs) -> Chain:
-    return Chain(conv=parts.pointwise(width, factor * width, rngs), spread=_SpreadFrames(factor))
+def _grow_time(width: int, factor: int, rngs: nnx.Rngs) -> nn.Chain:
+    return nn.Chain(conv=parts.pointwise(width, factor * width, rngs), spread=_SpreadFrames(factor))
 
 
 def _from_unit_range(y: jax.Array) -> jax.Array:
     return 2 * y - 1
 
 
-class _WholeGroups(Layer):
+class _WholeGroups(nn.Layer):
     """Passes frames on in groups of `size`. The clip's last frame is repeated to fill the last group."""
 
     def __init__(self, size: int) -> None:
         self.size = size
 
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+    def advance(self, x: jax.Array, state: nn.State, step: nn.Step) -> tuple[jax.Array, nn.State]:
         spare = (held_frames(state) + x.shape[TIME]) % self.size
         x, state = delay(x, state, 0 if step.last else spare)
         if step.last and spare:
-            x, _ = Pad(((0, self.size - spare), (0, 0), (0, 0)), "replicate").advance(x, None, Step())
+            x, _ = nn.Pad(((0, self.size - spare), (0, 0), (0, 0)), "replicate").advance(x, None, nn.Step())
         return x, state
 
 
-class _WithPast(Layer):
-    """Each frame's channels, and then those of the frame before it, which at a clip's start are zeros."""
+class _WithPast(nn.Layer):
+    """Joins each frame's channels with those of the frame before it, which at a clip's start are zeros."""
 
     def __init__(self) -> None:
-        self.past = Pad(((1, -1), (0, 0), (0, 0)))
+        self.past = nn.Pad(((1, -1), (0, 0), (0, 0)))
 
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+    def advance(self, x: jax.Array, state: nn.State, step: nn.Step) -> tuple[jax.Array, nn.State]:
         past, state = self.past.advance(x, state, step)
         return jnp.concatenate([x, past], -1), state
 
 
-class _SpreadFrames(Layer):
+class _SpreadFrames(nn.Layer):
     """Makes `factor` frames of each one's channels, which are ordered (frame, channel)."""
 
     def __init__(self, factor: int) -> None:
         self.factor = factor
 
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
-        return unfold(x, (self.factor, 1, 1), "thwc"), None
+    def advance(self, x: jax.Array, state: nn.State, step: nn.Step) -> tuple[jax.Array, nn.State]:
+        return nn.unfold(x, (self.factor, 1, 1), "thwc"), None
 
 
-class _DropStart(Layer):
+class _DropStart(nn.Layer):
     """Keeps the last of the first latent's `ratio` frames. `unless_even` needs a first step as odd as its clip."""
 
     def __init__(self, ratio: int, *, unless_even: bool) -> None:
         self.ratio, self.unless_even = ratio, unless_even
 
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+    def advance(self, x: jax.Array, state: nn.State, step: nn.Step) -> tuple[jax.Array, nn.State]:
         is_even = x.shape[TIME] // self.ratio % 2 == 0
         drops = step.first and not (self.unless_even and is_even)
-        return drop_frames(x, self.ratio - 1 if drops else 0), None
+        return nn.drop_frames(x, self.ratio - 1 if drops else 0), None

@@ -1,15 +1,16 @@
 """TAESD and TAEF2: tiny autoencoders for pictures, whose latents are the diffusion model's own."""
 
 import dataclasses
+import itertools
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxvae.families.common.networks import Networks, usual_spec
+from jaxvae.families.common.family import Networks, usual_spec
 from jaxvae.families.tiny import parts
-from jaxvae.families.tiny._tiles import OverlaidTiles
 from jaxvae.nn import Chain, Conv, GroupNorm, Layer, LayerLike, Residual, State, Step, Upsample
 from jaxvae.runtime.config import Config
 from jaxvae.runtime.options import Direction
@@ -23,8 +24,7 @@ def taesd(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
 
 def taef2(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
     """Builds TAESD for FLUX.2's latents. Group norms next to the latents let it see the whole picture."""
-    networks = _build(config, rngs, has_norms=True)
-    return networks._replace(spec=dataclasses.replace(networks.spec, patch=(2, 2)))
+    return _build(config, rngs, has_norms=True).with_spec(patch=(2, 2))
 
 
 def _build(config: Config, rngs: nnx.Rngs, *, has_norms: bool) -> Networks:
@@ -58,7 +58,7 @@ def _decoder(config: Config, has_norms: bool, rngs: nnx.Rngs) -> Chain:
         if i:  # A kernel with the repeats folded in is rounded twice, which in bfloat16 puts us behind diffusers.
             layers += [Upsample(), Conv(width, width, (3, 3), use_bias=False, rngs=rngs)]
         layers += _blocks(width, depth, rngs, with_norms=has_norms and i == 0)
-    layers.append(Residual(body=parts.conv(width, config.out_channels, rngs), shortcut=_LessGrey(config.out_channels)))
+    layers.append(Residual(body=parts.conv(width, config.out_channels, rngs), shortcut=_MinusHalf(config.out_channels)))
     return Chain(clamp=parts.soft_clamp, **parts.numbered(layers), double=_double)
 
 
@@ -68,7 +68,7 @@ def _blocks(width: int, depth: int, rngs: nnx.Rngs, *, with_norms: bool) -> list
 
 
 def _overlaid_tiles(config: Config, direction: Direction, tiles: Tiles) -> Tiles:
-    return OverlaidTiles(tiles.size, tiles.stride)
+    return _OverlaidTiles(tiles.size, tiles.stride)
 
 
 def _normed_pool(width: int, rngs: nnx.Rngs) -> Residual:
@@ -80,8 +80,8 @@ def _normed_pool(width: int, rngs: nnx.Rngs) -> Residual:
     )
 
 
-class _LessGrey(Layer):
-    """As a shortcut it joins the last convolution's sum, so that pixels are rounded once and not twice."""
+class _MinusHalf(Layer):
+    """Gives -0.5. As a shortcut it joins the last convolution's sum, so that pixels are rounded once and not twice."""
 
     def __init__(self, channels: int) -> None:
         self.channels = channels
@@ -92,3 +92,28 @@ class _LessGrey(Layer):
 
 def _double(y: jax.Array) -> jax.Array:
     return 2 * y
+
+
+@dataclasses.dataclass(frozen=True)
+class _OverlaidTiles(Tiles):
+    """AutoencoderTiny's tiles. Row by row, each is laid over what is there, fading in from its top and its left."""
+
+    spares_one_tile: ClassVar[bool] = False
+
+    def maps(self, rows: Any, columns: Any, overlaps: tuple[int, int]) -> dict[tuple[int, int], np.ndarray]:
+        uncovered = np.ones((rows[-1][1], columns[-1][1]), np.float32)
+        weights = {}
+        for i, j in reversed(list(itertools.product(range(len(rows)), range(len(columns))))):
+            opacity = np.outer(_fade_in(rows[i], overlaps[0]), _fade_in(columns[j], overlaps[1]))
+            place = slice(*rows[i]), slice(*columns[j])
+            weights[i, j] = uncovered[place] * opacity
+            uncovered[place] -= weights[i, j]
+        return weights
+
+
+def _fade_in(span: tuple[int, int], overlap: int) -> np.ndarray:
+    """Returns a ramp from 0 to 1 across the overlap. A tile at the picture's edge has nothing under it."""
+    start, stop = span
+    if start == 0 or overlap < 2:
+        return np.ones(stop - start, np.float32)
+    return np.minimum(np.arange(stop - start, dtype=np.float32) / (overlap - 1), 1)

@@ -12,28 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxvae.families.common.blocks import Blocks
-from jaxvae.families.common.networks import Networks, scale_from_std
-from jaxvae.families.wan._statistics import WAN_21
-from jaxvae.nn import (
-    Attention,
-    AverageChannels,
-    CausalConv,
-    Chain,
-    Conv,
-    Fold,
-    Layer,
-    Pad,
-    Patchify,
-    RepeatChannels,
-    Residual,
-    RMSNorm,
-    State,
-    Step,
-    Unfold,
-    first_frame_only,
-    unfold,
-)
+from jaxvae import nn
+from jaxvae.families.common.blocks import Blocks, halving_conv
+from jaxvae.families.common.family import Networks, scale_from_std
+from jaxvae.families.wan.statistics import WAN_21
 from jaxvae.runtime.config import Config
 from jaxvae.runtime.frames import FrameRatio
 from jaxvae.runtime.options import Direction
@@ -83,7 +65,8 @@ def wan(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
         shift=config.latents_mean,
         scale=scale_from_std(config.latents_std),
     )
-    return Networks(spec, _encoder(config, rngs), _decoder(config, rngs))
+    blocks = Blocks(conv=functools.partial(nn.CausalConv, rngs=rngs), norm=functools.partial(nn.RMSNorm, silu=True))
+    return Networks(spec, _encoder(config, blocks, rngs), _decoder(config, blocks, rngs))
 
 
 def _patched_tiles(config: Config, direction: Direction, tiles: Tiles) -> Tiles:
@@ -107,116 +90,114 @@ class _PatchedTiles(Tiles):
 def qwen_image(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
     """Builds Wan 2.1's networks for Qwen-Image. Like diffusers, it takes images as videos of one frame."""
     colours = config.input_channels
-    networks = wan(Config({**WAN_DEFAULTS, **config, "in_channels": colours, "out_channels": colours}), dtype, rngs)
-    return networks._replace(spec=dataclasses.replace(networks.spec, clamps_tiles=False))  # As in diffusers.
+    config = Config({**WAN_DEFAULTS, **config, "in_channels": colours, "out_channels": colours})
+    return wan(config, dtype, rngs).with_spec(clamps_tiles=False)  # diffusers does not clamp its tiles either.
 
 
-def _encoder(config: Config, rngs: nnx.Rngs) -> Chain:
+def _encoder(config: Config, blocks: Blocks, rngs: nnx.Rngs) -> nn.Chain:
     widths = [config.base_dim * factor for factor in (1, *config.dim_mult)]
-    stages: list[Layer] = []
-    for i, (before, width) in enumerate(itertools.pairwise(widths)):
+    stages: list[nn.Layer] = []
+    for i, (in_width, width) in enumerate(itertools.pairwise(widths)):
         shrinks = i < len(config.dim_mult) - 1
         in_time = shrinks and config.temperal_downsample[i]
-        blocks = _blocks(rngs).residuals(before, width, config.num_res_blocks)
+        resnets = blocks.residuals(in_width, width, config.num_res_blocks)
         down = _downsampler(width, in_time, rngs) if shrinks else None
         if config.is_residual:
             shortcut = _average_down(width, (1 + in_time, 1 + shrinks, 1 + shrinks))
-            stages.append(Residual(resnets=blocks, downsampler=down, shortcut=shortcut))
+            stages.append(nn.Residual(resnets=resnets, downsampler=down, shortcut=shortcut))
             continue
-        for block in blocks:
+        for block in resnets:
             stages += [block, _attention(width, rngs)] if 0.5**i in config.attn_scales else [block]
         stages += [] if down is None else [down]
-    return Chain(
-        patchify=Patchify(config.patch_size) if config.patch_size else None,
-        conv_in=CausalConv(config.in_channels, widths[0], rngs=rngs),
+    return encoder_of(stages, widths, config, blocks, rngs)
+
+
+def encoder_of(stages: list[nn.Layer], widths: list[int], config: Config, blocks: Blocks, rngs: nnx.Rngs) -> nn.Chain:
+    """Puts the encoder's first and last layers round its stages."""
+    return nn.Chain(
+        patchify=nn.Patchify(config.patch_size) if config.patch_size else None,
+        conv_in=blocks.conv(config.in_channels, widths[0], 3),
         down_blocks=stages,
-        mid_block=_middle(widths[-1], rngs),
-        norm_out=RMSNorm(widths[-1], silu=True),
-        conv_out=CausalConv(widths[-1], 2 * config.z_dim, rngs=rngs),
-        quant_conv=CausalConv(2 * config.z_dim, 2 * config.z_dim, 1, rngs=rngs),
+        mid_block=blocks.middle(widths[-1], _attention(widths[-1], rngs)),
+        norm_out=blocks.norm(widths[-1]),
+        conv_out=blocks.conv(widths[-1], 2 * config.z_dim, 3),
+        quant_conv=blocks.conv(2 * config.z_dim, 2 * config.z_dim, 1),
     )
 
 
-def _decoder(config: Config, rngs: nnx.Rngs) -> Chain:
+def _decoder(config: Config, blocks: Blocks, rngs: nnx.Rngs) -> nn.Chain:
     widths = [(config.decoder_base_dim or config.base_dim) * factor for factor in reversed(config.dim_mult)]
-    stages: list[Layer] = []
-    before = widths[0]
+    stages: list[nn.Layer] = []
+    in_width = widths[0]
     for width, in_time in itertools.zip_longest(widths, config.temperal_downsample[::-1][: len(widths) - 1]):
-        blocks = _blocks(rngs).residuals(before, width, config.num_res_blocks + 1)
-        before = width if config.is_residual else width // 2
+        resnets = blocks.residuals(in_width, width, config.num_res_blocks + 1)
+        in_width = width if config.is_residual else width // 2
         if in_time is None:
-            stages.append(Chain(resnets=blocks))
-        elif config.is_residual:
-            shortcut = _repeat_up(width, (1 + in_time, 2, 2))
-            stages.append(
-                Residual(resnets=blocks, upsampler=_upsampler(width, before, in_time, rngs), shortcut=shortcut)
-            )
+            stages.append(nn.Chain(resnets=resnets))
+            continue
+        up = _upsampler(width, in_width, in_time, rngs)
+        if config.is_residual:
+            stages.append(nn.Residual(resnets=resnets, upsampler=up, shortcut=_repeat_up(width, (1 + in_time, 2, 2))))
         else:
-            stages.append(Chain(resnets=blocks, upsamplers=[_upsampler(width, before, in_time, rngs)]))
-    return Chain(
-        post_quant_conv=CausalConv(config.z_dim, config.z_dim, 1, rngs=rngs),
-        conv_in=CausalConv(config.z_dim, widths[0], rngs=rngs),
-        mid_block=_middle(widths[0], rngs),
+            stages.append(nn.Chain(resnets=resnets, upsamplers=[up]))
+    return decoder_of(stages, widths, config, blocks, rngs)
+
+
+def decoder_of(stages: list[nn.Layer], widths: list[int], config: Config, blocks: Blocks, rngs: nnx.Rngs) -> nn.Chain:
+    """Puts the decoder's first and last layers round its stages."""
+    return nn.Chain(
+        post_quant_conv=blocks.conv(config.z_dim, config.z_dim, 1),
+        conv_in=blocks.conv(config.z_dim, widths[0], 3),
+        mid_block=blocks.middle(widths[0], _attention(widths[0], rngs)),
         up_blocks=stages,
-        norm_out=RMSNorm(widths[-1], silu=True),
-        conv_out=CausalConv(widths[-1], config.out_channels, rngs=rngs),
-        unpatchify=Patchify(config.patch_size, inverse=True) if config.patch_size else None,
+        norm_out=blocks.norm(widths[-1]),
+        conv_out=blocks.conv(widths[-1], config.out_channels, 3),
+        unpatchify=nn.Patchify(config.patch_size, inverse=True) if config.patch_size else None,
     )
 
 
-def _blocks(rngs: nnx.Rngs) -> Blocks:
-    return Blocks(conv=functools.partial(CausalConv, rngs=rngs), norm=functools.partial(RMSNorm, silu=True))
+def _attention(width: int, rngs: nnx.Rngs) -> nn.Attention:
+    return nn.Attention(width, nn.RMSNorm(width), rngs=rngs)
 
 
-def _attention(width: int, rngs: nnx.Rngs) -> Attention:
-    return Attention(width, RMSNorm(width), rngs=rngs)
+def _downsampler(width: int, in_time: bool, rngs: nnx.Rngs) -> nn.Chain:
+    return nn.Chain(resample=halving_conv(width, rngs), time=_HalveTime(width, rngs) if in_time else None)
 
 
-def _middle(width: int, rngs: nnx.Rngs) -> Chain:
-    return _blocks(rngs).middle(width, _attention(width, rngs))
-
-
-def _downsampler(width: int, in_time: bool, rngs: nnx.Rngs) -> Chain:
-    return Chain(
-        resample=Conv(width, width, (3, 3), 2, padding=((0, 1), (0, 1)), rngs=rngs),
-        time=_HalveTime(width, rngs) if in_time else None,
-    )
-
-
-def _upsampler(width: int, out_features: int, in_time: bool, rngs: nnx.Rngs) -> Chain:
-    return Chain(
+def _upsampler(width: int, out_features: int, in_time: bool, rngs: nnx.Rngs) -> nn.Chain:
+    return nn.Chain(
         time=_DoubleTime(width, rngs) if in_time else None,
-        resample=Conv(width, out_features, (3, 3), upsample=True, rngs=rngs),
+        resample=nn.Conv(width, out_features, (3, 3), upsample=True, rngs=rngs),
     )
 
 
-class _HalveTime(Layer):
+class _HalveTime(nn.Layer):
     """Frame 0 passes; the others come from the windows (0, 1, 2), (2, 3, 4), ..."""
 
     def __init__(self, width: int, rngs: nnx.Rngs) -> None:
-        self.conv = Conv(width, width, (3, 1, 1), (2, 1, 1), padding="VALID", rngs=rngs)
+        self.conv = nn.Conv(width, width, (3, 1, 1), (2, 1, 1), padding="VALID", rngs=rngs)
 
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
-        y, state = self.conv.advance(x, state, Step(step.first, last=False))
-        return first_frame_only(x) if step.first else y, state
+    def advance(self, x: jax.Array, state: nn.State, step: nn.Step) -> tuple[jax.Array, nn.State]:
+        y, state = self.conv.advance(x, state, nn.Step(step.first, last=False))
+        return nn.first_frame_only(x) if step.first else y, state
 
 
-class _DoubleTime(Layer):
+class _DoubleTime(nn.Layer):
     """Frame 0 passes and is left out of the history; each later frame becomes two."""
 
     def __init__(self, width: int, rngs: nnx.Rngs) -> None:
-        self.conv = CausalConv(width, 2 * width, (3, 1, 1), rngs=rngs)
+        self.conv = nn.CausalConv(width, 2 * width, (3, 1, 1), rngs=rngs)
 
-    def advance(self, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
+    def advance(self, x: jax.Array, state: nn.State, step: nn.Step) -> tuple[jax.Array, nn.State]:
         y, state = self.conv.advance(jnp.zeros_like(x) if step.first else x, state, step)
-        return first_frame_only(x) if step.first else unfold(y, (2, 1, 1), "thwc"), state
+        return nn.first_frame_only(x) if step.first else nn.unfold(y, (2, 1, 1), "thwc"), state
 
 
-def _average_down(width: int, factors: tuple[int, int, int]) -> Chain:
-    """Wan 2.2's weightless shortcut around an encoder stage. Frame 0 is paired with a frame of zeros."""
-    return Chain(Pad(((factors[0] - 1, 0), (0, 0), (0, 0))), Fold(factors, "cthw"), AverageChannels(width))
+def _average_down(width: int, factors: tuple[int, int, int]) -> nn.Chain:
+    """Returns Wan 2.2's weightless shortcut around an encoder stage. Frame 0 is paired with a frame of zeros."""
+    return nn.Chain(nn.Pad(((factors[0] - 1, 0), (0, 0), (0, 0))), nn.Fold(factors, "cthw"), nn.AverageChannels(width))
 
 
-def _repeat_up(width: int, factors: tuple[int, int, int]) -> Chain:
-    """Wan 2.2's weightless shortcut around a decoder stage."""
-    return Chain(RepeatChannels(width * math.prod(factors)), Unfold(factors, "cthw"))
+def _repeat_up(width: int, factors: tuple[int, int, int]) -> nn.Chain:
+    """Returns Wan 2.2's weightless shortcut around a decoder stage."""
+    return nn.Chain(nn.RepeatChannels(width * math.prod(factors)), nn.Unfold(factors, "cthw"))

@@ -1,6 +1,6 @@
 """The published means and deviations of Wan's and Qwen-Image's latents."""
 
-from jaxvae.families.common.record import Scaling
+from jaxvae.families.common.family import Scaling
 
 # fmt: off
 _WAN_21 = {

@@ -1,25 +1,57 @@
-"""All that is known about a family, apart from its network."""
+"""Describes a family: its config, its checkpoints, and the networks that it builds."""
 
 import dataclasses
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
 
+import jax
 import numpy as np
 from flax import nnx
 
-from jaxvae.families.common.evidence import Evidence, Fields
-from jaxvae.families.common.exchange import Exchange
-from jaxvae.families.common.names import Rows, Substitutions, Table
-from jaxvae.families.common.networks import Networks
-from jaxvae.runtime.config import Config, as_type, type_of
+from jaxvae.families.common.checkpoint import CheckpointInfo, Fields, RenameTable, RowSelection, Substitutions
+from jaxvae.families.common.interop import Interop
+from jaxvae.nn import Layer
+from jaxvae.runtime.config import LOOK_ALIKES, Config, as_type, type_of
+from jaxvae.runtime.frames import FrameRatio
 from jaxvae.runtime.pixels import PixelScale
+from jaxvae.runtime.spec import Spec, Statistic
 from jaxvae.runtime.tiles import Tiles
 
 _SCALING_TYPES = {
     **dict.fromkeys(("scaling_factor", "shift_factor"), float | None),
     **dict.fromkeys(("latents_mean", "latents_std"), list[float] | None),
 }
+
+
+class Buffer(nnx.Variable[jax.Array]):
+    """An array that is stored with the weights but not trained. It keeps its dtype, which may be an integer."""
+
+
+class Networks(NamedTuple):
+    """The parts of a model. The registry adds the family's name, the config and the caller's dtype to the `Spec`."""
+
+    spec: Spec
+    encoder: Layer | None
+    decoder: Layer | None
+    attributes: Mapping[str, nnx.Module | nnx.Variable[jax.Array]] = MappingProxyType({})
+    """Weights that belong to neither network, by the name of the model's attribute for each."""
+
+    def with_spec(self, **changes: Any) -> "Networks":
+        return self._replace(spec=dataclasses.replace(self.spec, **changes))
+
+
+def scale_from_std(std: tuple[float, ...] | None, factor: float | None = 1.0) -> Statistic:
+    """Returns the scale that divides each channel by its deviation and multiplies it by `factor`, if both are known."""
+    return None if std is None or factor is None else tuple(factor / value if value else float("inf") for value in std)
+
+
+def usual_spec(config: Config, space_ratio: int, frames: FrameRatio | None, **more: Any) -> Spec:
+    """Returns the `Spec` of a model whose config names its channels and its latents' scale in diffusers' usual way."""
+    channels = {"pixel_channels": config.in_channels, "decoded_channels": config.get("out_channels")}
+    fields = {"latent_channels": config.latent_channels, **channels, "scale": config.get("scaling_factor"), **more}
+    return Spec(space_ratio=space_ratio, frames=frames, **fields)
 
 
 class Match(enum.IntEnum):
@@ -30,7 +62,7 @@ class Match(enum.IntEnum):
     """Only `family=` chooses this family. If no family fits better, the caller is asked."""
     LIKELY = 2
     """Two families may both be likely only if they compute the same. The first is then taken."""
-    EVIDENT = 3
+    HINTED = 3
     """The file's name or its other tensors speak for it, though `family=` may still choose a look-alike."""
     CERTAIN = 4
     """It has tensors that rule out the families that it otherwise resembles."""
@@ -69,8 +101,7 @@ class Family:
 
     # Its config.
 
-    class_name: str
-    """The config's `_class_name`."""
+    class_name: str  # The config's `_class_name`.
     in_diffusers: bool = True
     """Whether diffusers has that class. If not, the name is jaxvae's own, for the folders that `save` writes."""
     describes: Callable[[Mapping[str, Any]], bool] = lambda config: True
@@ -89,26 +120,26 @@ class Family:
 
     # Its files.
 
-    landmark: str = r"(en|de)coder\.conv_(in|out)(\.conv)?\.weight"
+    marker_tensor: str = r"(en|de)coder\.conv_(in|out)(\.conv)?\.weight"
     """A regular expression for a whole tensor name, in any layout. What comes before it in a file is a prefix."""
-    match: Callable[[Evidence], Match]
-    """Looks at tensors as the file names them, less the prefix."""
-    refusals: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """Regular expressions for the names that betray an unsupported relative, and what to call it."""
+    match: Callable[[CheckpointInfo], Match]
+    """Says how well a file's tensors fit. It sees them as the file names them, less the prefix."""
+    unsupported_variants: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Maps a regular expression for the tensor names that only an unsupported relative has to what it is called."""
     unused: frozenset[str] = frozenset()
     """Names of tensors that files hold and nothing reads."""
     config_tensors: frozenset[str] = frozenset()
     """Names of tensors in which some files keep the config field of the same name."""
-    rename: Callable[[Evidence], Table] = lambda evidence: Table()
-    """From the names of other layouts to the saved ones."""
-    rows: Callable[[Evidence, Fields], Mapping[str, Rows]] = lambda evidence, config: {}
-    """After `rename` and `infer`: the saved tensors that a layout keeps fused, or with their rows in another order."""
-    infer: Callable[[Evidence], Fields]
-    """The config's fields, from tensors with their saved names. It leaves the scaling of latents as None."""
+    rename: Callable[[CheckpointInfo], RenameTable] = lambda info: RenameTable()
+    """Gives the table from the names of other layouts to the saved ones."""
+    rows: Callable[[CheckpointInfo, Fields], Mapping[str, RowSelection]] = lambda info, config: {}
+    """Gives the saved tensors that a layout keeps fused or with reordered rows. It runs after `rename` and `infer`."""
+    infer: Callable[[CheckpointInfo], Fields]
+    """Gives the config's fields from tensors with their saved names. It leaves the scaling of latents as None."""
     halves_load_alone: bool = False
     """Whether a file may lack the encoder or the decoder. The config must then tell the network to leave it None."""
     paths: Substitutions = ()
-    """From the name that `state_dict` would give a tensor of any model to its saved name, where they differ."""
+    """Turns the name that `state_dict` would give a tensor of any model into its saved name, where they differ."""
     ranks: Sequence[tuple[str, int]] = ()
     """Tensors that are saved with another number of trailing unit axes. The first pattern found gives the rank."""
     flat_taps: Sequence[tuple[str, Literal["earliest first", "latest first"]]] = ()
@@ -117,31 +148,30 @@ class Family:
     # Its published weights.
 
     scaling: Scaling | None = None
-    """None if the releases disagree, or the weights hold it."""
+    """The published scaling of latents. It is None if the releases disagree, or if the weights hold it."""
     releases: Mapping[str, Scaling] = dataclasses.field(default_factory=dict)
     """More names for `family=`: models of the same shapes that scale their latents differently."""
-    release: Callable[[Evidence, Fields], str | None] = lambda evidence, config: None
-    """Which of them a file holds, if it says."""
+    release: Callable[[CheckpointInfo, Fields], str | None] = lambda info, config: None
+    """Gives the name of the release that a file holds, if the file shows that."""
 
-    exchange: Exchange = dataclasses.field(default_factory=Exchange)
-    """How ComfyUI and musubi-tuner keep its latents and weights."""
+    interop: Interop = dataclasses.field(default_factory=Interop)
 
     # Running it.
 
-    for_pictures: bool = False
+    is_framewise: bool = False
     """Whether a video model was trained on single frames."""
     overflows_float16: Callable[[Config], bool] = lambda config: False
     """Whether its activations can pass float16's range. A float16 model then computes in float32."""
     keeps_float32: Callable[[tuple[Any, ...]], bool] = lambda path: False
     """Whether the parameter at a path of attributes stays in float32 in a model of half precision."""
-    trial_options: Callable[[Config], Mapping[str, Any]] = lambda config: {}
-    """Options for `decode` under which a comparison reaches every weight."""
-    their_pixels: PixelScale | None = None
-    """What diffusers' class takes and gives in place of pixels in [-1, 1]."""
+    parity_options: Callable[[Config], Mapping[str, Any]] = lambda config: {}
+    """Gives the options for `decode` under which `jaxvae.testing.compare` reaches every weight."""
+    pixel_scale: PixelScale | None = None
+    """The scale of the pixels that diffusers' class takes and gives, if it is not [-1, 1]."""
     tiles: Callable[[Config], Tiles | None] = lambda config: None
-    """diffusers' default tiles."""
+    """Gives diffusers' default tiles."""
     pipeline_attributes: Callable[[Config], Mapping[str, Any]] = lambda config: {}
-    """What diffusers' pipelines read from it where no class there supplies that, by dotted name: "config.z_dim"."""
+    """Gives what pipelines read from a model that has no class in diffusers, by dotted name: "config.z_dim"."""
 
     def typed(self, config: Mapping[str, Any]) -> Fields:
         """Returns `config` with each known field in its proper type. A value of another kind is refused by name."""
@@ -150,3 +180,20 @@ class Family:
             if name in config:
                 typed[name] = as_type(name, config[name], types.get(name) or type_of(default))
         return typed
+
+    def complete_config(self, config: Mapping[str, Any]) -> Config:
+        """Fills in the defaults and drops what has no effect. Refuses any field that might change the arithmetic."""
+        known = self.defaults.keys() | self.fixed.keys()
+        fields = {name: value for name, value in self.typed(config).items() if name in known or value is not None}
+        fields = {name: value for name, value in fields.items() if not (name.startswith("_") or name in self.ignored)}
+        if unknown := sorted(fields.keys() - known):
+            raise ValueError(
+                f"The config of this {self.class_name} has fields that jaxvae does not know: "
+                f"{ {name: fields[name] for name in unknown} }. They may change the result, so they are not ignored. "
+                f"If you know that they do not, set them to None: load(..., config={dict.fromkeys(unknown)})."
+            )
+        look_alikes = {LOOK_ALIKES: config[LOOK_ALIKES]} if config.get(LOOK_ALIKES) else {}
+        given = Config({"_class_name": self.class_name, **look_alikes, **self.defaults, **fields})
+        for name, value in self.fixed.items():
+            given.require(name, given.get(name, value) == value, f"{name}={value!r}")
+        return Config({**given, **self.fixed})

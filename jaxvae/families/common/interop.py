@@ -1,24 +1,22 @@
-"""How other tools keep a family's latents and weights."""
+"""Describes how other tools store a family's latents and weights."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from jaxvae.families.common.names import Table
+from jaxvae.families.common.checkpoint import RenameTable
 from jaxvae.runtime.config import Config
 
-Scale = Literal["raw", "normalized"]
+LatentSpace = Literal["raw", "normalized"]
 """Whether latents are as `encode` gives them, or as `normalize` does."""
 
 
 class Musubi(NamedTuple):
-    """One of musubi-tuner's architectures."""
+    """One of musubi-tuner's architectures, with the `name` in its files' metadata and the `suffix` of their names."""
 
     name: str
-    """As in its files' metadata."""
     suffix: str
-    """Ends its files' names."""
-    scale: Scale
+    scale: LatentSpace
     names_frames: bool = True
     """Whether its tensor is called `latents_FxHxW_dtype`, or leaves the frames out."""
     fits: Callable[[Config], bool] = lambda config: True
@@ -43,8 +41,8 @@ class ComfyUINetwork:
 class SingleFile:
     """The one safetensors file that ComfyUI loads as a VAE."""
 
-    names: Table
-    """From the saved names to its own."""
+    names: RenameTable
+    """Renames tensors from their saved names to those in this file."""
     network: ComfyUINetwork
     unit_axes: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """Regular expressions for the saved names of tensors to which it adds so many trailing axes of length 1."""
@@ -52,13 +50,13 @@ class SingleFile:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Exchange:
-    """What is left out is not known, and is then asked for or refused."""
+class Interop:
+    """How ComfyUI and musubi-tuner store a family. What is left out is not known, and is then asked for or refused."""
 
-    comfyui: Scale | None = None
-    """Of ComfyUI's latents."""
+    comfyui: LatentSpace | None = None
+    """The space in which ComfyUI keeps its latents."""
     musubi: tuple[Musubi, ...] = ()
     """The architectures that use the family. Files are written for the first."""
-    distilled_on: Scale | None = None
+    distilled_on: LatentSpace | None = None
     """Says which of a large model's latents a tiny autoencoder takes in their place. It is None for a large model."""
     single_file: Callable[[Config], SingleFile] | None = None
