@@ -13,7 +13,11 @@ from jaxtyping import Array, Float, Float32, PRNGKeyArray
 class Posterior:
     """A diagonal Gaussian over raw latents, channels-last. `logvar` is clamped to [-30, 20], as in diffusers.
 
-    A model that gives no distribution has its latents in `mean`, and a `logvar` of minus infinity.
+    A model that gives no distribution has its latents in `mean`, and a `logvar` of minus infinity. This is a pytree.
+
+    Attributes:
+        mean: The mean of each latent.
+        logvar: The logarithm of each latent's variance.
     """
 
     mean: Float[Array, "batch *time height width channels"]

@@ -27,9 +27,9 @@ class Tiles:
 
     Attributes:
         size: A tile's height and width, or one number for both. None leaves the picture whole.
-        stride: From one tile to the next. What is left of `size` is blended.
+        stride: The distance from one tile to the next. What is left of `size` is blended.
         frames: A tile's length, not counting the one frame more that it starts with. None leaves time whole.
-        frame_stride: From one tile to the next in time.
+        frame_stride: The distance from one tile to the next in time.
     """
 
     size: int | tuple[int, int] | None = None

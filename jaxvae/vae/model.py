@@ -34,20 +34,25 @@ class VAE(nnx.Module):
 
     Videos are (batch, time, height, width, channels) and images (batch, height, width, channels), with pixels in
     [-1, 1]. `encode`, `decode` and the steps compile themselves once for a picture size; a model that streams then
-    takes any length. They share these keywords, of which the first six change the result by no more than rounding:
+    takes any length. They share these `**options`, of which the first six change the result by no more than rounding:
 
-    - `mesh`: axes named batch, time, height and width split that dimension. By default the mesh set by
+    - `mesh`: Its axes named batch, time, height and width split that dimension. The default is the mesh set by
       `jax.set_mesh`, or else the one that the weights or the input lie on.
-    - `split`: for a mesh with other axis names, like `{"height": "tp"}`. Any other axis keeps the split that the input
-      arrives with.
-    - `chunk`: latent frames per step and device along time. More is faster and takes more memory. By default the back
-      end takes up to 4; `chunk=1` needs the least.
-    - `implementation`: the convolution's back end, such as "xla"; by default the fastest that applies.
-    - `precision`: "highest" makes float32 true float32 on accelerators.
-    - `remat`: recompute activations in the backward pass, which bounds its memory.
-    - `timestep`: for a decoder that is conditioned on one; a number, or one for each sample.
-    - `max_frames`: on a stream's first call, the most frames that it will be fed in all. A model that attends to all
+    - `split`: The mesh axes for each dimension, where they have other names: `{"height": "tp"}`, or a tuple of names.
+      Any other axis keeps the split that the input arrives with.
+    - `chunk`: The latent frames of a step, for each device along time. More is faster and takes more memory. The
+      default is the family's, or up to 4 with a GPU's kernels; `chunk=1` needs the least memory.
+    - `implementation`: The convolution's back end: "mosaic_gpu", "triton", "tpu", "xla" or "reference". One that is
+      named runs or raises. The default is the fastest that applies.
+    - `precision`: "highest" makes float32 true float32 on accelerators. The default is the model's.
+    - `remat`: Whether to recompute activations in the backward pass, which bounds its memory.
+    - `timestep`: The conditioning of an LTX decoder: a number, or one for each sample. The default is 0.
+    - `max_frames`: On a stream's first call, the most frames that it will be fed in all. A model that attends to all
       earlier frames needs it, to size its memory of them; other models ignore it.
+
+    Attributes:
+        encoder (Network | None): The network that encodes, with its parameters, or None if the model has none.
+        decoder (Network | None): The network that decodes, with its parameters, or None if the model has none.
     """
 
     def __init__(
@@ -62,7 +67,7 @@ class VAE(nnx.Module):
         scale: float | Sequence[float] = 1.0,
         dtype: DTypeLike = "float32",
         precision: str | jax.lax.Precision | None = None,
-        spec: Spec | None = None,
+        spec: Spec | None = None,  # This is not public. A family passes it in place of all the other keywords.
     ) -> None:
         """Makes a model of your own networks. They are traced, not run, to find their ratios and whether they stream.
 
@@ -78,7 +83,6 @@ class VAE(nnx.Module):
             dtype: The dtype of the arithmetic and the results, in every layer that has no `dtype` of its own. The
                 weights stay as they are.
             precision: "highest" makes float32 true float32 on accelerators.
-            spec: For jaxvae's own families, a description that takes the place of all the other keywords.
         """
         _check_networks(encoder, decoder)
         self.encoder, self.decoder = (None if half is None else partial_as_module(half) for half in (encoder, decoder))
@@ -102,12 +106,12 @@ class VAE(nnx.Module):
 
     @property
     def spec(self) -> Spec:
-        """The description that the runtime works from, for the networks as they are now. It is not an interface."""
+        """The description that the runtime works from, for the networks as they are now. It is not public."""
         return _inferred_spec(self._declared, flatten(self).structure) if self._declared.is_inferred else self._declared
 
     @property
     def family(self) -> str:
-        """The name of the model's family, or "custom" for your own networks."""
+        """The name of the model's family, such as "wan2.1", or "custom" for your own networks."""
         return self._declared.family
 
     @property
@@ -170,7 +174,10 @@ class VAE(nnx.Module):
     ) -> Posterior:
         """Encodes pixels to a distribution over raw latents, as diffusers' `encode(x).latent_dist` does.
 
-        `tiles=True`, or `Tiles` of your own, gives diffusers' tiled and blended result in far less memory.
+        Args:
+            x: The pixels, in [-1, 1]. A size that would not come back from a round trip is refused; see `pad`.
+            tiles: True, or `Tiles` of your own, gives diffusers' tiled and blended result in far less memory.
+            **options: The keywords that `VAE` lists.
         """
         return cast(Posterior, dispatch.run(self.spec, self, "encode", x, options, tiles))
 
@@ -185,8 +192,12 @@ class VAE(nnx.Module):
     ) -> Shaped[Array, "batch *time height width colours"]:
         """Decodes raw latents to pixels.
 
-        `tiles` is as for `encode`. `as_uint8` gives levels from 0 to 255; outside `jit` it waits for them, and raises a
-        `ValueError` if any pixel was not finite.
+        Args:
+            z: The raw latents. A diffusion model's must go through `denormalize` first.
+            tiles: True, or `Tiles` of your own, gives diffusers' tiled and blended result in far less memory.
+            as_uint8: Whether to return levels from 0 to 255. Outside `jit`, the call then waits for them, and raises a
+                `ValueError` if any pixel was not finite. Inside `jit` it cannot.
+            **options: The keywords that `VAE` lists.
         """
         return cast(Array, dispatch.run(self.spec, self, "decode", z, options, tiles, as_uint8))
 
@@ -199,7 +210,14 @@ class VAE(nnx.Module):
         last: bool = False,
         **options: Unpack[Options],
     ) -> tuple[Posterior, StreamState]:
-        """Encodes a clip's next frames: a valid clip where `state` is None, then multiples of `time_ratio`."""
+        """Encodes a clip's next frames, and returns their posterior with the state for the next step.
+
+        Args:
+            x: The pixels. The first chunk must be a valid clip, and later ones multiples of `time_ratio` frames.
+            state: What the previous step returned, or None to start a clip.
+            last: Whether this chunk ends the clip, which flushes a model that looks ahead. It may then be empty.
+            **options: The keywords that `VAE` lists.
+        """
         posterior, state = dispatch.run_step(self.spec, self, "encode", x, state, last, options)
         return cast(Posterior, posterior), state
 
@@ -213,7 +231,15 @@ class VAE(nnx.Module):
         as_uint8: bool = False,
         **options: Unpack[Options],
     ) -> tuple[Shaped[Array, "batch time height width colours"], StreamState]:
-        """Decodes a clip's next latent frames; `state=None` starts a clip. `last` flushes a model that looks ahead."""
+        """Decodes a clip's next latent frames, and returns the frames that are ready with the state for the next step.
+
+        Args:
+            z: The raw latents.
+            state: What the previous step returned, or None to start a clip.
+            last: Whether this chunk ends the clip, which flushes a model that looks ahead. It may then be empty.
+            as_uint8: Whether to return levels from 0 to 255, as `decode` does.
+            **options: The keywords that `VAE` lists.
+        """
         frames, state = dispatch.run_step(self.spec, self, "decode", z, state, last, options, as_uint8)
         return cast(Array, frames), state
 
@@ -228,11 +254,16 @@ class VAE(nnx.Module):
         as_uint8: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        """Compiles ahead of time, side by side, what calls with these options will need. Nothing runs.
+        """Compiles ahead of time, side by side, what calls with these options will need, and returns when it is ready.
 
         Args:
             shapes: The shapes of the pixels, in either direction. One length stands for all, in a model that streams.
-            stream: Compile for `encode_step` or `decode_step`, on a clip's start and then on one chunk at a time.
+            direction: "encode" or "decode".
+            stream: Whether to compile `encode_step` or `decode_step`, for a clip's start and then one chunk at a time.
+                Steps share the programs of whole calls that have the same chunk.
+            tiles: The tiles that the calls will have.
+            as_uint8: Whether the calls will decode to uint8.
+            **options: The keywords that `VAE` lists.
         """
         if not isinstance(shapes, Sequence) or not all(isinstance(shape, Sequence) for shape in shapes):
             raise ValueError(f"shapes={shapes!r} must be a list of shapes of pixels, like [(1, 81, 480, 832, 3)].")
