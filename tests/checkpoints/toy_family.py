@@ -1,4 +1,4 @@
-"""A whole family, written as docs/extending.md says. It has no distribution and no class in diffusers."""
+"""A whole family, written as docs/architecture.md says. It has no distribution and no class in diffusers."""
 
 import jax
 import jax.numpy as jnp
