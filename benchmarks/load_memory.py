@@ -36,11 +36,12 @@ def write_checkpoints(model: str, folder: Path) -> None:
     import torch
     from safetensors.torch import save_file
 
-    from jaxvae.checkpoints import slots
+    from jaxvae.checkpoints import named_variables
     from jaxvae.families import abstract_model
 
     config = (CONFIGS / f"{model}.json").read_text()
-    weights = {name: torch.rand(slot.torch_shape) for name, slot in slots(abstract_model(json.loads(config))).items()}
+    variables = named_variables(abstract_model(json.loads(config)))
+    weights = {name: torch.rand(mapped.torch_shape) for name, mapped in variables.items()}
     (folder / "vae").mkdir()
     (folder / "vae" / "config.json").write_text(config)
     save_file(weights, folder / "vae" / "diffusion_pytorch_model.safetensors")

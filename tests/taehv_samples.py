@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from jaxvae.checkpoints import load_state_dict, slots
+from jaxvae.checkpoints import load_state_dict, named_variables
 from jaxvae.families import abstract_model
 
 FILE = Path(__file__).parent / "data" / "taehv.npz"
@@ -87,7 +87,7 @@ def narrow_model(**fields):
     sizes = {"blocks_per_stage": 1, "encoder_width": 4, "decoder_widths": [6, 4, 4], "latent_channels": 4}
     factors = {"encoder_time_factors": [2, 2], "decoder_time_factors": [2, 2]}
     vae = abstract_model({"_class_name": "TAEHV", **sizes, **factors, **fields})
-    places = slots(vae)
+    places = named_variables(vae)
     load_state_dict(vae, weights({name: places[name].torch_shape for name in sorted(places, key=in_order)}))
     return vae
 

@@ -75,7 +75,7 @@ def _parts(value: object) -> Mapping[object, object] | None:
 
 
 def _matters(owner: object, name: object, added: object) -> bool:
-    """Returns False for a note that the user attached to a module, which nothing reads."""
+    """Returns False for a plain attribute that the user added to a module, which nothing reads."""
     if not isinstance(owner, nnx.Module) or isinstance(owner, nnx.List):
         return True
     return hasattr(type(owner), str(name)) or isinstance(added, nnx.Pytree | nnx.Variable)

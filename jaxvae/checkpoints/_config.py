@@ -1,10 +1,10 @@
-"""Settles a checkpoint's family and config: what it states, else what its tensors show, then what the caller says."""
+"""Works out a checkpoint's family and config from what it states, what its tensors show, and what the caller says."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from jaxvae.checkpoints._errors import CheckpointError
-from jaxvae.checkpoints._select import OWN_MODEL, plausible_families
+from jaxvae.checkpoints._select import OWN_MODEL_ADVICE, plausible_families
 from jaxvae.families import by_class, families, family_for
 from jaxvae.families.common.checkpoint import CheckpointInfo, Fields, Unknown
 from jaxvae.families.common.family import Family, Match
@@ -12,7 +12,7 @@ from jaxvae.runtime.config import LOOK_ALIKES
 
 
 def is_vae_config(config: Mapping[str, Any]) -> bool:
-    """Whether a config.json describes a VAE that can be loaded."""
+    """Returns whether a config.json describes a VAE that can be loaded."""
     return any(
         config.get("_class_name") in (family.class_name, *family.authors_configs) for family in families().values()
     )
@@ -23,58 +23,56 @@ def check_class(config: Mapping[str, Any], where: str) -> None:
     if "_class_name" in config and not is_vae_config(config):
         raise CheckpointError(
             f"{where} describes a {config['_class_name']}, which is not a supported VAE. "
-            f"The supported classes are {', '.join(sorted(by_class()))}. {OWN_MODEL}"
+            f"The supported classes are {', '.join(sorted(by_class()))}. {OWN_MODEL_ADVICE}"
         )
 
 
 def named_family(name: str) -> Family:
-    """The record that `family=` means, by its own name or that of a release."""
-    records = {each: family for family in families().values() for each in (family.name, *family.releases)}
-    if name not in records:
-        raise CheckpointError(f"family={name!r} is not known. Choose from {', '.join(records)}.")
-    return records[name]
+    """Returns the family that `family=` means, by its own name or that of a release."""
+    known = {each: family for family in families().values() for each in (family.name, *family.releases)}
+    if name not in known:
+        raise CheckpointError(f"family={name!r} is not known. Choose from {', '.join(known)}.")
+    return known[name]
 
 
-def settle_family(
-    info: CheckpointInfo, stated: Mapping[str, Any], name: str | None, where: str, *, is_firm: bool
+def resolve_family(
+    info: CheckpointInfo, stated: Mapping[str, Any], name: str | None, where: str, *, is_binding: bool
 ) -> Family:
     """Returns the family that the `stated` config, the caller's `family=` or the tensors point to.
 
-    A config `is_firm` unless it is the one that `convert` left in the file, or its own family was a guess. The caller
+    A config `is_binding` unless `convert` left it in the file, or its own family was a guess. The caller
     may overrule any other, and is asked if the file's name contradicts it.
     """
     class_name = stated.get("_class_name")
     by_authors = [family for family in families().values() if class_name in family.authors_configs]
-    said = None if class_name is None else by_authors[0] if by_authors else family_for(stated)
+    claimed = None if class_name is None else by_authors[0] if by_authors else family_for(stated)
     if name is None:
-        return said if said and is_firm else _unprompted_family(info, said, where)
+        return claimed if claimed and is_binding else _detected_family(info, claimed, where)
     family, plausible = named_family(name), plausible_families(info, where)
     if family not in plausible:
-        raise CheckpointError(
-            f"family={name!r} was given, but {where} holds a {plausible[0].name} VAE. Leave family= out."
-        )
-    if is_firm and said not in (None, family):
-        raise CheckpointError(
-            f"family={name!r} was given, but the config of {where} says {class_name}. Leave family= out."
-        )
-    return family
+        conflict = f"{where} holds a {plausible[0].name} VAE"
+    elif is_binding and claimed not in (None, family):
+        conflict = f"the config of {where} says {class_name}"
+    else:
+        return family
+    raise CheckpointError(f"family={name!r} was given, but {conflict}. Leave family= out.")
 
 
-def _unprompted_family(info: CheckpointInfo, said: Family | None, where: str) -> Family:
+def _detected_family(info: CheckpointInfo, claimed: Family | None, where: str) -> Family:
     plausible = plausible_families(info, where)
     best = plausible[0].match(info)
-    if said is None and best == Match.POSSIBLE:
+    if claimed is None and best == Match.POSSIBLE:
         names = [each for family in plausible for each in (family.name, *_releases_for(family, info))]
         raise CheckpointError(
             f"{where} does not say which model it holds, and its tensors fit models that give different results. "
             f"Choose with {' or '.join(f'family={each!r}' for each in names)}."
         )
-    if said is not None and said.match(info) < best == Match.HINTED:
+    if claimed is not None and claimed.match(info) < best == Match.HINTED:
         raise CheckpointError(
-            f"The metadata of {where} says that it holds a {said.name} VAE, but its name says {plausible[0].name}. "
-            f"Choose with family={said.name!r} or family={plausible[0].name!r}."
+            f"The metadata of {where} says that it holds a {claimed.name} VAE, but its name says {plausible[0].name}. "
+            f"Choose with family={claimed.name!r} or family={plausible[0].name!r}."
         )
-    return said or plausible[0]
+    return claimed or plausible[0]
 
 
 def _releases_for(family: Family, info: CheckpointInfo) -> list[str]:
@@ -87,7 +85,7 @@ def look_alikes(info: CheckpointInfo, family: Family) -> list[str]:
     return [other.name for other in families().values() if other is not family and other.match(info) == match]
 
 
-def settle_config(
+def resolve_config(
     info: CheckpointInfo,
     family: Family,
     *,
@@ -99,8 +97,8 @@ def settle_config(
     """Returns the config to build.
 
     Args:
-        evidence: The VAE's tensors, by their saved names.
-        family: The one that they belong to.
+        info: The VAE's tensors, by their saved names.
+        family: The family that they belong to.
         stated: The checkpoint's config.json, or nothing.
         overrides: The caller's fields.
         name: The caller's `family=`.
@@ -120,7 +118,7 @@ def settle_config(
             config |= stated
         elif class_name in family.authors_configs:
             config |= family.authors_configs[class_name](stated)
-        else:  # The caller chose a look-alike, which keeps the scaling that the file records.
+        else:  # The caller chose a look-alike, which keeps the scaling that the file known.
             config |= {field: stated.get(field) for field, value in config.items() if value is None}
     if name is not None:
         config = _with_scaling(config, family, name, overrides, where)

@@ -21,9 +21,9 @@ def check_header_size(size: int, what: str) -> None:
         )
 
 
-def truncated(path: object, evidence: str) -> CheckpointError:
-    """The error for a file whose parts do not fit together, most often after an interrupted download."""
-    return CheckpointError(f"{path} is truncated or damaged ({evidence}). Download it again.")
+def truncated(path: object, symptom: str) -> CheckpointError:
+    """Returns the error for a file whose parts do not fit together, most often after an interrupted download."""
+    return CheckpointError(f"{path} is truncated or damaged ({symptom}). Download it again.")
 
 
 def listing(items: Iterable[str], most: int = 12) -> str:
@@ -34,7 +34,7 @@ def listing(items: Iterable[str], most: int = 12) -> str:
 
 
 @contextlib.contextmanager
-def blaming(where: str) -> Iterator[None]:
+def naming_checkpoint(where: str) -> Iterator[None]:
     """Reports a family's objection to tensors or to a config as a fault of the checkpoint `where`."""
     try:
         yield

@@ -13,8 +13,8 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxvae.checkpoints._errors import CheckpointError, listing
-from jaxvae.checkpoints._slots import Slot, counters, slots
-from jaxvae.checkpoints.formats import FLOAT_DTYPES, INTEGER_DTYPES, LazyTensor, Tensors
+from jaxvae.checkpoints._tensors import FLOAT_DTYPES, INTEGER_DTYPES, LazyTensor, Tensors
+from jaxvae.checkpoints._variables import MappedVariable, batch_counters, named_variables
 from jaxvae.models import VAE
 
 _ALIGNMENT = 64  # bytes, as XLA's CPU back end needs
@@ -31,23 +31,23 @@ def check_mesh(mesh: Mesh | None) -> None:
 
 def check_fits(model: nnx.Module, tensors: Tensors, where: str = "the checkpoint", way_out: str = "") -> None:
     """Lists the missing, unused and misshapen tensors together, reading none."""
-    wanted, spare = slots(model), counters(model)
-    given = {name: slot for name, slot in wanted.items() if name in tensors}
-    filled = {id(slot.variable) for slot in given.values()}
-    missing = [name for name, slot in wanted.items() if id(slot.variable) not in filled]
-    unused = [name for name in tensors if name not in wanted and name not in spare]
+    wanted, counters = named_variables(model), batch_counters(model)
+    given = {name: mapped for name, mapped in wanted.items() if name in tensors}
+    filled = {id(mapped.variable) for mapped in given.values()}
+    missing = [name for name, mapped in wanted.items() if id(mapped.variable) not in filled]
+    unused = [name for name in tensors if name not in wanted and name not in counters]
     faults = {
         "missing": _with_nearest({name: name for name in missing}, unused),
-        "unused": _with_nearest({name: _spelling(name, tensors[name]) for name in unused}, missing),
+        "unused": _with_nearest({name: _both_names(name, tensors[name]) for name in unused}, missing),
         "misshapen": [
-            f"{_spelling(name, tensors[name])} is {tensors[name].shape}, not {slot.torch_shape}"
-            for name, slot in given.items()
-            if not slot.layout.accepts(tensors[name].shape)
+            f"{_both_names(name, tensors[name])} is {tensors[name].shape}, not {mapped.torch_shape}"
+            for name, mapped in given.items()
+            if not mapped.layout.accepts(tensors[name].shape)
         ],
         "quantised or of the wrong dtype": [
-            f"{_spelling(name, tensors[name])} is {tensors[name].dtype}"
-            for name, slot in given.items()
-            if tensors[name].dtype not in (FLOAT_DTYPES if _is_float(slot) else INTEGER_DTYPES)
+            f"{_both_names(name, tensors[name])} is {tensors[name].dtype}"
+            for name, mapped in given.items()
+            if tensors[name].dtype not in (FLOAT_DTYPES if _is_float(mapped) else INTEGER_DTYPES)
         ],
     }
     if lines := [f"{len(names)} {kind}: {listing(names, _MOST_LISTED)}" for kind, names in faults.items() if names]:
@@ -60,33 +60,37 @@ def check_fits(model: nnx.Module, tensors: Tensors, where: str = "the checkpoint
 
 def fill(model: nnx.Module, tensors: Tensors, mesh: Mesh | None, *, runs_in_float16: bool = False) -> None:
     """Gives the model `tensors`, which fit it. They are read one at a time, and it changes only once all are placed."""
-    placed: dict[int, tuple[str, Slot, jax.Array]] = {}
+    placed: dict[int, tuple[str, MappedVariable, jax.Array]] = {}
     with ThreadPoolExecutor(_MOST_THREADS, "jaxvae-load") as pool:
-        for name, slot in slots(model).items():
+        for name, mapped in named_variables(model).items():
             if name not in tensors:
                 continue
-            value = _packed(_arranged(slot, name, tensors[name], runs_in_float16), slot.variable.dtype, pool)
-            if earlier := placed.get(id(slot.variable)):
+            value = _packed(_arranged(mapped, name, tensors[name], runs_in_float16), mapped.variable.dtype, pool)
+            if earlier := placed.get(id(mapped.variable)):
                 if not np.array_equal(earlier[2], value, equal_nan=True):
                     raise CheckpointError(
                         f"The model has one variable for {earlier[0]} and {name}, but they differ. Give each its own."
                     )
                 continue
             # Waiting keeps host copies from piling up behind a slow transfer.
-            placed[id(slot.variable)] = name, slot, _place(value, slot.variable.get_value(), mesh).block_until_ready()
-    for _, slot, array in placed.values():
-        slot.variable.set_value(array)
+            placed[id(mapped.variable)] = (
+                name,
+                mapped,
+                _place(value, mapped.variable.get_value(), mesh).block_until_ready(),
+            )
+    for _, mapped, array in placed.values():
+        mapped.variable.set_value(array)
 
 
-def _arranged(slot: Slot, name: str, tensor: LazyTensor, runs_in_float16: bool) -> np.ndarray:
-    arranged = slot.arrange(tensor)
-    if slot.variable.dtype == np.float16 or (runs_in_float16 and isinstance(slot.variable, nnx.Param)):
-        _check_float16(_spelling(name, tensor), arranged)
+def _arranged(mapped: MappedVariable, name: str, tensor: LazyTensor, runs_in_float16: bool) -> np.ndarray:
+    arranged = mapped.arrange(tensor)
+    if mapped.variable.dtype == np.float16 or (runs_in_float16 and isinstance(mapped.variable, nnx.Param)):
+        _check_float16(_both_names(name, tensor), arranged)
     return arranged
 
 
-def _is_float(slot: Slot) -> bool:
-    return bool(jnp.issubdtype(slot.variable.dtype, jnp.floating))
+def _is_float(mapped: MappedVariable) -> bool:
+    return bool(jnp.issubdtype(mapped.variable.dtype, jnp.floating))
 
 
 def _check_float16(name: str, values: np.ndarray) -> None:
@@ -99,7 +103,7 @@ def _check_float16(name: str, values: np.ndarray) -> None:
 
 
 def _packed(view: np.ndarray, dtype: np.dtype, pool: Executor) -> np.ndarray:
-    """A contiguous copy in `dtype`, aligned so that CPU devices share it instead of each making their own."""
+    """Returns a contiguous copy in `dtype`, aligned so that CPU devices share it instead of each making their own."""
     size = view.size * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
@@ -126,7 +130,7 @@ def _packed(view: np.ndarray, dtype: np.dtype, pool: Executor) -> np.ndarray:
 
 
 def _place(value: np.ndarray, old: jax.Array | jax.ShapeDtypeStruct, mesh: Mesh | None) -> jax.Array:
-    """Puts a value where the one that it replaces lies, unless `mesh` is another; there, on each device."""
+    """Puts a value where the one that it replaces lies or, if `mesh` is another mesh, on each of its devices."""
     sharding = getattr(old, "sharding", None)
     old_mesh = getattr(sharding, "mesh", None)
     if mesh is not None and old_mesh != mesh:
@@ -138,15 +142,15 @@ def _place(value: np.ndarray, old: jax.Array | jax.ShapeDtypeStruct, mesh: Mesh 
     return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
 
 
-def _spelling(name: str, tensor: LazyTensor) -> str:
-    """The model's name for a tensor, with the source's own where that differs."""
+def _both_names(name: str, tensor: LazyTensor) -> str:
+    """Returns the model's name for a tensor, with the source's own where that differs."""
     return name if tensor.name in ("", name) else f"{name} (stored as {tensor.name})"
 
 
-def _with_nearest(spellings: Mapping[str, str], others: Collection[str]) -> list[str]:
+def _with_nearest(labels: Mapping[str, str], others: Collection[str]) -> list[str]:
     """Adds the most similar of `others` to each name that a message will show."""
-    shown = list(spellings.values())
-    for i, name in enumerate(itertools.islice(spellings, _MOST_LISTED)):
+    shown = list(labels.values())
+    for i, name in enumerate(itertools.islice(labels, _MOST_LISTED)):
         if nearest := difflib.get_close_matches(name, others, n=1):
             shown[i] += f" (nearest: {nearest[0]})"
     return shown

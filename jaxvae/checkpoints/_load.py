@@ -3,18 +3,19 @@
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
 
+from jax.lax import Precision
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
-from jaxvae.checkpoints._errors import blaming
+from jaxvae.checkpoints._errors import naming_checkpoint
 from jaxvae.checkpoints._fill import check_fits, check_mesh, fill
 from jaxvae.checkpoints._read import Checkpoint, ConfigOption, interpret, read_checkpoint
-from jaxvae.checkpoints._sources import Located
-from jaxvae.checkpoints._torch_changes import apply_paddings, changed_paddings, live_config
-from jaxvae.checkpoints._torch_modules import tensors_of, unwrap
-from jaxvae.checkpoints.formats import Contents
-from jaxvae.families import abstract_model
+from jaxvae.checkpoints._sources import OpenedCheckpoint
+from jaxvae.checkpoints._tensors import Contents, TorchModule
+from jaxvae.checkpoints._torch_changes import changed_paddings, copy_paddings_to_flax, live_config
+from jaxvae.checkpoints._torch_modules import tensors_of, unwrap_autoencoder
+from jaxvae.families import Numerics, abstract_model
 from jaxvae.models import VAE
 from jaxvae.runtime.options import float_dtype, precision_name
 
@@ -22,9 +23,9 @@ from jaxvae.runtime.options import float_dtype, precision_name
 def load(
     source: str | os.PathLike[str],
     *,
-    dtype: Any = "float32",
-    param_dtype: Any = None,
-    precision: Any = None,
+    dtype: DTypeLike = "float32",
+    param_dtype: DTypeLike | None = None,
+    precision: str | Precision | None = None,
     mesh: Mesh | None = None,
     family: str | None = None,
     config: ConfigOption = None,
@@ -41,7 +42,7 @@ def load(
             pipeline; a safetensors, .pth, .pt, .bin or .ckpt file; or "demo", the small bundled model.
         dtype: The dtype of the arithmetic's operands and the results: "float32", "bfloat16" or "float16". "auto" takes
             the fastest that the model is right in on the default device.
-        param_dtype: Of the stored weights; by default `dtype`. The file's own dtype does not matter.
+        param_dtype: The dtype of the stored weights; by default `dtype`. The file's own dtype does not matter.
         precision: "highest" makes float32 true float32 on accelerators.
         mesh: Puts a copy of the weights on each of its devices. Without it they are uncommitted.
         family: Settles what the shapes in a file without a config do not: which of two look-alikes it holds, or which
@@ -57,66 +58,68 @@ def load(
         FileNotFoundError: Nothing is there.
         CheckpointError: A `ValueError`. The checkpoint is damaged, would run code, or is not a supported VAE.
     """
-    numbers = {"dtype": dtype, "param_dtype": param_dtype, "precision": precision}
+    numerics = _checked(Numerics(dtype=dtype, param_dtype=param_dtype, precision=precision), mesh)
     location = {"revision": revision, "subfolder": subfolder, "variant": variant, "filename": filename}
-    vae, read_weights = load_later(
-        source, mesh=mesh, family=family, config=config, prefix=prefix, **numbers, **location
-    )
+    checkpoint = read_checkpoint(source, family=family, config=config, prefix=prefix, **location)
+    vae, read_weights = _unfilled(checkpoint, numerics, mesh)
     read_weights()
     return vae
 
 
-def load_later(
-    source: str | os.PathLike[str],
-    *,
-    dtype: Any,
-    param_dtype: Any = None,
-    precision: Any = None,
-    mesh: Mesh | None = None,
-    **selection: Any,
-) -> tuple[VAE, Callable[[], None]]:
-    """`load` in two parts: a model of shapes, which can be compiled, and a function that reads its weights in."""
-    _check_options(dtype, param_dtype, precision, mesh)  # before gigabytes are downloaded
-    return _unfilled(read_checkpoint(source, **selection), dtype, param_dtype, precision, mesh)
+def load_later(source: str, numerics: Numerics, **selection: str | None) -> tuple[VAE, Callable[[], None]]:
+    """Loads in two parts. Returns a model of shapes, which can be compiled, and a function that reads its weights."""
+    numerics = _checked(numerics, None)
+    return _unfilled(read_checkpoint(source, **selection), numerics, None)
 
 
 def from_torch(
-    module: Any, *, dtype: Any = "float32", param_dtype: Any = None, precision: Any = None, mesh: Mesh | None = None
+    module: TorchModule,
+    *,
+    dtype: DTypeLike = "float32",
+    param_dtype: DTypeLike | None = None,
+    precision: str | Precision | None = None,
+    mesh: Mesh | None = None,
 ) -> VAE:
-    """The jaxvae model with the config and weights of a diffusers autoencoder.
+    """Returns the jaxvae model with the config and weights of a diffusers autoencoder.
 
     The weights are copied one at a time, from any device and floating-point dtype, and the module is left as it was.
     A changed `padding_mode`, as for seamless textures, carries over. Optional tiling does not: the result equals the
-    module with it off. Any other change that could alter its result is refused. The keywords are `load`'s.
+    module with it off. Any other change that could alter its result is refused.
+
+    Args:
+        module: The autoencoder, such as `pipe.vae`.
+        dtype: The dtype of the arithmetic's operands and the results, as for `load`.
+        param_dtype: The dtype of the stored weights; by default `dtype`.
+        precision: "highest" makes float32 true float32 on accelerators.
+        mesh: Puts a copy of the weights on each of its devices.
     """
-    _check_options(dtype, param_dtype, precision, mesh)
-    module, class_name = unwrap(module)
-    cls = next(cls for cls in reversed(type(module).__mro__) if cls.__name__ == class_name)
-    config = {**live_config(module, cls), "_class_name": class_name}
-    checkpoint = interpret(Located(Contents(tensors_of(module)), config, f"the {class_name}"), prefix="")
+    numerics = _checked(Numerics(dtype=dtype, param_dtype=param_dtype, precision=precision), mesh)
+    module, cls = unwrap_autoencoder(module)
+    config = {**live_config(module, cls), "_class_name": cls.__name__}
+    checkpoint = interpret(OpenedCheckpoint(Contents(tensors_of(module)), config, f"the {cls.__name__}"), prefix="")
     paddings = changed_paddings(module, cls)
-    vae, read_weights = _unfilled(checkpoint, dtype, param_dtype, precision, mesh)
+    vae, read_weights = _unfilled(checkpoint, numerics, mesh)
     read_weights()
-    apply_paddings(vae, paddings)
+    copy_paddings_to_flax(vae, paddings)
     return vae
 
 
-def _check_options(dtype: Any, param_dtype: Any, precision: Any, mesh: Mesh | None) -> None:
+def _checked(numerics: Numerics, mesh: Mesh | None) -> Numerics:
+    """Refuses bad options before gigabytes are downloaded."""
+    dtype, param_dtype = numerics["dtype"], numerics.get("param_dtype")
     if not (isinstance(dtype, str) and dtype == "auto"):
         float_dtype("dtype", dtype)
     float_dtype("param_dtype", "float32" if param_dtype is None else param_dtype)
-    precision_name(precision)
+    precision_name(numerics.get("precision"))
     check_mesh(mesh)
+    return numerics
 
 
-def _unfilled(
-    checkpoint: Checkpoint, dtype: Any, param_dtype: Any, precision: Any, mesh: Mesh | None
-) -> tuple[VAE, Callable[[], None]]:
+def _unfilled(checkpoint: Checkpoint, numerics: Numerics, mesh: Mesh | None) -> tuple[VAE, Callable[[], None]]:
     config, tensors = checkpoint.config, checkpoint.tensors
-    with blaming(checkpoint.where):
+    with naming_checkpoint(checkpoint.where):
         # A config that is only a little too large gets the list of what is missing.
-        most = 2 * len(tensors) + 100
-        vae = abstract_model(config, dtype=dtype, param_dtype=param_dtype, precision=precision, most_tensors=most)
+        vae = abstract_model(config, most_tensors=2 * len(tensors) + 100, **numerics)
     check_fits(vae, tensors, checkpoint.where)
     runs_in_float16 = vae.dtype == "float16" and not vae.spec.overflows_float16
     return vae, functools.cache(functools.partial(fill, vae, tensors, mesh, runs_in_float16=runs_in_float16))

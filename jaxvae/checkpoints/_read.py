@@ -1,4 +1,4 @@
-"""A checkpoint in any supported form, as a diffusers config and lazily read tensors with diffusers' names."""
+"""Reads a checkpoint in any supported form as a diffusers config, and lazily read tensors with diffusers' names."""
 
 import dataclasses
 import os
@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 
-from jaxvae.checkpoints._config import check_class, look_alikes, named_family, settle_config, settle_family
-from jaxvae.checkpoints._errors import CheckpointError, blaming
-from jaxvae.checkpoints._folding import folded
-from jaxvae.checkpoints._rewriting import renamed
-from jaxvae.checkpoints._rows import with_saved_rows
+from jaxvae.checkpoints._config import check_class, look_alikes, named_family, resolve_config, resolve_family
+from jaxvae.checkpoints._conversions import renamed, with_saved_rows
+from jaxvae.checkpoints._errors import CheckpointError, naming_checkpoint
+from jaxvae.checkpoints._formats import parse_json, read_json
+from jaxvae.checkpoints._parametrizations import folded
 from jaxvae.checkpoints._select import check_halves, check_variant, select_vae
-from jaxvae.checkpoints._sources import Located, locate
-from jaxvae.checkpoints.formats import Contents, Tensors, parse_json, read_json
-from jaxvae.families.common.checkpoint import CheckpointInfo
+from jaxvae.checkpoints._sources import OpenedCheckpoint, locate
+from jaxvae.checkpoints._tensors import Contents, Tensors
+from jaxvae.families.common.checkpoint import CheckpointInfo, Fields
 from jaxvae.families.common.family import Family
 from jaxvae.runtime.config import LOOK_ALIKES
 
 CONFIG_KEY = "jaxvae_config"
-"""A single file that jaxvae wrote keeps the model's whole config under this key of its metadata."""
+"""The key in its metadata under which a single file that jaxvae wrote keeps the model's whole config."""
 
 ConfigOption = Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -51,34 +51,30 @@ def read_checkpoint(
 
 
 def interpret(
-    located: Located,
-    *,
-    family: str | None = None,
-    overrides: Mapping[str, Any] | None = None,
-    prefix: str | None = None,
+    opened: OpenedCheckpoint, *, family: str | None = None, overrides: Fields | None = None, prefix: str | None = None
 ) -> Checkpoint:
-    """Picks out the VAE's tensors, renames them, and settles the config."""
-    contents, where, stated, overrides = located.contents, located.where, located.config, overrides or {}
+    """Picks out the VAE's tensors, renames them, and works out the config."""
+    contents, where, stated, overrides = opened.contents, opened.where, opened.config, overrides or {}
     if "_class_name" in overrides:  # The caller's is a whole config.
         stated, overrides = dict(overrides), {}
-    is_firm = "_class_name" in stated and not (family and stated.get(LOOK_ALIKES))
+    is_binding = "_class_name" in stated and not (family and stated.get(LOOK_ALIKES))
     if "_class_name" not in stated:
         stated = _recorded_config(contents, where) | stated
     selected = select_vae(contents.tensors, where, prefix)
-    filename = located.files[0].name if located.files else os.path.basename(where)
-    with blaming(where):
+    filename = opened.files[0].name if opened.files else os.path.basename(where)
+    with naming_checkpoint(where):
         found = _info(selected, contents, filename)
-        record = settle_family(found, stated, family, where, is_firm=is_firm)
+        chosen = resolve_family(found, stated, family, where, is_binding=is_binding)
         if "_class_name" not in stated:
-            stated = _fields_in_tensors(selected, record) | stated
-            if family is None and (others := look_alikes(found, record)):
+            stated = _fields_in_tensors(selected, chosen) | stated
+            if family is None and (others := look_alikes(found, chosen)):
                 stated[LOOK_ALIKES] = others
-        vae = with_saved_names(selected, contents, record, where)
+        vae = with_saved_names(selected, contents, chosen, where)
         vae = folded(vae, output_axis=lambda name: 0, kept=lambda name: False).tensors
         info = _info(vae, contents, filename)
-        config = settle_config(info, record, stated=stated, overrides=overrides, name=family, where=where)
-        _check_not_ignored(overrides, record, config)
-        vae = with_saved_rows(vae, record, config).tensors
+        config = resolve_config(info, chosen, stated=stated, overrides=overrides, name=family, where=where)
+        _check_not_ignored(overrides, chosen, config)
+        vae = with_saved_rows(vae, chosen, config).tensors
     return Checkpoint(config, vae, where)
 
 
@@ -124,10 +120,10 @@ def _check_not_ignored(overrides: Mapping[str, Any], family: Family, config: Map
             raise CheckpointError(f"config= sets {field}, which has no effect on this {family.name}. Leave it out.")
 
 
-def _overrides(config: ConfigOption) -> Mapping[str, Any]:
+def _overrides(config: ConfigOption) -> Fields:
     if isinstance(config, str | os.PathLike):
         config = read_json(Path(os.path.expanduser(config)))
     if config is not None and not isinstance(config, Mapping):
         raise CheckpointError(f"config must be a mapping of fields or the path of a config.json, but got {config!r}.")
     check_class(config or {}, "config=")
-    return config or {}
+    return dict(config or {})

@@ -1,4 +1,4 @@
-"""Writes a VAE in diffusers' format."""
+"""Writes a VAE as a folder in diffusers' format, or as the one file that ComfyUI loads."""
 
 import contextlib
 import json
@@ -15,13 +15,17 @@ from safetensors.numpy import save_file
 from jaxvae.checkpoints._changes import check_unchanged
 from jaxvae.checkpoints._config import is_vae_config
 from jaxvae.checkpoints._errors import CheckpointError, listing
-from jaxvae.checkpoints._slots import export
+from jaxvae.checkpoints._formats import read_json, read_weights
+from jaxvae.checkpoints._read import CONFIG_KEY
+from jaxvae.checkpoints._select import holds_only_a_vae
 from jaxvae.checkpoints._sources import CONFIG_NAME, WEIGHTS_STEM, WEIGHTS_SUFFIXES
-from jaxvae.checkpoints.formats import read_json
+from jaxvae.checkpoints._variables import export_tensors
 from jaxvae.families import family_of
+from jaxvae.families.common.interop import SingleFile
 from jaxvae.files import OutputExistsError, atomic_write
 from jaxvae.models import VAE
 
+_USE_A_FOLDER = "Save it as a folder instead"
 _FORMAT_VERSION = "0.43.0"  # the diffusers release whose format is written
 _WEIGHTS_NAME = f"{WEIGHTS_STEM}.safetensors"
 _INDEX_NAME = f"{_WEIGHTS_NAME}.index.json"
@@ -38,7 +42,7 @@ def save(vae: VAE, folder: str | os.PathLike[str], *, overwrite: bool = False) -
 
     Args:
         vae: The model, on any device or mesh.
-        folder: Made if need be.
+        folder: The folder, which is made if need be.
         overwrite: Replace a VAE that the folder already holds. Any other kind of model is never replaced.
 
     Raises:
@@ -53,18 +57,15 @@ def save(vae: VAE, folder: str | os.PathLike[str], *, overwrite: bool = False) -
     if not isinstance(vae, VAE):
         raise ValueError(f"save takes a jaxvae model and then a folder, but got a {type(vae).__name__} first.")
     target = Path(os.path.realpath(os.path.expanduser(folder)))
-    _check_target(target, overwrite)
+    _check_folder(target, overwrite)
     check_unchanged(vae)
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.nullcontext(target) if target.is_dir() else atomic_write(target, folder=True) as place:
-        try:
-            _write(vae, place)
-        except SafetensorError as error:
-            raise OSError(f"{target / _WEIGHTS_NAME} could not be written: {error}") from error
+        _write(vae, place, target)
 
 
-def _check_target(target: Path, overwrite: bool) -> None:
+def _check_folder(target: Path, overwrite: bool) -> None:
     if target.exists() and not target.is_dir():
         raise OutputExistsError(f"{target} is a file, but a model is saved as a folder. Choose another name.")
     if target.suffix.lower() in (*WEIGHTS_SUFFIXES, ".gguf") and not target.is_dir():
@@ -103,24 +104,22 @@ def _json_or_nothing(path: Path) -> dict[str, Any]:
         return {}
 
 
-def config_json(vae: VAE) -> dict[str, Any]:
-    """Returns the model's config as a checkpoint holds it."""
-    return json.loads(json.dumps({**vae.config, "_diffusers_version": _FORMAT_VERSION}, default=_plain))
+def _config_json(vae: VAE, indent: int | None = None) -> str:
+    return json.dumps({**vae.config, "_diffusers_version": _FORMAT_VERSION}, indent=indent, sort_keys=True)
 
 
-def _write(vae: VAE, folder: Path) -> None:
-    """Once the new weights are in, their config follows, even after Ctrl-C.
+def _write(vae: VAE, folder: Path, target: Path) -> None:
+    """Writes both files into `folder`, which is `target` or its draft. The config follows the weights, even on Ctrl-C.
 
     Links are replaced, not followed: in a copy of a folder from the Hub's cache, they point at files that others share.
     """
     weights = folder / _WEIGHTS_NAME
     with contextlib.ExitStack() as waiting:
         config_draft = waiting.enter_context(atomic_write(folder / CONFIG_NAME, follow_link=False))
-        config_draft.write_text(json.dumps(config_json(vae), indent=2, sort_keys=True) + "\n")
+        config_draft.write_text(_config_json(vae, indent=2) + "\n")
         before = _identity(weights)
         try:
-            with atomic_write(weights, follow_link=False) as draft:
-                save_file(dict(export(vae)), draft, metadata={"format": "pt"})
+            _write_tensors(weights, dict(export_tensors(vae)), {}, target / _WEIGHTS_NAME)
         finally:
             if _identity(weights) != before:
                 waiting.close()
@@ -133,6 +132,71 @@ def _identity(file: Path) -> int | None:
     return file.stat().st_ino if file.exists() else None
 
 
-def _plain(value: Any) -> Any:
-    """A NumPy number in a config, as JSON can hold it."""
-    return np.asarray(value).item()
+def save_single_file(vae: VAE, path: Path, *, overwrite: bool = False) -> None:
+    """Writes the weights in their stored dtype and under ComfyUI's names, with the whole config in the metadata."""
+    check_single_file(vae, path, overwrite=overwrite)
+    layout, tensors = _single_file(vae), {}
+    for name, tensor in export_tensors(vae):
+        added = sum(count for pattern, count in layout.unit_axes.items() if re.search(pattern, name))
+        tensors[layout.names(name)] = tensor.reshape(tensor.shape + (1,) * added)
+    _write_tensors(path, tensors, {CONFIG_KEY: _config_json(vae), **layout.metadata}, path)
+
+
+def _write_tensors(path: Path, tensors: dict[str, np.ndarray], metadata: dict[str, str], shown_as: Path) -> None:
+    with atomic_write(path, follow_link=False) as draft:
+        try:
+            save_file(tensors, draft, metadata={"format": "pt", **metadata})
+        except SafetensorError as error:
+            raise OSError(f"{shown_as} could not be written: {error}") from error
+
+
+def check_single_file(vae: VAE, path: Path, *, overwrite: bool) -> None:
+    """Refuses a file that would destroy something, or that ComfyUI would load and then run wrongly."""
+    _check_file(path, overwrite)
+    check_unchanged(vae)
+    if not loads_in_comfyui(vae):
+        return
+    network = _single_file(vae).network
+    assumed = [
+        f"{name}={value!r}, not {vae.config[name]!r}"
+        for name, value in network.settings.items()
+        if vae.config.get(name, value) != value
+    ]
+    if reason := f"it assumes {listing(assumed)}" if assumed else network.refusal(path.name):
+        raise ValueError(f"ComfyUI would run this {vae.family} wrongly: {reason}. {_USE_A_FOLDER}.")
+    if vae.dtype.name not in network.dtypes:
+        raise ValueError(
+            f"ComfyUI would scale the latents of this {vae.family} wrongly if its weights were {vae.dtype.name}, "
+            f"since it goes by their dtype. Choose {' or '.join(network.dtypes)}."
+        )
+
+
+def loads_in_comfyui(vae: VAE) -> bool:
+    """Returns whether the model's tensors have the shapes of the network that ComfyUI builds for its family."""
+    return all(vae.config.get(name) == value for name, value in _single_file(vae).network.widths.items())
+
+
+def default_dtype(vae: VAE) -> str:
+    """Returns float32, unless ComfyUI runs the model rightly only from weights of another dtype."""
+    return _single_file(vae).network.dtypes[0] if loads_in_comfyui(vae) else "float32"
+
+
+def _single_file(vae: VAE) -> SingleFile:
+    family = family_of(vae)
+    if family is None or family.interop.single_file is None:
+        raise ValueError(f"ComfyUI's names for {vae.family} are not known. {_USE_A_FOLDER}.")
+    return family.interop.single_file(vae.config)
+
+
+def _check_file(path: Path, overwrite: bool) -> None:
+    if path.exists() and path.stat().st_size and not _is_vae_file(path):
+        raise OutputExistsError(f"{path} exists, and holds something other than one VAE. Choose another name.")
+    if os.path.lexists(path) and not overwrite:
+        raise OutputExistsError(f"{path} already exists. Choose another name, or pass overwrite=True.")
+
+
+def _is_vae_file(path: Path) -> bool:
+    try:
+        return holds_only_a_vae(read_weights(path).tensors)
+    except CheckpointError:
+        return False

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 
+from jaxvae.checkpoints._conversions import renamed, without_wrappers
 from jaxvae.checkpoints._errors import CheckpointError, listing
-from jaxvae.checkpoints._rewriting import renamed, without_wrappers
-from jaxvae.checkpoints.formats import FLOAT_DTYPES, INTEGER_DTYPES, Tensors
+from jaxvae.checkpoints._tensors import FLOAT_DTYPES, INTEGER_DTYPES, Tensors
 from jaxvae.families import families
 from jaxvae.families.common.checkpoint import CheckpointInfo
 from jaxvae.families.common.family import Family, Match
@@ -23,7 +23,7 @@ _OTHER_MODELS = {
     ),
     r"text_model\.|embed_tokens|token_embedding|SelfAttention": "a text encoder's weights",
 }
-OWN_MODEL = "For a model that you have written in Flax, use jaxvae.checkpoints.load_state_dict."
+OWN_MODEL_ADVICE = "For a model that you have written in Flax, use jaxvae.checkpoints.load_state_dict."
 
 
 def select_vae(tensors: Tensors, where: str, prefix: str | None = None) -> Tensors:
@@ -57,14 +57,14 @@ def holds_only_a_vae(tensors: Tensors) -> bool:
 
 
 def plausible_families(info: CheckpointInfo, where: str) -> list[Family]:
-    """The families that the tensors may belong to, the likeliest first."""
+    """Returns the families that the tensors may belong to, the likeliest first."""
     matches = {family: family.match(info) for family in families().values()}
     least = Match.CERTAIN if Match.CERTAIN in matches.values() else Match.POSSIBLE
     if found := [family for family, match in matches.items() if match >= least]:
         return sorted(found, key=lambda family: -matches[family])
     check_halves(info.shapes, where)
     raise CheckpointError(
-        f"{where} holds an unsupported kind of autoencoder, with tensors {listing(info.shapes, 4)}. {OWN_MODEL}"
+        f"{where} holds an unsupported kind of autoencoder, with tensors {listing(info.shapes, 4)}. {OWN_MODEL_ADVICE}"
     )
 
 
@@ -76,18 +76,17 @@ def check_variant(names: Collection[str], family: Family, where: str) -> None:
 def check_halves(names: Collection[str], where: str) -> None:
     missing = [half for half in _HALVES if not any(name.startswith(f"{half}.") for name in names)]
     if len(missing) == 1:
-        raise CheckpointError(
-            f"{where} holds half a VAE: its {missing[0]} is missing. Use a file that has both halves."
-        )
+        remedy = "Use a file that has both halves."
+        raise CheckpointError(f"{where} holds half a VAE: its {missing[0]} is missing. {remedy}")
 
 
 def _is_quantised(name: str, dtype: str) -> bool:
-    """Only a buffer, such as a counter, may hold whole numbers."""
+    """Returns whether a tensor is quantised. Only a buffer, such as a counter, may hold whole numbers."""
     return dtype not in FLOAT_DTYPES and (dtype not in INTEGER_DTYPES or name.endswith(("weight", "bias")))
 
 
 def _prefixes(names: Iterable[str]) -> list[str]:
-    """What comes before each family's landmarks, as the file spells it."""
+    """Returns what comes before each family's marker tensor, as the file spells it."""
     markers = "|".join(
         f"(?:{marker_tensor})" for marker_tensor in {family.marker_tensor for family in families().values()}
     )
@@ -124,7 +123,7 @@ def _no_vae(names: Collection[str], where: str) -> CheckpointError:
     what = _first_match(_OTHER_MODELS, names) or f"tensors such as {listing(names, 3)}"
     return CheckpointError(
         f"{where} holds {what}, and no supported VAE. Give the VAE's own file, which usually has 'vae' in its name, "
-        f"or the model's diffusers folder or Hub id. {OWN_MODEL}"
+        f"or the model's diffusers folder or Hub id. {OWN_MODEL_ADVICE}"
     )
 
 

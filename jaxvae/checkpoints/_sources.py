@@ -1,4 +1,4 @@
-"""From what the caller names, be it a file, a folder, a Hub id or "demo", to a config and a list of tensors."""
+"""Finds the files of a source, which is a file, a folder, a Hub id or "demo", and reads their headers."""
 
 import dataclasses
 import os
@@ -9,8 +9,9 @@ from typing import Any
 
 from jaxvae.checkpoints._config import check_class, is_vae_config
 from jaxvae.checkpoints._errors import CheckpointError, listing
+from jaxvae.checkpoints._formats import read_json, read_shards, read_weights
 from jaxvae.checkpoints._stores import Folder, HubRepository, Store
-from jaxvae.checkpoints.formats import Contents, LazyTensor, read_json, read_shards, read_weights
+from jaxvae.checkpoints._tensors import Contents, LazyTensor
 
 CONFIG_NAME = "config.json"
 WEIGHTS_STEM = "diffusion_pytorch_model"
@@ -38,7 +39,7 @@ _ANY_MODELS_FILES = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Located:
+class OpenedCheckpoint:
     """A checkpoint's tensors, its config.json if it has one, and what to call it in errors."""
 
     contents: Contents
@@ -55,11 +56,11 @@ def locate(
     variant: str | None = None,
     filename: str | None = None,
     any_model: bool = False,
-) -> Located:
+) -> OpenedCheckpoint:
     """Finds the files of a VAE, or of `any_model`, downloading them if need be, and reads their headers."""
     if filename is not None and variant is not None:
         raise CheckpointError(f"filename={filename!r} already picks a file. Leave variant={variant!r} out.")
-    path = local_path(source)
+    path = _local_path(source)
     store: Store
     if path is None:
         store = HubRepository(str(source), revision)
@@ -76,8 +77,8 @@ def locate(
     return _search_any(store, folders[::-1], variant) if any_model else _search(store, folders, variant)
 
 
-def local_path(source: str | os.PathLike[str]) -> Path | None:
-    """The source as a path that exists, or None for a Hub id."""
+def _local_path(source: str | os.PathLike[str]) -> Path | None:
+    """Returns the source as a path that exists, or None for a Hub id."""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise CheckpointError(
             f"source must be a path, a Hub id or 'demo', but got {repr(source)[:60]}. "
@@ -100,7 +101,7 @@ def refuse_options(what: str, **options: str | None) -> None:
             raise CheckpointError(f"{name}={value!r} does not apply to {what}. Leave it out.")
 
 
-def _search(store: Store, folders: tuple[str, ...], variant: str | None) -> Located:
+def _search(store: Store, folders: tuple[str, ...], variant: str | None) -> OpenedCheckpoint:
     """Looks for diffusers' layout, and then for a lone weights file, as in the authors' own repositories."""
     configs = {}
     for folder in folders:
@@ -128,7 +129,7 @@ def _search(store: Store, folders: tuple[str, ...], variant: str | None) -> Loca
     return _open_one_of(store, candidates, variant, wanted, any_model=False)
 
 
-def _search_any(store: Store, folders: tuple[str, ...], variant: str | None) -> Located:
+def _search_any(store: Store, folders: tuple[str, ...], variant: str | None) -> OpenedCheckpoint:
     """Looks for the file names of diffusers and transformers, and then for a lone weights file."""
     for folder in folders:
         if name := _standard_file(store, folder, _ANY_MODELS_FILES, variant):
@@ -137,7 +138,7 @@ def _search_any(store: Store, folders: tuple[str, ...], variant: str | None) -> 
     return _open_one_of(store, files, variant, f"weights file in {_places(folders)}", any_model=True)
 
 
-def _open_one_of(store: Store, names: list[str], variant: str | None, wanted: str, any_model: bool) -> Located:
+def _open_one_of(store: Store, names: list[str], variant: str | None, wanted: str, any_model: bool) -> OpenedCheckpoint:
     names = [name for name in names if variant is None or f".{variant}." in name]
     if len(names) == 1:
         return _open_file(store, names[0], any_model)
@@ -172,7 +173,7 @@ def _weights_beside_config(store: Store, folder: str, variant: str | None) -> st
 
 
 def _weights_files(store: Store, folder: str) -> list[str]:
-    """Whole files and shard indexes, but not single shards or hidden files."""
+    """Returns the names of whole weights files and shard indexes, but not of single shards or hidden files."""
     names = [name for name in store.names(folder) if not posixpath.basename(name).startswith(".")]
     return [name for name in names if _is_index(name) or (name.endswith(WEIGHTS_SUFFIXES) and not _SHARD.search(name))]
 
@@ -181,7 +182,7 @@ def _is_index(name: str) -> bool:
     return name.endswith(".json") and ".index." in posixpath.basename(name)
 
 
-def _open_file(store: Store, name: str, any_model: bool) -> Located:
+def _open_file(store: Store, name: str, any_model: bool) -> OpenedCheckpoint:
     folder, base = posixpath.split(name)
     if _SHARD.search(base):
         raise CheckpointError(f"{_where(store, name)} is one shard of several. Load its folder instead.")
@@ -194,7 +195,7 @@ def _open_file(store: Store, name: str, any_model: bool) -> Located:
     return _open(store, name, config)
 
 
-def _open(store: Store, name: str, config: dict[str, Any]) -> Located:
+def _open(store: Store, name: str, config: dict[str, Any]) -> OpenedCheckpoint:
     files = []
 
     def fetch(base: str) -> Path:
@@ -206,26 +207,47 @@ def _open(store: Store, name: str, config: dict[str, Any]) -> Located:
 
     path = fetch(posixpath.basename(name))
     contents = read_shards(path, fetch) if _is_index(name) else read_weights(path)
-    return Located(contents, config, _where(store, name), tuple(files))
+    return OpenedCheckpoint(contents, config, _where(store, name), tuple(files))
 
 
 def _are_halves(names: list[str]) -> bool:
-    """Whether there are two files, whose names differ in that one says "encoder" and the other "decoder"."""
+    """Returns whether there are two files, whose names differ in that one says "encoder" and the other "decoder"."""
     return len(names) == 2 and max(names).replace("encoder", "decoder") == min(names)
 
 
-def _open_halves(store: Store, names: list[str]) -> Located:
+def _open_halves(store: Store, names: list[str]) -> OpenedCheckpoint:
     """Joins the two files into one model, whose tensors' names begin with their half."""
     tensors: dict[str, LazyTensor] = {}
     files: tuple[Path, ...] = ()
     for half, name in zip(("decoder.", "encoder."), sorted(names), strict=True):
-        located = _open(store, name, {})
-        held = located.contents.tensors
+        opened = _open(store, name, {})
+        held = opened.contents.tensors
         start = "" if any(key.startswith(half) for key in held) else half
         tensors |= {start + key: dataclasses.replace(tensor, name=start + key) for key, tensor in held.items()}
-        files += located.files
-    return Located(Contents(tensors), {}, store.label, files)
+        files += opened.files
+    return OpenedCheckpoint(Contents(tensors), {}, store.label, files)
 
 
 def _where(store: Store, name: str) -> str:
     return str(Path(store.label, name))
+
+
+# The files of diffusers' and transformers' folders: configs, and weights with their variants, shards and indexes.
+_PART_OF_A_MODEL = re.compile(
+    r"(\w*config|model_index)\.json|((diffusion_)?pytorch_)?model[.-].*(safetensors|bin|json)"
+)
+
+
+def model_files(source: str | os.PathLike[str], *, config: object = None, **location: str | None) -> list[Path]:
+    """Returns the files that `load` reads with these arguments, and the other configs and weights of the model.
+
+    Those of a Hub id lie in the cache, and are downloaded if need be. Some may be links: compare with `Path.samefile`.
+    """
+    read = locate(source, any_model=False, **location).files
+    nearby = [path for file in read for path in file.parent.iterdir()]
+    if (folder := _local_path(source)) and folder.is_dir():
+        nearby += [*folder.glob("*"), *folder.glob("*/*")]
+    others = [path for path in nearby if _PART_OF_A_MODEL.fullmatch(path.name)]
+    if isinstance(config, str | os.PathLike):
+        others.append(Path(os.path.expanduser(config)))
+    return sorted({path for path in (*read, *others) if path.is_file()})

@@ -1,26 +1,9 @@
-"""The two places that hold a model's files, behind one interface: a local folder, and a repository on the Hub."""
+"""Finds a model's files, by relative names such as "vae/config.json", in a local folder or on the Hub."""
 
 import os
 from pathlib import Path
-from typing import Protocol
 
 from jaxvae.checkpoints._errors import CheckpointError
-
-
-class Store(Protocol):
-    """Files by relative name, such as "vae/config.json"."""
-
-    label: str
-    is_local: bool
-
-    def find(self, name: str) -> Path | None:
-        """The file's path on this machine, fetching it if need be; None if the store lacks it."""
-
-    def names(self, folder: str) -> list[str]:
-        """The names of the files in a folder."""
-
-    def missing(self, explanation: str) -> FileNotFoundError | CheckpointError:
-        """The error for something that was not found here."""
 
 
 class Folder:
@@ -55,6 +38,7 @@ class HubRepository:
         self._is_cached = False
 
     def find(self, name: str) -> Path | None:
+        """Returns the file's path on this machine, fetching it if need be, or None if the repository lacks it."""
         import huggingface_hub  # slow to import, and local files do not need it
         from huggingface_hub import errors
 
@@ -83,6 +67,7 @@ class HubRepository:
         return Path(found)
 
     def names(self, folder: str) -> list[str]:
+        """Returns the names of the files in a folder."""
         import huggingface_hub
 
         try:
@@ -100,19 +85,15 @@ class HubRepository:
             repositories = huggingface_hub.scan_cache_dir(huggingface_hub.constants.HF_HUB_CACHE).repos
         except huggingface_hub.CacheNotFound:
             return []
-        snapshots = (
-            each
-            for repo in repositories
-            if (repo.repo_type, repo.repo_id) == ("model", self.label)
-            for each in repo.revisions
-        )
-        for snapshot in snapshots:
+        ours = (repo for repo in repositories if (repo.repo_type, repo.repo_id) == ("model", self.label))
+        for snapshot in (each for repo in ours for each in repo.revisions):
             if (self._revision or "main") in (snapshot.commit_hash, *snapshot.refs):
                 self._is_cached = True
                 return Folder(snapshot.snapshot_path).names(folder)
         return []
 
     def missing(self, explanation: str) -> FileNotFoundError | CheckpointError:
+        """Returns the error for something that was not found, with the reason if the Hub did not answer."""
         from huggingface_hub import errors
 
         if self._failure is None:
@@ -134,3 +115,6 @@ class HubRepository:
             f"{self.label} is not a local path, its model is not in the cache, and the Hub did not give it ({cause}). "
             "Check the name, the connection and HF_HUB_OFFLINE."
         )
+
+
+Store = Folder | HubRepository

@@ -1,6 +1,6 @@
-"""What was changed on a live diffusers module after it was built, beyond its weights.
+"""Finds what was changed on a live diffusers module after it was built, beyond its weights.
 
-The module is held against a new one of the same config. A convolution's padding mode carries over; whatever else could
+The module is compared with a new one of the same config. A convolution's padding mode carries over; whatever else could
 change the result is refused by name.
 """
 
@@ -13,10 +13,11 @@ from typing import Any
 
 from flax import nnx
 
+from jaxvae.checkpoints._conversions import without_wrappers
 from jaxvae.checkpoints._errors import CheckpointError, listing
-from jaxvae.checkpoints._reparametrized import is_weight_hook
-from jaxvae.checkpoints._rewriting import without_wrappers
-from jaxvae.checkpoints._slots import modules
+from jaxvae.checkpoints._parametrizations import is_weight_hook
+from jaxvae.checkpoints._tensors import TorchModule
+from jaxvae.checkpoints._variables import flax_modules
 from jaxvae.nn import Conv
 
 # Settings that leave the untiled result of evaluation as it is, by how their names begin.
@@ -32,17 +33,17 @@ _OFFLOADED = ("_hf_hook", "_diffusers_hook")  # by accelerate and by diffusers
 _PLAIN = (bool, int, float, str, tuple, list, type(None))
 
 Paddings = Mapping[str, Sequence[str | None]]
-"""For each convolution that may pad otherwise than with zeros, the mode of each dimension that it pads itself."""
+"""Maps each convolution that may pad with other than zeros to the mode of each dimension that it pads."""
 
 
-def live_config(module: Any, cls: type) -> dict[str, Any]:
-    """The fields that its class `cls` reads. Pipelines read them as attributes, which people assign to."""
+def live_config(module: TorchModule, cls: type) -> dict[str, Any]:
+    """Returns the fields that the class `cls` reads. They are read as attributes, which is how people assign them."""
     fields = inspect.signature(cls).parameters
     return {name: getattr(module.config, name) for name in module.config if name in fields}
 
 
-def changed_paddings(module: Any, cls: type) -> Paddings:
-    """Gives the changes that can be carried over, and refuses any other."""
+def changed_paddings(module: TorchModule, cls: type) -> Paddings:
+    """Returns the padding modes, which can be carried over, and refuses any other change."""
     with sys.modules["torch"].device("meta"):
         fresh = cls(**live_config(module, cls))
     changes, paddings = layer_changes(module, fresh)
@@ -67,7 +68,7 @@ def changed_paddings(module: Any, cls: type) -> Paddings:
 
 
 def layer_changes(
-    module: Any, fresh: Any, harmless_hook: Callable[[object], bool] = is_weight_hook
+    module: TorchModule, fresh: TorchModule, harmless_hook: Callable[[object], bool] = is_weight_hook
 ) -> tuple[list[str], Paddings]:
     """Compares the layers of `module` with those of a `fresh` one.
 
@@ -90,51 +91,52 @@ def layer_changes(
     return changes, paddings
 
 
-def apply_paddings(vae: nnx.Module, paddings: Paddings) -> None:
+def copy_paddings_to_flax(vae: nnx.Module, paddings: Paddings) -> None:
     """Gives a jaxvae model's convolutions the padding modes of a diffusers module's."""
-    found = modules(vae) if paddings else {}
+    found = flax_modules(vae) if paddings else {}
     for name, modes in paddings.items():
-        _, layer = found.get(name, ((), None))
+        layer = found.get(name)
         try:
             if not isinstance(layer, Conv):
                 raise ValueError("It is no convolution here.")
             layer._pad_with(modes)
         except ValueError as error:
-            raise CheckpointError(
-                f"{name} has padding_mode={modes[-1]!r}, which jaxvae cannot copy. {error}"
-            ) from error
+            problem = f"{name} has padding_mode={modes[-1]!r}, which jaxvae cannot copy."
+            raise CheckpointError(f"{problem} {error}") from error
 
 
-def show_paddings(vae: nnx.Module, module: Any) -> None:
+def copy_paddings_to_torch(vae: nnx.Module, module: TorchModule) -> None:
     """Gives a diffusers module's convolutions the padding modes of a jaxvae model's."""
-    found = modules(vae)
+    found = flax_modules(vae)
     for name, part in _layers(module).items():
-        _, layer = found.get(name, ((), None))
+        layer = found.get(name)
         if isinstance(layer, Conv) and _obeys_padding_mode(part) and part.padding[-1]:
             part.padding_mode = layer._windows[-1].mode
 
 
-def _layers(module: Any) -> dict[str, Any]:
+def _layers(module: TorchModule) -> dict[str, TorchModule]:
     """Returns the modules inside `module` by name. A wrapper comes before what it wraps, which takes its place."""
     named = module.named_modules(remove_duplicate=False)
     return {inner: part for name, part in named if (inner := without_wrappers(name))}
 
 
-def _obeys_padding_mode(part: Any) -> bool:
-    """Modes other than zeros pad by the amounts given at construction, which a causal convolution may have replaced."""
+def _obeys_padding_mode(part: TorchModule) -> bool:
+    """Returns whether `padding_mode` applies. It pads by the original amounts, which a causal layer may replace."""
     amounts = vars(part).get("_reversed_padding_repeated_twice")
     return amounts is not None and tuple(amounts[::-2]) == part.padding
 
 
 def _changes(
-    part: Any, original: Any, skipped: tuple[str, ...], harmless_hook: Callable[[object], bool]
+    part: TorchModule, original: TorchModule, skipped: tuple[str, ...], harmless_hook: Callable[[object], bool]
 ) -> Iterator[str]:
     for name, value in vars(original).items():
-        is_setting = isinstance(value, _PLAIN) and (
-            name == "_padding" or not name.startswith(("_", *_HARMLESS, *skipped))
-        )
+        is_skipped = name != "_padding" and name.startswith(("_", *_HARMLESS, *skipped))
         is_dropout_rate = name == "p" and "Dropout" in type(part).__name__
-        if is_setting and not is_dropout_rate and (now := getattr(part, name, None)) != value:
+        if (
+            isinstance(value, _PLAIN)
+            and not (is_skipped or is_dropout_rate)
+            and (now := getattr(part, name, None)) != value
+        ):
             yield f"{name} is {now!r:.60}, not {value!r}"
     for name in _METHODS:
         if hasattr(original, name) and _function(part, name) is not getattr(type(original), name):
@@ -147,8 +149,8 @@ def _changes(
         yield f"processor is {processor}"
 
 
-def _function(part: Any, name: str) -> Any:
-    """What a method runs, seen through compiling and offloading."""
+def _function(part: TorchModule, name: str) -> object:
+    """Returns the function that a method runs, seen through compiling and offloading."""
     method = getattr(part, name)
     while hasattr(method, "_torchdynamo_orig_callable"):
         method = method._torchdynamo_orig_callable
@@ -157,6 +159,6 @@ def _function(part: Any, name: str) -> Any:
     return getattr(method, "__func__", method)
 
 
-def _only_computes(name: str, part: Any) -> bool:
-    """A new module that has weights is reported with those."""
+def _only_computes(name: str, part: TorchModule) -> bool:
+    """Returns whether a new module has no weights. One that has is reported with those."""
     return "parametrizations" not in name and not part.state_dict()

@@ -1,4 +1,4 @@
-"""Live PyTorch modules and tensors. PyTorch is never imported here: they bring it along."""
+"""Reads the tensors of live PyTorch modules. It never imports PyTorch, since a caller who has a module has done so."""
 
 import dataclasses
 import functools
@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxvae.checkpoints._conversions import WRAPPERS, without_wrappers
 from jaxvae.checkpoints._errors import CheckpointError
-from jaxvae.checkpoints._reparametrized import computed_weights
-from jaxvae.checkpoints._rewriting import WRAPPERS, without_wrappers
-from jaxvae.checkpoints.formats import LazyTensor
+from jaxvae.checkpoints._parametrizations import computed_weights
+from jaxvae.checkpoints._tensors import LazyTensor, TorchModule, TorchTensor
 from jaxvae.families import by_class
 
 
@@ -18,15 +18,15 @@ def is_torch_module(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "named_modules")
 
 
-def unwrap(module: Any) -> tuple[Any, str]:
-    """The autoencoder inside any wrappers, and the diffusers class that it is or derives from."""
+def unwrap_autoencoder(module: TorchModule) -> tuple[TorchModule, type]:
+    """Returns the autoencoder inside any wrappers, and the diffusers class that it is or derives from."""
     known = [name for name, family in by_class().items() if family.in_diffusers]
     for cls in type(module).__mro__:
         if cls.__name__ in known:
-            return module, cls.__name__
+            return module, next(each for each in reversed(type(module).__mro__) if each.__name__ == cls.__name__)
     for name in WRAPPERS:
         if hasattr(module, name):
-            return unwrap(getattr(module, name))
+            return unwrap_autoencoder(getattr(module, name))
     raise CheckpointError(
         f"Got a {type(module).__name__}, but need one of diffusers' {', '.join(sorted(known))}. For a pipeline, pass "
         "pipe.vae. For another implementation of one of these, save its state_dict() and use jaxvae.load. For any "
@@ -35,7 +35,7 @@ def unwrap(module: Any) -> tuple[Any, str]:
 
 
 def tensors_of(source: Any, prefix: str = "") -> dict[str, LazyTensor]:
-    """The parameters and buffers of a module, or the tensors and arrays in nested mappings, by their dotted names."""
+    """Returns the parameters and buffers of a module, or the tensors and arrays in nested mappings, by dotted name."""
     tensors: dict[str, LazyTensor] = {}
     for key, value in (source.state_dict() if is_torch_module(source) else source).items():
         if isinstance(key, str) and isinstance(value, Mapping):
@@ -49,7 +49,7 @@ def tensors_of(source: Any, prefix: str = "") -> dict[str, LazyTensor]:
     return tensors
 
 
-def _link_parts(tensors: dict[str, LazyTensor], start: str, layer: Any) -> None:
+def _link_parts(tensors: dict[str, LazyTensor], start: str, layer: TorchModule) -> None:
     """Points each tensor from which `layer` computes a weight at that weight."""
     for attribute, parts, compute in computed_weights(layer):
         weight = as_tensor(compute(), start + attribute)
@@ -60,12 +60,12 @@ def _link_parts(tensors: dict[str, LazyTensor], start: str, layer: Any) -> None:
             tensors |= {key: dataclasses.replace(tensors[key], part_of=weight) for key in keys}
 
 
-def _read_computed(compute: Callable[[], Any]) -> np.ndarray:
+def _read_computed(compute: Callable[[], TorchTensor]) -> np.ndarray:
     return _read(compute())
 
 
-def _check_fused(path: str, attention: Any) -> None:
-    """diffusers' `fuse_qkv_projections` runs a copy of three weights, which later changes to them do not reach."""
+def _check_fused(path: str, attention: TorchModule) -> None:
+    """Refuses a fused copy that is stale. diffusers' `fuse_qkv_projections` runs a copy of three weights."""
     if type(getattr(attention, "processor", None)).__name__.startswith("Fused") and hasattr(attention, "to_qkv"):
         apart = [attention.to_q.weight, attention.to_k.weight, attention.to_v.weight]
         if not all(fused.equal(weight) for fused, weight in zip(attention.to_qkv.weight.chunk(3), apart, strict=True)):
@@ -76,19 +76,18 @@ def _check_fused(path: str, attention: Any) -> None:
 
 
 def as_tensor(value: Any, name: str) -> LazyTensor:
-    """A torch tensor or an array, which is copied to the host only when it is read."""
+    """Wraps a torch tensor or an array, which is copied to the host only when it is read."""
     if not hasattr(value, "is_meta"):
         return LazyTensor(tuple(value.shape), np.dtype(value.dtype).name, functools.partial(np.asarray, value), name)
     if value.is_meta:
         raise CheckpointError(
             f"{name} is on PyTorch's meta device and has no values. Load the module's weights, without offloading."
         )
-    return LazyTensor(
-        tuple(value.shape), str(value.dtype).removeprefix("torch."), functools.partial(_read, value), name
-    )
+    dtype = str(value.dtype).removeprefix("torch.")
+    return LazyTensor(tuple(value.shape), dtype, functools.partial(_read, value), name)
 
 
-def _read(tensor: Any) -> np.ndarray:
+def _read(tensor: TorchTensor) -> np.ndarray:
     # PyTorch cannot hand bfloat16 to NumPy, and float32 holds every narrower value exactly.
     is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
     return (tensor.cpu().float() if is_narrow else tensor).numpy(force=True)

@@ -7,12 +7,13 @@ import re
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Unpack
 
 from typer import Option
 
 from jaxvae import checkpoints
 from jaxvae.checkpoints import model_files
+from jaxvae.families import Numerics
 from jaxvae.models import VAE
 from jaxvae.runtime.options import Direction
 from jaxvae.video import LatentFormat, VideoReader
@@ -58,8 +59,8 @@ class LoadOptions:
     variant: Annotated[str | None, grouped("Checkpoint", "A variant of the weights, like fp16.")] = None
     prefix: Annotated[str | None, grouped("Checkpoint", "What the VAE's tensors start with in a larger file.")] = None
 
-    def load_later(self, source: str, **settings: Any) -> tuple[VAE, Callable[[], None]]:
-        return checkpoints.load_later(source, **vars(self), **settings)
+    def load_later(self, source: str, **numerics: Unpack[Numerics]) -> tuple[VAE, Callable[[], None]]:
+        return checkpoints.load_later(source, numerics, **vars(self))
 
     def files(self, source: str) -> list[Path]:
         """Returns the files of the model, which no output may replace."""

@@ -1,4 +1,4 @@
-"""The calls of a diffusers autoencoder, answered by a jaxvae model."""
+"""Answers the calls of a diffusers autoencoder with a jaxvae model, and carries tensors between the two libraries."""
 
 import inspect
 from typing import Any, Never, cast
@@ -12,9 +12,8 @@ from diffusers.utils import logging
 from diffusers.utils.accelerate_utils import apply_forward_hook
 from jax.sharding import Mesh
 
-from jaxvae.diffusers import _changes, _shell
-from jaxvae.diffusers._tensors import check_tensor, entry_device, to_jax, to_torch, torch_device
-from jaxvae.diffusers._tiles import tiles_of
+from jaxvae.diffusers import _settings, _skeleton
+from jaxvae.diffusers._settings import tiles_of
 from jaxvae.families import family_of
 from jaxvae.models import VAE, Posterior, Tiles
 from jaxvae.parallel.mesh import TIME, Split
@@ -39,8 +38,12 @@ class PipelineVAE(torch.nn.Module):
     change, such as to a weight or a layer, makes the next call raise a `ValueError` that names it.
 
     Args:
-        vae: Any jaxvae model; kept as `.vae`.
-        mesh, split, chunk, implementation, precision: Passed to every `encode` and `decode`; kept as `.options`.
+        vae: Any jaxvae model. It is kept as `.vae`, and the other arguments as `.options`.
+        mesh: The mesh for every `encode` and `decode`.
+        split: Its axes for each dimension, if they have other names.
+        chunk: The latent frames of a step.
+        implementation: The convolution's back end.
+        precision: "highest" makes float32 true float32 on accelerators.
     """
 
     def __init__(
@@ -60,16 +63,16 @@ class PipelineVAE(torch.nn.Module):
         if unknown:
             raise ValueError(f"The options {sorted(unknown)} are unknown; choose among {tuple(options)}.")
         adapter: Any = type(self)
-        self.__class__ = _shell.subclass(adapter, _shell.diffusers_class(vae))
-        _shell.build(self, vae, torch_device(entry_device(vae, mesh)))
+        self.__class__ = _skeleton.subclass(adapter, _skeleton.diffusers_class(vae))
+        _skeleton.build(self, vae, _torch_device(_entry_device(vae, mesh)))
         self.vae = vae
         self.options: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-        self._as_made = _changes.AsMade.of(self, vae)
+        self._initial = _settings.InitialState.of(self, vae)
         self.register_state_dict_post_hook(_put_weights)
 
     def encode(self, *args: Any, **kwargs: Any) -> Any:
-        """Pixels to an output with a `latent_dist`, or with the latents alone if the class in diffusers gives those."""
-        output = _shell.output_without_distribution(self._original)
+        """Encodes pixels to an output with a `latent_dist`, or with the latents alone if diffusers gives those."""
+        output = _skeleton.output_without_distribution(self._original)
         return self._encode_as(output, *args, **kwargs) if output else self._original.encode(self, *args, **kwargs)
 
     @apply_forward_hook
@@ -81,17 +84,17 @@ class PipelineVAE(torch.nn.Module):
     # diffusers' own `encode` slices the batch, calls this, and wraps the result.
     @torch.compiler.disable
     def _encode(self, x: torch.Tensor, causal: bool | None = None) -> torch.Tensor:
-        """Pixels (batch, channels, [time,] height, width) to means and log-variances, joined along the channels."""
-        check_tensor(x, self.vae.pixel_channels, is_video=self.vae.is_video)
-        vae = _changes.model_to_run(self, "encoder_causal" if causal else None)
-        pixels, scale = self._to_jax(x), _their_pixels(vae)
+        """Encodes (batch, channels, [time,] height, width) to means and log-variances, joined along the channels."""
+        _check_tensor(x, self.vae.pixel_channels, is_video=self.vae.is_video)
+        vae = _settings.model_to_run(self, "encoder_causal" if causal else None)
+        pixels, scale = self._to_jax(x), _pixel_scale(vae)
         pixels = scale.undo(pixels.astype(jnp.float32)) if scale else pixels
         posterior = _encode_any_size(vae, pixels, tiles_of(self, vae, "encode"), self.options)
-        return to_torch(jnp.concatenate([posterior.mean, posterior.logvar], -1), like=x)
+        return _to_torch(jnp.concatenate([posterior.mean, posterior.logvar], -1), like=x)
 
     @apply_forward_hook
     def decode(self, *args: Any, **kwargs: Any) -> Any:
-        """Raw latents to an output with a `sample`.
+        """Decodes raw latents to an output with a `sample`.
 
         The arguments are those of the model's class in diffusers, in its order: the latents, and some of `temb`,
         `causal`, `return_dict` and `generator`.
@@ -113,8 +116,8 @@ class PipelineVAE(torch.nn.Module):
     ) -> Any:
         if isinstance(temb, bool):  # Most classes have no `temb`, so their callers put `return_dict` second.
             return_dict, temb = temb, None
-        check_tensor(z, self.vae.latent_channels, is_video=self.vae.is_video)
-        vae = _changes.model_to_run(self, "decoder_causal" if causal else None)
+        _check_tensor(z, self.vae.latent_channels, is_video=self.vae.is_video)
+        vae = _settings.model_to_run(self, "decoder_causal" if causal else None)
         timesteps = None
         if temb is not None and getattr(self.config, "timestep_conditioning", True):  # If off, diffusers ignores it.
             timesteps = np.broadcast_to(np.float32(torch.as_tensor(temb).flatten().tolist()), len(z))
@@ -122,26 +125,28 @@ class PipelineVAE(torch.nn.Module):
         samples, options = [], {**self.options, "tiles": tiles_of(self, vae, "decode")}
         for part in [slice(i, i + 1) for i in range(len(z))] if self.use_slicing else [slice(None)]:
             timestep = None if timesteps is None else timesteps[part]
-            pixels, scale = vae.decode(self._to_jax(z[part]), timestep=timestep, **options), _their_pixels(vae)
-            samples.append(to_torch(scale.apply(pixels.astype(jnp.float32)) if scale else pixels, like=z))
+            pixels, scale = vae.decode(self._to_jax(z[part]), timestep=timestep, **options), _pixel_scale(vae)
+            samples.append(_to_torch(scale.apply(pixels.astype(jnp.float32)) if scale else pixels, like=z))
         sample = samples[0] if len(samples) == 1 else torch.cat(samples)
         return DecoderOutput(sample=sample) if return_dict else (sample,)
 
     def _to_jax(self, tensor: torch.Tensor) -> jax.Array:
-        return to_jax(tensor, entry_device(self.vae, self.options.get("mesh")))
+        device = _entry_device(self.vae, self.options.get("mesh"))
+        tensor = tensor if tensor.is_cuda and device.platform == "gpu" else tensor.cpu()
+        return jax.device_put(jnp.from_dlpack(tensor.detach().movedim(1, -1).contiguous()), device)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _shell.blank, (self._adapter, self._original), self.__getstate__()
+        return _skeleton.blank, (self._adapter, self._original), self.__getstate__()
 
 
-def _their_pixels(vae: VAE) -> PixelScale | None:
+def _pixel_scale(vae: VAE) -> PixelScale | None:
     family = family_of(vae)
     return family.pixel_scale if family else None
 
 
 def _encode_any_size(vae: VAE, x: jax.Array, tiles: Tiles | bool, options: Any) -> Posterior:
-    """As diffusers, which also encodes lengths and sizes that do not come back from the decoder as they were."""
-    if _shell.diffusers_class(vae) is _shell.PlainAutoencoder:  # No class there says what those give.
+    """Encodes as diffusers does, which also takes lengths and sizes that the decoder does not give back."""
+    if _skeleton.diffusers_class(vae) is _skeleton.PlainAutoencoder:  # No class there says what those give.
         return vae.encode(x, tiles=tiles, **options)
     if isinstance(tiles, Tiles) and (tiles.size or x.shape[TIME] > (tiles.frames or 0)):  # They must end on latents.
         vae.latent_shape((*vae.padded_shape(x.shape)[:-3], *x.shape[-3:]))
@@ -160,11 +165,45 @@ def _encode_any_size(vae: VAE, x: jax.Array, tiles: Tiles | bool, options: Any) 
     return cast(Posterior, dispatch.run(vae.spec, vae, "encode", x, options, tiles, any_size=True))
 
 
-def _put_weights(shell: PipelineVAE, tensors: dict[str, torch.Tensor], prefix: str, _metadata: object) -> None:
+def _put_weights(skeleton: PipelineVAE, tensors: dict[str, torch.Tensor], prefix: str, _metadata: object) -> None:
     """Makes `state_dict`, and so `save_pretrained`, give the jaxvae model's weights in place of the placeholders."""
     with torch.no_grad():
-        _changes.checked_paddings(shell)
-    weights, changed = _shell.weights_of(shell.vae), shell._as_made.changed_buffers(shell)
+        _settings.checked_paddings(skeleton)
+    weights, changed = _skeleton.weights_of(skeleton.vae), skeleton._initial.changed_buffers(skeleton)
     for name in [name for name in tensors if name.startswith(prefix)]:
         del tensors[name]
     tensors.update({prefix + name: changed.get(name, value) for name, value in weights.items()})
+
+
+def _entry_device(vae: VAE, mesh: Mesh | None) -> jax.Device:
+    """Returns the device through which tensors enter: the first of the mesh, or else of the weights."""
+    devices = mesh.local_devices if isinstance(mesh, Mesh) else jax.tree.leaves(vae)[0].devices()
+    return min(devices, key=lambda device: device.id)
+
+
+def _torch_device(device: jax.Device) -> str:
+    """Returns the same GPU if PyTorch can use it, and otherwise the host."""
+    return f"cuda:{device.local_hardware_id}" if device.platform == "gpu" and torch.cuda.is_available() else "cpu"
+
+
+def _check_tensor(tensor: torch.Tensor, channels: int, *, is_video: bool) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise ValueError(f"Got a {type(tensor).__name__}, but need a PyTorch tensor. For arrays, call .vae itself.")
+    if tensor.ndim != 4 + is_video or tensor.shape[1] != channels:
+        expected = f"(batch, {channels}, {'time, ' if is_video else ''}height, width)"
+        raise ValueError(f"Got a tensor of shape {tuple(tensor.shape)}, but need {expected}, as in diffusers.")
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            "The tensor requires a gradient, but none can pass from JAX to PyTorch. Detach it, or call under "
+            "torch.no_grad(). To train through the VAE, use jax.grad."
+        )
+
+
+def _to_torch(array: jax.Array, like: torch.Tensor) -> torch.Tensor:
+    """Returns the array as a channels-first tensor, with the device and dtype of `like`."""
+    device = min(array.devices(), key=lambda device: device.id)
+    if not (like.is_cuda and device.platform == "gpu"):
+        device = jax.local_devices(backend="cpu")[0]
+    tensor = torch.from_dlpack(jax.device_put(array, device)).movedim(-1, 1)
+    # One copy lays the result out as PyTorch's own, and lets the pipeline write to it.
+    return torch.empty(tensor.shape, dtype=like.dtype, device=like.device).copy_(tensor)

@@ -3,6 +3,7 @@
 Nothing here is public. These are the names that the rest of jaxvae uses.
 """
 
+from jaxvae.families.registry import Numerics as Numerics
 from jaxvae.families.registry import abstract_model as abstract_model
 from jaxvae.families.registry import build as build
 from jaxvae.families.registry import by_class as by_class

@@ -1,4 +1,4 @@
-"""Makes the two jobs on which autoencoders are compared: encoding pixels, and decoding PyTorch's latents."""
+"""Makes the two cases on which autoencoders are compared: encoding pixels, and decoding PyTorch's latents."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -7,24 +7,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvae.checkpoints import is_torch_module, unwrap
+from jaxvae.checkpoints import TorchModule, is_torch_module, unwrap_autoencoder
 from jaxvae.families import family_of
 from jaxvae.models import VAE
-from jaxvae.testing._outputs import named_outputs
-from jaxvae.testing._precision import TorchModel
-from jaxvae.testing._torch_side import to_numpy, to_tensor
-from jaxvae.testing._trials import Trial, call, checked_input
+from jaxvae.testing._arrays import named_outputs, to_numpy
+from jaxvae.testing._cases import ParityCase, call, checked_input
+from jaxvae.testing._torch_reference import TorchModel, to_tensor
 
 _HALVES = {"encoder": "encode", "decoder": "decode"}
-"""This maps the name of each of an autoencoder's networks to the name of the method that runs it."""
+"""Maps the name of each of an autoencoder's networks to the name of the method that runs it."""
 
 
-def torch_autoencoder(vae: VAE, given: Any) -> Any:
+def torch_autoencoder(vae: VAE, given: Any) -> TorchModule:
     """Returns the PyTorch module that stands for `vae`, from a module or from a pair of networks."""
     import torch
 
     if family_of(vae) is not None:
-        return unwrap(given)[0]
+        return unwrap_autoencoder(given)[0]
     halves = [half for half in _HALVES if getattr(vae, half) is not None]
     if isinstance(given, tuple):
         networks = dict(zip(_HALVES, given, strict=False)) if len(given) == 2 else {}
@@ -40,13 +39,13 @@ def torch_autoencoder(vae: VAE, given: Any) -> Any:
     )
 
 
-def _torch_half(module: Any, half: str) -> Any:
+def _torch_half(module: TorchModule, half: str) -> Any:
     """Returns the module's method for one direction or, failing that, its network. It is None if there is neither."""
     return getattr(module, _HALVES[half], getattr(module, half, None))
 
 
-def autoencoder_trials(vae: VAE, torch_model: TorchModel, x: Any, options: Mapping[str, Any]) -> list[Trial]:
-    """Both encode `x`, and both decode PyTorch's latents, so that the encoder's error stays out of the decoder's.
+def autoencoder_cases(vae: VAE, torch_model: TorchModel, x: Any, options: Mapping[str, Any]) -> list[ParityCase]:
+    """Has both encode `x` and both decode PyTorch's latents, so that the encoder's error stays out of the decoder's.
 
     A model without an encoder takes `x` as its latents.
     """
@@ -56,37 +55,37 @@ def autoencoder_trials(vae: VAE, torch_model: TorchModel, x: Any, options: Mappi
     x = _random_input(vae) if x is None else np.asarray(checked_input(x))
     (vae.pixel_shape if vae.encoder is None else vae.latent_shape)(x.shape)
 
-    def trial(
-        half: str, ours: Any, theirs: Any, x: np.ndarray, *torch_conditions: np.ndarray, **condition: Any
-    ) -> Trial:
-        tensors = tuple(to_tensor(each, torch_model.module) for each in (np.moveaxis(x, -1, 1), *torch_conditions))
+    def case(
+        half: str, ours: Callable, theirs: Callable, x: np.ndarray, *timesteps: np.ndarray, **condition: Any
+    ) -> ParityCase:
+        tensors = tuple(to_tensor(each, torch_model.module) for each in (np.moveaxis(x, -1, 1), *timesteps))
         how: dict[str, Any] = {"is_chunked": True} if family else {"layer_by_layer": functools.partial(_whole, half)}
         theirs = functools.partial(_by_sample, theirs) if family else theirs
-        return Trial(ours, theirs, (x,), tensors, {**options, **condition}, f"{_HALVES[half]}.input", **how)
+        return ParityCase(ours, theirs, (x,), tensors, {**options, **condition}, f"{_HALVES[half]}.input", **how)
 
-    trials = []
+    cases = []
     if vae.encoder is not None:
         torch_encode = functools.partial(_torch_encode, vae.latent_channels)
-        trials.append(trial("encoder", _encode, torch_encode, _in_their_scale(vae, x)))
+        cases.append(case("encoder", _encode, torch_encode, _in_torch_scale(vae, x)))
     if vae.decoder is not None:
-        if trials:
+        if cases:
             with torch_model.running_in() as module:
-                x = np.moveaxis(to_numpy(trials[0].run_torch(module)["encode.mean"]), 1, -1)
+                x = np.moveaxis(to_numpy(cases[0].run_torch(module)["encode.mean"]), 1, -1)
         condition = {} if timestep is None else {"timestep": timestep}
         timesteps = [] if timestep is None else [np.broadcast_to(np.float32(timestep), len(x))]
-        trials.append(trial("decoder", _decode, _torch_decode, x, *timesteps, **condition))
-    return trials
+        cases.append(case("decoder", _decode, _torch_decode, x, *timesteps, **condition))
+    return cases
 
 
 def _encode(vae: VAE, x: Any, **options: Any) -> dict[str, Any]:
-    posterior = vae.encode(_in_their_scale(vae, x, inverse=True), tiles=False, **options)
+    posterior = vae.encode(_in_torch_scale(vae, x, inverse=True), tiles=False, **options)
     is_traced = isinstance(posterior.logvar, jax.core.Tracer)
     has_variance = is_traced or not np.all(np.asarray(posterior.logvar, np.float32) == -np.inf)
     return {"encode.mean": posterior.mean, **({"encode.logvar": posterior.logvar} if has_variance else {})}
 
 
 def _decode(vae: VAE, z: Any, **options: Any) -> dict[str, Any]:
-    return {"decode": _in_their_scale(vae, vae.decode(z, tiles=False, **options))}
+    return {"decode": _in_torch_scale(vae, vae.decode(z, tiles=False, **options))}
 
 
 def _whole(half: str, vae: VAE, x: np.ndarray, *, chunk: int | None = None, **options: Any) -> dict[str, Any]:
@@ -94,7 +93,7 @@ def _whole(half: str, vae: VAE, x: np.ndarray, *, chunk: int | None = None, **op
     return call(getattr(vae, half), x.astype(vae.dtype), **options)
 
 
-def _in_their_scale(vae: VAE, pixels: Any, *, inverse: bool = False) -> Any:
+def _in_torch_scale(vae: VAE, pixels: Any, *, inverse: bool = False) -> Any:
     """Converts pixels in [-1, 1] to the scale that the class in diffusers takes and gives, or back."""
     family = family_of(vae)
     if family is None or family.pixel_scale is None:
@@ -102,7 +101,7 @@ def _in_their_scale(vae: VAE, pixels: Any, *, inverse: bool = False) -> Any:
     return (family.pixel_scale.undo if inverse else family.pixel_scale.apply)(pixels)
 
 
-def _by_sample(run: Callable[..., dict[str, Any]], module: Any, *batches: Any) -> dict[str, Any]:
+def _by_sample(run: Callable[..., dict[str, Any]], module: TorchModule, *batches: Any) -> dict[str, Any]:
     """Gives PyTorch one sample at a time.
 
     Some of diffusers' classes take no more, and the pieces that a layer sees then follow one another in memory.
@@ -113,7 +112,7 @@ def _by_sample(run: Callable[..., dict[str, Any]], module: Any, *batches: Any) -
     return {name: torch.cat([result[name] for result in results]) for name in results[0]}
 
 
-def _torch_encode(latent_channels: int, module: Any, x: Any) -> dict[str, Any]:
+def _torch_encode(latent_channels: int, module: TorchModule, x: Any) -> dict[str, Any]:
     """Reads PyTorch's result as `VAE.encode` reads an encoder's: the means, and then any log-variances, clamped."""
     outputs = named_outputs(_torch_half(module, "encoder")(x), "encode")
     if not outputs:
@@ -135,7 +134,7 @@ def _find(outputs: Mapping[str, Any], key: str) -> str:
     return next((name for name in outputs if name.endswith(f".{key}")), next(iter(outputs)))
 
 
-def _torch_decode(module: Any, *arguments: Any) -> dict[str, Any]:
+def _torch_decode(module: TorchModule, *arguments: Any) -> dict[str, Any]:
     outputs = named_outputs(_torch_half(module, "decoder")(*arguments), "decode")
     return {name if index else "decode": value for index, (name, value) in enumerate(outputs.items())}
 

@@ -2,21 +2,19 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxvae.checkpoints import listing, matched, slots, without_wrappers
-from jaxvae.testing._arrays import as_input, largest
-from jaxvae.testing._precision import TorchModel
-from jaxvae.testing._results import SharedOutput
+from jaxvae.checkpoints import Convert, TorchModule, listing, matched_tensors, named_variables, without_wrappers
+from jaxvae.testing._arrays import as_input, largest, to_numpy
+from jaxvae.testing._cases import CaseResults, is_float_array
+from jaxvae.testing._pairs import WeightPairs
 from jaxvae.testing._rounding import Measurement
-from jaxvae.testing._torch_side import changed, to_numpy
-from jaxvae.testing._trials import Trial, is_float_array
-from jaxvae.testing._weights import WeightPairs
+from jaxvae.testing._torch_reference import temporarily_set
 
 
 class GradientRuns:
@@ -25,23 +23,15 @@ class GradientRuns:
     A `factor` scales both the inputs and the direction, so that every sum in the backward pass is rounded anew.
     """
 
-    def __init__(
-        self,
-        model: nnx.Module,
-        torch_model: TorchModel,
-        trial: Trial,
-        outputs: Mapping[str, SharedOutput],
-        weights: WeightPairs,
-    ) -> None:
-        self.model, self.torch_model, self.trial, self.weights = model, torch_model, trial, weights
-        self.outputs = {name: output for name, output in outputs.items() if output.is_float}
-        random = np.random.default_rng(0)
-        self.directions = {
-            name: random.standard_normal(output.actual.shape, np.float32) for name, output in self.outputs.items()
-        }
+    def __init__(self, results: CaseResults, weights: WeightPairs) -> None:
+        case = self.case = results.case
+        self.model, self.torch_model, self.weights = results.model, results.torch_model, weights
+        self.outputs = {name: output for name, output in results.shared.items() if output.is_float}
+        normal = np.random.default_rng(0).standard_normal
+        self.directions = {name: normal(output.actual.shape, np.float32) for name, output in self.outputs.items()}
         self.inputs = {
-            index: trial.input_name if len(trial.inputs) == 1 else f"{trial.input_name}.{index}"
-            for index, x in enumerate(trial.inputs)
+            index: case.input_name if len(case.inputs) == 1 else f"{case.input_name}.{index}"
+            for index, x in enumerate(case.inputs)
             if is_float_array(x)
         }
         self._check()
@@ -51,8 +41,8 @@ class GradientRuns:
     def _check(self) -> None:
         if not self.outputs:
             raise ValueError("gradients=True needs an output of floating-point numbers, but the models give none.")
-        sizes = [np.prod(getattr(x, "shape", -1)) for x in self.trial.torch_inputs]
-        if any(sizes[index : index + 1] != [self.trial.inputs[index].size] for index in self.inputs):
+        sizes = [np.prod(getattr(x, "shape", -1)) for x in self.case.torch_inputs]
+        if any(sizes[index : index + 1] != [self.case.inputs[index].size] for index in self.inputs):
             raise ValueError("With gradients=True, torch_x must hold the arrays of x in the same order, in any layout.")
 
     def measurement(self) -> Measurement:
@@ -66,20 +56,20 @@ class GradientRuns:
         return Measurement(self.actual, expected, scales, self.ours, self.theirs, are_gradients=True)
 
     def _loss(self, model: nnx.Module, varied: Mapping[int, Any], factor: float) -> Any:
-        inputs = (varied.get(index, x) for index, x in enumerate(self.trial.inputs))
-        outputs = self.trial.ours(model, *inputs, **self.trial.options)
+        inputs = (varied.get(index, x) for index, x in enumerate(self.case.inputs))
+        outputs = self.case.ours(model, *inputs, **self.case.options)
         return factor * sum(jnp.sum(outputs[name] * direction) for name, direction in self.directions.items())
 
     def ours(self, factor: float) -> dict[str, np.ndarray]:
-        holder, inputs = nnx.clone(self.model), self.trial.scaled(factor).inputs
+        holder, inputs = nnx.clone(self.model), self.case.scaled(factor).inputs
         of_weights, of_inputs = self._differentiate(holder, {index: inputs[index] for index in self.inputs}, factor)
         nnx.update(holder, of_weights)
         found = {}
-        for name, slot in slots(holder).items():
-            if isinstance(slot.variable, nnx.Param):
-                found[name] = slot.read().astype(np.float32)
+        for name, mapped in named_variables(holder).items():
+            if isinstance(mapped.variable, nnx.Param):
+                found[name] = mapped.read().astype(np.float32)
             elif name in self._trained_by_torch:  # Flax would never train it.
-                found[name] = np.zeros(slot.torch_shape, np.float32)
+                found[name] = np.zeros(mapped.torch_shape, np.float32)
         return found | {name: np.asarray(of_inputs[index], np.float32) for index, name in self.inputs.items()}
 
     @functools.cached_property
@@ -96,15 +86,15 @@ class GradientRuns:
         names = self.inputs.values()
         return found | {name: as_input(y, self.actual[name]) for name, y in zip(names, of_inputs, strict=True)}
 
-    def _backward(self, module: Any, factor: float) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
+    def _backward(self, module: TorchModule, factor: float) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
         import torch
 
-        inputs = self.trial.scaled(factor).tensors_for(module)
+        inputs = self.case.scaled(factor).tensors_for(module)
         trainable = [(each, "requires_grad", True) for each in module.parameters() if each.is_floating_point()]
         # While parametrisations are cached, `layer.weight` is the very tensor that the layer used.
-        with torch.enable_grad(), changed(trainable), torch.nn.utils.parametrize.cached():
+        with torch.enable_grad(), temporarily_set(trainable), torch.nn.utils.parametrize.cached():
             varied = [inputs[index].requires_grad_() for index in self.inputs]
-            results = self.trial.theirs(module, *(x.clone() if i in self.inputs else x for i, x in enumerate(inputs)))
+            results = self.case.theirs(module, *(x.clone() if i in self.inputs else x for i, x in enumerate(inputs)))
             loss = torch.zeros((), requires_grad=True)
             for name, output in self.outputs.items():
                 result = torch.as_tensor(results[output.torch_name]).permute(output.axes)
@@ -121,7 +111,7 @@ class GradientRuns:
         rename, convert = self.weights.rename, self.weights.convert
         linear = functools.partial(_linear_part, convert) if convert else None
         if self.weights.mismatch is None:
-            return matched(self.model, gradients, rename=rename, convert=linear)
+            return matched_tensors(self.model, gradients, rename, linear)
         # The models' tensors do not all correspond, but each that has a gradient in PyTorch must have a namesake.
         renamed = {(rename or str)(without_wrappers(name)): y for name, y in gradients.items() if y.any()}
         named = {name: linear(name, y) if linear else y for name, y in renamed.items() if name is not None}
@@ -133,7 +123,7 @@ class GradientRuns:
         return named
 
 
-def _tensors_in_use(module: Any) -> dict[str, Any]:
+def _tensors_in_use(module: TorchModule) -> dict[str, Any]:
     """Returns the state dict, with the weight that a layer computes in place of the parts from which it does."""
     stored = module.state_dict(keep_vars=True)
     tensors: dict[str, Any] = {}
@@ -145,6 +135,6 @@ def _tensors_in_use(module: Any) -> dict[str, Any]:
     return {name: tensor for name, tensor in tensors.items() if hasattr(tensor, "grad_fn")}
 
 
-def _linear_part(convert: Callable[..., Any], name: str, gradient: np.ndarray) -> np.ndarray:
+def _linear_part(convert: Convert, name: str, gradient: np.ndarray) -> np.ndarray:
     """Applies a rule for a weight to its gradient: a rule that rearranges it does so, but one that adds does not."""
     return np.asarray(convert(name, gradient)) - np.asarray(convert(name, np.zeros_like(gradient)))

@@ -1,14 +1,31 @@
-"""Finds which PyTorch module is the counterpart of which Flax one."""
+"""Pairs the tensors and the modules of a Flax model with PyTorch's, and says how a tensor that differs is wrong."""
 
+import dataclasses
+import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxvae import nn
-from jaxvae.checkpoints import modules, without_wrappers
-from jaxvae.testing._weights import WeightPairs
+from jaxvae.checkpoints import (
+    CheckpointError,
+    Convert,
+    LazyTensor,
+    MappedVariable,
+    Rename,
+    TorchModule,
+    flax_modules,
+    matched_tensors,
+    named_variables,
+    without_wrappers,
+)
+from jaxvae.testing._arrays import error_of
+from jaxvae.testing._patterns import scaled
+from jaxvae.testing._torch_reference import HALF, coarsest, dtype_name
 
 # Beside convolutions, the parts of a diffusers autoencoder whose output is the same thing in both libraries.
 _BLOCK = re.compile(r".*\.(?:(?:resnets|attentions|down_blocks|up_blocks)\.\d+|mid_block)")
@@ -22,26 +39,103 @@ _WEIGHTLESS = (
 )
 
 Counterparts = dict[str, list[str]]
-"""This maps a Flax module's name to the names of the PyTorch modules that may be the same one, likeliest first."""
+"""Maps a Flax module's name to the names of the PyTorch modules that may be the same one, likeliest first."""
 
 
-def of_autoencoder(vae: nnx.Module, theirs: Mapping[str, Any]) -> Counterparts:
+_ROUNDING = 1e-6
+"""A weight that PyTorch folded in float32 may differ by this share from the same one folded here."""
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightPairs:
+    """Holds the tensors of both models, under the Flax model's names and in PyTorch's layouts.
+
+    Attributes:
+        rename: The rule that leads from PyTorch's names to the Flax model's.
+        convert: The rule that leads from PyTorch's values to the Flax model's.
+        mismatch: Why the tensors could not be paired, in which case `theirs` is empty.
+        rounding: The share by which PyTorch's weights may have been rounded after the Flax model got its own.
+    """
+
+    ours: Mapping[str, MappedVariable]
+    theirs: Mapping[str, LazyTensor]
+    rename: Rename | None
+    convert: Convert | None
+    mismatch: str | None = None
+    rounding: float = _ROUNDING
+
+    @classmethod
+    def of(cls, model: nnx.Module, module: TorchModule, *, must_fit: bool, **rules: Any) -> "WeightPairs":
+        ours = named_variables(model)
+        try:
+            theirs = matched_tensors(model, module, **rules)
+        except CheckpointError as error:
+            if must_fit:
+                raise
+            return cls(ours, {}, mismatch=str(error), **rules)
+        dtype = coarsest(map(dtype_name, module.parameters()))
+        rounding = 2 * float(jnp.finfo(dtype).eps) if dtype in HALF else _ROUNDING
+        return cls(ours, {name: theirs[name] for name in ours}, rounding=rounding, **rules)
+
+    @functools.cached_property
+    def differing(self) -> tuple[str, ...]:
+        return tuple(name for name in self.theirs if not _equal(*self._values(name, name), self.rounding))
+
+    def _values(self, ours: str, theirs: str) -> tuple[np.ndarray, np.ndarray]:
+        """Returns two tensors in float32. PyTorch's is first rounded to the dtype in which Flax's is stored."""
+        value = self.ours[ours].read()
+        other = np.asarray(self.theirs[theirs]).astype(value.dtype).reshape(value.shape)
+        return value.astype(np.float32), other.astype(np.float32)
+
+    def explain(self, name: str) -> str:
+        """Returns a sentence on what is wrong with a tensor that differs."""
+        return f"{name} {next(self._guesses(name))}"
+
+    def _guesses(self, name: str) -> Iterator[str]:
+        ours, theirs = self._values(name, name)
+        space = tuple(range(2, ours.ndim))
+        arrangements = {}
+        if ours.ndim >= 2:
+            arrangements["is transposed: its input and output channels are swapped."] = ours.swapaxes(0, 1)
+        if space:
+            arrangements["is flipped along the axes of its kernel."] = np.flip(ours, space)
+            arrangements["is both transposed and flipped."] = np.flip(ours, space).swapaxes(0, 1)
+        if len(space) > 1:
+            arrangements |= {f"is flipped along axis {axis - 2} of its kernel.": np.flip(ours, axis) for axis in space}
+            arrangements["has its rows and columns swapped."] = ours.swapaxes(-1, -2)
+        yield from (fault for fault, arranged in arrangements.items() if _equal(arranged, theirs))
+        if _equal(np.sort(ours, None), np.sort(theirs, None)):
+            yield "has the right values in another order, as after a reshape in place of a transpose."
+        for other in self.theirs:
+            if self.ours[other].torch_shape == ours.shape and _equal(*self._values(name, other)) and np.ptp(ours):
+                yield f"holds the values that belong in {other}."
+        if not np.ptp(ours) and ours.flat[0] in (0, 1):
+            yield f"is all {ours.flat[0]:g}, as when it was made: it seems not to have been loaded."
+        yield from (f"differs. {sentence}" for sentence in scaled(ours, theirs, 10 * _ROUNDING))
+        yield f"has other values, by {error_of(ours, theirs):.1e}."
+
+
+def _equal(ours: np.ndarray, theirs: np.ndarray, rounding: float = _ROUNDING) -> bool:
+    return error_of(ours, theirs) <= rounding
+
+
+def pair_autoencoder_modules(vae: nnx.Module, theirs: Mapping[str, TorchModule]) -> Counterparts:
     spelling = {without_wrappers(name): name for name in theirs}
-    blocks = (name for name, (_, ours) in modules(vae).items() if isinstance(ours, nn.Conv) or _BLOCK.fullmatch(name))
+    blocks = (name for name, ours in flax_modules(vae).items() if isinstance(ours, nn.Conv) or _BLOCK.fullmatch(name))
     return {name: [spelling[name]] for name in blocks if name in spelling}
 
 
-def of_any_model(model: nnx.Module, theirs: Mapping[str, Any], weights: WeightPairs) -> Counterparts:
+def pair_modules(model: nnx.Module, theirs: Mapping[str, TorchModule], weights: WeightPairs) -> Counterparts:
     """Two modules are counterparts if they hold the same weights, or have the same name inside counterparts.
 
-    WeightPairs leave a choice where PyTorch wraps a layer, as in a module that pads for a convolution.
+    Weights leave a choice where PyTorch wraps a layer, as in a module that pads for a convolution.
     """
     owners = {name: _owner(tensor.name, theirs) for name, tensor in weights.theirs.items()}
     holders: dict[frozenset[str], list[str]] = {}
     for name in reversed(list(theirs)):
         holders.setdefault(frozenset(owner for owner in owners.values() if is_inside(owner, name)), []).append(name)
 
-    ours, found = modules(model), {"": [""]}
+    ours, found = flax_modules(model), {"": [""]}
     spelling = {without_wrappers(name): name for name in theirs}
     for name in list(ours)[1:]:
         parent = next(outer for outer in ancestors(name) if outer in found)
@@ -59,25 +153,24 @@ def of_any_model(model: nnx.Module, theirs: Mapping[str, Any], weights: WeightPa
     return found | _by_kind(ours, theirs, found)
 
 
-def _by_kind(ours: Mapping[str, tuple[Any, Any]], theirs: Mapping[str, Any], found: Counterparts) -> Counterparts:
+def _by_kind(ours: Mapping[str, nnx.Module], theirs: Mapping[str, TorchModule], found: Counterparts) -> Counterparts:
     """Pairs the weightless layers that are left in order, if both models have as many of a kind."""
     taken = {name for names in found.values() for name in names}
     pairs: Counterparts = {}
     for kind, torch_name in _WEIGHTLESS:
-        mine = [name for name, (_, layer) in ours.items() if isinstance(layer, kind) and name not in found]
+        mine = [name for name, layer in ours.items() if isinstance(layer, kind) and name not in found]
         others = [name for name, layer in theirs.items() if name not in taken and _is_a(layer, torch_name)]
         if len(mine) == len(others):
             pairs |= {name: [other] for name, other in zip(mine, others, strict=True)}
     return pairs
 
 
-def _is_a(module: Any, start_of_name: str) -> bool:
-    return any(
-        cls.__name__.startswith(start_of_name) and cls.__module__.startswith("torch.") for cls in type(module).__mro__
-    )
+def _is_a(module: TorchModule, start_of_name: str) -> bool:
+    classes = type(module).__mro__
+    return any(cls.__name__.startswith(start_of_name) and cls.__module__.startswith("torch.") for cls in classes)
 
 
-def _has_layers(module: Any) -> bool:
+def _has_layers(module: TorchModule) -> bool:
     return any(name != "parametrizations" for name, _ in module.named_children())
 
 
@@ -92,6 +185,6 @@ def ancestors(name: str) -> list[str]:
     return [".".join(parts[:count]) for count in reversed(range(len(parts)))]
 
 
-def _owner(tensor: str, theirs: Mapping[str, Any]) -> str:
+def _owner(tensor: str, theirs: Mapping[str, TorchModule]) -> str:
     """Returns the layer that uses a tensor, even if a parametrisation keeps it."""
     return next(name for name in ancestors(tensor) if name in theirs and "parametrizations" not in name.split("."))

@@ -10,7 +10,7 @@ from jaxvae.checkpoints import listing
 
 _WIDTH = 110
 _ROWS_BEFORE, _ROWS_AFTER = 3, 1
-"""A terminal shows this many layers on either side of the first that differs."""
+"""The layers that a terminal shows before and after the first that differs."""
 _NO_CAUSE = (
     "All blocks agree when run unfused on one device, so the cause lies after the last of them, or in a mesh or a "
     "fused kernel."
@@ -101,10 +101,7 @@ class Report:
     def _repr_html_(self) -> str:
         paragraphs = [f"<p><b>{html.escape(self._verdict())}</b></p>"]
         paragraphs += [f"<p>{html.escape(finding)}</p>" for finding in self._findings()]
-        tables = [
-            self._table(title, errors) for title, errors in (("blocks", self.blocks), ("gradients", self.gradients))
-        ]
-        return "".join(paragraphs + tables)
+        return "".join([*paragraphs, self._table("blocks", self.blocks), self._table("gradients", self.gradients)])
 
     def _table(self, title: str, errors: Mapping[str, float]) -> str:
         """Draws each error as a bar on a logarithmic scale. The table with the first difference starts unfolded."""
@@ -115,7 +112,5 @@ class Report:
             bar = f'<div style="width:{1 + 25 * decades:.0f}px;height:0.8em;background:{colour}"></div>'
             label = f"<b>{html.escape(name)}</b>" if name == first else html.escape(name)
             rows.append(f'<tr><td style="text-align:left">{label}</td><td>{error:.1e}</td><td>{bar}</td></tr>')
-        summary = f"<summary>{len(rows)} {title}</summary>"
-        return (
-            f"<details{' open' * (first in errors)}>{summary}<table>{''.join(rows)}</table></details>" if rows else ""
-        )
+        body = f"<summary>{len(rows)} {title}</summary><table>{''.join(rows)}</table>"
+        return f"<details{' open' * (first in errors)}>{body}</details>" if rows else ""

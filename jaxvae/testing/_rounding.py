@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxvae.testing._arrays import differences
-from jaxvae.testing._precision import HALF
+from jaxvae.testing._torch_reference import HALF
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -72,7 +72,8 @@ class Measurement:
     """Arrays that both models compute, and the means to compute them again on inputs that are scaled by a factor.
 
     Attributes:
-        actual, expected: The arrays of the Flax model and of PyTorch, under the same names and in the same layouts.
+        actual: The Flax model's arrays.
+        expected: PyTorch's arrays, under the same names and in the same layouts.
         scales: The value against which each array's differences are measured.
         ours: Takes the factor, and gives the Flax model's arrays.
         theirs: Takes the name of a dtype, or None for that of `expected`, and the factor, and gives PyTorch's arrays.

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxvae.checkpoints import listing
-from jaxvae.checkpoints.formats import FLOAT_DTYPES, Contents, LazyTensor, read_weights
+from jaxvae.checkpoints import FLOAT_DTYPES, Contents, LazyTensor, listing, read_weights
 from jaxvae.families import families
 from jaxvae.families.common.interop import LatentSpace
 from jaxvae.models import VAE

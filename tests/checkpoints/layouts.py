@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from safetensors.numpy import save_file
 
+from jaxvae.checkpoints import Contents, LazyTensor
 from jaxvae.checkpoints._read import interpret
-from jaxvae.checkpoints._sources import Located
-from jaxvae.checkpoints.formats import Contents, LazyTensor
+from jaxvae.checkpoints._sources import OpenedCheckpoint
 
 DATA = Path(__file__).parent.parent / "data"
 
@@ -102,7 +102,9 @@ def unreadable(shapes):
 
 
 def interpret_shapes(shapes, *, stated=None, metadata=None, **options):
-    return interpret(Located(Contents(unreadable(shapes), metadata or {}), stated or {}, "model.file"), **options)
+    return interpret(
+        OpenedCheckpoint(Contents(unreadable(shapes), metadata or {}), stated or {}, "model.file"), **options
+    )
 
 
 def write_folder(folder, model="wan2.1", name="diffusion_pytorch_model.safetensors"):

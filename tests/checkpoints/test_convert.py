@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import jaxvae
-from jaxvae.checkpoints import check_single_file, export, loads_in_comfyui
+from jaxvae.checkpoints import check_single_file, export_tensors, loads_in_comfyui
 from jaxvae.cli import main
 from jaxvae.families import abstract_model
 from jaxvae.families.tiny.checkpoints import LIGHTTAE_RELEASES
@@ -56,7 +56,7 @@ def test_the_whole_config_survives_a_single_file(convert, name, fields):
     before = jaxvae.load("m", config=fields)
     for after in map(jaxvae.load, ("vae.safetensors", "back")):
         assert (after.config, after.tiles) == (before.config, before.tiles)
-        layouts.assert_same_tensors(dict(export(after)), dict(export(before)))
+        layouts.assert_same_tensors(dict(export_tensors(after)), dict(export_tensors(before)))
 
 
 def test_a_folder_for_diffusers_needs_the_scaling_but_save_keeps_it_unknown(convert):

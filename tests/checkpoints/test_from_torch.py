@@ -8,7 +8,7 @@ import torch
 from flax import nnx
 
 import jaxvae
-from jaxvae.checkpoints import export
+from jaxvae.checkpoints import export_tensors
 from tests import reference
 from tests.checkpoints.layouts import assert_same_tensors, diffusers_skeleton
 
@@ -25,7 +25,7 @@ def weights_of(model):
 def test_a_half_precision_channels_last_module_in_training_is_copied(model):
     model = model.bfloat16().train().requires_grad_(True)
     model.decoder.conv_in.to(memory_format=torch.channels_last_3d)
-    assert_same_tensors(dict(export(jaxvae.from_torch(model))), weights_of(model))
+    assert_same_tensors(dict(export_tensors(jaxvae.from_torch(model))), weights_of(model))
     assert model.training and model.dtype == torch.bfloat16
 
 
@@ -33,13 +33,13 @@ def test_the_copy_shares_no_memory(model):
     vae, before = jaxvae.from_torch(model), weights_of(model)
     for parameter in model.parameters():
         parameter.zero_()
-    assert_same_tensors(dict(export(vae)), before)
+    assert_same_tensors(dict(export_tensors(vae)), before)
 
 
 def test_subclasses_and_wrappers_are_seen_through(model):
     model.__class__ = type("Mine", (type(model),), {})
     wrapped = torch.compile(torch.nn.DataParallel(model), backend="eager")
-    assert_same_tensors(dict(export(jaxvae.from_torch(wrapped))), weights_of(model))
+    assert_same_tensors(dict(export_tensors(jaxvae.from_torch(wrapped))), weights_of(model))
 
 
 def test_modules_that_cannot_be_copied(model):
@@ -78,7 +78,7 @@ def test_a_seamless_model_wraps_round_on_a_mesh_too(image_model, tmp_path):
     unchanged = jaxvae.models.build(vae.config, rngs=nnx.Rngs(0))  # This is the way out that the error gives.
     nnx.update(unchanged, nnx.state(vae))
     jaxvae.save(unchanged, tmp_path)
-    assert_same_tensors(dict(export(jaxvae.load(tmp_path))), weights_of(image_model))
+    assert_same_tensors(dict(export_tensors(jaxvae.load(tmp_path))), weights_of(image_model))
 
 
 def test_a_model_that_a_patched_constructor_made_seamless(monkeypatch):
@@ -147,10 +147,10 @@ def test_changes_that_leave_the_result_alone_are_taken(image_model, tmp_path):
     image_model.decoder = torch.compile(image_model.decoder, backend="eager")
     vae = jaxvae.from_torch(image_model)
     assert vae.config.scaling_factor == 0.25
-    assert_same_tensors(dict(export(vae)), expected)
+    assert_same_tensors(dict(export_tensors(vae)), expected)
 
     torch.save(image_model.state_dict(), tmp_path / "vae.pt")
-    assert_same_tensors(dict(export(jaxvae.load(tmp_path / "vae.pt", config={"norm_num_groups": 2}))), expected)
+    assert_same_tensors(dict(export_tensors(jaxvae.load(tmp_path / "vae.pt", config={"norm_num_groups": 2}))), expected)
 
 
 def test_tiling_is_dropped_with_a_word(image_model):

@@ -14,7 +14,7 @@ import torch
 from safetensors.numpy import save_file
 
 import jaxvae
-from jaxvae.checkpoints import _sources, export, slots
+from jaxvae.checkpoints import _sources, export_tensors, named_variables
 from jaxvae.checkpoints._fill import _packed, check_fits
 from jaxvae.families import abstract_model
 from tests import reference
@@ -54,7 +54,8 @@ def test_both_layouts_fill_the_published_model(table, layout):
     tensors = interpret_shapes(published_shapes(table, layout)).tensors
     vae = published_skeleton(model_of(table))
     check_fits(vae, tensors)
-    assert {name: slot.torch_shape for name, slot in slots(vae).items()} == published_shapes(table, "diffusers")
+    shapes = {name: mapped.torch_shape for name, mapped in named_variables(vae).items()}
+    assert shapes == published_shapes(table, "diffusers")
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ def test_a_narrow_model_in_the_authors_layout_needs_no_config(tmp_path, table):
     named = {f"vae.{name}": torch.tensor(weight) for name, weight in in_original_layout(table, weights).items()}
     torch.save({"state_dict": named | {"model.diffusion_model.weight": torch.ones(2)}}, tmp_path / "model.ckpt")
     vae = jaxvae.load(tmp_path / "model.ckpt")
-    assert_same_tensors(dict(export(vae)), weights)
+    assert_same_tensors(dict(export_tensors(vae)), weights)
     if table in ("sdxl", "flux.1", "cogvideox", "hunyuan-video-1.5"):
         with pytest.raises(ValueError, match="does not say how its latents are scaled"):
             vae.denormalize(np.ones((1,) * (3 + vae.is_video) + (vae.latent_channels,), np.float32))
@@ -82,7 +83,7 @@ def test_kernels_wider_than_a_tile_are_copied_whole(inputs):
 def test_a_folder_from_diffusers_gives_the_same_model_as_the_module(folder):
     vae, expected = jaxvae.load(folder), reference.tiny("wan2.1")[1]
     assert jax.tree.structure(vae) == jax.tree.structure(expected)
-    assert_same_tensors(dict(export(vae)), dict(export(expected)))
+    assert_same_tensors(dict(export_tensors(vae)), dict(export_tensors(expected)))
     assert not any(leaf.committed for leaf in jax.tree.leaves(vae))
 
 
@@ -100,7 +101,8 @@ def test_dtypes(tmp_path, weights, stored, options, kept):
     vae = jaxvae.load(tmp_path / "vae.safetensors", **options)
     assert (vae.dtype, vae.precision) == (jnp.dtype(options.get("dtype", "float32")), options.get("precision"))
     assert {leaf.dtype.name for leaf in jax.tree.leaves(vae)} == {kept}
-    assert_same_tensors(dict(export(vae)), {name: weight.astype(jnp.dtype(kept)) for name, weight in weights.items()})
+    expected = {name: weight.astype(jnp.dtype(kept)) for name, weight in weights.items()}
+    assert_same_tensors(dict(export_tensors(vae)), expected)
 
 
 def test_a_mesh_gets_a_copy_on_each_device(folder, weights):
@@ -108,7 +110,7 @@ def test_a_mesh_gets_a_copy_on_each_device(folder, weights):
     with jax.set_mesh(mesh):
         vae = jaxvae.load(folder, mesh=mesh)
     assert all(leaf.sharding.mesh == mesh and leaf.is_fully_replicated for leaf in jax.tree.leaves(vae))
-    assert_same_tensors(dict(export(vae)), weights)
+    assert_same_tensors(dict(export_tensors(vae)), weights)
 
 
 def test_unknown_scaling_stops_only_normalize(tmp_path, weights):
@@ -166,7 +168,7 @@ def test_demo_means_the_bundled_folder_even_beside_a_folder_of_that_name(folder,
     monkeypatch.setattr(_sources, "_DEMO", folder)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "demo").mkdir()
-    assert_same_tensors(dict(export(jaxvae.load("demo"))), weights)
+    assert_same_tensors(dict(export_tensors(jaxvae.load("demo"))), weights)
     with pytest.raises(FileNotFoundError, match="has no VAE"):
         jaxvae.load("./demo")
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from jaxvae.checkpoints import Contents
 from jaxvae.checkpoints._read import interpret
-from jaxvae.checkpoints._sources import Located
-from jaxvae.checkpoints.formats import Contents
+from jaxvae.checkpoints._sources import OpenedCheckpoint
 from jaxvae.families import abstract_model
 from jaxvae.models import Tiles
 from jaxvae.video import LatentWriter
@@ -19,7 +19,7 @@ TAEHV = taehv_samples.shapes("taew2_1")
 
 def model_in(filename, shapes, recorded=None, stated=None, **options):
     metadata = {"jaxvae_config": json.dumps(recorded)} if recorded else {}
-    located = Located(Contents(unreadable(shapes), metadata), stated or {}, f"wan/{filename}")
+    located = OpenedCheckpoint(Contents(unreadable(shapes), metadata), stated or {}, f"wan/{filename}")
     return abstract_model(interpret(located, **options).config)
 
 

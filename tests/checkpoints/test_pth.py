@@ -22,9 +22,8 @@ import numpy as np
 import pytest
 import torch
 
-from jaxvae.checkpoints import CheckpointError
+from jaxvae.checkpoints import CheckpointError, read_weights
 from jaxvae.checkpoints._errors import MAX_HEADER_BYTES
-from jaxvae.checkpoints.formats import read_weights
 
 FORMATS = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "legacy"])
 
@@ -265,7 +264,7 @@ def test_an_oversized_pickle_is_refused(read):
 
 
 def test_too_many_tensors_are_refused(read, monkeypatch):
-    monkeypatch.setattr("jaxvae.checkpoints.formats._torch_objects._MAX_TENSORS", 2)
+    monkeypatch.setattr("jaxvae.checkpoints._pth._MAX_TENSORS", 2)
     assert len(read(saved(dict.fromkeys("ab", torch.ones(1))))) == 2
     with pytest.raises(CheckpointError, match="over the limit of 2 tensors"):
         read(saved(dict.fromkeys("abc", torch.ones(1))))

@@ -13,7 +13,7 @@ import torch
 from flax import nnx
 
 import jaxvae
-from jaxvae.checkpoints import export
+from jaxvae.checkpoints import export_tensors
 from tests import reference
 from tests.checkpoints.layouts import assert_same_tensors, write_shards
 
@@ -54,14 +54,15 @@ def test_half_precision_on_a_mesh_comes_back_bit_for_bit(tmp_path):
     jaxvae.save(vae, tmp_path)
     again = jaxvae.load(tmp_path, dtype="bfloat16")
     assert again.config == vae.config
-    assert_same_tensors(dict(export(again)), dict(export(vae)))
+    assert_same_tensors(dict(export_tensors(again)), dict(export_tensors(vae)))
     loaded = type(model).from_pretrained(tmp_path, torch_dtype=torch.bfloat16).state_dict()
     assert all(torch.equal(loaded[name], tensor.bfloat16()) for name, tensor in model.state_dict().items())
 
 
 def test_changed_weights_are_what_is_saved(tmp_path, vae):
     jaxvae.save(jax.tree.map(np.negative, vae), tmp_path)
-    assert_same_tensors(dict(export(jaxvae.load(tmp_path))), {name: -weight for name, weight in export(vae)})
+    expected = {name: -weight for name, weight in export_tensors(vae)}
+    assert_same_tensors(dict(export_tensors(jaxvae.load(tmp_path))), expected)
 
 
 def test_other_files_stay_and_new_ones_have_the_usual_permissions(tmp_path, vae):
@@ -73,7 +74,7 @@ def test_other_files_stay_and_new_ones_have_the_usual_permissions(tmp_path, vae)
 
 def test_a_model_is_replaced_only_on_request_and_then_wholly(tmp_path, vae, other):
     jaxvae.save(vae, tmp_path)
-    write_shards(tmp_path, dict(export(vae)))
+    write_shards(tmp_path, dict(export_tensors(vae)))
     before = snapshot(tmp_path)
     with pytest.raises(FileExistsError, match="overwrite=True"):
         jaxvae.save(other, tmp_path)

@@ -17,7 +17,7 @@ from flax import nnx
 
 import jaxvae
 from jaxvae.diffusers import PipelineVAE
-from jaxvae.diffusers._tiles import tiles_of
+from jaxvae.diffusers._settings import tiles_of
 from jaxvae.families import abstract_model
 from tests import reference
 from tests.reference import assert_exact

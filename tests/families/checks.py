@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import jaxvae
-from jaxvae.checkpoints import export
+from jaxvae.checkpoints import export_tensors
 from jaxvae.families import abstract_model
 from tests import reference
 from tests.reference import assert_exact, random, relative_error, to_torch
@@ -108,7 +108,7 @@ def check_gradients(model, vae, latents, **options):
     model, tensor = copy.deepcopy(model).requires_grad_(), to_torch(x).requires_grad_()
     (torch_decode(model, torch_encode(model, tensor)[0]) * to_torch(cotangent)).sum().backward()
     assert_exact(pixels, reference.from_torch(tensor.grad))
-    ours = dict(export(weights))
+    ours = dict(export_tensors(weights))
     theirs = {name: (0 * p.detach() if p.grad is None else p.grad).numpy() for name, p in model.named_parameters()}
     # Some gradients are zero but for rounding, such as that of the keys' bias, so each has a floor under its scale.
     floor = 1e-2 * np.median([np.abs(gradient).max() for gradient in theirs.values()])

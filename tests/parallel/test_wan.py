@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxvae.checkpoints import export
+from jaxvae.checkpoints import export_tensors
 from tests.parallel.helpers import AUTO, make_mesh
 from tests.reference import assert_exact, from_torch, mesh, random, tiny, to_torch, torch_decode, torch_encode
 
@@ -122,7 +122,7 @@ def test_gradients_match_autograd(direction, shape, axes, remat):
 
     weights, x_gradient = jax.jit(jax.grad(loss, (0, 1)))(tiny("wan2.1")[1], x)
     assert_exact(x_gradient, x_expected)
-    for name, gradient in export(weights):
+    for name, gradient in export_tensors(weights):
         if name in weights_expected:
             assert_exact(gradient, weights_expected[name])
         else:

@@ -16,10 +16,10 @@ from jaxvae import nn
 from jaxvae.checkpoints import load_state_dict
 from jaxvae.testing import assert_parity, compare
 from jaxvae.testing._arrays import error_of
-from jaxvae.testing._autoencoders import autoencoder_trials
+from jaxvae.testing._autoencoders import autoencoder_cases
 from jaxvae.testing._layers import measure
-from jaxvae.testing._pairs import of_autoencoder
-from jaxvae.testing._precision import TorchModel
+from jaxvae.testing._pairs import pair_autoencoder_modules
+from jaxvae.testing._torch_reference import TorchModel
 from tests import reference
 from tests.testing.test_compare import randomised
 
@@ -92,10 +92,10 @@ def test_every_block_of_an_image_model_is_matched():
 @pytest.mark.parametrize("name", ["hunyuan-video", "hunyuan-video-1.5", "ltx-video", "cogvideox"])
 def test_every_block_of_the_other_video_decoders_is_matched(name):
     model, vae = reference.tiny(name)
-    _, decoding = autoencoder_trials(
+    _, decoding = autoencoder_cases(
         vae, TorchModel(model), None, {"timestep": [0.05, 0.5]} if name == "ltx-video" else {}
     )
-    layers = measure(vae, TorchModel(model), decoding, of_autoencoder(vae, dict(model.named_modules())), 1e-4)
+    layers = measure(vae, TorchModel(model), decoding, pair_autoencoder_modules(vae, dict(model.named_modules())), 1e-4)
     assert_all_blocks_match({layer.name: layer.error for layer in layers}, model, "decoder")
 
 

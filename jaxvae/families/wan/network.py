@@ -47,26 +47,31 @@ QWEN_IMAGE_DEFAULTS: Mapping[str, Any] = {**_SHARED_DEFAULTS, "input_channels": 
 
 def wan(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
     """Builds the autoencoder of Wan 2.1 or 2.2."""
-    stages, patch = len(config.dim_mult) - 1, config.patch_size or 1
+    stages = len(config.dim_mult) - 1
     # diffusers takes the encoder's entries from the list's start and the decoder's from its end.
     down, up = config.temperal_downsample[:stages], config.temperal_downsample[::-1][:stages]
     holds = len(down) == stages and sum(down) == sum(up)
     config.require("temperal_downsample", holds, f"{stages} entries, one fewer than dim_mult has")
+    spec = spec_of(config, 2 ** sum(down))
+    blocks = Blocks(conv=functools.partial(nn.CausalConv, rngs=rngs), norm=functools.partial(nn.RMSNorm, silu=True))
+    networks = Networks(spec, _encoder(config, blocks, rngs), _decoder(config, blocks, rngs))
+    return networks.with_spec(adapt_tiles=_patched_tiles)
+
+
+def spec_of(config: Config, time_ratio: int) -> Spec:
+    patch = config.patch_size or 1
     config.require("out_channels", config.out_channels % patch**2 == 0, "whole patches")
     decoded = config.out_channels // patch**2
-    spec = Spec(
-        space_ratio=2**stages * patch,
-        frames=FrameRatio(2 ** sum(down)),
+    return Spec(
+        space_ratio=2 ** (len(config.dim_mult) - 1) * patch,
+        frames=FrameRatio(time_ratio),
         latent_channels=config.z_dim,
         pixel_channels=config.in_channels // patch**2 or decoded,
         decoded_channels=decoded,
         clamps=True,
-        adapt_tiles=_patched_tiles,
         shift=config.latents_mean,
         scale=scale_from_std(config.latents_std),
     )
-    blocks = Blocks(conv=functools.partial(nn.CausalConv, rngs=rngs), norm=functools.partial(nn.RMSNorm, silu=True))
-    return Networks(spec, _encoder(config, blocks, rngs), _decoder(config, blocks, rngs))
 
 
 def _patched_tiles(config: Config, direction: Direction, tiles: Tiles) -> Tiles:

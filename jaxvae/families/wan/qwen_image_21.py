@@ -11,12 +11,10 @@ from flax import nnx
 
 from jaxvae import nn
 from jaxvae.families.common.blocks import Blocks, halving_conv, picture_conv
-from jaxvae.families.common.family import Networks, scale_from_std
-from jaxvae.families.wan.network import decoder_of, encoder_of
+from jaxvae.families.common.family import Networks
+from jaxvae.families.wan.network import decoder_of, encoder_of, spec_of
 from jaxvae.families.wan.statistics import QWEN_IMAGE_21
 from jaxvae.runtime.config import Config
-from jaxvae.runtime.frames import FrameRatio
-from jaxvae.runtime.spec import Spec
 
 DEFAULTS: Mapping[str, Any] = {
     "base_dim": 96,
@@ -44,17 +42,7 @@ def qwen_image_21(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
     holds = len(config.temperal_downsample) == stages
     config.require("temperal_downsample", holds, f"{stages} entries, one fewer than dim_mult has")
     blocks = Blocks(conv=picture_conv(rngs), norm=lambda width: nn.RMSNorm(width, silu=True))
-    spec = Spec(
-        space_ratio=2**stages,
-        frames=FrameRatio(1),
-        latent_channels=config.z_dim,
-        pixel_channels=config.in_channels,
-        decoded_channels=config.out_channels,
-        clamps=True,
-        shift=config.latents_mean,
-        scale=scale_from_std(config.latents_std),
-    )
-    return Networks(spec, _encoder(config, blocks, rngs), _decoder(config, blocks, rngs))
+    return Networks(spec_of(config, 1), _encoder(config, blocks, rngs), _decoder(config, blocks, rngs))
 
 
 def _encoder(config: Config, blocks: Blocks, rngs: nnx.Rngs) -> nn.Chain:

@@ -1,13 +1,20 @@
-"""Tensors that are known by shape, and read only when their values are needed."""
+"""Describes tensors that are known by shape, and are read only when their values are needed."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxvae.checkpoints._errors import CheckpointError
+
+if TYPE_CHECKING:
+    import torch
+
+TorchModule: TypeAlias = "torch.nn.Module"
+TorchTensor: TypeAlias = "torch.Tensor"
 
 FLOAT_DTYPES = ("float32", "float16", "bfloat16", "float64")
 INTEGER_DTYPES = ("int64", "int32", "int16", "int8", "uint8", "bool")
@@ -18,11 +25,11 @@ class LazyTensor:
     """A tensor in a file. Each `np.asarray(tensor)` reads it afresh, so nothing stays in memory.
 
     Attributes:
-        shape: its shape, in PyTorch's layout.
-        dtype: the name of its dtype. An all-in-one file may hold some that NumPy lacks.
-        read: returns its values, in any shape of the right size.
-        name: what the file calls it, for messages.
-        part_of: the weight that a live module computes from this tensor and others, if it does.
+        shape: Its shape, in PyTorch's layout.
+        dtype: The name of its dtype. An all-in-one file may hold some that NumPy lacks.
+        read: Returns its values, in any shape of the right size.
+        name: What the file calls it, for messages.
+        part_of: The weight that a live module computes from this tensor and others, if it does.
     """
 
     shape: tuple[int, ...]
@@ -50,15 +57,11 @@ class PinnedFile:
     """A file that is opened once for each tensor, and must stay the same file meanwhile."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self.size = path.stat().st_size
-        self._stamp = self._current_stamp()
-
-    def _current_stamp(self) -> tuple[int, int]:
-        status = self.path.stat()
-        return status.st_size, status.st_mtime_ns
+        status = path.stat()
+        self.path, self.size, self._modified = path, status.st_size, status.st_mtime_ns
 
     def check_unchanged(self) -> None:
         """Keeps a load from mixing two checkpoints when a training run saves over the one being read."""
-        if self._current_stamp() != self._stamp:
+        status = self.path.stat()
+        if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
             raise CheckpointError(f"{self.path} changed while it was being loaded. Load it again.")

@@ -5,28 +5,25 @@ Arrays are channels-last, and `close` is the error under which a guess counts as
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from types import MappingProxyType
 
 import jax
 import numpy as np
 
 from jaxvae.testing._arrays import error_of
 
-ACTIVATIONS: Mapping[str, Callable[..., jax.Array]] = MappingProxyType(
-    {
-        "no activation": lambda x: x,
-        "relu": jax.nn.relu,
-        "silu": jax.nn.silu,
-        "gelu(approximate=False)": functools.partial(jax.nn.gelu, approximate=False),
-        "gelu(approximate=True)": functools.partial(jax.nn.gelu, approximate=True),
-        "tanh": jax.nn.tanh,
-        "sigmoid": jax.nn.sigmoid,
-        "elu": jax.nn.elu,
-        "mish": jax.nn.mish,
-        "hard_swish": jax.nn.hard_swish,
-        **{f"leaky_relu({s})": functools.partial(jax.nn.leaky_relu, negative_slope=s) for s in (0.01, 0.1, 0.2)},
-    }
-)
+_ACTIVATIONS: Mapping[str, Callable[..., jax.Array]] = {
+    "no activation": lambda x: x,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "gelu(approximate=False)": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu(approximate=True)": functools.partial(jax.nn.gelu, approximate=True),
+    "tanh": jax.nn.tanh,
+    "sigmoid": jax.nn.sigmoid,
+    "elu": jax.nn.elu,
+    "mish": jax.nn.mish,
+    "hard_swish": jax.nn.hard_swish,
+    **{f"leaky_relu({s})": functools.partial(jax.nn.leaky_relu, negative_slope=s) for s in (0.01, 0.1, 0.2)},
+}
 _AXES = ("frames", "rows", "columns")
 
 
@@ -34,7 +31,7 @@ def activations(source: np.ndarray, ours: np.ndarray, theirs: np.ndarray, close:
     """Names the activations, if each model got its value by applying a known one to `source`."""
     if not source.size == ours.size == theirs.size:
         return None
-    results = {name: np.asarray(fn(source.ravel())) for name, fn in ACTIVATIONS.items()}
+    results = {name: np.asarray(fn(source.ravel())) for name, fn in _ACTIVATIONS.items()}
     found = []
     for value in (ours, theirs):
         errors = {name: error_of(value.ravel(), result) for name, result in results.items()}

@@ -1,18 +1,20 @@
-"""Folds the weights that PyTorch keeps in parts: under weight norm, spectral norm or pruning, old style and new."""
+"""Turns the parts that PyTorch keeps under weight norm, spectral norm or pruning into the weight, and back."""
 
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxvae.checkpoints._conversions import Arrays, Conversion
 from jaxvae.checkpoints._errors import CheckpointError
-from jaxvae.checkpoints._rewriting import Arrays, Rewritten
-from jaxvae.checkpoints.formats import LazyTensor, Tensors
+from jaxvae.checkpoints._tensors import LazyTensor, Tensors, TorchModule, TorchTensor
 
 _CONVERGED = 0.99
-"""Power iteration has made `u` parallel to `weight @ v` if the cosine between them is at least this."""
+"""The cosine between `u` and `weight @ v` from which power iteration counts as having made them parallel."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +31,7 @@ class _Scheme:
 
 
 def _lengths(direction: np.ndarray, gain: np.ndarray) -> np.ndarray:
-    """Over the axes that the gain does not have."""
+    """Returns the direction's norms over the axes that the gain does not have."""
     axes = tuple(axis for axis in range(direction.ndim) if not gain.ndim or gain.shape[axis] == 1)
     return np.sqrt(np.square(direction).sum(axes, keepdims=True)).reshape(gain.shape)
 
@@ -44,7 +46,7 @@ def _split_weight_norm(weight: np.ndarray, axis: int, direction: np.ndarray, gai
 
 
 def _sigma(axis: int, weight: np.ndarray, u: np.ndarray, v: np.ndarray) -> np.ndarray:
-    """PyTorch's estimate of the largest singular value, as in evaluation, where it does not iterate."""
+    """Returns PyTorch's estimate of the largest singular value, as in evaluation, where it does not iterate."""
     return u @ _matrix(weight, axis) @ v
 
 
@@ -94,15 +96,15 @@ _SCHEMES = (
 )
 
 
-def folded(tensors: Tensors, output_axis: Callable[[str], int], kept: Callable[[str], bool]) -> Rewritten:
+def folded(tensors: Tensors, output_axis: Callable[[str], int], kept: Callable[[str], bool]) -> Conversion:
     """Replaces each set of parts by the weight that it stands for.
 
     A live module's weight is the one that it computes itself, by whatever means. A file's is computed here.
 
     Args:
-        tensors: By the source's names.
-        output_axis: Of the weight with a name: 1 in a transposed convolution, else 0.
-        kept: Whether the model has a tensor with the name of a part, which then is no part.
+        tensors: The tensors, by the source's names.
+        output_axis: Gives the output axis of the weight with a name: 1 in a transposed convolution, else 0.
+        kept: Tells whether the model itself has a tensor with a part's name, which is then left as it is.
     """
     result, sets, computed = dict(tensors), {}, _computed(tensors, kept)
     for scheme in _SCHEMES:
@@ -137,7 +139,7 @@ def folded(tensors: Tensors, output_axis: Callable[[str], int], kept: Callable[[
             values |= {part: np.asarray(value, weight.dtype) for part, value in zip(parts, new, strict=True)}
         return values
 
-    return Rewritten(result, undo)
+    return Conversion(result, undo)
 
 
 def _computed(tensors: Tensors, kept: Callable[[str], bool]) -> dict[str, tuple[LazyTensor, list[str]]]:
@@ -152,14 +154,54 @@ def _computed(tensors: Tensors, kept: Callable[[str], bool]) -> dict[str, tuple[
 
 
 def _is_close(folded: LazyTensor | None, weight: LazyTensor) -> bool:
-    """Allows for the rounding of the dtype in which the module computes its weight."""
+    """Returns whether a folded weight is the module's own, up to the rounding of the module's dtype."""
     if folded is None or folded.shape != weight.shape:
         return False
     expected, tolerance = np.asarray(weight), 1e-4 if weight.dtype in ("float32", "float64") else 3e-2
     return bool(np.abs(np.asarray(folded) - expected).max() <= tolerance * np.abs(expected).max())
 
 
-def _apply(
-    function: Callable, name: str, output_axis: Callable[[str], int], parts: dict[str, LazyTensor]
-) -> np.ndarray:
+def _apply(function: Callable, name: str, output_axis: Callable[[str], int], parts: Tensors) -> np.ndarray:
     return function(output_axis(name), *(np.asarray(part, np.float64) for part in parts.values()))
+
+
+class ComputedWeight(NamedTuple):
+    """A weight that a live layer computes from `parts`, which are names in the layer's state dict."""
+
+    attribute: str
+    parts: list[str]
+    compute: Callable[[], TorchTensor]
+
+
+def computed_weights(layer: TorchModule) -> Iterator[ComputedWeight]:
+    """Yields a layer's weights under `torch.nn.utils.parametrize`, or under the older hooks for norms and pruning."""
+    hooks = [hook for hook in layer._forward_pre_hooks.values() if is_weight_hook(hook)]
+    hooked = [getattr(hook, "name", None) or hook._tensor_name for hook in hooks]
+    patterns = {name: rf"{name}(_(g|v|u|orig|mask))+" for name in hooked}
+    if sys.modules["torch"].nn.utils.parametrize.is_parametrized(layer):
+        patterns |= {name: rf"parametrizations\.{name}\..*" for name in layer.parametrizations}
+    for name, pattern in patterns.items():
+        if not any(re.fullmatch(other, name) for other in patterns.values()):  # A part may itself be pruned.
+            parts = [key for key in layer.state_dict() if re.fullmatch(pattern, key)]
+            yield ComputedWeight(name, parts, functools.partial(_evaluate, layer, hooks, name))
+
+
+def is_weight_hook(hook: object) -> bool:
+    """Returns whether a forward pre-hook is PyTorch's weight norm or spectral norm, or any kind of pruning."""
+    return any(cls.__module__.startswith("torch.nn.utils.") for cls in type(hook).__mro__)
+
+
+def _evaluate(layer: TorchModule, hooks: list[Callable[..., object]], name: str) -> TorchTensor:
+    """Returns the weight that the layer's next call would use in evaluation, and leaves the layer as it was."""
+    before = [(part, dict(vars(part))) for part in layer.modules()]
+    try:
+        for part, _ in before:
+            part.training = False  # In training, spectral norm would update its vectors.
+        with sys.modules["torch"].no_grad():
+            for hook in hooks:
+                hook(layer, ())
+            is_new_style = name in getattr(layer, "parametrizations", ())
+            return layer.parametrizations[name]() if is_new_style else getattr(layer, name)
+    finally:
+        for part, attributes in before:
+            vars(part).update(attributes)

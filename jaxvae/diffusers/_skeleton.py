@@ -1,4 +1,4 @@
-"""The shell of a diffusers autoencoder: its class, config, attributes and submodules, with no weights.
+"""Builds the skeleton of a diffusers autoencoder: its class, config, attributes and submodules, with no weights.
 
 Pipelines test a VAE's class, read its attributes, and reach into its submodules for a dtype. Letting diffusers' own
 constructor make all that keeps it right for every family and every version of diffusers.
@@ -16,12 +16,13 @@ import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
 
-from jaxvae.checkpoints import export, show_paddings
+from jaxvae.checkpoints import copy_paddings_to_torch, export_tensors
 from jaxvae.families import family_of
 from jaxvae.models import VAE
+from jaxvae.runtime.config import Config
 
 PLACEHOLDER = 1.5
-"""Each parameter of a shell holds this one value, so that writing to it shows. Every floating-point dtype holds it."""
+"""The one value that each parameter of a skeleton holds, so that writing to it shows. It is exact in every dtype."""
 
 
 class PlainAutoencoder(diffusers.ModelMixin, diffusers.ConfigMixin):
@@ -72,39 +73,36 @@ def diffusers_class(vae: VAE) -> type:
 
 
 def output_without_distribution(original: Any) -> Any:
-    """The class in which `original.encode` wraps its latents, or None if it gives a distribution over them."""
+    """Returns the class in which `original.encode` wraps its latents, or None if it gives a distribution over them."""
     output = next(iter(get_args(inspect.signature(original.encode).return_annotation)), None)
     return output if dataclasses.is_dataclass(output) and output is not AutoencoderKLOutput else None
 
 
 @functools.cache
 def subclass(adapter: type, original: type) -> type:
-    """`adapter` laid over `original`. A saved pipeline records this name and module, and so loads without jaxvae."""
-    members = {
-        "__module__": original.__module__,
-        "__doc__": adapter.__doc__,
-        "_adapter": adapter,
-        "_original": original,
-    }
+    """Returns a subclass of both, named as `original` is, so that a saved pipeline loads without jaxvae."""
+    members = dict(__module__=original.__module__, __doc__=adapter.__doc__, _adapter=adapter, _original=original)
     return _PassesForOriginal(original.__name__, (adapter, original), members)
 
 
 def blank(adapter: type, original: type) -> Any:
-    """An instance for `pickle` and `copy` to fill."""
+    """Returns an empty instance for `pickle` and `copy` to fill."""
     return object.__new__(subclass(adapter, original))
 
 
-def build(shell: Any, vae: VAE, device: str) -> None:
-    """Runs diffusers' constructor on `shell`. Parameters become placeholders, and buffers get the model's values."""
-    config = thawed(vae.config)
-    accepted = inspect.signature(shell._original).parameters
+def constructor_arguments(original: type, config: Config) -> dict[str, Any]:
+    return {name: _thawed(config[name]) for name in inspect.signature(original).parameters if name in config}
+
+
+def build(skeleton: torch.nn.Module, vae: VAE, device: str) -> None:
+    """Runs diffusers' constructor on `skeleton`. Parameters become placeholders, and buffers get the model's values."""
     with torch.device("meta"):
-        shell._original.__init__(shell, **{name: value for name, value in config.items() if name in accepted})
-    shell.register_to_config(**config)
+        skeleton._original.__init__(skeleton, **constructor_arguments(skeleton._original, vae.config))
+    skeleton.register_to_config(**_thawed(vae.config))
 
     dtype = getattr(torch, vae.dtype.name)
-    stored = dict(export(vae)) if any(True for _ in shell.buffers()) else {}
-    for prefix, module in shell.named_modules():
+    stored = dict(export_tensors(vae)) if any(True for _ in skeleton.buffers()) else {}
+    for prefix, module in skeleton.named_modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             value = torch.full((1,) * max(parameter.ndim, 1), PLACEHOLDER, dtype=dtype, device=device)
             setattr(module, name, torch.nn.Parameter(value, requires_grad=False))
@@ -113,28 +111,28 @@ def build(shell: Any, vae: VAE, device: str) -> None:
             setattr(module, name, _tensor(value).to(device))
         if prefix:
             module.register_forward_pre_hook(functools.partial(_refuse_call, prefix))
-    show_paddings(vae, shell)
-    if shell._original is PlainAutoencoder and (family := family_of(vae)):
-        _add_attributes(shell, family.pipeline_attributes(vae.config), device)
-    shell.eval()
+    copy_paddings_to_torch(vae, skeleton)
+    if skeleton._original is PlainAutoencoder and (family := family_of(vae)):
+        _add_attributes(skeleton, family.pipeline_attributes(vae.config), device)
+    skeleton.eval()
 
 
-def _add_attributes(shell: Any, attributes: Mapping[str, Any], device: str) -> None:
-    """Arrays become buffers, of the shell or of an empty module inside it."""
+def _add_attributes(skeleton: torch.nn.Module, attributes: Mapping[str, Any], device: str) -> None:
+    """Sets attributes by dotted name. Arrays become buffers, of the skeleton or of an empty module inside it."""
     # diffusers passes a config's fields off as attributes, which would leave no room for a buffer of the same name.
     for path, value in sorted(attributes.items(), key=lambda item: item[0].startswith("config.")):
         holder, _, name = path.rpartition(".")
         if holder == "config":
-            shell.register_to_config(**{name: thawed(value)})
+            skeleton.register_to_config(**{name: _thawed(value)})
         elif isinstance(value, np.ndarray):
-            if holder and not hasattr(shell, holder):
-                shell.add_module(holder, torch.nn.Module())
-            shell.get_submodule(holder).register_buffer(name, _tensor(value).to(device))
+            if holder and not hasattr(skeleton, holder):
+                skeleton.add_module(holder, torch.nn.Module())
+            skeleton.get_submodule(holder).register_buffer(name, _tensor(value).to(device))
         else:
-            setattr(shell, name, value)
+            setattr(skeleton, name, value)
 
 
-def _refuse_call(name: str, _module: Any, _inputs: Any) -> None:
+def _refuse_call(name: str, _module: object, _inputs: object) -> None:
     raise ValueError(
         f"The {name} of a PipelineVAE cannot be called alone, since its weights are in JAX. Call encode or decode, "
         "after enable_tiling() if you want tiles."
@@ -142,13 +140,13 @@ def _refuse_call(name: str, _module: Any, _inputs: Any) -> None:
 
 
 def is_call_guard(hook: object) -> bool:
-    """Returns whether a hook is the one that refuses a call of a shell's submodule."""
+    """Returns whether a hook is the one that refuses a call of a skeleton's submodule."""
     return isinstance(hook, functools.partial) and hook.func is _refuse_call
 
 
 def weights_of(vae: VAE) -> dict[str, torch.Tensor]:
     """Returns the jaxvae model's weights as diffusers' state dict."""
-    return {name: _tensor(value) for name, value in export(vae)}
+    return {name: _tensor(value) for name, value in export_tensors(vae)}
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:
@@ -157,8 +155,8 @@ def _tensor(array: np.ndarray) -> torch.Tensor:
     return torch.tensor(array)
 
 
-def thawed(value: Any) -> Any:
-    """A config as diffusers reads it from JSON."""
+def _thawed(value: Any) -> Any:
+    """Returns a config as diffusers reads it from JSON."""
     if isinstance(value, Mapping):
-        return {name: thawed(member) for name, member in value.items()}
-    return [thawed(member) for member in value] if isinstance(value, tuple) else value
+        return {name: _thawed(member) for name, member in value.items()}
+    return [_thawed(member) for member in value] if isinstance(value, tuple) else value

@@ -48,9 +48,9 @@ def evaluate(stream: io.BytesIO, call: Callable[[Name, tuple], Any], refer: Call
     """Returns the value of the pickle at the stream's position, and leaves the stream just after it.
 
     Args:
-        stream: the bytes. Lengths in them cannot make it allocate more than it holds.
-        call: gives the value of "call this name with these arguments", or raises.
-        refer: gives the value of a persistent id, which is how PyTorch refers to a storage.
+        stream: The bytes. Lengths in them cannot make it allocate more than it holds.
+        call: Gives the value of "call this name with these arguments", or raises.
+        refer: Gives the value of a persistent id, which is how PyTorch refers to a storage.
 
     Returns:
         Dictionaries, which keep only their string keys; lists, also for sets; tuples; scalars; `Name`s; and whatever
