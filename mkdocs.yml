@@ -32,6 +32,7 @@ theme:
   name: material
   font: false
   features: [content.code.copy]
+extra_css: [site.css]
 
 markdown_extensions:
   - pymdownx.highlight
@@ -48,6 +49,7 @@ plugins:
           paths: [.]
           options:
             docstring_style: google
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
             docstring_section_style: list
             extensions: [docs/hooks.py:HideSpec]
             filters: ["!^_", "^__call__$"]
