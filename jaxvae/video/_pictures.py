@@ -41,12 +41,16 @@ def is_picture(path: Path) -> bool:
     return True
 
 
+def is_named_like_a_picture(path: Path) -> bool:
+    return path.suffix.lower() in (*STILL_SUFFIXES, *UNSUPPORTED_SUFFIXES)
+
+
 def is_still_picture(path: Path) -> bool:
     """Tells from its header whether a file is a single picture. One that cannot be opened is judged by its suffix."""
     if path.suffix.lower() in SUFFIXES and path.is_file():
         with suppress(Exception), Image.open(path, formats=_FORMATS) as image:  # Pillow raises errors of many classes.
             return image.format == "MPO" or not getattr(image, "is_animated", False)
-    return path.suffix.lower() in (*STILL_SUFFIXES, *UNSUPPORTED_SUFFIXES)
+    return is_named_like_a_picture(path)
 
 
 class Pictures:

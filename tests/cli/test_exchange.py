@@ -184,6 +184,15 @@ def test_a_cache_for_musubi_holds_videos_or_pictures_and_never_both(run, model):
         assert os.listdir("out") == ["cat_00000-005_0024x0016_wan.safetensors"]
 
 
+def test_an_unreadable_kind_of_picture_does_not_make_a_musubi_cache_one_of_videos(run, model):
+    Path("in").mkdir()
+    write_video("in/cat.png", moving_pattern(1, 16, 24))
+    Path("in/phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic" + bytes(12))
+    outcome = run("cache", "in", "out", "--model", model, *MUSUBI, "--json")
+    assert list(json.loads(outcome.out)["failed"]) == ["phone.HEIC"]
+    assert os.listdir("out") == ["cat_0024x0016_wan.safetensors"]
+
+
 def test_what_musubi_cannot_train_on_is_refused(refusal, clip, saved):
     write_video("odd.png", moving_pattern(1, 20, 24))
     for source, name, message in [

@@ -18,12 +18,13 @@ from jax.experimental import multihost_utils
 from jaxvae.files import remove_abandoned_drafts
 from jaxvae.models import Posterior
 from jaxvae.video._latent_formats import LatentWriter
+from jaxvae.video._pictures import is_named_like_a_picture
 from jaxvae.video._read import MediaSource, open_source
 from jaxvae.video._threads import bounded_map, in_background, prefetch, thread_pool
 from jaxvae.video.caching._encoding import BatchEncoder, ClipReader, Segment
 from jaxvae.video.caching._jobs import CacheSettings, ClipJob, Draft, TooShort, check_fits_in_memory, excerpts
 from jaxvae.video.caching._outputs import PROVENANCE_KEY, OutputFolder, settings_digests
-from jaxvae.video.caching._sources import SourceFile, SourceFolder, digest, is_named_like_a_picture
+from jaxvae.video.caching._sources import SourceFile, SourceFolder, digest
 
 _MOST_READERS = 32
 _SPOILS_EVERY_FILE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)

@@ -20,10 +20,6 @@ _SUFFIXES = (
 )
 
 
-def is_named_like_a_picture(path: Path) -> bool:
-    return path.suffix.lower() in _pictures.STILL_SUFFIXES
-
-
 @dataclasses.dataclass
 class SourceFile:
     """A video or picture as a run finds it. `name` is its path below the folder."""
