@@ -51,9 +51,9 @@ def read_shards(index: Path, fetch: Callable[[str], Path]) -> Contents:
             raise CheckpointError(f"{index} names the shard {shard!r}, but shards must lie in the index's own folder.")
         held = read_weights(fetch(shard)).tensors
         promised = {name for name, file in shard_of.items() if file == shard}
-        if strays := sorted(promised ^ held.keys()):
+        if disputed := sorted(promised ^ held.keys()):
             raise CheckpointError(
-                f"{index} and its shard {shard} disagree about {listing(strays)}. "
+                f"{index} and its shard {shard} disagree about {listing(disputed)}. "
                 "They may come from different revisions: download both again."
             )
         tensors |= held

@@ -156,29 +156,29 @@ def check_single_file(vae: VAE, path: Path, *, overwrite: bool) -> None:
     check_unchanged(vae)
     if not loads_in_comfyui(vae):
         return
-    network = _single_file(vae).network
+    file = _single_file(vae)
     assumed = [
         f"{name}={value!r}, not {vae.config[name]!r}"
-        for name, value in network.settings.items()
+        for name, value in file.settings.items()
         if vae.config.get(name, value) != value
     ]
-    if reason := f"it assumes {listing(assumed)}" if assumed else network.refusal(path.name):
+    if reason := f"it assumes {listing(assumed)}" if assumed else file.refusal(path.name):
         raise ValueError(f"ComfyUI would run this {vae.family} wrongly: {reason}. {_USE_A_FOLDER}.")
-    if vae.dtype.name not in network.dtypes:
+    if vae.dtype.name not in file.dtypes:
         raise ValueError(
             f"ComfyUI would scale the latents of this {vae.family} wrongly if its weights were {vae.dtype.name}, "
-            f"since it goes by their dtype. Choose {' or '.join(network.dtypes)}."
+            f"since it goes by their dtype. Choose {' or '.join(file.dtypes)}."
         )
 
 
 def loads_in_comfyui(vae: VAE) -> bool:
     """Returns whether the model's tensors have the shapes of the network that ComfyUI builds for its family."""
-    return all(vae.config.get(name) == value for name, value in _single_file(vae).network.widths.items())
+    return all(vae.config.get(name) == value for name, value in _single_file(vae).widths.items())
 
 
 def default_dtype(vae: VAE) -> str:
     """Returns float32, unless ComfyUI runs the model rightly only from weights of another dtype."""
-    return _single_file(vae).network.dtypes[0] if loads_in_comfyui(vae) else "float32"
+    return _single_file(vae).dtypes[0] if loads_in_comfyui(vae) else "float32"
 
 
 def _single_file(vae: VAE) -> SingleFile:

@@ -88,9 +88,7 @@ def cache(
     with timed() as timing, _watching(len(inputs.shard)) as watch:
         writer = LatentWriter(vae, format or "jaxvae")
         encoder = caching.BatchEncoder(vae, batch, options, running.tiles or None)
-        stats = caching.cache(
-            inputs, target, writer, encoder, settings, model=model, prune=prune, adopt=adopt, watch=watch
-        )
+        stats = caching.CacheRun(inputs, target, writer, encoder, settings, model, adopt, watch).run(prune=prune)
     if stats.leftovers and not prune:
         count, first = len(stats.leftovers), stats.leftovers[0]
         note(f"no source gives {count} of the files in {target} now, such as {first}; --prune deletes them")

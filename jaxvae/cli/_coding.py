@@ -8,22 +8,11 @@ from typing import Annotated
 import numpy as np
 from typer import Argument
 
+from jaxvae import video
 from jaxvae.cli._job import Output, guard_for, protect_inputs, queue_depth, running_clip, summary
 from jaxvae.cli._options import FileFormat, Json, LoadOptions, Model, Overwrite, ReadOptions, RunOptions
 from jaxvae.cli._report import PSNRMeter, note, report
 from jaxvae.cli._setup import DIRECTIONS, load_model, make_runner
-from jaxvae.video import (
-    ORIGIN_KEY,
-    LatentHeader,
-    LatentWriter,
-    VideoReader,
-    check_target,
-    format_for,
-    holds_rate,
-    in_background,
-    prefetch,
-    video_writer,
-)
 
 Input = Annotated[Path, Argument(metavar="IN", help="A video file, a picture or a folder of frames.")]
 
@@ -42,8 +31,8 @@ def roundtrip(
     reader, meter, originals, frames = reading.open(source), PSNRMeter(), deque[np.ndarray](), 0
     protect_inputs(target, reader.files, model, loading)
     guard = guard_for(source, overwrite)
-    check_target(target, reader.expected_frames, reader.clip.rate, guard)
-    if reading.rate and not (holds_rate(target) or reading.start or reading.fps):
+    video.check_target(target, reader.expected_frames, reader.clip.rate, guard)
+    if reading.rate and not (video.holds_rate(target) or reading.start or reading.fps):
         raise ValueError(f"--rate has no effect on {target}, which has no rate; drop it, or resample with --fps")
     runner = make_runner(load_model(model, loading, running), running, reader.expected_frames, reader.clip)
     reader.alpha = runner.has_alpha
@@ -59,11 +48,11 @@ def roundtrip(
 
     with (
         running_clip("roundtrip", runner, DIRECTIONS) as (runner, timing, show),
-        video_writer(
+        video.video_writer(
             target, reader.clip, alpha=reader.alpha, audio=reader, origin=guard.origin, overwrite=overwrite
         ) as write,
-        prefetch(reader, queue_depth(reader.clip)) as source_frames,
-        in_background(finish, queue_depth(reader.clip)) as finish_later,
+        video.prefetch(reader, queue_depth(reader.clip)) as source_frames,
+        video.in_background(finish, queue_depth(reader.clip)) as finish_later,
     ):
         for frame in runner.decode(runner.encode(remembered(source_frames))):
             if originals:  # Frames beyond the source's are padding.
@@ -91,17 +80,17 @@ def encode(
     """Encode a clip to a latent file."""
     reader, frames = reading.open(source), 0
     protect_inputs(target, reader.files, model, loading)
-    format, guard = format_for(target, format), guard_for(source, overwrite)
+    format, guard = video.format_for(target, format), guard_for(source, overwrite)
     guard.check(target)
     runner = make_runner(load_model(model, loading, running), running, reader.expected_frames, reader.clip)
     reader.alpha = runner.has_alpha
     if format != "jaxvae":
         runner.read_weights()  # Some families keep their latents' statistics among them.
-    writer = LatentWriter(runner.vae, format)
+    writer = video.LatentWriter(runner.vae, format)
     writer.check_clip(source, reader.clip, reader.expected_frames)
 
-    def header(frames: int) -> LatentHeader:
-        return writer.header(reader.clip, frames, model, {ORIGIN_KEY: guard.tag})
+    def header(frames: int) -> video.LatentHeader:
+        return writer.header(reader.clip, frames, model, {video.ORIGIN_KEY: guard.tag})
 
     def write(latent: np.ndarray, frames: int) -> None:
         append(header(frames), latent[None], None)
@@ -116,8 +105,8 @@ def encode(
         running_clip("encode", runner, ["encode"]) as (runner, timing, show),
         writer.appending(target, guard.check) as append,
         # A video may decode more slowly than an accelerator encodes it, so it gets a long start while programs load.
-        prefetch(reader, 3 * queue_depth(reader.clip)) as source_frames,
-        in_background(write, queue_depth(reader.clip)) as write_later,
+        video.prefetch(reader, 3 * queue_depth(reader.clip)) as source_frames,
+        video.in_background(write, queue_depth(reader.clip)) as write_later,
     ):
         for latent in runner.encode(counted(source_frames)):
             write_later(latent, frames)
@@ -134,6 +123,6 @@ def encode(
     report(facts | {"latent_shape": shape}, lines, as_json=json)
 
 
-def _note_shortfall(reader: VideoReader, reading: ReadOptions, frames: int) -> None:
+def _note_shortfall(reader: video.VideoReader, reading: ReadOptions, frames: int) -> None:
     if frames < (reading.frames or 0):
         note(f"{reader.path} ended after {frames} of the {reading.frames} frames asked for")

@@ -3,36 +3,20 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import numpy as np
 from typer import Argument, Option
 
+from jaxvae import video
 from jaxvae.cli._job import Output, guard_for, protect_inputs, queue_depth, running_clip, summary
 from jaxvae.cli._options import MODEL_HELP, Json, LoadOptions, Overwrite, Rate, RunOptions, grouped, parse_rate
 from jaxvae.cli._report import note, report
 from jaxvae.cli._setup import LoadedModel, load_model, make_runner
 from jaxvae.models import VAE
-from jaxvae.video import (
-    ForeignLatents,
-    LatentHeader,
-    LatentReader,
-    are_other_encoders,
-    check_not_an_input,
-    check_target,
-    fingerprint,
-    holds_rate,
-    in_background,
-    interop_of,
-    is_latent_file,
-    is_preview,
-    latent_shape,
-    prefetch,
-    video_writer,
-)
 
 _flag = functools.partial(grouped, "Other tools' latents")
 
@@ -47,13 +31,6 @@ class ForeignOptions:
     ] = None
     tensor: Annotated[str | None, _flag("Which tensor, if the file has several.")] = None
     item: Annotated[int | None, _flag("Which clip of a batch, from 0.", min=0)] = None
-
-
-class _OpenedLatents(NamedTuple):
-    model: str
-    loaded: LoadedModel
-    header: LatentHeader
-    latents: Iterable[np.ndarray]
 
 
 def decode(
@@ -73,22 +50,34 @@ def decode(
     json: Json = False,
 ) -> None:
     """Decode latents to a clip, of the original size, length and rate if the file states them."""
-    new_rate, opener = parse_rate(rate), _open_own if is_latent_file(source) else _open_foreign
-    check_not_an_input(target, [source])
+    new_rate, is_own = parse_rate(rate), video.is_latent_file(source)
+    video.check_not_an_input(target, [source])
     if model is not None:
         protect_inputs(target, [], model, loading)
     guard = guard_for(source, overwrite)
-    check_target(target, 1, new_rate or Fraction(1), guard)
-    if new_rate and not holds_rate(target):
+    video.check_target(target, 1, new_rate or Fraction(1), guard)
+    if new_rate and not video.holds_rate(target):
         raise ValueError(f"--rate has no effect on {target}, which has no rate; drop it, or write a video")
 
-    def load(name: str) -> LoadedModel:
-        protect_inputs(target, [], name, loading)
-        return load_model(name, loading, running)
-
-    model, loaded, header, latents = opener(source, model, foreign, load)
+    latents: Iterable[np.ndarray]
+    if is_own:
+        latents = reader = video.LatentReader(source)
+        if foreign != ForeignOptions():
+            remedy = "drop the options for other tools' latents"
+            raise ValueError(f"{source} is jaxvae's own, and says what it holds; {remedy}")
+        loaded = load_model(model, loading, running) if model else _load_recorded(reader, target, loading, running)
+        header, model = reader.header, model or reader.header.model
+        _check_decodes(reader, loaded.vae, model)
+    else:
+        file = video.ForeignLatents(source, foreign.tensor)
+        if model is None:
+            raise ValueError(f"{source} is from another tool, and does not name its model; pass --model")
+        loaded = load_model(model, loading, running)
+        loaded.read_weights()  # Some families keep their latents' statistics among them.
+        z, header = file.latents(loaded.vae, layout=foreign.layout, normalized=foreign.normalized, item=foreign.item)
+        latents = z.reshape(-1, *z.shape[-3:])
     clip = dataclasses.replace(header.clip, rate=new_rate or header.clip.rate)
-    check_target(target, header.frames, clip.rate, guard)
+    video.check_target(target, header.frames, clip.rate, guard)
 
     @functools.cache
     def read_and_check_weights() -> None:
@@ -99,9 +88,9 @@ def decode(
     runner = make_runner(loaded._replace(read_weights=read_and_check_weights), running, header.frames, clip)
     with (
         running_clip("decode", runner, ["decode"]) as (runner, timing, show),
-        video_writer(target, clip, alpha=runner.has_alpha, origin=guard.origin, overwrite=overwrite) as write,
-        prefetch(latents, queue_depth(clip)) as latent_frames,
-        in_background(write, queue_depth(clip)) as write_later,
+        video.video_writer(target, clip, alpha=runner.has_alpha, origin=guard.origin, overwrite=overwrite) as write,
+        video.prefetch(latents, queue_depth(clip)) as latent_frames,
+        video.in_background(write, queue_depth(clip)) as write_later,
     ):
         for done, frame in enumerate(itertools.islice(runner.decode(latent_frames), header.frames), start=1):
             write_later(frame[None])
@@ -109,40 +98,21 @@ def decode(
     report(*summary(target, model, runner, ["decode"], header.frames, timing), as_json=json)
 
 
-def _open_own(
-    source: Path, named: str | None, foreign: ForeignOptions, load: Callable[[str], LoadedModel]
-) -> _OpenedLatents:
-    reader = LatentReader(source)
-    header, model = reader.header, named or reader.header.model
-    if foreign != ForeignOptions():
-        raise ValueError(f"{source} is jaxvae's own, and says what it holds; drop the options for other tools' latents")
+def _load_recorded(reader: video.LatentReader, target: Path, loading: LoadOptions, running: RunOptions) -> LoadedModel:
+    """Loads the model that a latent file names."""
+    source, model, family = reader.path, reader.header.model, reader.header.family
     if not model:
-        raise ValueError(f"{source} does not name its model, which is of the family {header.family}; pass --model")
+        raise ValueError(f"{source} does not name its model, which is of the family {family}; pass --model")
     try:
-        loaded = load(model)
+        protect_inputs(target, [], model, loading)
+        return load_model(model, loading, running)
     except FileNotFoundError as error:
-        if named:
-            raise
         raise ValueError(f"{source} was encoded by {model}, which is not here; name it with --model") from error
-    _check_decodes(reader, loaded.vae, model)
-    return _OpenedLatents(model, loaded, header, reader)
 
 
-def _open_foreign(
-    source: Path, model: str | None, foreign: ForeignOptions, load: Callable[[str], LoadedModel]
-) -> _OpenedLatents:
-    file = ForeignLatents(source, foreign.tensor)
-    if model is None:
-        raise ValueError(f"{source} is from another tool, and does not name its model; pass --model")
-    loaded = load(model)
-    loaded.read_weights()  # Some families keep their latents' statistics among them.
-    latents, header = file.latents(loaded.vae, layout=foreign.layout, normalized=foreign.normalized, item=foreign.item)
-    return _OpenedLatents(model, loaded, header, latents.reshape(-1, *latents.shape[-3:]))
-
-
-def _check_decodes(reader: LatentReader, vae: VAE, model: str) -> None:
+def _check_decodes(reader: video.LatentReader, vae: VAE, model: str) -> None:
     header, encoder = reader.header, reader.header.model or "an unnamed model"
-    if header.family != vae.family and interop_of(vae).distilled_on == "normalized":
+    if header.family != vae.family and video.interop_of(vae).distilled_on == "normalized":
         raise ValueError(
             f"{reader.path} holds raw {header.family} latents, but {model} is a {vae.family}, which takes only "
             "normalised ones; decode them with the model that encoded them"
@@ -152,7 +122,7 @@ def _check_decodes(reader: LatentReader, vae: VAE, model: str) -> None:
             f"{reader.path} holds {header.family} latents from {encoder}, but {model} is {vae.family}; "
             "name the model that encoded them with --model, or its family with --family"
         )
-    expected = latent_shape(vae, header.frames, header.clip)
+    expected = video.latent_shape(vae, header.frames, header.clip)
     if header.shape != expected:
         raise ValueError(
             f"{reader.path} holds latents of shape {header.shape} from {encoder}, but for that clip {model} takes "
@@ -160,12 +130,12 @@ def _check_decodes(reader: LatentReader, vae: VAE, model: str) -> None:
         )
 
 
-def _check_encoder(source: Path, header: LatentHeader, vae: VAE, model: str) -> None:
+def _check_encoder(source: Path, header: video.LatentHeader, vae: VAE, model: str) -> None:
     """Refuses a model whose encoder did not make the latents. A fine-tuned decoder comes with the same encoder."""
-    if is_preview(header.family, vae):
+    if video.is_preview(header.family, vae):
         return
-    own = fingerprint(vae) if header.encoder else ""
-    if are_other_encoders(header.encoder, own):
+    own = video.fingerprint(vae) if header.encoder else ""
+    if video.are_other_encoders(header.encoder, own):
         raise ValueError(
             f"{source} was made by the encoder of {header.model or f'another {header.family}'}, and {model} has "
             "another; name the model that encoded it with --model, or if the two share one latent space, pass "

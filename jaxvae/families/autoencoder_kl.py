@@ -11,7 +11,7 @@ from jaxvae.families.common import sd_checkpoints, sd_networks
 from jaxvae.families.common.blocks import halving_conv, picture_conv
 from jaxvae.families.common.checkpoint import CheckpointInfo, Fields
 from jaxvae.families.common.family import Family, Match, Networks, Scaling, scale_from_std, usual_spec
-from jaxvae.families.common.interop import ComfyUINetwork, Interop, Musubi, SingleFile
+from jaxvae.families.common.interop import Interop, Musubi, SingleFile
 from jaxvae.families.common.sd_networks import Stages
 from jaxvae.nn import Attention, Chain, Conv, GroupNorm
 from jaxvae.runtime.config import Config
@@ -121,8 +121,8 @@ def single_file(config: Config) -> SingleFile:
         "up_block_types": (_UP,) * stages,
         "use_quant_conv": config.use_post_quant_conv,
     }
-    network = ComfyUINetwork({"block_out_channels": (128, 256, 512, 512)[:stages]}, settings)
-    return sd_checkpoints.single_file(config, network, unit_axes=2)
+    widths = {"block_out_channels": (128, 256, 512, 512)[:stages]}
+    return sd_checkpoints.single_file(config, widths, settings, unit_axes=2)
 
 
 def _may_be_flux(config: Config) -> bool:

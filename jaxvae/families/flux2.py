@@ -43,9 +43,8 @@ def _match(info: CheckpointInfo) -> Match:
 
 def _single_file(config: Config) -> SingleFile:
     file = single_file(config)
-    settings = {**file.network.settings, **{name: FLUX_2.defaults[name] for name in ("batch_norm_eps", "patch_size")}}
-    names = file.names | _QUANT_CONVS.inverted()
-    return dataclasses.replace(file, names=names, network=dataclasses.replace(file.network, settings=settings))
+    settings = {**file.settings, **{name: FLUX_2.defaults[name] for name in ("batch_norm_eps", "patch_size")}}
+    return dataclasses.replace(file, names=file.names | _QUANT_CONVS.inverted(), settings=settings)
 
 
 def _infer(info: CheckpointInfo) -> Fields:

@@ -10,7 +10,7 @@ from jaxvae.families.common import sd_checkpoints, sd_networks
 from jaxvae.families.common.blocks import wrapped_convs
 from jaxvae.families.common.checkpoint import CheckpointInfo, Fields
 from jaxvae.families.common.family import Family, Match, Networks, Scaling, usual_spec
-from jaxvae.families.common.interop import ComfyUINetwork, Interop, Musubi, SingleFile
+from jaxvae.families.common.interop import Interop, Musubi, SingleFile
 from jaxvae.families.common.sd_networks import Stages
 from jaxvae.nn import Attention, CausalConv, Chain, GroupNorm, RepeatFrames
 from jaxvae.runtime.config import Config
@@ -82,7 +82,7 @@ def _from_authors_config(stated: Mapping[str, Any]) -> Fields:
 
 def _single_file(config: Config) -> SingleFile:
     settings = {**sd_checkpoints.comfyui_settings(config), "spatial_compression_ratio": 8}
-    return sd_checkpoints.single_file(config, ComfyUINetwork(_SCALING.encoder, settings), unit_axes=3)
+    return sd_checkpoints.single_file(config, _SCALING.encoder, settings, unit_axes=3)
 
 
 HUNYUAN_VIDEO = Family(

@@ -11,7 +11,7 @@ from jaxvae.families.common import sd_checkpoints
 from jaxvae.families.common.blocks import BLOCK_PATHS, GAMMA, Blocks, wrapped_convs
 from jaxvae.families.common.checkpoint import CheckpointInfo, Fields
 from jaxvae.families.common.family import Family, Match, Networks, Scaling, usual_spec
-from jaxvae.families.common.interop import ComfyUINetwork, Interop, Musubi, SingleFile
+from jaxvae.families.common.interop import Interop, Musubi, SingleFile
 from jaxvae.runtime.config import Config
 from jaxvae.runtime.frames import FrameRatio
 from jaxvae.runtime.spec import Streaming
@@ -155,8 +155,7 @@ def _infer(info: CheckpointInfo) -> Fields:
 
 def _single_file(config: Config) -> SingleFile:
     published = {name: value for name, value in HUNYUAN_VIDEO_15.defaults.items() if name not in _SCALING.fields}
-    network = ComfyUINetwork(_SCALING.encoder, published)
-    return sd_checkpoints.single_file(config, network, unit_axes=0, reverse_decoder=False)
+    return sd_checkpoints.single_file(config, _SCALING.encoder, published, unit_axes=0, reverse_decoder=False)
 
 
 HUNYUAN_VIDEO_15 = Family(

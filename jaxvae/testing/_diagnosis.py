@@ -38,7 +38,7 @@ def explain(layers: Sequence[LayerCall], weights: WeightPairs, tolerance: float)
 
 
 def _origin(layers: Sequence[LayerCall], tolerance: float) -> int:
-    """A slight fault may pass the tolerance only some layers later. It is where the error last jumped."""
+    """Returns where the error last jumped, since a slight fault may pass the tolerance only some layers later."""
     errors = [tolerance / _GAP**2, *(layer.error for layer in layers)]
     jumps = [i for i in range(len(layers)) if errors[i + 1] > _GAP * max(errors[: i + 1])]
     return jumps[-1] if jumps else len(layers) - 1

@@ -10,19 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxvae import nn
-from jaxvae.checkpoints import (
-    CheckpointError,
-    Convert,
-    LazyTensor,
-    MappedVariable,
-    Rename,
-    TorchModule,
-    flax_modules,
-    matched_tensors,
-    named_variables,
-    without_wrappers,
-)
+from jaxvae import checkpoints, nn
 from jaxvae.testing._arrays import error_of
 from jaxvae.testing._patterns import scaled
 from jaxvae.testing._torch_reference import HALF, coarsest, dtype_name
@@ -57,19 +45,19 @@ class WeightPairs:
         rounding: The share by which PyTorch's weights may have been rounded after the Flax model got its own.
     """
 
-    ours: Mapping[str, MappedVariable]
-    theirs: Mapping[str, LazyTensor]
-    rename: Rename | None
-    convert: Convert | None
+    ours: Mapping[str, checkpoints.MappedVariable]
+    theirs: Mapping[str, checkpoints.LazyTensor]
+    rename: checkpoints.Rename | None
+    convert: checkpoints.Convert | None
     mismatch: str | None = None
     rounding: float = _ROUNDING
 
     @classmethod
-    def of(cls, model: nnx.Module, module: TorchModule, *, must_fit: bool, **rules: Any) -> "WeightPairs":
-        ours = named_variables(model)
+    def of(cls, model: nnx.Module, module: checkpoints.TorchModule, *, must_fit: bool, **rules: Any) -> "WeightPairs":
+        ours = checkpoints.named_variables(model)
         try:
-            theirs = matched_tensors(model, module, **rules)
-        except CheckpointError as error:
+            theirs = checkpoints.matched_tensors(model, module, **rules)
+        except checkpoints.CheckpointError as error:
             if must_fit:
                 raise
             return cls(ours, {}, mismatch=str(error), **rules)
@@ -119,14 +107,20 @@ def _equal(ours: np.ndarray, theirs: np.ndarray, rounding: float = _ROUNDING) ->
     return error_of(ours, theirs) <= rounding
 
 
-def pair_autoencoder_modules(vae: nnx.Module, theirs: Mapping[str, TorchModule]) -> Counterparts:
-    spelling = {without_wrappers(name): name for name in theirs}
-    blocks = (name for name, ours in flax_modules(vae).items() if isinstance(ours, nn.Conv) or _BLOCK.fullmatch(name))
+def pair_autoencoder_modules(vae: nnx.Module, theirs: Mapping[str, checkpoints.TorchModule]) -> Counterparts:
+    spelling = {checkpoints.without_wrappers(name): name for name in theirs}
+    blocks = (
+        name
+        for name, ours in checkpoints.flax_modules(vae).items()
+        if isinstance(ours, nn.Conv) or _BLOCK.fullmatch(name)
+    )
     return {name: [spelling[name]] for name in blocks if name in spelling}
 
 
-def pair_modules(model: nnx.Module, theirs: Mapping[str, TorchModule], weights: WeightPairs) -> Counterparts:
-    """Two modules are counterparts if they hold the same weights, or have the same name inside counterparts.
+def pair_modules(
+    model: nnx.Module, theirs: Mapping[str, checkpoints.TorchModule], weights: WeightPairs
+) -> Counterparts:
+    """Pairs the modules that hold the same weights, or that have the same name inside paired modules.
 
     Weights leave a choice where PyTorch wraps a layer, as in a module that pads for a convolution.
     """
@@ -135,12 +129,14 @@ def pair_modules(model: nnx.Module, theirs: Mapping[str, TorchModule], weights: 
     for name in reversed(list(theirs)):
         holders.setdefault(frozenset(owner for owner in owners.values() if is_inside(owner, name)), []).append(name)
 
-    ours, found = flax_modules(model), {"": [""]}
-    spelling = {without_wrappers(name): name for name in theirs}
+    ours, found = checkpoints.flax_modules(model), {"": [""]}
+    spelling = {checkpoints.without_wrappers(name): name for name in theirs}
     for name in list(ours)[1:]:
         parent = next(outer for outer in ancestors(name) if outer in found)
         key = name.removeprefix(parent).lstrip(".")
-        namesakes = (spelling.get(without_wrappers(f"{outer}.{key}".lstrip("."))) for outer in found[parent])
+        namesakes = (
+            spelling.get(checkpoints.without_wrappers(f"{outer}.{key}".lstrip("."))) for outer in found[parent]
+        )
         candidates = [namesake for namesake in namesakes if namesake is not None]
         if held := frozenset(owner for tensor, owner in owners.items() if is_inside(tensor, name)):
             is_container = any(other != name and is_inside(other, name) for other in ours)
@@ -153,7 +149,9 @@ def pair_modules(model: nnx.Module, theirs: Mapping[str, TorchModule], weights: 
     return found | _by_kind(ours, theirs, found)
 
 
-def _by_kind(ours: Mapping[str, nnx.Module], theirs: Mapping[str, TorchModule], found: Counterparts) -> Counterparts:
+def _by_kind(
+    ours: Mapping[str, nnx.Module], theirs: Mapping[str, checkpoints.TorchModule], found: Counterparts
+) -> Counterparts:
     """Pairs the weightless layers that are left in order, if both models have as many of a kind."""
     taken = {name for names in found.values() for name in names}
     pairs: Counterparts = {}
@@ -165,12 +163,12 @@ def _by_kind(ours: Mapping[str, nnx.Module], theirs: Mapping[str, TorchModule], 
     return pairs
 
 
-def _is_a(module: TorchModule, start_of_name: str) -> bool:
+def _is_a(module: checkpoints.TorchModule, start_of_name: str) -> bool:
     classes = type(module).__mro__
     return any(cls.__name__.startswith(start_of_name) and cls.__module__.startswith("torch.") for cls in classes)
 
 
-def _has_layers(module: TorchModule) -> bool:
+def _has_layers(module: checkpoints.TorchModule) -> bool:
     return any(name != "parametrizations" for name, _ in module.named_children())
 
 
@@ -185,6 +183,6 @@ def ancestors(name: str) -> list[str]:
     return [".".join(parts[:count]) for count in reversed(range(len(parts)))]
 
 
-def _owner(tensor: str, theirs: Mapping[str, TorchModule]) -> str:
+def _owner(tensor: str, theirs: Mapping[str, checkpoints.TorchModule]) -> str:
     """Returns the layer that uses a tensor, even if a parametrisation keeps it."""
     return next(name for name in ancestors(tensor) if name in theirs and "parametrizations" not in name.split("."))

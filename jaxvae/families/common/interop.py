@@ -24,8 +24,8 @@ class Musubi(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class ComfyUINetwork:
-    """Describes the network that ComfyUI builds for a file. It goes by a few names and shapes, and assumes the rest."""
+class SingleFile:
+    """The one safetensors file that ComfyUI loads as a VAE. It goes by a few names and shapes, and assumes the rest."""
 
     widths: Mapping[str, Any]
     """Config fields that fix the shapes of its tensors. ComfyUI fails to load a file that has other shapes."""
@@ -35,15 +35,8 @@ class ComfyUINetwork:
     """The dtypes of weights that ComfyUI runs rightly. The first is the default."""
     refusal: Callable[[str], str | None] = lambda filename: None
     """Gives any other reason why ComfyUI would run a file of that name wrongly."""
-
-
-@dataclasses.dataclass(frozen=True)
-class SingleFile:
-    """The one safetensors file that ComfyUI loads as a VAE."""
-
-    names: RenameTable
+    names: RenameTable = dataclasses.field(default_factory=RenameTable)
     """Renames tensors from their saved names to those in this file."""
-    network: ComfyUINetwork
     unit_axes: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """Regular expressions for the saved names of tensors to which it adds so many trailing axes of length 1."""
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)

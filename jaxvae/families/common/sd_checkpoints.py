@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxvae.families.common.blocks import BLOCK_PATHS
 from jaxvae.families.common.checkpoint import CheckpointInfo, Fields, RenameTable, Substitutions, Unknown
-from jaxvae.families.common.interop import ComfyUINetwork, SingleFile
+from jaxvae.families.common.interop import SingleFile
 from jaxvae.runtime.config import Config
 
 GROUPS = 32
@@ -75,10 +75,12 @@ def comfyui_settings(config: Mapping[str, Any]) -> Fields:
     }
 
 
-def single_file(config: Config, network: ComfyUINetwork, *, unit_axes: int, reverse_decoder: bool = True) -> SingleFile:
+def single_file(
+    config: Config, widths: Mapping[str, Any], settings: Fields, *, unit_axes: int, reverse_decoder: bool = True
+) -> SingleFile:
     """Describes a file in the authors' layout, where attention's projections are kernels with `unit_axes` more axes."""
     names = _authors_names(len(config.block_out_channels), reverse_decoder) | _GROUP_NORMED_NAMES
-    return SingleFile(names.inverted(), network, {PROJECTIONS: unit_axes})
+    return SingleFile(widths, settings, names=names.inverted(), unit_axes={PROJECTIONS: unit_axes})
 
 
 def stage_widths(info: CheckpointInfo, conv: str) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any
 from jaxvae.families.common.blocks import BLOCK_PATHS, wrapped_convs
 from jaxvae.families.common.checkpoint import RenameTable, Rules
 from jaxvae.families.common.family import Family
-from jaxvae.families.common.interop import ComfyUINetwork, Interop, SingleFile
+from jaxvae.families.common.interop import Interop, SingleFile
 from jaxvae.families.ltx import checkpoints
 from jaxvae.families.ltx.config import FIXED, LTX_2_DEFAULTS, LTX_VIDEO_DEFAULTS, PADDING_FIELDS, TYPES, stages_of
 from jaxvae.families.ltx.network import ltx_video
@@ -31,10 +31,9 @@ def _single_file(config: Config) -> SingleFile:
         "decoder.up_blocks.{i}": lambda i: f"decoder.up_blocks.{2 * i + 2}",
     }
     metadata = {"config": json.dumps({"vae": _authors_config(config)})}
-    # It reads the blocks from the metadata, but scales latents by the stored statistics alone.
-    network = ComfyUINetwork({"latent_channels": 128}, {"scaling_factor": 1.0})
     names = checkpoints.OUTER_NAMES.inverted() | RenameTable(blocks, {"resnets": "res_blocks"})
-    return SingleFile(names, network, metadata=metadata)
+    # It reads the blocks from the metadata, but scales latents by the stored statistics alone.
+    return SingleFile({"latent_channels": 128}, {"scaling_factor": 1.0}, names=names, metadata=metadata)
 
 
 def _authors_config(config: Config) -> dict[str, Any]:
@@ -66,7 +65,7 @@ def _group(depth: int) -> list[Any]:
 
 
 def _padding(config: Config) -> dict[str, str]:
-    """ComfyUI has one field for both halves. Without it, the encoder pads with zeros and the decoder reflects."""
+    """Returns the fields for padding. ComfyUI has one for both halves; without it, only the decoder reflects."""
     encoder, decoder = (config.get(name, "zeros") for name in PADDING_FIELDS)
     if encoder == decoder:
         return {"spatial_padding_mode": encoder}

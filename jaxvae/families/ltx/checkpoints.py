@@ -156,7 +156,7 @@ def _infer_encoder(info: CheckpointInfo) -> Fields:
 
 
 def _infer_decoder(info: CheckpointInfo) -> Fields:
-    """diffusers lists the decoder's settings from the pixels inwards, against the order in which they run."""
+    """Infers the decoder's fields, which diffusers lists from the pixels inwards, against the order of running."""
     stages = [f"decoder.up_blocks.{i}" for i in reversed(range(info.count("decoder.up_blocks")))]
     upsamplers = [f"{stage}.upsamplers.0.conv.conv" for stage in stages]
     widths = [info.outputs(f"{stage}.resnets.0.conv1.conv") for stage in stages]

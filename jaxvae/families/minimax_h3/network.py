@@ -15,22 +15,9 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
+from jaxvae import nn
 from jaxvae.families.common.blocks import Blocks, DropLeadIns, swiglu
 from jaxvae.families.common.family import Networks, scale_from_std
-from jaxvae.nn import (
-    CausalConv,
-    Chain,
-    Conv,
-    GroupNorm,
-    Layer,
-    NewVideo,
-    PixelShuffle,
-    Residual,
-    RMSNorm,
-    State,
-    Step,
-    Video,
-)
 from jaxvae.parallel.collectives import splitting_tokens, token_attention
 from jaxvae.parallel.mesh import constrain
 from jaxvae.runtime.config import Config
@@ -68,10 +55,10 @@ def minimax_h3(config: Config, dtype: np.dtype, rngs: nnx.Rngs) -> Networks:
         scale=scale_from_std(config.latents_std),
     )
     encoder = _encoder(config, rngs)
-    decoder = Chain(
-        post_quant_conv=Conv(latents, latents, (1, 1, 1), rngs=rngs),
+    decoder = nn.Chain(
+        post_quant_conv=nn.Conv(latents, latents, (1, 1, 1), rngs=rngs),
         transformer=_Transformer(config, spec.pixel_channels * math.prod(patch), dtype, rngs),
-        unfold=PixelShuffle(patch),
+        unfold=nn.PixelShuffle(patch),
         real_frames=DropLeadIns(clips),
         pixels=IMAGENET.undo,
     )
@@ -90,23 +77,25 @@ def _clips(config: Config, ratio: int) -> FixedClips:
     return FixedClips(ratio, latents, overlap=latents - config.token_drop)
 
 
-def _encoder(config: Config, rngs: nnx.Rngs) -> Chain:
+def _encoder(config: Config, rngs: nnx.Rngs) -> nn.Chain:
     widths, moments = config.block_out_channels, 2 * config.latent_channels
     mode = _PADDING_MODES[config.spatial_padding_mode]
     blocks = Blocks(
-        conv=functools.partial(CausalConv, padding_mode=mode, rngs=rngs),
-        norm=lambda width: GroupNorm(width, config.norm_num_groups, epsilon=config.norm_eps, silu=True, per_frame=True),
+        conv=functools.partial(nn.CausalConv, padding_mode=mode, rngs=rngs),
+        norm=lambda width: nn.GroupNorm(
+            width, config.norm_num_groups, epsilon=config.norm_eps, silu=True, per_frame=True
+        ),
     )
 
-    def stage(i: int, width: int) -> Chain:
+    def stage(i: int, width: int) -> nn.Chain:
         resnets = blocks.residuals(widths[max(i - 1, 0)], width, config.layers_per_block)
         if config.spatial_downsample_factors[i] == 1:
-            return Chain(resnets=resnets)
+            return nn.Chain(resnets=resnets)
         strides = (config.temporal_downsample_factors[i], 2, 2)
-        conv = CausalConv(width, width, 3, strides, padding=((0, 1), (0, 1)), padding_mode=mode, rngs=rngs)
-        return Chain(resnets=resnets, downsamplers=[Chain(conv=conv)])
+        conv = nn.CausalConv(width, width, 3, strides, padding=((0, 1), (0, 1)), padding_mode=mode, rngs=rngs)
+        return nn.Chain(resnets=resnets, downsamplers=[nn.Chain(conv=conv)])
 
-    return Chain(
+    return nn.Chain(
         pixels=IMAGENET.apply,
         conv_in=blocks.conv(config.in_channels, widths[0], 3),
         down_blocks=[stage(i, width) for i, width in enumerate(widths)],
@@ -133,7 +122,7 @@ class _SpreadTiles(Tiles):
 _AXES = 3
 
 
-class _Transformer(Layer):
+class _Transformer(nn.Layer):
     """Turns latents into their patches' channels. Blocks work in `dtype`, their sum and both ends in float32."""
 
     def __init__(self, config: Config, patch_channels: int, dtype: np.dtype, rngs: nnx.Rngs) -> None:
@@ -144,30 +133,30 @@ class _Transformer(Layer):
         config.require("decoder_rope_dim_ratio", holds, "one that rotates a multiple of 6 of a head's channels")
         self._rotary = _Rotary(head_width, rotated, config.decoder_rope_theta)
 
-        def linear(in_width: int, after: int) -> Conv:
-            return Conv(in_width, after, (1, 1), dtype=dtype, rngs=rngs)
+        def linear(in_width: int, after: int) -> nn.Conv:
+            return nn.Conv(in_width, after, (1, 1), dtype=dtype, rngs=rngs)
 
-        def block() -> Chain:
-            return Chain(
-                first=Residual(
-                    norm1=RMSNorm(width, epsilon=epsilon),
+        def block() -> nn.Chain:
+            return nn.Chain(
+                first=nn.Residual(
+                    norm1=nn.RMSNorm(width, epsilon=epsilon),
                     attn=_RotaryAttention(*(linear(width, width) for _ in range(4)), heads=heads, epsilon=epsilon),
                     scale1=_LayerScale(width),
                 ),
-                second=Residual(
-                    norm2=RMSNorm(width, epsilon=epsilon),
-                    ff=Chain(linear(width, 2 * hidden), swiglu, linear(hidden, width)),
+                second=nn.Residual(
+                    norm2=nn.RMSNorm(width, epsilon=epsilon),
+                    ff=nn.Chain(linear(width, 2 * hidden), swiglu, linear(hidden, width)),
                     scale2=_LayerScale(width),
                 ),
             )
 
-        self.proj_in = Conv(config.latent_channels, width, (1, 1), rngs=rngs)
+        self.proj_in = nn.Conv(config.latent_channels, width, (1, 1), rngs=rngs)
         self.register_tokens = nnx.Param(jnp.zeros((1, config.decoder_num_register_tokens, width), jnp.float32))
         self.transformer_blocks = nnx.List(block() for _ in range(config.decoder_num_layers))
         self.norm_out = nnx.LayerNorm(width, epsilon=epsilon, use_fast_variance=False, rngs=rngs)
-        self.proj_out = Conv(width, patch_channels, (1, 1), rngs=rngs)
+        self.proj_out = nn.Conv(width, patch_channels, (1, 1), rngs=rngs)
 
-    def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
+    def advance(self, x: nn.Video, state: nn.State, step: nn.Step) -> tuple[nn.NewVideo, nn.State]:
         batch, *cells, _ = x.shape
         patches, wide = math.prod(cells), jnp.promote_types(x.dtype, jnp.float32)
         # The registers and one token of zeros follow the patches. They take part in attention, and are dropped.
@@ -183,7 +172,7 @@ class _Transformer(Layer):
 
 
 @jax.jit  # The blocks are alike, so one trace serves them all.
-def _run_block(block: Chain, tokens: Video, step: Step) -> Video:
+def _run_block(block: nn.Chain, tokens: nn.Video, step: nn.Step) -> nn.Video:
     return block.advance(tokens, None, step)[0]
 
 
@@ -218,12 +207,12 @@ class _Rotary:
         return _RotaryTables(*(table.astype(np.float32)[None, None, :, None] for table in cos_sin))
 
 
-class _RotaryAttention(Layer):
-    def __init__(self, *projections: Conv, heads: int, epsilon: float) -> None:
+class _RotaryAttention(nn.Layer):
+    def __init__(self, *projections: nn.Conv, heads: int, epsilon: float) -> None:
         self.to_q, self.to_k, self.to_v, self.to_out = projections
         self.heads, self.epsilon = heads, epsilon
 
-    def advance(self, x: Video, state: State, step: Step) -> tuple[Video, State]:
+    def advance(self, x: nn.Video, state: nn.State, step: nn.Step) -> tuple[nn.Video, nn.State]:
         def rotated(y: jax.Array) -> jax.Array:
             wide = y.astype(x.dtype)
             # A rotation keeps lengths, so the norm may as well come after it.
@@ -234,10 +223,10 @@ class _RotaryAttention(Layer):
         return self.to_out(token_attention(rotated(q), rotated(k), v).reshape(x.shape)), None
 
 
-class _LayerScale(Layer):
+class _LayerScale(nn.Layer):
     def __init__(self, width: int) -> None:
         self.gain = nnx.Param(jnp.zeros(width, jnp.float32))
 
-    def advance(self, x: Video, state: State, step: Step) -> tuple[Video, State]:
+    def advance(self, x: nn.Video, state: nn.State, step: nn.Step) -> tuple[nn.Video, nn.State]:
         wide = jnp.promote_types(x.dtype, jnp.float32)
         return x.astype(wide) * lax.broadcast_to_rank(self.gain[...].astype(wide), x.ndim), None

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxvae.families.common.checkpoint import CheckpointInfo, Fields, RenameTable, Substitutions, exact_ratio
 from jaxvae.families.common.family import Match
-from jaxvae.families.common.interop import ComfyUINetwork, SingleFile
+from jaxvae.families.common.interop import SingleFile
 from jaxvae.families.hunyuan15 import HUNYUAN_VIDEO_15
 from jaxvae.families.tiny import parts
 from jaxvae.families.tiny.taehv import COLOURS
@@ -77,7 +77,7 @@ def infer_lighttae(info: CheckpointInfo) -> Fields:
 
 
 def taehv_release(info: CheckpointInfo, config: Fields) -> str | None:
-    """Only its file's name tells CogVideoX's from Wan's and HunyuanVideo's, in the author's code too."""
+    """Tells CogVideoX's release from Wan's and HunyuanVideo's by the file's name, as the author's code does."""
     return "taecvx" if info.filename_matches("taecvx") else None
 
 
@@ -95,27 +95,24 @@ def taehv_single_file(config: Config) -> SingleFile:
             )
         return None
 
-    network = dataclasses.replace(_comfyui_network(config), refusal=refusal)
     # With 16 latent channels, ComfyUI takes float16 for the author's weights and any other dtype for LightTAE's.
-    return SingleFile(RenameTable(), dataclasses.replace(network, dtypes=("float16",)) if channels == 16 else network)
+    return dataclasses.replace(_single_file(config, {}, ("float16",)), refusal=refusal)
 
 
 def lighttae_single_file(config: Config) -> SingleFile:
     """Describes LightTAE in ComfyUI, which picks the activation and the range of pixels by the latent channels."""
-    network, channels = _comfyui_network(config), config.latent_channels
-    settings = {**network.settings, "act_fn": "leaky_relu" if channels == 32 else "relu"}
-    settings["unit_range_pixels"] = channels != 32
-    dtypes = ("float32", "bfloat16") if channels == 16 else network.dtypes
-    return SingleFile(RenameTable(), ComfyUINetwork(network.widths, settings, dtypes))
+    is_hunyuan15 = config.latent_channels == 32
+    settings = {"act_fn": "leaky_relu" if is_hunyuan15 else "relu", "unit_range_pixels": not is_hunyuan15}
+    return _single_file(config, settings, ("float32", "bfloat16"))
 
 
-def _comfyui_network(config: Config) -> ComfyUINetwork:
+def _single_file(config: Config, settings: Fields, dtypes_of_16_channels: tuple[str, ...]) -> SingleFile:
     is_ltx = config.latent_channels == 128
     patch = 4 if is_ltx else 2 if config.latent_channels in (24, 32, 48) else 1
     down, up = ((2, 2, 2), (2, 2, 2)) if is_ltx else ((2, 2, 1), (1, 2, 2))
-    return ComfyUINetwork(
-        {**PUBLISHED_WIDTHS, "patch_size": patch}, {"encoder_time_factors": down, "decoder_time_factors": up}
-    )
+    settings = {"encoder_time_factors": down, "decoder_time_factors": up, **settings}
+    file = SingleFile({**PUBLISHED_WIDTHS, "patch_size": patch}, settings)
+    return dataclasses.replace(file, dtypes=dtypes_of_16_channels) if config.latent_channels == 16 else file
 
 
 def _is_taehv(info: CheckpointInfo) -> bool:

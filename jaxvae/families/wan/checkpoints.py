@@ -2,7 +2,7 @@
 
 from jaxvae.families.common.checkpoint import CheckpointInfo, Fields, RenameTable, Rules, exact_ratio
 from jaxvae.families.common.family import Match
-from jaxvae.families.common.interop import ComfyUINetwork, SingleFile
+from jaxvae.families.common.interop import SingleFile
 from jaxvae.families.common.sd_checkpoints import stage_widths
 from jaxvae.runtime.config import Config
 
@@ -44,7 +44,7 @@ def match_wan22(info: CheckpointInfo) -> Match:
 
 
 def match_qwen_image(info: CheckpointInfo) -> Match:
-    """Only the file's name or the diffusion model in it tells Qwen-Image from Wan 2.1, which computes the same."""
+    """Matches Qwen-Image, which only the file's name or its diffusion model tells from Wan 2.1."""
     if not match_wan21(info):
         return Match.NO
     return Match.HINTED if info.filename_matches("qwen") or info.file_has(*_QWEN_DENOISER) else Match.LIKELY
@@ -63,7 +63,7 @@ def authors_names(info: CheckpointInfo) -> RenameTable:
 
 
 def _wan21_stages(info: CheckpointInfo) -> Rules:
-    """The authors number the decoder's blocks straight through; diffusers groups them, ending at each upsampler."""
+    """Returns the rules for blocks that the authors number straight through, and diffusers groups into stages."""
     upsamplers = info.indices("decoder.upsamples.{i}.resample")
     period = upsamplers[0] + 1 if upsamplers else len(info.shapes)
     return {
@@ -75,7 +75,7 @@ def _wan21_stages(info: CheckpointInfo) -> Rules:
 
 
 def _wan22_stages(info: CheckpointInfo) -> Rules:
-    """A stage's resampler is numbered after its residual blocks."""
+    """Returns the rules for Wan 2.2, where the authors number a stage's resampler after its residual blocks."""
     down = info.indices("encoder.downsamples.{j}.downsamples.{i}.resample")
     up = info.indices("decoder.upsamples.{j}.upsamples.{i}.resample")
     return {
@@ -103,7 +103,7 @@ def _infer_shared(info: CheckpointInfo, widths: list[int], depth: int, downsampl
 
 
 def _infer_flat(info: CheckpointInfo) -> Fields:
-    """The encoder is one list: a stage's residual blocks, its downsampler, the next stage's blocks, and so on."""
+    """Infers an encoder that is one list: a stage's residual blocks, its downsampler, the next stage's, and so on."""
     downsamplers = info.indices("encoder.down_blocks.{i}.resample")
     firsts = (0, *(i + 1 for i in downsamplers))
     widths = [info.outputs(f"encoder.down_blocks.{first}.conv1") for first in firsts]
@@ -158,16 +158,12 @@ def single_file(config: Config) -> SingleFile:
             "decoder.up_blocks.{i}.resnets.{j}": "decoder.upsamples.{i}.upsamples.{j}",
             "decoder.up_blocks.{i}.upsampler": lambda i: f"decoder.upsamples.{i}.upsamples.{depth + 1}",
         }
-    return SingleFile(RenameTable(_OUTER_BLOCKS, _LAYERS).inverted() | RenameTable(stages), _comfyui_network(config))
-
-
-def _comfyui_network(config: Config) -> ComfyUINetwork:
-    """ComfyUI reads Wan 2.1's base width and colours from the file, and assumes Wan 2.2's."""
+    names = RenameTable(_OUTER_BLOCKS, _LAYERS).inverted() | RenameTable(stages)
+    # ComfyUI reads Wan 2.1's base width and colours from the file, and assumes Wan 2.2's.
     widths = {"dim_mult": (1, 2, 4, 4), "z_dim": 16}
     settings = {"num_res_blocks": 2, "attn_scales": (), "temperal_downsample": (False, True, True)}
     if config.get("is_residual"):
         widths |= {"z_dim": 48, "base_dim": 160, "decoder_base_dim": 256, "in_channels": 12, "out_channels": 12}
-        return ComfyUINetwork(widths, {**settings, "patch_size": 2})
-    if config.get("decoder_base_dim"):
+    elif config.get("decoder_base_dim"):
         widths["decoder_base_dim"] = config.base_dim
-    return ComfyUINetwork(widths, {**settings, "patch_size": None})
+    return SingleFile(widths, {**settings, "patch_size": 2 if config.get("is_residual") else None}, names=names)

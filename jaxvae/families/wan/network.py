@@ -75,7 +75,7 @@ def spec_of(config: Config, time_ratio: int) -> Spec:
 
 
 def _patched_tiles(config: Config, direction: Direction, tiles: Tiles) -> Tiles:
-    """diffusers tiles the picture as it is in patches: it measures in them to encode, and fades by them."""
+    """Returns tiles as diffusers cuts them, in patches: it measures in those to encode, and fades by them."""
     patch = config.get("patch_size") or 1
     if direction == "decode":
         return _PatchedTiles(tiles.size, tiles.stride, tiles.frames, tiles.frame_stride, patch)

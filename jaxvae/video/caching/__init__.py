@@ -2,7 +2,7 @@
 
 from jaxvae.video.caching._encoding import BatchEncoder
 from jaxvae.video.caching._jobs import CacheSettings
-from jaxvae.video.caching._run import CacheStats, cache
+from jaxvae.video.caching._run import CacheRun, CacheStats
 from jaxvae.video.caching._sources import SourceFolder
 
-__all__ = ["BatchEncoder", "CacheSettings", "CacheStats", "SourceFolder", "cache"]
+__all__ = ["BatchEncoder", "CacheRun", "CacheSettings", "CacheStats", "SourceFolder"]

@@ -58,87 +58,32 @@ class CacheStats:
     mixed: list[Path] = dataclasses.field(default_factory=list)
 
 
-def cache(
-    inputs: SourceFolder,
-    folder: Path,
-    writer: LatentWriter,
-    encoder: BatchEncoder,
-    settings: CacheSettings,
-    *,
-    model: str,
-    prune: bool,
-    adopt: bool,
-    watch: Callable[[CacheStats, str | None], None],
-) -> CacheStats:
-    """Brings `folder` up to date with this process's shard of `inputs`.
+@dataclasses.dataclass
+class CacheRun:
+    """Brings an output folder, which is made if need be, up to date with this process's shard of the sources.
 
-    Args:
-        inputs: The sources.
-        folder: The output folder, which is made if need be.
+    Attributes:
         writer: The model, and the format of the files.
         encoder: The same model on this process's devices.
-        settings: Which clips each source gives.
         model: The model's name, for the files.
-        prune: Deletes the leftovers.
         adopt: Takes every file that `cache` wrote in `folder` as made from these sources' folder.
         watch: Is called after each step, one call at a time from any thread, with a reason if a source was skipped.
     """
-    settings.check_suits(writer.vae)
-    digests = settings_digests(writer, dataclasses.asdict(settings), encoder.tiles)
-    outputs = OutputFolder(folder, inputs.folder, writer, digests, adopt=adopt)
-    run = _CacheRun(inputs, outputs, writer, encoder, settings, model, watch)
-    run.check_one_encoder()
-    folder.mkdir(parents=True, exist_ok=True)
-    remove_abandoned_drafts(folder)
-    if jax.process_count() > 1:  # None may write until all have listed the folder.
-        multihost_utils.sync_global_devices("jaxvae cache")
-    threads = min(os.cpu_count() or 1, _MOST_READERS)
-    with (
-        ExitStack() as last_to_end,
-        thread_pool(threads) as inspectors,
-        thread_pool(threads) as pool,
-        prefetch(encoder.segments(run.jobs(inspectors, threads), pool, threads), 1) as segments,
-        in_background(run.store, 2) as store_later,
-        ExitStack() as first_to_end,
-    ):
-        last_to_end.callback(run.discard_drafts)
-        # After Ctrl-C, the thread that waits for a batch would otherwise look through every file that is up to date.
-        first_to_end.callback(inspectors.shutdown, cancel_futures=True)
-        for segment in segments:
-            posteriors = []
-            try:
-                if not all(reader.error for reader in segment.readers):
-                    posteriors = encoder.encode(segment)
-            except jax.errors.JaxRuntimeError as error:
-                _fail_batch(encoder, segment, error)
-            segment.sent = []
-            store_later(segment, posteriors)
-    return run.finish(prune=prune)
-
-
-def _fail_batch(encoder: BatchEncoder, segment: Segment, error: jax.errors.JaxRuntimeError) -> None:
-    """Fails a batch that does not fit on the devices. Any other failure of theirs ends the run."""
-    if "RESOURCE_EXHAUSTED" not in str(error):
-        raise error
-    reason = f"the device is out of memory. {encoder.memory_advice(segment)}"
-    for reader in segment.readers:
-        reader.error = reader.error or ValueError(f"{reader.job.source.path} cannot be encoded: {reason}")
-
-
-@dataclasses.dataclass
-class _CacheRun:
-    """The bookkeeping of one run, which all its threads share."""
 
     inputs: SourceFolder
-    outputs: OutputFolder
+    folder: Path
     writer: LatentWriter
     encoder: BatchEncoder
     settings: CacheSettings
     model: str
+    adopt: bool
     watch: Callable[[CacheStats, str | None], None]
 
     def __post_init__(self) -> None:
-        inputs, outputs, writer = self.inputs, self.outputs, self.writer
+        inputs, writer = self.inputs, self.writer
+        self.settings.check_suits(writer.vae)
+        digests = settings_digests(writer, dataclasses.asdict(self.settings), self.encoder.tiles)
+        self.outputs = outputs = OutputFolder(self.folder, inputs.folder, writer, digests, adopt=self.adopt)
         self.stats, self.lock = CacheStats(len(inputs.shard)), threading.Lock()
         self.untouched = set(outputs.cached)
         self.earlier: set[Path] = set()  # The earlier outputs of the sources that had work to do.
@@ -151,7 +96,37 @@ class _CacheRun:
         # Where a format's names leave out the folder, the first source of a name has it, in whichever process.
         self.owners = {writer.stem(inputs.name(path)): path for path in reversed(inputs.media) if self._suits(path)}
 
-    def check_one_encoder(self) -> None:
+    def run(self, *, prune: bool) -> CacheStats:
+        """Encodes what is missing or out of date. With `prune`, it then deletes the leftovers."""
+        self._check_one_encoder()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        remove_abandoned_drafts(self.folder)
+        if jax.process_count() > 1:  # None may write until all have listed the folder.
+            multihost_utils.sync_global_devices("jaxvae cache")
+        threads = min(os.cpu_count() or 1, _MOST_READERS)
+        with (
+            ExitStack() as last_to_end,
+            thread_pool(threads) as inspectors,
+            thread_pool(threads) as pool,
+            prefetch(self.encoder.segments(self._jobs(inspectors, threads), pool, threads), 1) as segments,
+            in_background(self._store, 2) as store_later,
+            ExitStack() as first_to_end,
+        ):
+            last_to_end.callback(self._discard_drafts)
+            # After Ctrl-C, the thread that waits for a batch would otherwise inspect every file that is up to date.
+            first_to_end.callback(inspectors.shutdown, cancel_futures=True)
+            for segment in segments:
+                posteriors = []
+                try:
+                    if not all(reader.error for reader in segment.readers):
+                        posteriors = self.encoder.encode(segment)
+                except jax.errors.JaxRuntimeError as error:
+                    self._fail_batch(segment, error)
+                segment.sent = []
+                store_later(segment, posteriors)
+        return self._finish(prune=prune)
+
+    def _check_one_encoder(self) -> None:
         """Refuses to add to latents of another encoder that this run could neither replace nor delete."""
         for path in sorted(self.outputs.of_other_encoders):
             if not self._is_ours(path):
@@ -160,16 +135,16 @@ class _CacheRun:
                     f"made from {self.inputs.folder}; choose another output, or if it is, pass --adopt"
                 )
 
-    def jobs(self, pool: ThreadPoolExecutor, depth: int) -> Iterator[ClipJob]:
+    def _jobs(self, pool: ThreadPoolExecutor, depth: int) -> Iterator[ClipJob]:
         for jobs in bounded_map(pool, self._inspect, self.inputs.shard, depth):
             yield from jobs
 
-    def store(self, segment: Segment, posteriors: list[Posterior]) -> None:
+    def _store(self, segment: Segment, posteriors: list[Posterior]) -> None:
         """Appends a segment's latents to each clip's file, and finishes the files after the last segment."""
         try:
             latents = self.encoder.fetch(posteriors) if posteriors else None
         except jax.errors.JaxRuntimeError as error:
-            _fail_batch(self.encoder, segment, error)
+            self._fail_batch(segment, error)
         for index, (reader, read) in enumerate(zip(segment.readers, segment.reads, strict=True)):
             job = reader.job
             if segment.start == 0:
@@ -191,11 +166,19 @@ class _CacheRun:
                 draft.discard()
                 self._skip(job.source.path, error, job.share)
 
-    def discard_drafts(self) -> None:
+    def _fail_batch(self, segment: Segment, error: jax.errors.JaxRuntimeError) -> None:
+        """Fails a batch that does not fit on the devices. Any other failure of theirs ends the run."""
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise error
+        reason = f"the device is out of memory. {self.encoder.memory_advice(segment)}"
+        for reader in segment.readers:
+            reader.error = reader.error or ValueError(f"{reader.job.source.path} cannot be encoded: {reason}")
+
+    def _discard_drafts(self) -> None:
         while self.drafts:
             self.drafts.popitem()[1].discard()
 
-    def finish(self, *, prune: bool) -> CacheStats:
+    def _finish(self, *, prune: bool) -> CacheStats:
         """Sorts the files that the run did not touch. One whose source is not listed is the first process's to sort."""
         stats, shard, is_first = self.stats, set(self.inputs.shard), jax.process_index() == 0
         for path in sorted(self.untouched):
@@ -235,7 +218,7 @@ class _CacheRun:
             if not self._suits(path):
                 kind, others = ("picture", "videos") if self.holds_videos else ("video", "pictures")
                 raise ValueError(
-                    f"{path} is a {kind}, but {self.outputs.folder} is a cache of {others}, and musubi-tuner cannot "
+                    f"{path} is a {kind}, but {self.folder} is a cache of {others}, and musubi-tuner cannot "
                     f"read both from one folder; cache the {kind}s from a folder of their own into another output"
                 )
             source = self.inputs.open(path)
@@ -274,7 +257,7 @@ class _CacheRun:
             metadata = {PROVENANCE_KEY: provenance, "source": source.name, "start": str(start)}
             header = self.writer.header(excerpt.clip, frames, self.model, metadata)
             header = dataclasses.replace(header, caption=source.caption, dtype=self.settings.dtype)
-            target = self.outputs.folder / self.writer.name(source.name, index, header, is_picture=is_picture)
+            target = self.folder / self.writer.name(source.name, index, header, is_picture=is_picture)
             self.outputs.check_replaceable(source, target)
             jobs.append(ClipJob(source, excerpt, header, target, Fraction(1, len(clips))))
         return jobs
