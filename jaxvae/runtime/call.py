@@ -4,7 +4,6 @@ import dataclasses
 
 from jaxtyping import PyTree
 
-from jaxvae.kernels.conv import BackEnd, back_end_for
 from jaxvae.parallel.mesh import BATCH, Layout, Placement
 from jaxvae.runtime.options import Direction, Options, check_chunk, precision_name
 from jaxvae.runtime.spec import Shape, Spec, Streaming
@@ -59,10 +58,6 @@ class Call:
     @property
     def streaming(self) -> Streaming:
         return self.spec.streaming(self.direction)
-
-    @property
-    def back_end(self) -> BackEnd:
-        return back_end_for(self.place.target, self.spec.dtype, self.implementation)
 
     def shape(self, frames: int) -> Shape:
         """Returns the shape of an input of so many frames. An image model's has no axis for them."""

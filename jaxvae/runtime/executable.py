@@ -9,6 +9,7 @@ from jax.extend.backend import register_backend_cache
 from jaxtyping import PyTree
 
 from jaxvae.compilation.program import Signature
+from jaxvae.kernels.conv import back_end_for
 from jaxvae.nn import State
 from jaxvae.nn.streaming import Frames
 from jaxvae.parallel.mesh import TIME
@@ -43,6 +44,7 @@ class Executable:
     """
 
     def __init__(self, call: Call, chunk: Chunk, types: ArgumentTypes | None) -> None:
+        back_end_for(call.place.target, call.spec.dtype, call.implementation)  # A named one that cannot run raises.
         self._call, self._chunk, scheduler = call, chunk, scheduler_for(call)
         self._epilogue, self._work = scheduler.epilogue, scheduler.work(chunk, on_host=types is not None)
         if types is None:

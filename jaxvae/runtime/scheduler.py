@@ -5,6 +5,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+from jaxvae.kernels.conv import back_end_for
 from jaxvae.parallel.mesh import BATCH, TIME, Layout
 from jaxvae.runtime.call import Call
 from jaxvae.runtime.frames import FrameRatio
@@ -180,4 +181,6 @@ class Scheduler:
         return self.call.spec.is_framewise or self._frame_pixels() > _SINGLE_PICTURE_PIXELS
 
     def _back_ends_chunk(self) -> int:
-        return 1 if self.call.remat else self.call.back_end.chunk(self.call.spec.time_ratio * self._frame_pixels())
+        call = self.call
+        back_end = back_end_for(call.place.target, call.spec.dtype, call.implementation)
+        return 1 if call.remat else back_end.chunk(call.spec.time_ratio * self._frame_pixels())

@@ -1,5 +1,8 @@
 """A user's own encoder and decoder as a VAE, against calling them directly."""
 
+import copy
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -183,3 +186,28 @@ def test_weights_that_would_be_frozen_are_refused():
     for network in (decoder, lambda z: hidden(z)):
         with pytest.raises(ValueError, match="uses weights that Flax cannot see"):
             jaxvae.VAE(None, network, latent_channels=2)
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_networks_are_inferred_under_a_mesh_and_inside_jit(kind):
+    decoder = Decoder(norm=nnx.LayerNorm(24, epsilon=1e-4 * kind.value, rngs=nnx.Rngs(0)))
+    expected = directly(decoder, Z)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("batch", "height"), (kind, kind), devices=jax.devices()[:4])):
+        vae = jaxvae.VAE(None, decoder, latent_channels=2)
+        assert vae.streaming_refusal("decode") is None
+        assert_exact(vae.decode(Z), expected)
+        decoder.label = "changed"
+        assert_exact(jax.jit(lambda vae, z: vae.decode(z))(vae, Z), expected)
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit])
+def test_a_named_back_end_that_cannot_run_raises_though_no_layer_uses_it(wrap):
+    vae = jaxvae.VAE(None, jnp.tanh, latent_channels=2, is_video=False)
+    with pytest.raises(ValueError, match="'mosaic_tpu' is unknown"):
+        wrap(lambda z: vae.decode(z, implementation="mosaic_tpu"))(Z[:, 0])
+
+
+def test_a_spec_survives_pickling_and_copying(vae):
+    for model, z in ((vae, Z), (random_model("ltx-video"), random(1, 1, 1, 1, 4))):
+        assert copy.deepcopy(model).spec == pickle.loads(pickle.dumps(model.spec)) == model.spec
+        np.testing.assert_array_equal(copy.deepcopy(model).normalize(z), model.normalize(z))
