@@ -43,9 +43,18 @@ def per_device(fn: Callable[..., PyTree], videos: PyTree, *replicated: PyTree) -
     mesh = ambient_mesh()
     if mesh is None:
         return fn(videos, *replicated)
-    spec = PartitionSpec(*(names or None for names in settings().layout.axes))
-    in_specs = (spec, *[PartitionSpec()] * len(replicated))
-    return jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=spec, check_vma=False)(videos, *replicated)
+    layout = settings().layout
+    spec = PartitionSpec(*(names or None for names in layout.axes))
+    leaves, structure = jax.tree.flatten(videos)
+
+    # In JAX 0.11.2, an empty operand of a `shard_map` can crash the compiler. So each device makes its own.
+    def local(blocks: list[jax.Array | None], replicated: tuple[PyTree, ...]) -> PyTree:
+        pairs = zip(leaves, blocks, strict=True)
+        blocks = [block if x.size else jnp.zeros((*layout.block(x.shape), x.shape[4]), x.dtype) for x, block in pairs]
+        return fn(jax.tree.unflatten(structure, blocks), *replicated)
+
+    mapped = jax.shard_map(local, mesh=mesh, in_specs=(spec, PartitionSpec()), out_specs=spec, check_vma=False)
+    return mapped([x if x.size else None for x in leaves], replicated)
 
 
 def map_windows(
