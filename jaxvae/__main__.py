@@ -1,4 +1,4 @@
-"""The `jaxvae` program, and `python -m jaxvae`: `jaxvae.cli.main` in a process that is its own."""
+"""Runs `jaxvae.cli.main` as the `jaxvae` program, or as `python -m jaxvae`, where it has the process to itself."""
 
 import gc
 import sys
@@ -11,14 +11,14 @@ _OPTIONS_TO_PARSE_FIRST = ("--mesh", "--devices", "--help", "-h")
 
 
 def takes_default_device(arguments: Sequence[str]) -> bool:
-    """Whether that is plain before the arguments are parsed."""
+    """Returns whether it is plain, before parsing, that a command will run on JAX's default device."""
     has_files = len(arguments) >= 3
     is_coding = has_files and arguments[0] in _CODING_COMMANDS
     return is_coding and not any(argument.startswith(_OPTIONS_TO_PARSE_FIRST) for argument in arguments)
 
 
 def run() -> int:
-    """An accelerator takes a second or more to start, so it does that while the rest is imported."""
+    """Runs the command. An accelerator takes a second or more to start, so it starts while the rest is imported."""
     gc.disable()  # What imports make lives to the end. Searching it for garbage, now and later, is time lost.
     import jax
 

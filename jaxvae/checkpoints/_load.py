@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from typing import Any
 
 from jax.lax import Precision
 from jax.sharding import Mesh
@@ -58,18 +59,19 @@ def load(
         FileNotFoundError: Nothing is there.
         CheckpointError: A `ValueError`. The checkpoint is damaged, would run code, or is not a supported VAE.
     """
-    numerics = _checked(Numerics(dtype=dtype, param_dtype=param_dtype, precision=precision), mesh)
+    numerics = Numerics(dtype=dtype, param_dtype=param_dtype, precision=precision)
     location = {"revision": revision, "subfolder": subfolder, "variant": variant, "filename": filename}
-    checkpoint = read_checkpoint(source, family=family, config=config, prefix=prefix, **location)
-    vae, read_weights = _unfilled(checkpoint, numerics, mesh)
+    vae, read_weights = load_later(source, numerics, mesh, family=family, config=config, prefix=prefix, **location)
     read_weights()
     return vae
 
 
-def load_later(source: str, numerics: Numerics, **selection: str | None) -> tuple[VAE, Callable[[], None]]:
+def load_later(
+    source: str | os.PathLike[str], numerics: Numerics, mesh: Mesh | None = None, **selection: Any
+) -> tuple[VAE, Callable[[], None]]:
     """Loads in two parts. Returns a model of shapes, which can be compiled, and a function that reads its weights."""
-    numerics = _checked(numerics, None)
-    return _unfilled(read_checkpoint(source, **selection), numerics, None)
+    _check_options(numerics, mesh)
+    return _unfilled(read_checkpoint(source, **selection), numerics, mesh)
 
 
 def from_torch(
@@ -93,7 +95,8 @@ def from_torch(
         precision: "highest" makes float32 true float32 on accelerators.
         mesh: Puts a copy of the weights on each of its devices.
     """
-    numerics = _checked(Numerics(dtype=dtype, param_dtype=param_dtype, precision=precision), mesh)
+    numerics = Numerics(dtype=dtype, param_dtype=param_dtype, precision=precision)
+    _check_options(numerics, mesh)
     module, cls = unwrap_autoencoder(module)
     config = {**live_config(module, cls), "_class_name": cls.__name__}
     checkpoint = interpret(OpenedCheckpoint(Contents(tensors_of(module)), config, f"the {cls.__name__}"), prefix="")
@@ -104,7 +107,7 @@ def from_torch(
     return vae
 
 
-def _checked(numerics: Numerics, mesh: Mesh | None) -> Numerics:
+def _check_options(numerics: Numerics, mesh: Mesh | None) -> None:
     """Refuses bad options before gigabytes are downloaded."""
     dtype, param_dtype = numerics["dtype"], numerics.get("param_dtype")
     if not (isinstance(dtype, str) and dtype == "auto"):
@@ -112,7 +115,6 @@ def _checked(numerics: Numerics, mesh: Mesh | None) -> Numerics:
     float_dtype("param_dtype", "float32" if param_dtype is None else param_dtype)
     precision_name(numerics.get("precision"))
     check_mesh(mesh)
-    return numerics
 
 
 def _unfilled(checkpoint: Checkpoint, numerics: Numerics, mesh: Mesh | None) -> tuple[VAE, Callable[[], None]]:

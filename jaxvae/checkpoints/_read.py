@@ -43,7 +43,7 @@ def read_checkpoint(
     prefix: str | None = None,
     **location: str | None,
 ) -> Checkpoint:
-    """Takes the arguments of `load` that say where the weights are and what they are."""
+    """Reads a checkpoint's headers, given the arguments of `load` that say where and what the weights are."""
     if family is not None:
         named_family(family)  # A misspelt one is refused before anything is downloaded.
     overrides = _overrides(config)

@@ -22,7 +22,7 @@ _MAX_RATIO_TERM = 2**31 - 1  # FFmpeg holds a ratio as two 32-bit integers.
 class Clip:
     """The size and timing of upright RGB frames, and what a player needs to show them.
 
-    Attributes:
+    Args:
         height: Rows of pixels.
         width: Columns of pixels.
         rate: Frames per second, as a `Fraction`.
