@@ -42,7 +42,7 @@ def select(op: str, back_ends: Mapping[str, Callable[[], T]], implementation: st
 
 @contextlib.contextmanager
 def optional(name: str) -> Iterator[None]:
-    """Leaves the block if the back end `name` declines in it, with one warning in the process if it is unusable."""
+    """Leaves the block if the back end `name` declines in it, and warns once if it is unusable."""
     try:
         yield
     except Unusable as reason:
@@ -56,10 +56,9 @@ def optional(name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def guard(name: str, target: Target, activity: str) -> Iterator[None]:
-    """Turns any error in the block into `Unusable`, which then holds for that back end until the process ends.
+    """Turns any error in the block into `Unusable`, which holds for that back end from then on.
 
-    Args:
-        activity: What the block does, to follow the word "failed": for example "to import".
+    `activity` says what the block does, to follow the word "failed": for example "to import".
     """
     if (name, target) in _faults:
         raise Unusable(_faults[name, target])
@@ -75,5 +74,5 @@ def guard(name: str, target: Target, activity: str) -> Iterator[None]:
 
 
 def has_faults() -> bool:
-    """Returns whether any back end has failed in this process."""
+    """Returns whether any back end has failed so far."""
     return bool(_faults)

@@ -9,7 +9,7 @@ from jax import lax
 
 @dataclasses.dataclass(frozen=True)
 class Norm:
-    """`x / sqrt(max(sum(x²), floor) / channels + epsilon) * gain`, then SiLU if asked; in float32 or wider.
+    """Computes `x / sqrt(max(sum(x²), floor) / channels + epsilon) * gain` in float32 or wider, and then any SiLU.
 
     It maps zero to zero, so it commutes with every kind of border, and the gain bounds its result.
     """
@@ -19,16 +19,16 @@ class Norm:
     silu: bool = True
 
     def inverse_rms(self, x: jax.Array) -> jax.Array:
-        """The factor for each position, without the channel axis."""
+        """Returns the factor for each position, without the channel axis."""
         return self.inverse_rms_of((x * x).sum(-1), x.shape[-1])
 
     def inverse_rms_of(self, squares: jax.Array, channels: int) -> jax.Array:
-        """The same, from each position's sum of squares."""
+        """Returns that factor from each position's sum of squares."""
         # A reciprocal root keeps gradients finite at zero, where dividing by a floored norm does not.
         return lax.rsqrt(jnp.maximum(squares, self.floor) * (1 / channels) + self.epsilon)
 
     def __call__(self, x: jax.Array, gain: jax.Array, factors: jax.Array | None = None) -> jax.Array:
-        """`factors` are the `inverse_rms` of `x`, where that is known already."""
+        """Normalises `x`, by the given `factors` if its `inverse_rms` is known already."""
         y = x.astype(jnp.promote_types(x.dtype, jnp.float32))
         factors = self.inverse_rms(y) if factors is None else factors
         y = y * factors[..., None] * lax.broadcast_to_rank(gain.astype(y.dtype), y.ndim)

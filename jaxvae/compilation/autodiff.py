@@ -6,7 +6,7 @@ that JAX can differentiate. Reverse mode transposes it, by that reference or by 
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -15,31 +15,38 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
+from jax.tree_util import PyTreeDef
+from jaxtyping import PyTree
 
 from jaxvae.compilation.jax_internals import varying_axes
+from jaxvae.compilation.kernel_export import start_workers
 
 Arrays = Sequence[jax.Array]
 Cotangents = Sequence[jax.Array | None]
-"""None stands for zeros."""
+"""A list of cotangents, in which None stands for zeros."""
 
 
 class Backward(Protocol):
     """A backward pass written by hand."""
 
-    def keep(self, results: Any) -> Any:
-        """What it needs of the results."""
+    @property
+    def modules(self) -> Sequence[str]:
+        """The modules that a worker must import to lower its kernels."""
 
-    def is_sound(self) -> bool:
-        """Whether it may be used. Asked only when a gradient is taken."""
+    def residuals(self, results: PyTree) -> PyTree:
+        """Returns the part of the results that the backward pass needs."""
 
-    def __call__(self, args: Any, kept: Any, cotangents: Any, wanted: Any) -> Any:
-        """The gradients of those `args` whose flag in `wanted` is set. None stands for zeros, both in and out."""
+    def is_usable(self) -> bool:
+        """Returns whether it may be used. This is asked only when a gradient is taken."""
+
+    def __call__(self, args: PyTree, kept: PyTree, cotangents: PyTree, wanted: PyTree) -> PyTree:
+        """Returns the gradients of the `args` whose flag in `wanted` is set. None stands for zeros, in and out."""
 
 
 def with_gradient_of(
-    reference: Callable[..., Any], kernel: Callable[..., Any], *args: Any, backward: Backward | None = None
-) -> Any:
-    """`kernel(*args)`, with the derivatives of `reference(*args)`, which must compute the same thing.
+    reference: Callable[..., PyTree], kernel: Callable[..., PyTree], *args: PyTree, backward: Backward | None = None
+) -> PyTree:
+    """Returns `kernel(*args)`, with the derivatives of `reference(*args)`, which must compute the same thing.
 
     Either may give None for results that it does not compute, and those carry no gradient. `backward` takes the place
     of the reference in reverse mode, and for first derivatives only.
@@ -49,12 +56,12 @@ def with_gradient_of(
     vary = functools.partial(_vary, frozenset().union(*map(varying_axes, jax.tree.leaves(args))))
 
     @jax.custom_jvp
-    def op(*args: Any) -> Any:
+    def op(*args: PyTree) -> PyTree:
         return vary(kernel(*args))
 
-    def derivative(args: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+    def derivative(args: tuple[PyTree, ...], tangents: tuple[PyTree, ...]) -> tuple[PyTree, PyTree]:
         results = op(*args)
-        kept = None if backward is None else backward.keep(results)
+        kept = None if backward is None else backward.residuals(results)
         saved, structure = jax.tree.flatten((args, kept))
         wanted = _are_nonzero(tangents)
         types = jax.tree.map(lambda y: jax.typeof(y).to_tangent_aval(), results)
@@ -67,10 +74,10 @@ def with_gradient_of(
     return op(*vary(args))
 
 
-def differentiated_as(other: Callable[..., Any], fn: Callable[..., Any], *args: Any) -> Any:
-    """`fn(*args)`, unless it is differentiated: then `other(*args)` gives both the results and their derivatives."""
+def differentiated_as(other: Callable[..., PyTree], fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
+    """Returns `fn(*args)`, unless it is differentiated: then `other(*args)` gives the results and their derivatives."""
 
-    def derivative(args: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+    def derivative(args: tuple[PyTree, ...], tangents: tuple[PyTree, ...]) -> tuple[PyTree, PyTree]:
         wanted = _are_nonzero(tangents)
         return jax.jvp(_of_selected(other, wanted, args), [_select(wanted, args)], [_select(wanted, tangents)])
 
@@ -79,13 +86,13 @@ def differentiated_as(other: Callable[..., Any], fn: Callable[..., Any], *args: 
     return op(*args)
 
 
-def opaque(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """`kernel` for `with_gradient_of`: mapped one example at a time, and with the mutable arrays that it makes hidden.
+def opaque(kernel: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Wraps `kernel` for `with_gradient_of`, so that `vmap` loops over it and the mutable arrays in it are hidden.
 
     JAX cannot lower a `custom_jvp` in which it sees those.
     """
 
-    def call(*args: Any) -> Any:
+    def call(*args: PyTree) -> PyTree:
         program, results = jax.make_jaxpr(kernel, return_shape=True)(*args)
         if program.effects:
             leaves = _sealed.bind(*jax.tree.leaves(args), program=program)
@@ -96,7 +103,7 @@ def opaque(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return jax.custom_batching.sequential_vmap(call)
 
 
-def _vary(axes: frozenset[Any], tree: Any) -> Any:
+def _vary(axes: frozenset[Hashable], tree: PyTree) -> PyTree:
     def cast(x: jax.Array) -> jax.Array:
         missing = tuple(axes - varying_axes(x))
         return lax.pcast(x, missing, to="varying") if missing else x
@@ -106,18 +113,18 @@ def _vary(axes: frozenset[Any], tree: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class _Derivative:
-    """One call's derivative, between flat lists: the tangents of the `wanted` arguments, and those of all results."""
+    """One call's derivative, which maps the tangents of the `wanted` arguments to those of all results, as lists."""
 
-    reference: Callable[..., Any]
+    reference: Callable[..., PyTree]
     backward: Backward | None
-    vary: Callable[[Any], Any]
-    saved: Any
-    """The structure of the arguments, paired with what the backward pass keeps."""
-    wanted: Any
-    results: Any
-    """Their types."""
+    vary: Callable[[PyTree], PyTree]
+    saved: PyTreeDef
+    """The tree structure of the arguments and the backward pass's residuals."""
+    wanted: PyTree
+    results: PyTree
+    """The types of the results' tangents."""
 
-    def select(self, like_args: Any) -> list[Any]:
+    def select(self, like_args: PyTree) -> list[PyTree]:
         return _select(self.wanted, like_args)
 
     def push_forward(self, saved: Arrays, tangents: Arrays) -> Arrays:
@@ -136,40 +143,41 @@ class _Derivative:
 
         def by_kernels(saved: Arrays, cotangents: Cotangents) -> Arrays:
             assert self.backward is not None
+            start_workers(self.backward.modules)
             args, kept = jax.tree.unflatten(self.saved, saved)
             shaped = jax.tree.unflatten(jax.tree.structure(self.results), cotangents)
             pairs = zip(self.select(args), self.select(self.backward(args, kept, shaped, self.wanted)), strict=True)
             return [jnp.zeros_like(x) if gradient is None else gradient.astype(x.dtype) for x, gradient in pairs]
 
-        if self.backward is None or not self.backward.is_sound():
+        if self.backward is None or not self.backward.is_usable():
             return by_reference(saved, cotangents)
         return with_gradient_of(by_reference, opaque(by_kernels), saved, cotangents)
 
-    def _by_reference(self, args: Any, selected: Arrays) -> Arrays:
+    def _by_reference(self, args: PyTree, selected: Arrays) -> Arrays:
         results = _of_selected(self.reference, self.wanted, args)(selected)
         return self.vary([jnp.zeros(t.shape, t.dtype) if y is None else y for t, y in _pairs(self.results, results)])
 
 
-def _are_nonzero(tangents: Any) -> Any:
+def _are_nonzero(tangents: PyTree) -> PyTree:
     return jax.tree.map(lambda tangent: not isinstance(tangent, SymbolicZero), tangents)
 
 
-def _select(wanted: Any, like_args: Any) -> list[Any]:
+def _select(wanted: PyTree, like_args: PyTree) -> list[PyTree]:
     return [x for flag, x in _pairs(wanted, like_args) if flag]
 
 
-def _of_selected(fn: Callable[..., Any], wanted: Any, args: Any) -> Callable[[Arrays], Any]:
-    """`fn` as a function of the `wanted` arrays among its arguments."""
+def _of_selected(fn: Callable[..., PyTree], wanted: PyTree, args: PyTree) -> Callable[[Arrays], PyTree]:
+    """Returns `fn` as a function of the `wanted` arrays among its arguments."""
 
-    def call(selected: Arrays) -> Any:
+    def call(selected: Arrays) -> PyTree:
         fresh = iter(selected)
         return fn(*jax.tree.map(lambda flag, x: next(fresh) if flag else x, wanted, args))
 
     return call
 
 
-def _pairs(full: Any, partial: Any) -> list[tuple[Any, Any]]:
-    """Each leaf of `full` with that of `partial`, where either may have None in place of any part of the other."""
+def _pairs(full: PyTree, partial: PyTree) -> list[tuple[PyTree, PyTree]]:
+    """Pairs each leaf of `full` with that of `partial`, where either may have None for any part of the other."""
     found = dict(jax.tree.leaves_with_path(partial))
     return [(leaf, found.get(path)) for path, leaf in jax.tree.leaves_with_path(full)]
 
@@ -181,7 +189,7 @@ class _Linear:
     saved: int
     push_forward: Callable[[Arrays, Arrays], Arrays]
     pull_back: Callable[[Arrays, Cotangents], Arrays]
-    types: Sequence[Any]
+    types: Sequence[jax.core.ShapedArray]
 
     def __call__(self, *operands: jax.Array) -> Arrays:
         return self.push_forward(operands[: self.saved], operands[self.saved :])
@@ -191,7 +199,7 @@ def _evaluate(*operands: jax.Array, linear: _Linear) -> Arrays:
     return linear(*operands)
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, linear: _Linear) -> list[Any]:
+def _transpose(cotangents: Sequence[PyTree], *operands: PyTree, linear: _Linear) -> list[PyTree]:
     nonzero = [None if isinstance(cotangent, ad.Zero) else cotangent for cotangent in cotangents]
     if all(cotangent is None for cotangent in nonzero):
         return [None] * len(operands)
@@ -200,19 +208,19 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, linear: _Linear) -> li
     return [None] * linear.saved + [gradient if ad.is_undefined_primal(x) else None for x, gradient in pairs]
 
 
-def _differentiate(operands: Arrays, tangents: Sequence[Any], *, linear: _Linear) -> Any:
+def _differentiate(operands: Arrays, tangents: Sequence[PyTree], *, linear: _Linear) -> PyTree:
     return jax.jvp(linear, tuple(operands), tuple(map(ad.instantiate_zeros, tangents)))
 
 
-def _batch(axis: Any, operands: Arrays, dimensions: Sequence[int | None], *, linear: _Linear) -> Any:
-    """Every tangent gets the batch in front, so that the transpose sums over it where a tangent had none."""
+def _batch(axis: Any, operands: Arrays, dimensions: Sequence[int | None], *, linear: _Linear) -> PyTree:
+    """Batches the primitive. Every tangent gets the batch in front, so the transpose sums it where one had none."""
     if all(dimension is None for dimension in dimensions):
         return _tangent.bind(*operands, linear=linear), [None] * len(linear.types)
     count = linear.saved
     pairs = zip(operands[count:], dimensions[count:], strict=True)
     tangents = [batching.bdim_at_front(x, dimension, axis.size, axis.explicit_mesh_axis) for x, dimension in pairs]
 
-    def mapped(fn: Callable[[Arrays, Any], Arrays]) -> Callable[[Arrays, Any], Arrays]:
+    def mapped(fn: Callable[[Arrays, PyTree], Arrays]) -> Callable[[Arrays, PyTree], Arrays]:
         return lambda saved, arrays: jax.vmap(fn, (list(dimensions[:count]), 0))(list(saved), arrays)
 
     push_forward = mapped(linear.push_forward)

@@ -13,7 +13,7 @@ _ARCHITECTURES = (
     ((7, 5), "Turing"),
     ((0,), "Volta or older"),
 )
-"""The first compute capability of each."""
+"""The first compute capability of each of NVIDIA's architectures."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,17 +21,17 @@ class Target:
     """The device that a program is traced for."""
 
     platform: str
-    """"cpu", "gpu" or "tpu"."""
+    """The kind of device: "cpu", "gpu" or "tpu"."""
     capability: tuple[int, ...] = ()
-    """CUDA compute capability; empty on other devices."""
+    """The CUDA compute capability, which is empty on other devices."""
     cores: int = 1
-    """Streaming multiprocessors of a GPU."""
+    """The number of a GPU's streaming multiprocessors."""
     generation: str = ""
-    """Of a TPU, such as "v5e" or "v6e"."""
+    """A TPU's generation, such as "v5e" or "v6e"."""
 
     @classmethod
     def of(cls, device: Any) -> "Target":
-        """For a device, or a mesh's abstract one."""
+        """Describes a device, or a mesh's abstract one."""
         if device.platform == "tpu":
             return cls("tpu", generation=device.device_kind.removeprefix("TPU").replace(" lite", "e").strip())
         capability = str(getattr(device, "compute_capability", ""))
@@ -41,12 +41,12 @@ class Target:
 
     @property
     def architecture(self) -> str:
-        """Of an NVIDIA GPU, such as "Hopper"; empty on other devices."""
+        """An NVIDIA GPU's architecture, such as "Hopper", or "" on other devices."""
         return next((name for first, name in _ARCHITECTURES if self.capability >= first), "")
 
     @property
     def fast_dtype(self) -> str:
-        """Half precision on an accelerator: bfloat16, which cannot overflow, except on GPUs too old to have it."""
+        """The fastest dtype. On an accelerator that is bfloat16, which cannot overflow, or float16 on older GPUs."""
         if self.platform == "cpu":
             return "float32"
         return "float16" if () < self.capability < (8, 0) else "bfloat16"
@@ -58,7 +58,7 @@ class Target:
 
 
 def default_target() -> Target:
-    """The device on which JAX would run a program whose inputs are not committed to one."""
+    """Describes the device on which JAX would run a program whose inputs are not committed to one."""
     device = jax.default_device.value
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]

@@ -20,17 +20,17 @@ jax_triton = import_jax_triton()
 
 @dataclasses.dataclass(frozen=True)
 class _Constants:
-    """Shows a form's numbers as `constexpr`, which Triton asks of the bounds of blocks and of unrolled loops."""
+    """Presents a config's numbers as `constexpr`, which Triton needs for the bounds of blocks and unrolled loops."""
 
-    form: Any
+    config: Any
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(self.form, name)
+        value = getattr(self.config, name)
         return tl.constexpr(value) if isinstance(value, int | tuple) else value
 
 
 class _Number(int):
-    """jax-triton compiles a kernel anew wherever an argument equals 1, so this equals only its own kind."""
+    """An integer that equals only its own kind, since jax-triton recompiles wherever an argument equals 1."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Number) and int(self) == int(other)
@@ -45,12 +45,13 @@ def launch(
     inputs: Mapping[str, jax.Array | int | None],
     outputs: Mapping[str, jax.ShapeDtypeStruct | str | None],
     *,
-    form: Any,
+    config: Any,
 ) -> dict[str, jax.Array]:
-    """Runs `kernel(*inputs, *outputs, form)` on `form.warps` warps, and gives the outputs by name.
+    """Runs `kernel(*inputs, *outputs, config)` on `config.warps` warps, and returns the outputs by name.
 
-    Integers are passed as the kernel runs, so one compilation serves all sizes, while `form` is compiled in. An output
-    that names an input is written in its place. What is None or left out is a pointer that the kernel must not follow.
+    Integers are passed as the kernel runs, so one compilation serves all sizes, while `config` is compiled in. An
+    output that names an input is written in its place. An argument that is None or left out becomes a pointer that the
+    kernel must not follow.
     """
     *names, _ = kernel.arg_names
     first_output = min(map(names.index, outputs))
@@ -58,17 +59,8 @@ def launch(
     numbers = tuple((name, value) for name, value in inputs.items() if isinstance(value, int))
     arrays = {name: inputs.get(name) for name in input_names if name not in dict(numbers)}
     types = tuple(outputs.get(name) for name in output_names)
-    results = _call(
-        _Launch(
-            f"{kernel.__module__}:{kernel.__name__}",
-            10 * target.capability[0] + target.capability[1],
-            grid,
-            numbers,
-            types,
-            form,
-        ),
-        arrays,
-    )
+    capability = 10 * target.capability[0] + target.capability[1]
+    results = _call(_Launch(f"{kernel.__module__}:{kernel.__name__}", capability, grid, numbers, types, config), arrays)
     return {name: y for name, y in zip(output_names, results, strict=True) if outputs.get(name) is not None}
 
 
@@ -80,10 +72,10 @@ class _Launch(NamedTuple):
     grid: tuple[int, ...]
     numbers: tuple[tuple[str, int], ...]
     outputs: tuple[jax.ShapeDtypeStruct | str | None, ...]
-    form: Any
+    config: Any
 
 
-@functools.partial(exported_kernel, compile_key=lambda launch: (launch.kernel, launch.form))
+@functools.partial(exported_kernel, compile_key=lambda launch: (launch.kernel, launch.config))
 @fenced
 def _call(launch: _Launch, arrays: dict[str, jax.Array | None]) -> list[jax.Array]:
     kernel, nothing, numbers = pkgutil.resolve_name(launch.kernel), jnp.zeros(1), dict(launch.numbers)
@@ -98,7 +90,7 @@ def _call(launch: _Launch, arrays: dict[str, jax.Array | None]) -> list[jax.Arra
         grid=launch.grid,
         input_output_aliases={order.index(y): i for i, y in enumerate(launch.outputs) if isinstance(y, str)},
         compute_capability=launch.capability,
-        num_warps=launch.form.warps,
+        num_warps=launch.config.warps,
         num_stages=1,
-        form=_Constants(launch.form),
+        config=_Constants(launch.config),
     )

@@ -42,23 +42,23 @@ class Chain(FusedLayer):
             is_list = isinstance(member, list | tuple)
             setattr(self, name, nnx.List(map(as_layer, member)) if is_list else as_layer(member))
 
-    def _stages(self) -> list["_Stage"]:
-        stages: list[_Stage] = []
+    def _links(self) -> list["_Link"]:
+        links: list[_Link] = []
         for name in self._order:
             member = getattr(self, name)
             for i, layer in enumerate(member if isinstance(member, nnx.List) else [member]):
                 key = f"{name}.{i}" if isinstance(member, nnx.List) else name
-                norm = stages[-1].layer if stages else None
+                norm = links[-1].layer if links else None
                 absorbs = isinstance(layer, Conv) and fuses(layer)
                 if absorbs and type(norm) is RMSNorm and norm.num_features == layer.in_features:
-                    stages[-1] = _Stage(key, layer, norm)
+                    links[-1] = _Link(key, layer, norm)
                 else:
-                    stages.append(_Stage(key, layer))
-        return stages
+                    links.append(_Link(key, layer))
+        return links
 
     @property
     def _lag(self) -> int | None:
-        lags = [stage.layer._lag for stage in self._stages()]
+        lags = [link.layer._lag for link in self._links()]
         return None if None in lags else sum(lags)
 
     @property
@@ -66,20 +66,20 @@ class Chain(FusedLayer):
         return fuses(self)
 
     def _prologue(self) -> Prologue:
-        stages = self._stages()
-        return stages[0].prologue() if stages else Prologue()
+        links = self._links()
+        return links[0].prologue() if links else Prologue()
 
     def _fused(
-        self, activations: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
+        self, x: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
     ) -> tuple[Activations, State]:
-        stages, next_state = self._stages(), {}
-        if not stages and residual is not None:
-            return Activations(add_shortcut(activations.raw, residual, step)), {}
-        for stage, after in zip(stages, [*stages[1:], None], strict=False):
+        links, next_state = self._links(), {}
+        if not links and residual is not None:
+            return Activations(add_shortcut(x.raw, residual, step)), {}
+        for link, after in zip(links, [*links[1:], None], strict=False):
             ending = (following, residual) if after is None else (after.prologue(), None)
-            with jax.named_scope(stage.name):
-                activations, next_state[stage.name] = stage.run(activations, state and state[stage.name], step, *ending)
-        return activations, next_state
+            with jax.named_scope(link.name):
+                x, next_state[link.name] = link.run(x, state and state[link.name], step, *ending)
+        return x, next_state
 
 
 class Residual(Chain):
@@ -113,28 +113,28 @@ class Residual(Chain):
         return super()._prologue()._replace(needs_raw=True)
 
     def _fused(
-        self, activations: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
+        self, x: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
     ) -> tuple[Activations, State]:
         def block(
-            self: Residual, activations: Activations, state: State, residual: jax.Array | None
+            self: Residual, x: Activations, state: State, residual: jax.Array | None
         ) -> tuple[Activations, State]:
-            skip, skip_state = activations.raw, None
+            skip, skip_state = x.raw, None
             if self.shortcut is not None:
                 skip, skip_state = feed(self.shortcut, skip, state and state["shortcut"], step)
             held = state and state["shortcut.held"]
             if is_whole(step) or self._lag is not None:
                 skip, held = delay(skip, held, 0 if step.last else self._shortcut_wait())
                 skip = add_shortcut(skip, residual, step)
-                activations, state = Chain._fused(self, activations, state, step, following, skip)
+                x, state = Chain._fused(self, x, state, step, following, skip)
             else:
-                activations, state = Chain._fused(self, activations, state, step, Prologue(), None)
-                (y, skip), held = _aligned_frames((activations.raw, skip), held, last=step.last)
-                activations = Activations(add_shortcut(add_shortcut(y, skip, step), residual, step))
-            return activations, {**state, "shortcut": skip_state, "shortcut.held": held}
+                x, state = Chain._fused(self, x, state, step, Prologue(), None)
+                (y, skip), held = _aligned_frames((x.raw, skip), held, last=step.last)
+                x = Activations(add_shortcut(add_shortcut(y, skip, step), residual, step))
+            return x, {**state, "shortcut": skip_state, "shortcut.held": held}
 
         if settings().remat:
-            return _rematerialised(block, self, activations, state, residual)
-        return block(self, activations, state, residual)
+            return _rematerialised(block, self, x, state, residual)
+        return block(self, x, state, residual)
 
     def _shortcut_wait(self) -> int:
         return (self._lag or 0) - (0 if self.shortcut is None else self.shortcut._lag or 0)
@@ -149,8 +149,8 @@ def _aligned_frames(branches: Sequence[jax.Array], held: State, *, last: bool) -
     return due, held
 
 
-class _Stage(NamedTuple):
-    """One stage of a chain: a layer, or a convolution with the norm before it."""
+class _Link(NamedTuple):
+    """One link of a chain: a layer, or a convolution with the norm before it."""
 
     name: str
     layer: Any
@@ -169,13 +169,13 @@ class _Stage(NamedTuple):
         return Prologue(self.norm._norm, self.norm._gain, needs_raw=False, kernel_shape=kernel_shape)
 
     def run(
-        self, activations: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
+        self, x: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
     ) -> tuple[Activations, State]:
         if self.is_relu:
-            y = jax.nn.relu(activations.raw) if activations.activated is None else activations.activated
+            y = jax.nn.relu(x.raw) if x.activated is None else x.activated
             return Activations(add_shortcut(y, residual, step)), None
         options = {} if self.norm is None else {"norm": self.norm}
-        return self.layer._feed(activations, state, step, following, residual, **options)
+        return self.layer._feed(x, state, step, following, residual, **options)
 
 
 def _rematerialised(fn: Callable[..., PyTree], module: nnx.Module, *args: PyTree) -> PyTree:

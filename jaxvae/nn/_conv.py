@@ -107,19 +107,19 @@ class Conv(FusedLayer):
 
     def _fused(
         self,
-        activations: Activations,
+        inputs: Activations,
         state: State,
         step: Step,
         following: Prologue,
         residual: jax.Array | None,
         norm: RMSNorm | None = None,
     ) -> tuple[Activations, State]:
-        normed = norm is not None and activations.activated is not None
-        x = activations.activated if normed else activations.raw
+        normed = norm is not None and inputs.activated is not None
+        x = inputs.activated if normed else inputs.raw
         assert x is not None
         check_channels(self, x, self.in_features)
         dtype = self.dtype or (x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else self.kernel.dtype)
-        hints = activations.hints if x.dtype == dtype and not normed else FusionHints()
+        hints = inputs.hints if x.dtype == dtype and not normed else FusionHints()
         check_streams(self, step)
         (time, rows, columns), last = self._windows_for(x.shape[1:4]), step.last
         if state is None and not step.first and time.stride == time.reach:
@@ -147,8 +147,8 @@ class Conv(FusedLayer):
             next_norm=following.norm,
             next_kernel_shape=following.kernel_shape,
             keep_raw=following.needs_raw,
-            measures=following.needs_moments and jnp.dtype(dtype).itemsize == 2,
-            rectifies=following.is_relu and not following.needs_raw,
+            needs_moments=following.needs_moments and jnp.dtype(dtype).itemsize == 2,
+            fuses_relu=following.is_relu and not following.needs_raw,
             precision=self.precision or jax.default_matmul_precision.value,
         )
         return Activations(raw, activated, hints), state

@@ -133,15 +133,15 @@ class Layer(nnx.Module):
         return Prologue()
 
     def _fused(
-        self, activations: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
+        self, inputs: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
     ) -> tuple[Activations, State]:
         """Does `advance` and adds `residual`. It may also apply the `following` layer's norm, if that saves a pass."""
-        y, state = self.advance(activations.raw, state, step)
+        y, state = self.advance(inputs.raw, state, step)
         return Activations(add_shortcut(y, residual, step)), state
 
     def _feed(
         self,
-        activations: Activations,
+        inputs: Activations,
         state: State,
         step: Step,
         following: Prologue,
@@ -151,8 +151,8 @@ class Layer(nnx.Module):
         """Calls `_fused`, but first deals with images and with chunks of no frames, which that need not expect."""
         run = self._fused if fuses(self) else functools.partial(Layer._fused, self)
         if self._takes_anything:
-            return run(activations, state, step, following, residual)
-        x, name = jax.tree.leaves(activations)[0], type(self).__name__
+            return run(inputs, state, step, following, residual)
+        x, name = jax.tree.leaves(inputs)[0], type(self).__name__
         self._check_rank(x)
         if x.ndim == 4:
             if not is_whole(step):
@@ -160,25 +160,24 @@ class Layer(nnx.Module):
 
             def on_images() -> Activations:
                 skip = None if residual is None else residual[:, None]
-                video, _ = run(activations.map(lambda x: x[:, None]), None, step, following, skip, **options)
+                video, _ = run(inputs.map(lambda x: x[:, None]), None, step, following, skip, **options)
                 if (frames := jax.tree.leaves(video)[0].shape[TIME]) != 1:
                     raise ValueError(f"{name} makes {frames} frames of an image; give it a 5-D video.")
                 return video.map(lambda y: y.squeeze(TIME))
 
-            interceptor, inputs = INTERCEPTOR.value, (activations.raw, activations.activated, residual)
-            return on_images() if interceptor is None else interceptor.on_images(inputs, on_images), None
+            interceptor, arrays = INTERCEPTOR.value, (inputs.raw, inputs.activated, residual)
+            return on_images() if interceptor is None else interceptor.on_images(arrays, on_images), None
         if x.shape[TIME] or is_whole(step):
-            return run(activations, state, step, following, residual, **options)
+            return run(inputs, state, step, following, residual, **options)
         if step.first:
             raise TooFewFrames(f"No frame of the clip's first chunk reaches {name}. Start with a longer chunk.")
         if step.last and (jax.tree.leaves(state) or self._lag):
-            return run(activations, state, step, following, residual, **options)
+            return run(inputs, state, step, following, residual, **options)
 
         def on_one_frame() -> jax.Array:
             frame = jnp.zeros((len(x), 1, *x.shape[2:]), x.dtype)
-            return run(Activations(frame), state, dataclasses.replace(step, last=False), Prologue(), None, **options)[
-                0
-            ].raw
+            y, _ = run(Activations(frame), state, dataclasses.replace(step, last=False), Prologue(), None, **options)
+            return y.raw
 
         return Activations(add_shortcut(no_frames(jax.eval_shape(on_one_frame)), residual, step)), state
 
@@ -187,8 +186,8 @@ class FusedLayer(Layer):
     """A layer that defines `_fused` instead of `advance`."""
 
     def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
-        activations, state = self._fused(Activations(x), state, step, Prologue(), None)
-        return activations.raw, state
+        y, state = self._fused(Activations(x), state, step, Prologue(), None)
+        return y.raw, state
 
 
 def is_plain_layer(fn: object) -> TypeGuard[Layer]:
@@ -203,8 +202,8 @@ def fuses(layer: Layer) -> bool:
 
 def feed(layer: Layer, x: jax.Array, state: State, step: Step) -> tuple[jax.Array, State]:
     """Does `layer.advance`, and also takes images and chunks of no frames."""
-    activations, state = layer._feed(Activations(x), state, step, Prologue(), None)
-    return activations.raw, state
+    y, state = layer._feed(Activations(x), state, step, Prologue(), None)
+    return y.raw, state
 
 
 def _on_whole_clip(layer: Layer, x: jax.Array) -> jax.Array:

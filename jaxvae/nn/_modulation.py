@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxvae.kernels.conv.fusion_hints import FusionHints, Guide, lengths
+from jaxvae.kernels.conv.fusion_hints import FusionHints, Modulation, lengths
 from jaxvae.kernels.norm import Norm
 from jaxvae.nn._layer import Activations, FusedLayer, Prologue, State, Step, add_shortcut
 from jaxvae.nn._norm import GroupNorm, Normalized
@@ -26,9 +26,9 @@ class ModulatedRMSNorm(FusedLayer):
         self.index, self._norm = index, Norm(epsilon=epsilon)
 
     def _fused(
-        self, activations: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
+        self, inputs: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
     ) -> tuple[Activations, State]:
-        x = activations.raw
+        x = inputs.raw
         y = x.astype(jnp.promote_types(x.dtype, jnp.float32))
         shift, scale = (step.condition[:, None, None, None, 2 * self.index + row].astype(y.dtype) for row in (0, 1))
         y = jax.nn.silu(y * self._norm.inverse_rms(y)[..., None] * (1 + scale) + shift).astype(x.dtype)
@@ -54,19 +54,20 @@ class SpatialNorm(FusedLayer):
         return self.norm_layer._prologue()
 
     def _fused(
-        self, activations: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
+        self, inputs: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
     ) -> tuple[Activations, State]:
-        x = activations.raw
-        y, source, peaks = self.norm_layer._normalize(x, activations.hints.moments)
+        x = inputs.raw
+        y, source, peaks = self.norm_layer._normalize(x, inputs.hints.moments)
         z, enlarge = _aligned(step.condition, x.shape)
-        guide = Guide(*(constrain(projection(z).astype(x.dtype)) for projection in (self.conv_y, self.conv_b)))
-        scale, shift = (enlarge.advance(part, None, step)[0].astype(y.dtype) for part in guide)
+        modulation = Modulation(
+            *(constrain(projection(z).astype(x.dtype)) for projection in (self.conv_y, self.conv_b))
+        )
+        scale, shift = (enlarge.advance(part, None, step)[0].astype(y.dtype) for part in modulation)
         if source is not None and peaks is not None:
-            largest = [jnp.abs(part).max((TIME, HEIGHT, WIDTH), keepdims=True) for part in guide]
-            source, peaks = dataclasses.replace(source, guide=guide), peaks * largest[0] + largest[1]
-        return Normalized(y * scale + shift, source, peaks).activations(
-            x.dtype, silu=True, residual=residual, step=step
-        ), None
+            largest = [jnp.abs(part).max((TIME, HEIGHT, WIDTH), keepdims=True) for part in modulation]
+            source, peaks = dataclasses.replace(source, modulation=modulation), peaks * largest[0] + largest[1]
+        normalized = Normalized(y * scale + shift, source, peaks)
+        return normalized.activations(x.dtype, silu=True, residual=residual, step=step), None
 
 
 def _aligned(z: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, Upsample]:

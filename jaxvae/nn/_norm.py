@@ -130,10 +130,10 @@ class GroupNorm(FusedLayer):
         return Prologue(needs_moments=not self.per_frame)
 
     def _fused(
-        self, activations: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
+        self, inputs: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
     ) -> tuple[Activations, State]:
-        x = as_float(activations.raw)
-        normalized = self._normalize(x, activations.hints.moments)
+        x = as_float(inputs.raw)
+        normalized = self._normalize(x, inputs.hints.moments)
         return normalized.activations(x.dtype, silu=self.silu, residual=residual, step=step), None
 
     def _stream_refusal(self) -> str | None:

@@ -24,7 +24,7 @@ def causal_cat_pad(
     *,
     implementation: str | None = None,
 ) -> jax.Array:
-    """`[zeros, cache, x]` along time, inside a border of zeros, written in one pass. For one device's arrays.
+    """Writes `[zeros, cache, x]` along time, inside a border of zeros, in one pass over one device's arrays.
 
     With a padding of 3 before time, a cache `c` and frames `a b`, the result is `0 0 c a b`.
 
@@ -66,9 +66,9 @@ def _run(x: jax.Array, cache: jax.Array | None, padding: reference.Padding, cat_
     return with_gradient_of(plain, opaque(functools.partial(cat_pad, padding=padding)), x, cache)
 
 
-def _load(name: str, target: Target) -> CatPad:
+def _load(name: str, module: str, target: Target) -> CatPad:
     with guard(name, target, "to load its kernels"):
-        return importlib.import_module(f"jaxvae.kernels.cat_pad.{name}").cat_pad
+        return importlib.import_module(f"jaxvae.kernels.{module}").cat_pad
 
 
 def _pairs(padding: Sequence[int | Sequence[int]]) -> reference.Padding:
@@ -91,7 +91,7 @@ def _mosaic_gpu(x: jax.Array, target: Target) -> CatPad:
     _require_floats(x)
     if x.shape[4] * x.dtype.itemsize % 16:
         raise Declined(f"needs a multiple of 16 bytes per pixel, not {x.shape[4]} channels of {x.dtype}")
-    return _load("mosaic_gpu", target)
+    return _load("mosaic_gpu", "cat_pad.mosaic_gpu", target)
 
 
 def _triton(x: jax.Array, target: Target) -> CatPad:
@@ -99,7 +99,7 @@ def _triton(x: jax.Array, target: Target) -> CatPad:
     if x.shape[4] > MAX_CHANNELS:
         raise Declined(f"takes at most {MAX_CHANNELS} channels, not {x.shape[4]}")
     require_usable(TRITON, target, x.dtype)
-    return _load("triton", target)
+    return _load("triton", "conv.triton.prologue", target)
 
 
 def _mosaic_tpu(x: jax.Array, target: Target) -> CatPad:
@@ -108,4 +108,4 @@ def _mosaic_tpu(x: jax.Array, target: Target) -> CatPad:
     _require_floats(x)
     if x.dtype.name == "float16":
         raise Declined("takes float32 or bfloat16, not float16")
-    return _load("mosaic_tpu", target)
+    return _load("mosaic_tpu", "cat_pad.mosaic_tpu", target)

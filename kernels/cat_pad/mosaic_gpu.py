@@ -1,4 +1,4 @@
-"""The causal cat+pad for Hopper. The copy engine does it all: reads outside an array give the zeros."""
+"""The causal cat+pad for Hopper. TMA does all the work, since its reads outside an array give the zeros."""
 
 from typing import Any
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 Padding = tuple[tuple[int, int], ...]
-"""(before, after) for time, height and width. The cache fills the end of the padding before time, and fits in it."""
+"""Pairs (before, after) for time, height and width. The cache takes the end of the padding before time."""
 
 
 def cat_pad(x: jax.Array, cache: jax.Array | None, padding: Padding) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The convolution, with the work around it that a back end may fuse. Internal: layers reach it through `jaxvae.nn`."""
+"""The convolution, with the work around it that a back end may fuse. Users reach it through `jaxvae.nn`."""
 
 from jaxvae.kernels.conv.back_end import BackEnd, Choice
 from jaxvae.kernels.conv.table import back_end_for, choose

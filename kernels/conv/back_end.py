@@ -1,11 +1,10 @@
-"""What an entry in the convolution's table of back ends must say, and how a method of it is run."""
+"""Defines the interface of the convolution's back ends, and runs their methods so that they can be differentiated."""
 
 import abc
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
 
 import jax
 from jax import lax
@@ -18,32 +17,32 @@ from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weigh
 
 
 class BackEnd(abc.ABC):
-    """One family of ways to convolve. The defaults suit a back end that is written in plain JAX."""
+    """A set of methods that convolve on one kind of device. The defaults suit a back end written in plain JAX."""
 
     name: str
-    """What `implementation=` calls it."""
+    """The value of `implementation` that selects it."""
     modules: tuple[str, ...] = ()
-    """What a process must import to lower its kernels, if it has any."""
-    xla_options: Mapping[str, Any] = MappingProxyType({})
-    """For compiling the steps that jaxvae drives itself."""
+    """The modules that lowering its kernels needs, if it has any."""
+    xla_options: Mapping[str, bool | int] = MappingProxyType({})
+    """XLA's options for the programs that jaxvae compiles itself."""
 
     def require(self, target: Target, dtype: DTypeLike) -> None:  # noqa: B027
         """Raises `Declined` where the back end does not apply, or `Unusable` if only a package stands in its way."""
 
     def is_default(self, target: Target, dtype: DTypeLike) -> bool:
-        """Whether it may be chosen, where it applies, without having been named."""
+        """Returns whether it may be chosen, where it applies, without having been named."""
         return True
 
     @abc.abstractmethod
     def plan(self, problem: Problem) -> Method | None:
-        """Its fastest method, or None for a geometry that it leaves to XLA."""
+        """Returns its fastest method, or None for a geometry that it leaves to XLA."""
 
     def gradient_reference(self, problem: Problem) -> Method | None:
-        """The method whose derivatives stand in for those of its kernels; None if JAX can differentiate them."""
+        """Returns the method that JAX differentiates in place of its kernels, or None if JAX can differentiate them."""
         return None
 
     def chunk(self, pixels: int) -> int:
-        """How many latent frames a step should take, if each stands for so many pixels on a device."""
+        """Returns how many latent frames a step should take, if each stands for so many pixels on a device."""
         return 1
 
     def trials(self, target: Target) -> Sequence[Problem]:
@@ -62,7 +61,7 @@ class Choice:
     back_end: BackEnd
     method: Method
     backward: Backward | None = None
-    """Kernels for the backward pass. Without them, it is the twin's or the method's own."""
+    """Kernels for the backward pass. Without them, JAX differentiates the gradient reference or the method itself."""
 
     # Behind `jit`, the many layers of one shape share a trace, and a kernel is compiled once.
     @functools.partial(jax.jit, static_argnums=0)
@@ -97,15 +96,10 @@ class Choice:
         return self.back_end.gradient_reference(self.method.problem) or (None if self.backward is None else self.method)
 
     def _keeping_raw(self, operands: Operands, weights: Weights, _: PyTree) -> Result:
-        """The same results, by a method that also writes `raw`, which the gradient of the next norm needs."""
+        """Gives the same results by a method that also writes `raw`, which the gradient of the next norm needs."""
         method = self.back_end.plan(dataclasses.replace(self.method.problem, keep_raw=True))
         assert method is not None
         return dataclasses.replace(self, method=method).solve(operands, weights)._replace(raw=None)
 
     def solve(self, operands: Operands, weights: Weights) -> Result:
         return self.run(operands, weights, self.pack(weights))
-
-
-def chunk_for_winograd(pixels: int) -> int:
-    """Winograd along time needs several frames at the latents' rate, and memory limits how many."""
-    return 4 if 4 * pixels <= 2**22 else 2 if 2 * pixels <= 2**23 else 1

@@ -1,8 +1,8 @@
-"""What a layer can tell the next one about its result, so that the result need not be read, or even written.
+"""Defines what a layer can tell the next one about its result, so that the result need not be read, or even written.
 
-A layer always gives its result as an ordinary array, through which gradients flow. Notes may go beside it, and
-carry none. One is its source: the arrays that it is made from, and how. If the next kernel reads those instead, nothing
-uses the result, and XLA drops the pass that would have written it.
+A layer always gives its result as an ordinary array, through which gradients flow. Fusion hints may go beside it, and
+carry no gradient. One hint is the result's source: the arrays that it is made from, and how. If the next kernel reads
+those instead, nothing uses the result, and XLA drops the pass that would have written it.
 """
 
 import dataclasses
@@ -17,7 +17,7 @@ PerChannel = Float[Array, "#batch 1 1 1 channels"]
 
 
 class Products(NamedTuple):
-    """A convolution before its last pass: `combine(parts) * scale + bias`."""
+    """A convolution's result before its epilogue, which computes `combine(parts) * scale + bias`."""
 
     parts: tuple[Video, ...]
     """Winograd's m + 2 products, with a frame for each tile; or one array, which needs no combining."""
@@ -25,8 +25,8 @@ class Products(NamedTuple):
     bias: PerChannel
 
 
-class Guide(NamedTuple):
-    """A scale and a shift that vary over the picture, each of whose rows and columns stands for several."""
+class Modulation(NamedTuple):
+    """A FiLM scale and shift that vary over the picture. Each of their rows and columns may stand for several."""
 
     scale: Video
     shift: Video
@@ -35,12 +35,12 @@ class Guide(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Affine:
-    """A norm before its last pass: `silu((raw * scale + shift) * guide.scale + guide.shift)`."""
+    """A norm's result before its last pass, `silu((raw * scale + shift) * modulation.scale + modulation.shift)`."""
 
     raw: Video
     scale: PerChannel
     shift: PerChannel
-    guide: Guide | None = None
+    modulation: Modulation | None = None
     silu: bool = dataclasses.field(default=True, metadata={"static": True})
 
 
@@ -54,14 +54,14 @@ class Interior:
 
     x: Video
     history: Video | None
-    """Normed, as always."""
+    """The frames before `x`, already normed."""
     border: str = dataclasses.field(metadata={"static": True})
-    """"zeros", "replicate" or "reflect"."""
+    """The padding mode: "zeros", "replicate" or "reflect"."""
     normed: bool = dataclasses.field(metadata={"static": True})
 
 
 class Moments(NamedTuple):
-    """Of each channel, over all positions: what a group norm needs of its input."""
+    """Each channel's statistics over all positions, which a group norm needs of its input."""
 
     sums: PerChannel
     squares: PerChannel
@@ -75,13 +75,13 @@ class Moments(NamedTuple):
         return cls(y.sum(positions, keepdims=True), (y * y).sum(positions, keepdims=True), peaks)
 
     def merged(self) -> "Moments":
-        """Those of a whole video, from those of its parts, which lie along time, height and width."""
+        """Returns the moments of a whole video, from those of its parts, which lie along time, height and width."""
         parts = (1, 2, 3)
         sums, squares = self.sums.sum(parts, keepdims=True), self.squares.sum(parts, keepdims=True)
         return Moments(sums, squares, self.peaks.max(parts, keepdims=True))
 
     def merged_at_once(self) -> "Moments":
-        """The same in one launch, for parts that all lie on one device."""
+        """Does `merged` in one launch, for parts that all lie on one device."""
 
         def merge(a: Moments, b: Moments) -> Moments:
             return Moments(a.sums + b.sums, a.squares + b.squares, jnp.maximum(a.peaks, b.peaks))
@@ -93,7 +93,7 @@ class Moments(NamedTuple):
 
 @jax.custom_jvp
 def known_moments(x: Video, moments: Moments) -> Moments:
-    """`Moments.of(x)` with its derivative, where a kernel has taken them already."""
+    """Returns the `moments` that a kernel has computed, with the derivative of `Moments.of(x)`."""
     return moments
 
 
@@ -104,7 +104,7 @@ def _(primals: tuple[Video, Moments], tangents: tuple[Video, Moments]) -> tuple[
 
 @jax.custom_jvp
 def known_relu(y: Video) -> Video:
-    """A ReLU with its derivative, where a kernel has applied it already."""
+    """Returns `y`, to which a kernel has applied a ReLU, with that ReLU's derivative."""
     return y
 
 
@@ -114,14 +114,14 @@ known_relu.defjvps(lambda tangent, _, y: jnp.where(y > 0, tangent, 0))
 class FusionHints(NamedTuple):
     source: Source | None = None
     bound: Float[Array, "batch 1 1 1 1"] | None = None
-    """On the L2 norm of each of a sample's positions. It lets Winograd's float16 follow any norm."""
+    """A bound on the L2 norm of each of a sample's positions, which lets Winograd use float16 after any norm."""
     moments: Moments | None = None
     squares: Float[Array, "batch time height width slices"] | None = None
-    """Each position's sums of squares, over slices of its channels: what an RMS norm needs of its input."""
+    """Each position's sums of squares, over slices of its channels, which an RMS norm needs of its input."""
     interior: Interior | None = None
-    """With this, `source` describes the interior's `x`."""
+    """The input before it was copied to add a border. If there is one, `source` describes its `x`."""
 
 
 def lengths(x: Video) -> Float[Array, "batch time height width 1"]:
-    """The L2 norm of each position."""
+    """Returns the L2 norm of each position."""
     return jnp.linalg.norm(jax.lax.stop_gradient(x).astype(jnp.float32), axis=-1, keepdims=True)

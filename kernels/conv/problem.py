@@ -1,4 +1,4 @@
-"""What every back end of the convolution takes and returns.
+"""Defines what every back end of the convolution takes and returns.
 
 One call computes, on one device::
 
@@ -30,38 +30,38 @@ class Problem:
     """Everything about a call that is known before its arrays are. Triples are (time, height, width)."""
 
     positions: tuple[int, int, int, int]
-    """Batch, time, height and width of the result, before any upsampling."""
+    """The batch, time, height and width of the result, before any upsampling."""
     kernel_shape: tuple[int, ...]
     dtype: DTypeLike
     target: Target
     padding: Padding = ((0, 0), (1, 1), (1, 1))
-    """Zeros around the picture; history and halos take the place of the padding that they cover."""
+    """The zeros around the picture. History and halos take the place of the padding that they cover."""
     halos: tuple[int, int] = (0, 0)
-    """Rows that come as `above` and `below`."""
+    """The numbers of rows that come as `above` and `below`."""
     strides: Triple = (1, 1, 1)
     dilation: Triple = (1, 1, 1)
     groups: int = 1
     upsample: bool = False
-    """Repeat rows and columns twice before a 3x3 kernel. Padding and halos count rows of the small picture."""
+    """Whether rows and columns are doubled before a 3x3 kernel. Padding and halos count rows of the small picture."""
     norm: Norm | None = None
     normed: bool = False
-    """`x` has been through `norm` already, which then only tells how large its values can be."""
+    """Whether `x` has been through `norm` already, which then only tells how large its values can be."""
     next_norm: Norm | None = None
     next_kernel_shape: tuple[int, ...] | None = None
-    """Of the convolution after `next_norm`: a hint as to which of the two can apply that norm more cheaply."""
+    """The kernel of the convolution after `next_norm`, which tells which of the two can apply that more cheaply."""
     keep_raw: bool = True
     """Whether `raw` is needed even if `activated` is returned."""
     bounded: bool = False
-    """The notes on `x` have a bound."""
+    """Whether the fusion hints on `x` have a bound."""
     has_interior: bool = False
-    """The notes on `x` have an interior."""
-    measures: bool = False
-    """A group norm follows, which can use the result's moments."""
-    rectifies: bool = False
-    """Only a ReLU reads `raw`, so a method may apply it already. That changes neither its result nor its gradient."""
+    """Whether the fusion hints on `x` have an interior."""
+    needs_moments: bool = False
+    """Whether a group norm follows, which can use the result's moments."""
+    fuses_relu: bool = False
+    """Whether only a ReLU reads `raw`, so that a method may apply it without changing any result or gradient."""
     precision: jax.lax.PrecisionLike = None
     minor: bool = False
-    """A small part of the program's work, such as a clip's first frame: worth few and plain kernels."""
+    """Whether this is a small part of the program, such as a clip's first frame, worth only few and plain kernels."""
 
     @property
     def taps(self) -> Triple:
@@ -77,19 +77,24 @@ class Problem:
 
     @property
     def out_positions(self) -> tuple[int, int, int, int]:
-        """After any upsampling."""
+        """The result's batch, time, height and width, after any upsampling."""
         (batch, frames, height, width), scale = self.positions, 2 if self.upsample else 1
         return batch, frames, scale * height, scale * width
 
     @property
-    def is_slight(self) -> bool:
-        """A minor layer, or one that takes a few latent channels and is over in tens of microseconds."""
+    def origin(self) -> tuple[int, int]:
+        """The input row and column under the first tap of the first result."""
+        return -self.padding[1][0], -self.padding[2][0]
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether the layer is minor, or takes up to 16 latent channels and is over in tens of microseconds."""
         products = math.prod(self.positions) * math.prod(self.kernel_shape)
         return self.minor or (self.in_channels <= 16 and self.out_channels >= 256 and products <= 2**33)
 
     @property
     def is_joined(self) -> bool:
-        """The picture has rows or frames that lie in neither the history nor one array of new frames."""
+        """Whether the picture has rows or frames that lie in neither the history nor one array of new frames."""
         return any(self.halos) or self.has_interior
 
     @property
@@ -102,7 +107,7 @@ class Problem:
 
     @property
     def is_dense_3x3(self) -> bool:
-        """The geometry that does nearly all of an autoencoder's work, and that the kernels are written for."""
+        """Whether this is the geometry that the kernels are written for, which does nearly all of a model's work."""
         return self.is_dense and self.taps[1:] == (3, 3) and self.padding[0] == (0, 0)
 
 
@@ -110,7 +115,7 @@ class Weights(NamedTuple):
     kernel: Float[Array, "time_taps row_taps column_taps in_channels_per_group out_channels"]
     bias: Float[Array, " out_channels"] | None = None
     gain: Float[Array, " in_channels"] | None = None
-    """Of `norm`, if there is one."""
+    """The gain of `norm`, if there is one."""
     next_gain: Float[Array, " out_channels"] | None = None
 
 
@@ -119,21 +124,21 @@ class Operands(NamedTuple):
     history: Float[Array, "batch past height width in_channels"] | None = None
     """The frames before `x`, already normed."""
     above: Float[Array, "batch past+time rows_above width in_channels"] | None = None
-    """Halo rows of the history's frames and then of those of `x`, already normed."""
+    """The halo rows of the history's frames and then of those of `x`, already normed."""
     below: Float[Array, "batch past+time rows_below width in_channels"] | None = None
     residual: Float[Array, "batch out_time out_height out_width out_channels"] | None = None
     hints: FusionHints = FusionHints()
-    """On `x`."""
+    """The fusion hints on `x`."""
 
 
 class Result(NamedTuple):
     raw: Float[Array, "batch out_time out_height out_width out_channels"] | None
     activated: Float[Array, "batch out_time out_height out_width out_channels"] | None
-    """None unless the method fuses `next_norm`."""
+    """The result after `next_norm`, or None if the method does not fuse that."""
     history: Float[Array, "batch past height width in_channels"] | None
     """The last frames of `[history, norm(x)]`, as many as came in."""
     hints: FusionHints = FusionHints()
-    """On `raw`."""
+    """The fusion hints on `raw`."""
 
 
 class Method(Protocol):
@@ -143,18 +148,18 @@ class Method(Protocol):
     def problem(self) -> Problem: ...
 
     def pack(self, weights: Weights) -> PyTree:
-        """Re-lays the weights. Kept apart from `run` so that it can leave a loop over chunks."""
+        """Lays the weights out for `run`. It is a function of its own so that it can be hoisted out of a loop."""
 
     def run(self, operands: Operands, packed: PyTree) -> Result: ...
 
 
-def has_rectified(method: Method) -> bool:
-    """A method may say so, which spares the ReLU its pass."""
-    return getattr(method, "rectifies", False)
+def applies_relu(method: Method) -> bool:
+    """Returns whether the method's `raw` has been through the ReLU that follows it."""
+    return getattr(method, "fuses_relu", False)
 
 
 def activate(problem: Problem, x: Video, gain: Float[Array, " channels"] | None, *, apart: bool = False) -> Video:
-    """`x` as the kernel should see it. `apart` keeps XLA from fusing the norm with its neighbours."""
+    """Returns `x` after the problem's norm, if that is still to be applied. `apart` keeps XLA from fusing it."""
     if problem.norm is None or problem.normed:
         return x
     assert gain is not None
@@ -166,18 +171,18 @@ def activate(problem: Problem, x: Video, gain: Float[Array, " channels"] | None,
 
 
 def join(axis: int, *parts: Video | None) -> Video:
-    """Concatenates the parts that are there."""
+    """Concatenates the parts that are not None."""
     return jnp.concatenate([part for part in parts if part is not None], axis)
 
 
 def stacked(problem: Problem, operands: Operands, x: Video) -> Video:
-    """The whole picture round a normed `x`, with the frames under the time taps side by side in the channels."""
+    """Returns a normed `x` with its history and halos, and the frames under the time taps stacked as channels."""
     video = join(2, operands.above, join(1, operands.history, x), operands.below)
     return join(4, *(video[:, tap : tap + problem.positions[1]] for tap in range(problem.taps[0])))
 
 
 def stacked_kernel(kernel: jax.Array) -> jax.Array:
-    """With its time taps side by side in the input channels."""
+    """Stacks a kernel's time taps into its input channels."""
     return jnp.concatenate(jnp.unstack(kernel), 2)[None]
 
 
@@ -201,3 +206,7 @@ def finish(y: Video, bias: Float[Array, " channels"] | None, residual: Video | N
     if residual is not None:
         y = y + residual.astype(y.dtype)
     return y.astype(dtype)
+
+
+def count_frames(video: Video | None) -> int:
+    return 0 if video is None else video.shape[1]

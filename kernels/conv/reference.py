@@ -1,4 +1,4 @@
-"""The convolution written plainly. It defines the right answer for every other method."""
+"""The convolution written plainly, which defines the right answer for every other method."""
 
 import dataclasses
 
@@ -37,11 +37,11 @@ class Reference:
         return Result(finish(y, packed.bias, operands.residual, x.dtype), None, next_history(operands.history, x))
 
 
-class _Reference(BackEnd):
+class _ReferenceBackEnd(BackEnd):
     name = "reference"
 
     def plan(self, problem: Problem) -> Reference:
         return Reference(problem)
 
 
-REFERENCE = _Reference()
+REFERENCE = _ReferenceBackEnd()

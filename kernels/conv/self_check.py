@@ -12,13 +12,12 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxvae.compilation.target import Target
 from jaxvae.kernels.conv.back_end import BackEnd, Choice
 from jaxvae.kernels.conv.fusion_hints import Affine, FusionHints, Moments
-from jaxvae.kernels.conv.problem import Operands, Problem, Weights, has_rectified
-from jaxvae.kernels.conv.xla import XLA
-from jaxvae.kernels.conv.xla.methods import Direct
+from jaxvae.kernels.conv.problem import Operands, Problem, Weights, applies_relu
+from jaxvae.kernels.conv.xla import XLA, XlaDirect
 from jaxvae.kernels.fallback import guard
 
 _TOLERANCE = 0.01
-"""This share of the largest value is ten times float16's rounding, and far below a misplaced operand's error."""
+"""The allowed error, as a share of the largest value: ten times float16's rounding, and far below any real fault."""
 _BFLOAT16_TOLERANCE = 0.03
 """In bfloat16, two right results may differ by 0.008 of the largest value."""
 
@@ -52,9 +51,9 @@ def run_trial(back_end: BackEnd, problem: Problem, device: jax.Device) -> None:
     assert method is not None
     arrays = jax.device_put(random_arrays(problem), device)
     actual = jax.jit(Choice(back_end, method).solve)(*arrays)
-    expected = jax.jit(Choice(XLA, Direct(problem)).solve)(*arrays)
+    expected = jax.jit(Choice(XLA, XlaDirect(problem)).solve)(*arrays)
     what, raw = f"a convolution of {problem.kernel_shape}", np.asarray(expected.raw, np.float32)
-    compare(what, actual.raw, np.maximum(raw, 0) if has_rectified(method) else raw)
+    compare(what, actual.raw, np.maximum(raw, 0) if applies_relu(method) else raw)
     if expected.history is not None:
         compare(f"the history of {what}", actual.history, expected.history)
     if actual.hints.moments is not None:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 
 def fold_kernel(kernel: jax.Array) -> jax.Array:
-    """(t, 3, 3, in, out) to (t, 2, 2, in, row parity, column parity, out), in float32 or wider."""
+    """Turns (t, 3, 3, in, out) into (t, 2, 2, in, row parity, column parity, out), in float32 or wider."""
 
     def fold(k: jax.Array, axis: int) -> list[jax.Array]:
         first, middle, last = jnp.unstack(k, axis=axis)
@@ -24,7 +24,7 @@ def fold_kernel(kernel: jax.Array) -> jax.Array:
 
 
 def interleave(y: jax.Array) -> jax.Array:
-    """The four kernels' results, (batch, time, h + 1, w + 1, 4 * out), to (batch, time, 2h, 2w, out)."""
+    """Turns the four kernels' results, (batch, time, h + 1, w + 1, 4 * out), into (batch, time, 2h, 2w, out)."""
     batch, frames, height, width = y.shape[0], y.shape[1], y.shape[2] - 1, y.shape[3] - 1
     y = y.reshape(*y.shape[:4], 2, 2, -1)
     rows = [jnp.stack([y[:, :, a : a + height, b : b + width, a, b] for b in (0, 1)], 4) for a in (0, 1)]

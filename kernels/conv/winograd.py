@@ -1,4 +1,4 @@
-"""Winograd's minimal filtering, apart from any back end.
+"""The parts of Winograd's minimal filtering that all back ends share.
 
 F(m, 3) gets m output frames of a 3-tap convolution from m + 2 two-dimensional convolutions in place of 3m::
 
@@ -14,11 +14,12 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxvae.kernels.conv.fusion_hints import lengths
@@ -39,27 +40,26 @@ Tile = tuple[int, int, int]
 
 
 class Transforms(NamedTuple):
+    """The matrices B, (m + 2, m + 2); G, (m + 2, 3); and A, (m, m + 2)."""
+
     inputs: np.ndarray
-    """B: (m + 2, m + 2)"""
     filters: np.ndarray
-    """G: (m + 2, 3)"""
     outputs: np.ndarray
-    """A: (m, m + 2)"""
 
 
 class Packed(NamedTuple):
     filters: Float[Array, "time height width in_channels out_channels"]
-    """With m + 2 in place of the 3 taps along each axis that is transformed."""
+    """The transformed kernel, with m + 2 in place of the 3 taps along each axis that is transformed."""
     input_scale: Float[Array, ""]
     output_scale: Float[Array, " out_channels"]
-    """Undoes both scalings."""
+    """The factor that undoes the scaling of both operands."""
     bias: Float[Array, " out_channels"]
     gain: Float[Array, " in_channels"] | None
 
 
 @functools.cache
 def transforms(m: int) -> Transforms:
-    """The Toom-Cook construction: evaluate at the points, multiply, interpolate; transposed."""
+    """Builds the matrices by the transposed Toom-Cook method: evaluate at the points, multiply, and interpolate."""
 
     def evaluate(terms: int) -> np.ndarray:
         return np.vstack([np.vander(_POINTS[m], terms, increasing=True), np.eye(terms)[-1]])
@@ -71,7 +71,7 @@ def transforms(m: int) -> Transforms:
 
 
 def frames_per_tile(problem: Problem) -> int | None:
-    """The m that needs the fewest products, or None where Winograd does not apply or would cost accuracy."""
+    """Returns the m that needs the fewest products, or None where Winograd does not apply or would cost accuracy."""
     frames = problem.positions[1]
     if problem.taps[0] != 3 or not problem.is_dense or problem.upsample or problem.padding[0] != (0, 0) or frames < 2:
         return None
@@ -79,31 +79,29 @@ def frames_per_tile(problem: Problem) -> int | None:
 
 
 def is_accurate(problem: Problem) -> bool:
+    """Returns whether Winograd is accurate enough: in float32 on a CPU, or in half precision on a GPU.
+
+    Half precision needs the default `precision` and the input's range, which an RMS norm's gain gives. Without one, the
+    range comes from a fusion hint or is measured, and a layer of over 2**30 elements stays direct: it may span a whole
+    clip, whose peak of memory the transforms would raise.
+    """
     if not problem.is_half:
         # Accelerators round float32 operands to fewer bits by default, and the transforms would amplify that.
         return problem.target.platform == "cpu"
-    # Float16 needs the input's range, and only a GPU multiplies it at full speed.
     is_wide = problem.is_dense_3x3 and min(problem.in_channels, problem.out_channels) >= _MEASURED_CHANNELS
-    has_range = problem.norm is not None or ((problem.bounded or is_wide) and _is_modest(problem))
+    is_modest = math.prod(problem.positions) * max(problem.in_channels, problem.out_channels) <= 2**30
+    has_range = problem.norm is not None or ((problem.bounded or is_wide) and is_modest)
+    # Only a GPU multiplies float16 at full speed.
     return has_range and problem.target.platform == "gpu" and problem.precision is None
 
 
 def is_measured(problem: Problem) -> bool:
-    """Whether finding the input's range takes a pass over it."""
+    """Returns whether finding the input's range takes a pass over it."""
     return problem.is_half and problem.norm is None and not problem.bounded
 
 
-def _is_modest(problem: Problem) -> bool:
-    """A group norm may span a whole clip, whose size then sets the peak of memory. Transforms would raise it."""
-    return math.prod(problem.positions) * max(problem.in_channels, problem.out_channels) <= 2**30
-
-
-def operand_dtype(problem: Problem) -> Any:
-    return jnp.float16 if problem.is_half else problem.dtype
-
-
 def combine(matrix: np.ndarray, frames: Sequence[jax.Array]) -> list[jax.Array]:
-    """`matrix · frames`, skipping zeros and ones."""
+    """Computes `matrix · frames`, skipping zeros and ones."""
     return [
         functools.reduce(operator.add, (x if c == 1 else x * float(c) for c, x in zip(row, frames, strict=True) if c))
         for row in matrix
@@ -127,11 +125,12 @@ def pack(problem: Problem, tile: Tile, weights: Weights) -> Packed:
         filters = filters * filter_scale.reshape(1, 1, 1, 1, -1)
     bias = jnp.zeros(problem.out_channels, wide) if weights.bias is None else weights.bias.astype(wide)
     gain = None if weights.gain is None else weights.gain.astype(wide)
-    return Packed(filters.astype(operand_dtype(problem)), input_scale, 1 / (input_scale * filter_scale), bias, gain)
+    filters = filters.astype(jnp.float16 if problem.is_half else problem.dtype)
+    return Packed(filters, input_scale, 1 / (input_scale * filter_scale), bias, gain)
 
 
 def for_operands(tile: Tile, packed: Packed, operands: Operands) -> Packed:
-    """Scales the input where no gain bounds it. What the bound in its notes does not cover is measured."""
+    """Sets the input's scale where no gain bounds it, by measuring whatever the fusion hints do not bound."""
     if packed.gain is not None or operands.x.dtype.itemsize != 2:
         return packed
     hints = operands.hints
@@ -144,25 +143,25 @@ def for_operands(tile: Tile, packed: Packed, operands: Operands) -> Packed:
 
 
 def _input_scale(tile: Tile, length: jax.Array) -> jax.Array:
-    """For inputs whose positions have at most this L2 norm."""
+    """Returns the scale for inputs whose positions have at most this L2 norm."""
     growth = math.prod(float(np.abs(transforms(m).inputs).sum(1).max()) for m in tile if m)
     return _power_of_two(_INPUT_BOUND, growth * length)
 
 
 def cotangent_scale(m: int, length: jax.Array) -> jax.Array:
-    """The same for the backward pass, whose input is mixed by Aᵀ and may be as small as a loss makes it."""
+    """Returns the scale for the backward pass, whose input is mixed by Aᵀ and may be as small as a loss makes it."""
     growth = float(np.abs(transforms(m).outputs).sum(0).max())
     return _power_of_two(_INPUT_BOUND, growth * length, least=2.0**-90)
 
 
 def _power_of_two(bound: float, size: jax.Array, least: float = 2.0**-40) -> jax.Array:
-    """The largest power of two that keeps `size` within `bound`."""
+    """Returns the largest power of two that keeps `size` within `bound`."""
     most = bound / jnp.maximum(jax.lax.stop_gradient(size), least)
     return (most.view(jnp.int32) & 0x7F800000).view(jnp.float32)  # The exponent's bits; `frexp` is slow to compile.
 
 
-def transform_inputs(frames: jax.Array, m: int, scale: jax.Array, dtype: Any) -> list[jax.Array]:
-    """(batch, 2 + time, ...) to m + 2 arrays (batch, tiles, ...)."""
+def transform_inputs(frames: jax.Array, m: int, scale: jax.Array, dtype: DTypeLike) -> list[jax.Array]:
+    """Turns frames (batch, 2 + time, ...) into m + 2 arrays (batch, tiles, ...)."""
     tiles = math.ceil((frames.shape[1] - 2) / m)
     frames = jnp.pad(frames, [(0, 0), (0, tiles * m + 2 - frames.shape[1])] + [(0, 0)] * 3)
     taps = [jax.lax.slice_in_dim(frames, i, i + (tiles - 1) * m + 1, m, axis=1) for i in range(m + 2)]
@@ -171,18 +170,14 @@ def transform_inputs(frames: jax.Array, m: int, scale: jax.Array, dtype: Any) ->
 
 
 def transform_outputs(
-    products: Sequence[jax.Array], frames: int, weights: Packed, residual: jax.Array | None, dtype: Any
+    products: Sequence[jax.Array], frames: int, weights: Packed, residual: jax.Array | None, dtype: DTypeLike
 ) -> jax.Array:
-    """m + 2 arrays (batch, tiles, ...) to (batch, frames, ...), with bias and residual."""
+    """Turns m + 2 arrays (batch, tiles, ...) into (batch, frames, ...), and adds bias and residual."""
     m, scale = len(products) - 2, weights.output_scale.reshape(1, 1, 1, 1, -1)
     outputs = combine(transforms(m).outputs, [p.astype(scale.dtype) for p in products])
     if residual is not None:
         residual = jnp.pad(residual, [(0, 0), (0, -frames % m)] + [(0, 0)] * 3)
     # Each frame is finished before they are interleaved, or XLA would write them all in float32 first.
-    skips = [None if residual is None else _every(m, residual, i) for i in range(m)]
+    skips = [None if residual is None else jax.lax.slice_in_dim(residual, i, None, m, axis=1) for i in range(m)]
     y = jnp.stack([finish(y * scale, weights.bias, skip, dtype) for y, skip in zip(outputs, skips, strict=True)], 2)
     return y.reshape(y.shape[0], -1, *y.shape[3:])[:, :frames]
-
-
-def _every(m: int, video: jax.Array, first: int) -> jax.Array:
-    return jax.lax.slice_in_dim(video, first, None, m, axis=1)

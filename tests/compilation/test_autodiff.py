@@ -20,13 +20,15 @@ def kernel(x, weight):
 
 
 class Backward:
+    modules = ()
+
     def __init__(self):
         self.asked = []
 
-    def keep(self, results):
+    def residuals(self, results):
         return results[0]
 
-    def is_sound(self):
+    def is_usable(self):
         return True
 
     def __call__(self, args, y, cotangents, wanted):

@@ -9,8 +9,8 @@ import pytest
 
 from jaxvae.compilation.target import Target, default_target
 from jaxvae.kernels.conv import choose, winograd
-from jaxvae.kernels.conv.fusion_hints import Affine, FusionHints, Guide, Interior, Moments, Products
-from jaxvae.kernels.conv.problem import Operands, Problem, Weights, has_rectified
+from jaxvae.kernels.conv.fusion_hints import Affine, FusionHints, Interior, Modulation, Moments, Products
+from jaxvae.kernels.conv.problem import Operands, Problem, Weights, applies_relu
 from jaxvae.kernels.norm import Norm
 
 H100 = Target("gpu", (9, 0), 132)
@@ -35,7 +35,7 @@ class Case:
     lead: int = 0
     """Frames that come in `x` and not as history, as when a clip's start lies in this call."""
     source: object = None
-    """What `x` is made from: "affine", a guide's factor, or "products" with the m of their tiles."""
+    """What `x` is made from: "affine", a modulation's factor, or "products" with the m of their tiles."""
     border: str | None = None
     """The mode in which the operands are made from an interior, whose last frame is repeated too."""
 
@@ -100,10 +100,10 @@ class Case:
             )
         source = Affine(operands.x, *(np.float32(draw(batch, 1, 1, 1, channels, scale=gain)) for _ in range(2)))
         x = np.float32(source.raw) * source.scale + source.shift
-        if kind == "guided":
-            guide = Guide(*(draw(batch, frames, height // size, width // size, channels) for _ in range(2)))
-            scale, shift = (np.float32(part).repeat(size, 2).repeat(size, 3) for part in guide)
-            x, source = x * scale + shift, dataclasses.replace(source, guide=guide)
+        if kind == "modulated":
+            modulation = Modulation(*(draw(batch, frames, height // size, width // size, channels) for _ in range(2)))
+            scale, shift = (np.float32(part).repeat(size, 2).repeat(size, 3) for part in modulation)
+            x, source = x * scale + shift, dataclasses.replace(source, modulation=modulation)
         x = x * (0.5 + 0.5 * np.tanh(x / 2))
         bound = np.linalg.norm(x, axis=4, keepdims=True).max((1, 2, 3), keepdims=True)
         return operands._replace(x=x.astype(dtype), hints=FusionHints(source, bound))
@@ -114,7 +114,7 @@ def case(*shape, time_taps=3, residual=False, lead=0, source=None, border=None, 
 
 
 NORM, VALID = Norm(), ((0, 0), (0, 0), (0, 0))
-AFTER_GROUP_NORM = {"bounded": True, "measures": True}
+AFTER_GROUP_NORM = {"bounded": True, "needs_moments": True}
 
 CASES = {
     "ragged": case(2, 3, 45, 77, 96, 96),
@@ -124,7 +124,7 @@ CASES = {
     "minor": case(1, 1, 33, 20, 96, 96, time_taps=1, residual=True, norm=NORM, next_norm=NORM, minor=True),
     "odd channels": case(1, 2, 5, 7, 7, 10, residual=True, next_norm=NORM),
     "stacked": case(2, 4, 45, 77, 3, 96, halos=(1, 1), next_norm=NORM),
-    "rectified": case(2, 1, 45, 77, 64, 64, time_taps=1, residual=True, rectifies=True),
+    "rectified": case(2, 1, 45, 77, 64, 64, time_taps=1, residual=True, fuses_relu=True),
     "sixteens": case(1, 1, 170, 200, 144, 144, time_taps=1, residual=True, next_norm=NORM),
     "upsample onto a residual": case(2, 2, 19, 23, 64, 48, time_taps=1, residual=True, upsample=True),
     "narrow": case(2, 2, 37, 21, 96, 3),
@@ -150,10 +150,10 @@ CASES = {
     "winograd combined, reflected": case(1, 11, 96, 120, 128, 128, residual=True, norm=NORM, lead=1, border="reflect"),
     "winograd of an input that is measured": case(1, 7, 32, 48, 512, 1024, residual=True, lead=1, border="zeros"),
     "winograd over two axes": case(1, 8, 46, 154, 512, 512, residual=True, norm=NORM, next_norm=NORM),
-    "upsample, replicated": case(2, 3, 19, 23, 64, 96, upsample=True, border="replicate", measures=True),
+    "upsample, replicated": case(2, 3, 19, 23, 64, 96, upsample=True, border="replicate", needs_moments=True),
     "winograd combined after a group norm": case(2, 8, 96, 120, 128, 128, source="affine", **AFTER_GROUP_NORM),
-    "winograd combined when guided": case(2, 4, 96, 120, 256, 128, source=("guided", 4), **AFTER_GROUP_NORM),
-    "winograd guided pixel by pixel": case(1, 3, 60, 90, 512, 512, source=("guided", 1), **AFTER_GROUP_NORM),
+    "winograd combined when modulated": case(2, 4, 96, 120, 256, 128, source=("modulated", 4), **AFTER_GROUP_NORM),
+    "winograd modulated pixel by pixel": case(1, 3, 60, 90, 512, 512, source=("modulated", 1), **AFTER_GROUP_NORM),
     "winograd combined from products": case(1, 8, 150, 200, 96, 96, norm=NORM, source=("products", 4)),
     "wide picture": case(2, 2, 45, 77, 512, 384, time_taps=1, residual=True, source="affine", **AFTER_GROUP_NORM),
     "picture after a group norm": case(2, 1, 45, 77, 128, 256, time_taps=1, source="affine", **AFTER_GROUP_NORM),
@@ -192,7 +192,7 @@ def check(case, choice, dtype, **draw):
     result, expected = solve(choice)(operands, weights), truth(case, operands, weights)
     assert result.raw is not None or (result.activated is not None and not choice.method.problem.keep_raw)
     assert (result.history is None) == (expected.history is None)
-    if has_rectified(choice.method):
+    if applies_relu(choice.method):
         expected = expected._replace(raw=jax.nn.relu(expected.raw))
     for actual, wanted in zip(result[:3], expected[:3], strict=True):
         if actual is not None:

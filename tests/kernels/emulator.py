@@ -221,7 +221,7 @@ def install(monkeypatch):
     for module in direct_kernel, pipeline, registers, winograd_kernel:
         for name in _MODULES.keys() & vars(module).keys():
             monkeypatch.setattr(module, name, _MODULES[name])
-    direct, winograd = direct_kernel.Kernel, winograd_kernel.Kernel
+    direct, winograd = direct_kernel.DirectKernel, winograd_kernel.WinogradKernel
     for kernel, name in (direct, "_write"), (direct, "_add"), (winograd, "_write"):
         monkeypatch.setattr(kernel, name, inspect.unwrap(getattr(kernel, name)))
     monkeypatch.setattr(transforms, "fits", lambda _: False)

@@ -59,7 +59,7 @@ def _without_idle_work():
         yield
 
 
-def _triton_call(*arguments, kernel, out_shape, grid, input_output_aliases, form, **_):
+def _triton_call(*arguments, kernel, out_shape, grid, input_output_aliases, config, **_):
     import triton.language as tl
 
     def run(*arrays):
@@ -71,7 +71,7 @@ def _triton_call(*arguments, kernel, out_shape, grid, input_output_aliases, form
         # Under NumPy 2.4 and later, the interpreter cannot count a loop up to a size that is not a constant.
         inputs = [tl.constexpr(int(x)) if isinstance(x, int) else next(pointers) for x in arguments]
         with _one_at_a_time, _without_idle_work(), np.errstate(over="ignore"):
-            kernel[grid](*inputs, *map(_pointer, outputs), form=form.form)
+            kernel[grid](*inputs, *map(_pointer, outputs), config=config.config)
         return outputs
 
     types = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in out_shape]

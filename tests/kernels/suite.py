@@ -65,10 +65,10 @@ class Anywhere:
 
 @pytest.mark.gpu
 class AtFullWidth:
-    """The shapes of real models, which take a card."""
+    """The shapes of real models, which take a GPU."""
 
     @pytest.fixture(autouse=True)
-    def card(self):
+    def gpu(self):
         if default_target().platform != "gpu":
             pytest.skip("needs a GPU")
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxvae.kernels.attention import xla
+from jaxvae.kernels import attention
 from tests.kernels.cases import assert_close
 
 
@@ -20,9 +20,9 @@ def dense(q, k, v, q_frames, k_frames):
 @pytest.mark.parametrize(("max_keys", "max_normalized_keys"), [(64, 64), (64, 16), (16, 16)])
 @jax.default_matmul_precision("highest")
 def test_values_and_gradients(monkeypatch, causal, max_keys, max_normalized_keys):
-    monkeypatch.setattr(xla, "MAX_SCORES", 200)
-    monkeypatch.setattr(xla, "MAX_KEYS", max_keys)
-    monkeypatch.setattr(xla, "MAX_NORMALIZED_KEYS", max_normalized_keys)
+    monkeypatch.setattr(attention, "MAX_SCORES", 200)
+    monkeypatch.setattr(attention, "MAX_KEYS", max_keys)
+    monkeypatch.setattr(attention, "MAX_NORMALIZED_KEYS", max_normalized_keys)
     rng = np.random.default_rng(0)
     arrays = [2 * rng.standard_normal((2, count, 6), np.float32) for count in (27, 45, 45)]
     frames = (jnp.arange(27) // 9 + 1, jnp.arange(45) // 9) if causal else (None, None)
@@ -31,10 +31,12 @@ def test_values_and_gradients(monkeypatch, causal, max_keys, max_normalized_keys
         y, backward = jax.vjp(lambda *arrays: fn(*arrays, *frames), *arrays)
         return y, backward(y)
 
-    jax.tree.map(lambda a, b: assert_close(a, b, 1e-5), *jax.jit(lambda: (results(xla.attention), results(dense)))())
+    jax.tree.map(
+        lambda a, b: assert_close(a, b, 1e-5), *jax.jit(lambda: (results(attention.attention), results(dense)))()
+    )
 
 
 def test_a_large_frame_never_holds_its_score_matrix():
     frame = jax.ShapeDtypeStruct((1, 160 * 160, 64), "float32")
-    memory = jax.jit(xla.attention).lower(frame, frame, frame).compile().memory_analysis()
+    memory = jax.jit(attention.attention).lower(frame, frame, frame).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4 * (160 * 160) ** 2 / 4

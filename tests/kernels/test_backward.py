@@ -1,4 +1,4 @@
-"""The backward pass's kernels: in Triton's interpreter, compiled for each architecture, and on a card."""
+"""The backward pass's kernels: in Triton's interpreter, compiled for each architecture, and on a GPU."""
 
 import dataclasses
 import functools
@@ -102,7 +102,7 @@ class PlainBackEnd(type(REFERENCE)):
 
 def with_kernels(problem, is_large=False, back_end=TRITON):
     """Only the backward pass is interpreted, which keeps these tests short."""
-    return Choice(PlainBackEnd(), Plain(problem), backward.Kernels(problem, back_end, is_large)).solve
+    return Choice(PlainBackEnd(), Plain(problem), backward.BackwardKernels(problem, back_end, is_large)).solve
 
 
 def truth(problem):
@@ -116,7 +116,7 @@ def random_cotangents(results, scale=1.0):
 
 
 def untuned(fn):
-    """On a card, cuDNN would try its slowest candidates for the reference."""
+    """On a GPU, cuDNN would try its slowest candidates for the reference."""
     return jax.jit(fn, compiler_options={"xla_gpu_autotune_level": 0})
 
 
@@ -146,7 +146,7 @@ def launched(in_triton, monkeypatch):
     from jaxvae.compilation import triton_launch
 
     names, call = set(), triton_launch._call
-    monkeypatch.setattr(triton_launch, "_call", lambda job, x: names.add(job.kernel.__name__) or call(job, x))
+    monkeypatch.setattr(triton_launch, "_call", lambda job, x: names.add(job.kernel.partition(":")[2]) or call(job, x))
     return names
 
 
@@ -167,7 +167,9 @@ def test_hoppers_convolution_gives_a_large_layers_input_gradient(launched, monke
     expected, _ = gradients(truth(problem), arrays, cotangents)
     emulator.install(monkeypatch)
     args = jax.device_put((*arrays, None))
-    actual, *_ = backward.Kernels(problem, HOPPER, True)(args, None, cotangents, jax.tree.map(lambda _: False, args))
+    actual, *_ = backward.BackwardKernels(problem, HOPPER, True)(
+        args, None, cotangents, jax.tree.map(lambda _: False, args)
+    )
     assert_all_close(actual[:2], expected[:2], 2 * TOLERANCE["float16"])
 
 
@@ -232,7 +234,7 @@ def test_a_residual_block_split_by_height_with_remat(launched, monkeypatch):
 
 @pytest.fixture
 def unproven(monkeypatch, no_known_faults):
-    """Makes this machine's device pass for a card on which the kernels have never run."""
+    """Makes this machine's device pass for a GPU on which the kernels have never run."""
     monkeypatch.setattr(self_check.Target, "of", lambda _: A100)
     backward._check.cache_clear()
     yield
@@ -240,7 +242,7 @@ def unproven(monkeypatch, no_known_faults):
 
 
 def test_the_trials_reach_every_kernel(launched, unproven, monkeypatch):
-    """They are only traced here, and run on a card."""
+    """They are only traced here, and run on a GPU."""
     monkeypatch.setattr(jax, "jit", lambda fn: functools.partial(jax.eval_shape, fn))
     monkeypatch.setattr(self_check, "compare", lambda *_: None)
     backward.require_usable(TRITON, A100)
@@ -250,7 +252,7 @@ def test_the_trials_reach_every_kernel(launched, unproven, monkeypatch):
 @pytest.mark.skipif(not interpreter.has_triton, reason="needs Triton and jax-triton")
 def test_faulty_kernels_are_found_at_the_first_gradient_and_not_used(monkeypatch, unproven):
     monkeypatch.setattr(type(TRITON), "trials", lambda *_: [])
-    monkeypatch.setattr(backward.Kernels, "__call__", lambda self, args, *_: args)
+    monkeypatch.setattr(backward.BackwardKernels, "__call__", lambda self, args, *_: args)
     one = case(1, 1, 1, 2, 3, 2, norm=NORM)
     problem, arrays = one.problem("float16", A100), one.arrays("float16")
     with_kernels(problem)(*arrays)
@@ -288,7 +290,7 @@ def compile_for(capability):
 @pytest.mark.skipif(not interpreter.has_triton, reason="needs Triton and jax-triton")
 @pytest.mark.parametrize(("capability", "shared_kib"), [(89, 99), (90, 227), (100, 227)])
 def test_compiles_and_assembles(capability, shared_kib, tmp_path):
-    """One card for each of the three kinds of matrix instruction. The first has the least shared memory of its kind."""
+    """One GPU for each of the three kinds of matrix instruction. The first has the least shared memory of its kind."""
     from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
 
     script = f"from {__name__} import compile_for; compile_for({capability})"
@@ -312,7 +314,9 @@ def on_a_card(one, back_end):
     choice = choose(problem, back_end.name)
     if choice.backward is None:
         pytest.skip("needs a GPU on which the backward kernels run")
-    return dataclasses.replace(choice, backward=backward.Kernels(problem, back_end, is_large=True)).solve, problem
+    return dataclasses.replace(
+        choice, backward=backward.BackwardKernels(problem, back_end, is_large=True)
+    ).solve, problem
 
 
 @pytest.mark.gpu

@@ -11,13 +11,13 @@ from tests.kernels import cases, emulator, interpreter
 from tests.kernels.cases import NORM, TOLERANCE, VALID, assert_close, case
 
 # Two multiprocessors, so that each gets several tiles and the ring of stages wraps around between them.
-SMALL_CARD = Target("gpu", (9, 0), 2)
+SMALL_GPU = Target("gpu", (9, 0), 2)
 
 CASES = {
     "fused": case(2, 3, 19, 21, 40, 96, residual=True, norm=NORM, next_norm=NORM),
     "several channel blocks": case(1, 1, 9, 11, 32, 320, time_taps=1, residual=True),
     "odd channels": case(1, 2, 5, 7, 3, 10, residual=True, next_norm=NORM),
-    "rectified": case(1, 1, 9, 11, 48, 144, time_taps=1, residual=True, rectifies=True),
+    "rectified": case(1, 1, 9, 11, 48, 144, time_taps=1, residual=True, fuses_relu=True),
     "upsample onto a residual": case(1, 1, 5, 7, 32, 48, time_taps=1, residual=True, upsample=True),
     "narrow": case(1, 2, 37, 21, 32, 3, norm=NORM),
     "minor": case(1, 1, 9, 11, 32, 32, time_taps=1, residual=True, norm=NORM, next_norm=NORM, minor=True),
@@ -36,11 +36,11 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_matches_the_reference(monkeypatch, name):
-    problem, (operands, weights) = CASES[name].problem("float16", SMALL_CARD), CASES[name].arrays("float16")
+    problem, (operands, weights) = CASES[name].problem("float16", SMALL_GPU), CASES[name].arrays("float16")
     expected = cases.truth(CASES[name], operands, weights)
     emulator.install(monkeypatch)
     if "winograd" in name:
-        method = methods.Winograd.of(problem, 2 if "of two" in name else 4, combines="combined" in name)
+        method = methods.HopperWinograd.of(problem, 2 if "of two" in name else 4, combines="combined" in name)
     else:
         method = methods.plan(problem)
     result = method.run(operands, jax.jit(method.pack)(weights))
@@ -55,16 +55,16 @@ def test_matches_the_reference(monkeypatch, name):
 
 @pytest.mark.skipif(not interpreter.has_triton, reason="needs Triton and jax-triton")
 def test_the_rows_that_two_axes_leave(monkeypatch):
-    from jaxvae.kernels.conv.hopper.with_triton import Rows
-    from jaxvae.kernels.conv.triton.tiling import Tiling
+    from jaxvae.kernels.conv.hopper.with_triton import HopperRows
+    from jaxvae.kernels.conv.triton.two_axes import WinogradTiles
 
-    problem = case(1, 2, 5, 9, 32, 64, norm=NORM).problem("float16", SMALL_CARD)
-    tiling, rng = Tiling.of(problem), np.random.default_rng(0)
+    problem = case(1, 2, 5, 9, 32, 64, norm=NORM).problem("float16", SMALL_GPU)
+    tiling, rng = WinogradTiles.of(problem), np.random.default_rng(0)
     inputs = rng.standard_normal((tiling.products, tiling.rows, tiling.tiles, 32)).astype(np.float16)
     filters = rng.standard_normal((tiling.products, 3, 32, 64)).astype(np.float16)
     padded = np.pad(np.float32(inputs), [(0, 0), (1, 1), (0, 0), (0, 0)])
     expected = sum(padded[:, tap : tap + tiling.rows] @ np.float32(filters[:, tap, None]) for tap in range(3))
-    multiply, _ = Rows.of(problem, tiling)
+    multiply, _ = HopperRows.of(problem, tiling)
     packed = jax.jit(multiply.pack)(filters)
     emulator.install(monkeypatch)
     assert_close(multiply(inputs, packed), expected, TOLERANCE["float16"])

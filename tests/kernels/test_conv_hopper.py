@@ -1,4 +1,4 @@
-"""The Hopper convolution: what it chooses, and that it lowers, with no card."""
+"""The Hopper convolution: what it chooses, and that it lowers, with no GPU."""
 
 import dataclasses
 
@@ -36,8 +36,9 @@ def test_declines_with_a_reason(target, dtype, reason):
 def test_lowers_without_triton(monkeypatch, name):
     monkeypatch.setattr(hopper, "_has_triton", lambda _: False)
     choice = choose(CASES[name].problem("bfloat16", H100))
-    kind = next((kind for kind in ("Winograd", "Projected", "Narrow", "Stacked") if kind.lower() in name), "Direct")
-    launches = 1 if kind != "Winograd" or "odd" in name else 2 if "combined" in name else 3
+    kinds = "HopperWinograd", "Projected", "HopperNarrow", "Stacked"
+    kind = next((kind for kind in kinds if kind.removeprefix("Hopper").lower() in name), "HopperDirect")
+    launches = 1 if kind != "HopperWinograd" or "odd" in name else 2 if "combined" in name else 3
     assert type(choice.method).__name__ == kind
     assert kernels_in(solve(choice), *CASES[name].arrays("bfloat16")) == launches
 
@@ -47,12 +48,12 @@ def test_lowers_without_triton(monkeypatch, name):
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        ("minor", "Generic"),
+        ("minor", "ImplicitGemm"),
         ("winograd over two axes", "TwoAxes"),
         ("wide picture", "TwoAxes"),
-        ("winograd combined", "Winograd"),
-        ("winograd combined, reflected", "Joined"),
-        ("upsample, replicated", "Measured"),
+        ("winograd combined", "HopperWinograd"),
+        ("winograd combined, reflected", "WithPrologue"),
+        ("upsample, replicated", "WithMoments"),
     ],
 )
 def test_what_it_takes_from_triton(name, kind):
@@ -62,7 +63,7 @@ def test_what_it_takes_from_triton(name, kind):
 
 @needs_mosaic_gpu
 @pytest.mark.skipif(not interpreter.has_triton, reason="needs Triton and jax-triton")
-@pytest.mark.parametrize(("side", "kind"), [(128, "Measured"), (256, "TwoAxes")])
+@pytest.mark.parametrize(("side", "kind"), [(128, "WithMoments"), (256, "TwoAxes")])
 def test_a_picture_smaller_than_two_axes_filters_keeps_the_direct_kernel(side, kind):
     wide = case(1, 1, side, side, 512, 512, time_taps=1, source="affine", **AFTER_GROUP_NORM)
     assert type(choose(wide.problem("bfloat16", H100)).method).__name__ == kind
@@ -77,7 +78,7 @@ def test_a_projection_in_float32_goes_to_xla_under_the_kernels_name():
 @needs_mosaic_gpu
 def test_highest_precision_rules_out_winograd():
     problem = dataclasses.replace(CASES["winograd"].problem("bfloat16", H100), precision="highest")
-    assert type(choose(problem).method).__name__ == "Direct"
+    assert type(choose(problem).method).__name__ == "HopperDirect"
 
 
 @needs_mosaic_gpu

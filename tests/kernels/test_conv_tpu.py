@@ -10,10 +10,9 @@ from flax import nnx
 import jaxvae
 from jaxvae import nn
 from jaxvae.compilation.target import Target, default_target
-from jaxvae.kernels.attention.xla import attention
+from jaxvae.kernels.attention import attention
 from jaxvae.kernels.conv import back_end_for, choose
-from jaxvae.kernels.conv.tpu import TPU
-from jaxvae.kernels.conv.tpu.strips import Strips
+from jaxvae.kernels.conv.tpu import TPU, Strips
 from jaxvae.kernels.conv.xla import XLA
 from tests.kernels import cases, suite
 from tests.kernels.cases import H100, NORM, case

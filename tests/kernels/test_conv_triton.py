@@ -1,4 +1,4 @@
-"""The Triton back end with no card: run in Triton's interpreter, and compiled for each architecture."""
+"""The Triton back end with no GPU: run in Triton's interpreter, and compiled for each architecture."""
 
 import math
 import os
@@ -14,11 +14,10 @@ import jaxvae
 from jaxvae import nn
 from jaxvae.compilation.target import Target
 from jaxvae.kernels.cat_pad import reference
-from jaxvae.kernels.conv import back_end_for, choose
+from jaxvae.kernels.conv import back_end_for, choose, xla
 from jaxvae.kernels.conv.back_end import Choice
 from jaxvae.kernels.conv.fusion_hints import FusionHints, Moments
 from jaxvae.kernels.conv.triton import TRITON
-from jaxvae.kernels.conv.xla import methods as xla
 from jaxvae.parallel.mesh import _entry
 from tests.kernels import cases, interpreter
 from tests.kernels.cases import AFTER_GROUP_NORM, NORM, VALID, case
@@ -29,26 +28,26 @@ ONE_CORE = Target("gpu", (8, 0), 1)
 
 CASES = {
     "stacked": case(2, 3, 5, 7, 24, 40, residual=True, norm=NORM),
-    "stacked, one frame": case(2, 1, 5, 7, 3, 10, halos=(1, 1), padding=VALID, measures=True),
+    "stacked, one frame": case(2, 1, 5, 7, 3, 10, halos=(1, 1), padding=VALID, needs_moments=True),
     "stacked, one frame of history": case(1, 2, 3, 5, 8, 8, lead=1, norm=NORM, halos=(1, 1)),
     "stacked from products": case(1, 2, 3, 5, 8, 8, norm=NORM, source="products"),
     "picture": case(2, 1, 19, 23, 12, 20, time_taps=1, source="affine", residual=True, **AFTER_GROUP_NORM),
-    "upsample": case(2, 2, 5, 7, 8, 12, time_taps=1, residual=True, upsample=True, measures=True),
+    "upsample": case(2, 2, 5, 7, 8, 12, time_taps=1, residual=True, upsample=True, needs_moments=True),
     "upsample with halos": case(1, 2, 3, 5, 8, 12, upsample=True, halos=(1, 1), padding=VALID),
     "narrow": case(2, 3, 5, 7, 24, 3, residual=True, norm=NORM, halos=(1, 1)),
-    "winograd": case(2, 7, 3, 5, 96, 72, residual=True, norm=NORM, halos=(1, 1), measures=True),
+    "winograd": case(2, 7, 3, 5, 96, 72, residual=True, norm=NORM, halos=(1, 1), needs_moments=True),
     "winograd of two": case(1, 2, 3, 5, 64, 64, norm=NORM, normed=True),
     "winograd, one frame of history": case(1, 4, 3, 5, 64, 64, lead=1, norm=NORM),
     "winograd, no history": case(1, 4, 3, 5, 64, 64, lead=2, norm=NORM),
     "winograd from products": case(2, 7, 3, 5, 64, 64, norm=NORM, source=("products", 4)),
     "winograd after a group norm": case(2, 4, 3, 5, 64, 64, source="affine", halos=(1, 1), **AFTER_GROUP_NORM),
-    "winograd when guided": case(2, 3, 4, 6, 64, 64, source=("guided", 2), **AFTER_GROUP_NORM),
+    "winograd when modulated": case(2, 3, 4, 6, 64, 64, source=("modulated", 2), **AFTER_GROUP_NORM),
     "winograd, reflected": case(1, 5, 2, 3, 64, 64, lead=1, norm=NORM, border="reflect"),
     "replicated after a group norm": case(2, 2, 2, 3, 8, 8, source="affine", bounded=True, border="replicate"),
     "winograd of an input that is measured": case(1, 2, 1, 2, 256, 256, border="zeros"),
     "generic": case(2, 1, 13, 11, 40, 136, time_taps=1, residual=True, norm=NORM, minor=True),
     "generic, a few channels": case(1, 2, 3, 5, 3, 258, residual=True, halos=(1, 1), padding=VALID),
-    "generic, rectified": case(2, 1, 13, 11, 40, 24, time_taps=1, residual=True, rectifies=True),
+    "generic, rectified": case(2, 1, 13, 11, 40, 24, time_taps=1, residual=True, fuses_relu=True),
     "generic upsample": case(1, 2, 3, 5, 8, 12, time_taps=1, residual=True, upsample=True, minor=True),
 }
 TWO_AXES = {
@@ -57,7 +56,7 @@ TWO_AXES = {
     "video": case(1, 5, 2, 3, 160, 32, residual=True, norm=NORM, next_norm=NORM),
     "video, one frame of history": case(1, 2, 1, 4, 32, 32, lead=1, norm=NORM),
     "video with halos": case(1, 2, 1, 3, 32, 32, norm=NORM, halos=(1, 1)),
-    "video when guided": case(2, 2, 2, 6, 32, 32, source=("guided", 2), **AFTER_GROUP_NORM),
+    "video when modulated": case(2, 2, 2, 6, 32, 32, source=("modulated", 2), **AFTER_GROUP_NORM),
 }
 
 
@@ -65,10 +64,10 @@ TWO_AXES = {
 def test_matches_the_reference(in_triton, name):
     choice = choose(CASES[name].problem("float16", A100))
     assert choice.back_end.name == "triton"
-    assert (type(choice.method).__name__ == "Winograd") == ("winograd" in name)
-    assert (type(choice.method).__name__ == "Generic") == ("generic" in name)
+    assert (type(choice.method).__name__ == "TritonWinograd") == ("winograd" in name)
+    assert (type(choice.method).__name__ == "ImplicitGemm") == ("generic" in name)
     result = cases.check(CASES[name], choice, "float16")
-    assert (result.hints.moments is not None) == choice.method.problem.measures
+    assert (result.hints.moments is not None) == choice.method.problem.needs_moments
     assert (np.min(result.raw) == 0) == ("rectified" in name)
 
 
@@ -79,15 +78,17 @@ def test_what_cudnn_takes_in_slices_is_not_stacked_whole(in_triton, monkeypatch,
     from jaxvae.compilation import triton_launch
 
     long = case(1, 6, 3, 5, 8, 4, **options)
-    problem, forms, launch = long.problem("float16", A100), [], triton_launch.launch
+    problem, configs, launch = long.problem("float16", A100), [], triton_launch.launch
     monkeypatch.setattr(xla, "MAX_ELEMENTS", math.prod(problem.positions) * 3 * problem.in_channels - 1)
-    monkeypatch.setattr(triton_launch, "launch", lambda *args, form: forms.append(form) or launch(*args, form=form))
+    monkeypatch.setattr(
+        triton_launch, "launch", lambda *args, config: configs.append(config) or launch(*args, config=config)
+    )
     cases.check(long, choose(problem), "float16")
-    assert forms[0].stacked == 1
+    assert configs[0].stacked == 1
 
 
 @pytest.mark.skipif(not interpreter.has_triton, reason="needs Triton and jax-triton")
-@pytest.mark.parametrize(("options", "kind"), [(AFTER_GROUP_NORM, "TwoAxes"), ({}, "Direct")])
+@pytest.mark.parametrize(("options", "kind"), [(AFTER_GROUP_NORM, "TwoAxes"), ({}, "XlaDirect")])
 def test_a_wide_picture_takes_two_axes_only_after_a_norm(options, kind):
     wide = case(1, 1, 256, 256, 512, 512, time_taps=1, **options)
     assert type(choose(wide.problem("bfloat16", A100)).method).__name__ == kind
@@ -96,12 +97,12 @@ def test_a_wide_picture_takes_two_axes_only_after_a_norm(options, kind):
 def over_two_axes(problem, m=None):
     """Whatever the layer's width; and with tiles of `m` lines, since the interpreter has no bfloat16."""
     from jaxvae.kernels.conv.triton import direct, two_axes
-    from jaxvae.kernels.conv.triton.tiling import Tiling
+    from jaxvae.kernels.conv.triton.two_axes import WinogradTiles
 
-    tiling = Tiling.of(problem)
+    tiling = WinogradTiles.of(problem)
     if m:
         tiling = tiling._replace(m=m, tile=(m, 0, 4) if tiling.is_video else (0, m, 4))
-    multiply = direct.Rows(problem) if tiling.is_video else two_axes.Matrices()
+    multiply = direct.TritonRows(problem) if tiling.is_video else two_axes.MatrixProducts()
     return Choice(TRITON, two_axes.TwoAxes(problem, tiling, multiply))
 
 
@@ -109,7 +110,7 @@ def over_two_axes(problem, m=None):
 def test_two_axes_match_the_reference(in_triton, name):
     problem = TWO_AXES[name].problem("float16", ONE_CORE)
     result = cases.check(TWO_AXES[name], over_two_axes(problem), "float16")
-    assert (result.hints.moments is not None) == problem.measures
+    assert (result.hints.moments is not None) == problem.needs_moments
     assert (result.hints.squares is not None) == (problem.next_norm is not None)
 
 
@@ -120,7 +121,7 @@ def test_bfloat16s_larger_tile_rounds_less_than_bfloat16(in_triton, name):
     cases.assert_close(result.raw, cases.truth(TWO_AXES[name], *arrays).raw, 2.0**-9)
 
 
-def test_two_axes_take_the_norms_sums_from_the_notes(in_triton):
+def test_two_axes_take_the_norms_sums_from_the_hints(in_triton):
     small = TWO_AXES["video, one frame of history"]
     (operands, weights), solve = small.arrays("float16"), cases.solve(over_two_axes(small.problem("float16", A100)))
     squares = np.square(np.float32(operands.x)).reshape(*operands.x.shape[:4], 2, -1).sum(-1)
@@ -139,10 +140,10 @@ def test_a_source_is_read_in_place_of_the_input(in_triton, name):
 
 
 def test_moments_alone(in_triton):
-    from jaxvae.kernels.conv.triton import passes
+    from jaxvae.kernels.conv.triton import epilogue
 
     x = np.random.default_rng(0).standard_normal((2, 3, 7, 9, 136)).astype(np.float16)
-    jax.tree.map(lambda a, b: cases.assert_close(a, b, 1e-5), passes.measure(ONE_CORE, x), Moments.of(x))
+    jax.tree.map(lambda a, b: cases.assert_close(a, b, 1e-5), epilogue.measure(ONE_CORE, x), Moments.of(x))
 
 
 @pytest.mark.parametrize(("time_padding", "border", "interior"), [((1, 1), "reflect", True), ((3, 0), "zeros", False)])
@@ -155,9 +156,11 @@ def test_a_layer_whole_and_in_chunks(in_triton, monkeypatch, time_padding, borde
         nn.Chain(nn.RMSNorm(64, silu=True), conv),
         np.float16(np.random.default_rng(0).standard_normal((1, 5, 2, 2, 64))),
     )
-    expected, forms, launch = layer(np.float32(x)), [], triton_launch.launch
+    expected, configs, launch = layer(np.float32(x)), [], triton_launch.launch
     monkeypatch.setattr(_entry, "_target", lambda *_: A100)
-    monkeypatch.setattr(triton_launch, "launch", lambda *args, form: forms.append(form) or launch(*args, form=form))
+    monkeypatch.setattr(
+        triton_launch, "launch", lambda *args, config: configs.append(config) or launch(*args, config=config)
+    )
 
     @jaxvae.shard
     def in_chunks(layer, x):
@@ -165,15 +168,16 @@ def test_a_layer_whole_and_in_chunks(in_triton, monkeypatch, time_padding, borde
         return jax.numpy.concatenate([first, layer.advance(x[:, 3:], state, nn.Step(first=False))[0]], 1)
 
     cases.assert_close(in_chunks(layer, x), expected, cases.TOLERANCE["float16"])
-    assert forms[0].m and (forms[0].border is not None) == interior
+    assert configs[0].m and (configs[0].border is not None) == interior
 
 
 @pytest.mark.parametrize(("cached", "padding"), [(2, ((2, 0), (1, 1), (1, 1))), (1, ((3, 1), (0, 2), (3, 0)))])
-def test_the_input_pass_alone_is_the_causal_cat_pad(in_triton, cached, padding):
-    from jaxvae.kernels.conv.triton import passes
+def test_the_input_pass_alone_is_the_causal_cat_pad(in_triton, monkeypatch, cached, padding):
+    from jaxvae.kernels.conv.triton import prologue
 
+    monkeypatch.setattr(prologue, "default_target", lambda: A100)
     x, cache = (np.random.default_rng(n).standard_normal((2, n, 3, 5, 6), np.float32) for n in (3, cached))
-    np.testing.assert_array_equal(passes.cat_pad(A100, x, cache, padding), reference.cat_pad(x, cache, padding))
+    np.testing.assert_array_equal(prologue.cat_pad(x, cache, padding), reference.cat_pad(x, cache, padding))
 
 
 @pytest.mark.parametrize(
@@ -194,7 +198,14 @@ def compile_for(capability):
     target = Target("gpu", divmod(capability, 10), 40)
     dtype = target.fast_dtype
     multiplies = capability >= 80
-    names = ["stacked", "upsample", "winograd", "winograd from products", "winograd when guided", "winograd, reflected"]
+    names = [
+        "stacked",
+        "upsample",
+        "winograd",
+        "winograd from products",
+        "winograd when modulated",
+        "winograd, reflected",
+    ]
     chosen = [(CASES[name], choose) for name in names + ["generic", "generic, rectified"] * multiplies]
     for one, pick in [*chosen, (TWO_AXES["video" if multiplies else "picture"], over_two_axes)]:
         traced = cases.solve(pick(one.problem(dtype, target))).trace(*one.arrays(dtype))

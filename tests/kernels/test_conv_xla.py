@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from jaxvae.compilation.target import Target, default_target
-from jaxvae.kernels.conv import choose, winograd
-from jaxvae.kernels.conv.xla import methods as xla
+from jaxvae.kernels.conv import choose, winograd, xla
 from tests.kernels import cases
 from tests.kernels.cases import NORM, VALID, assert_close, case, solve
 
@@ -50,7 +49,7 @@ def test_halving_time_on_a_gpu_needs_no_joined_copy():
 def test_narrow(dtype):
     narrow = case(2, 3, 5, 7, 24, 3, residual=True, norm=NORM, halos=(1, 1), **HIGHEST)
     choice = choose(narrow.problem(dtype, A100), "xla")
-    assert isinstance(choice.method, xla.Narrow)
+    assert isinstance(choice.method, xla.XlaNarrow)
     cases.check(narrow, choice, dtype)
 
 
@@ -58,7 +57,7 @@ def test_narrow(dtype):
 def test_winograd_in_float32(frames, m):
     wide = case(2, frames, 3, 4, 64, 72, residual=True, norm=NORM, halos=(1, 1), **HIGHEST)
     choice = choose(wide.problem("float32", Target("cpu")), "xla")
-    assert choice.method == xla.Winograd(choice.method.problem, m)
+    assert choice.method == xla.XlaWinograd(choice.method.problem, m)
     cases.check(wide, choice, "float32")
 
 
@@ -66,7 +65,7 @@ def test_winograd_in_float32(frames, m):
 def test_winograd_in_half_precision_keeps_accuracy_and_range(dtype, gain):
     wide = case(1, 4, 3, 4, 64, 64, norm=NORM)
     choice = choose(wide.problem(dtype, A100), "xla")
-    assert isinstance(choice.method, xla.Winograd)
+    assert isinstance(choice.method, xla.XlaWinograd)
     cases.check(wide, choice, dtype, gain=gain)
 
 
@@ -111,7 +110,7 @@ def test_gradients_on_a_cpu(wide):
 
 def test_large_tensors_are_convolved_in_slices(monkeypatch):
     long = case(2, 5, 3, 4, 2, 3, **HIGHEST)
-    method, arrays = xla.Direct(long.problem("float32", default_target())), long.arrays("float32")
+    method, arrays = xla.XlaDirect(long.problem("float32", default_target())), long.arrays("float32")
 
     def run(operands, weights):
         return method.run(operands, method.pack(weights)).raw

@@ -1,4 +1,4 @@
-"""The check before first use, on cards where it is all that has ever run: what it reaches, and what it catches."""
+"""The check before first use, on GPUs where it is all that has ever run: what it reaches, and what it catches."""
 
 import dataclasses
 
@@ -32,9 +32,9 @@ def launches(back_end, target, monkeypatch):
 
     seen, launch = [], triton_launch.launch
 
-    def noting(kernel, *arguments, form):
-        seen.append((kernel.__name__, form))
-        return launch(kernel, *arguments, form=form)
+    def noting(kernel, *arguments, config):
+        seen.append((kernel.__name__, config))
+        return launch(kernel, *arguments, config=config)
 
     monkeypatch.setattr(triton_launch, "launch", noting)
     for problem in back_end.trials(target):
@@ -46,9 +46,9 @@ def launches(back_end, target, monkeypatch):
 def test_tritons_reach_every_kernel_after_either_norm(target, multiplies, monkeypatch):
     seen = launches(TRITON, target, monkeypatch)
     assert {name for name, _ in seen} == PASSES | ({"convolve_pictures"} if multiplies else set())
-    switches = {name for _, form in seen for name, value in dataclasses.asdict(form).items() if value}
-    assert {"rms", "shifts", "measures", "upsample"} <= switches
-    assert ("rectifies" in switches) == multiplies
+    switches = {name for _, config in seen for name, value in dataclasses.asdict(config).items() if value}
+    assert {"rms", "shifts", "needs_moments", "upsample"} <= switches
+    assert ("fuses_relu" in switches) == multiplies
 
 
 @cases.needs_mosaic_gpu
@@ -62,9 +62,9 @@ def small_trial(is_it):
 
 
 KINDS = {
-    "two axes": lambda problem: problem.measures and not problem.upsample,
+    "two axes": lambda problem: problem.needs_moments and not problem.upsample,
     "upsample": lambda problem: problem.upsample,
-    "relu": lambda problem: problem.rectifies,
+    "relu": lambda problem: problem.fuses_relu,
 }
 
 
@@ -90,8 +90,8 @@ def spoil(monkeypatch, output):
 
     launch = triton_launch.launch
 
-    def spoilt(*arguments, form):
-        return {name: 1.05 * y if name == output else y for name, y in launch(*arguments, form=form).items()}
+    def spoilt(*arguments, config):
+        return {name: 1.05 * y if name == output else y for name, y in launch(*arguments, config=config).items()}
 
     monkeypatch.setattr(triton_launch, "launch", spoilt)
     jax.clear_caches()

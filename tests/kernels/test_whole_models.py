@@ -1,4 +1,4 @@
-"""Whole models through the GPU back ends: on a card at the published widths, and in Triton's interpreter."""
+"""Whole models through the GPU back ends: on a GPU at the published widths, and in Triton's interpreter."""
 
 import copy
 import functools
@@ -34,7 +34,7 @@ def in_diffusers(model, direction, x):
     """Its result in true float32, and in bfloat16."""
     import torch
 
-    torch.cuda.set_per_process_memory_fraction(0.2)  # cuDNN takes what it can, and other tests share the card.
+    torch.cuda.set_per_process_memory_fraction(0.2)  # cuDNN takes what it can, and other tests share the GPU.
     results, model = [], copy.deepcopy(model)
     for dtype in torch.float32, torch.bfloat16:
         tensor = reference.to_torch(x)

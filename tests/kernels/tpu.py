@@ -21,7 +21,7 @@ def main():
     from jax.sharding import PartitionSpec as P
 
     import jaxvae
-    from jaxvae.kernels.cat_pad import api
+    from jaxvae.kernels.cat_pad import api, mosaic_tpu
     from tests import reference
 
     mesh = jax.sharding.Mesh(np.array(topologies.get_topology_desc("v5e:2x4", "tpu").devices), "height")
@@ -32,7 +32,7 @@ def main():
         return jax.jit(fn).lower(*arguments).compile().as_text()
 
     def cat_pad(x, cache):
-        return api._run(x, cache, ((2, 0), (1, 1), (1, 1)), "mosaic_tpu")
+        return api._run(x, cache, ((2, 0), (1, 1), (1, 1)), mosaic_tpu.cat_pad)
 
     rows = P(None, None, "height")
     for dtype in ("bfloat16", "float32"):

@@ -37,5 +37,5 @@ def test_a_sharded_decode_lowers_with_the_hopper_kernel_doing_the_work(monkeypat
     assert "mosaic_gpu_v2" in traced.lower(lowering_platforms=("cuda",)).as_text()
     *heavy, last = (method for method in methods if method and method.problem.taps == (3, 3, 3))
     assert len(heavy) == 29 and type(last).__name__ == "Projected"
-    own = [method for method in heavy if type(method).__name__ not in ("TwoAxes", "Generic")]
-    assert len(own) >= 12 and all(method.kernel.job.halos for method in own)
+    own = [method for method in heavy if type(method).__name__ not in ("TwoAxes", "ImplicitGemm")]
+    assert len(own) >= 12 and all(method.kernel.conv.halos for method in own)

@@ -10,8 +10,7 @@ from einops.array_api import rearrange
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxvae.kernels.attention.heads import attend_by_heads
-from jaxvae.kernels.attention.xla import attention
+from jaxvae.kernels.attention import attend_by_heads, attention
 from jaxvae.parallel.collectives._per_device import all_to_all
 from jaxvae.parallel.mesh import BATCH, HEIGHT, TIME, WIDTH, Layout, settings, using
 from jaxvae.parallel.windows import pad_to_blocks, per_device, strip_padding

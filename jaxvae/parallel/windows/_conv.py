@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 
 from jaxvae.kernels.conv import choose
 from jaxvae.kernels.conv.fusion_hints import Affine, FusionHints, Interior, known_relu
-from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, activate, has_rectified, join
+from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, activate, applies_relu, join
 from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, settings
 from jaxvae.parallel.windows._blocks import pad_to_blocks, per_device, split_axis, strip_padding
 from jaxvae.parallel.windows._halo import fetch, fetch_together, to_first_device, whole_window, window_parts
@@ -108,7 +108,7 @@ def convolve(
 
     result = per_device(local, (blocks, history, residual, _for_each_device(hints)), weights, choice.pack(weights))
     raw, activated = (None if y is None else strip_padding(y, shape) for y in result[:2])
-    if raw is not None and has_rectified(choice.method):
+    if raw is not None and applies_relu(choice.method):
         activated = known_relu(raw)
     hints = jax.lax.stop_gradient(result.hints)
     hints = hints._replace(moments=hints.moments and hints.moments.merged())

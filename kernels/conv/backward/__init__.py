@@ -4,12 +4,11 @@ import dataclasses
 import functools
 import importlib
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
-from jaxvae.compilation.kernel_export import start_workers
 from jaxvae.compilation.target import Target
 from jaxvae.kernels.conv import self_check
 from jaxvae.kernels.conv.back_end import BackEnd, Choice
@@ -17,30 +16,33 @@ from jaxvae.kernels.conv.fusion_hints import Video
 from jaxvae.kernels.conv.hopper import HOPPER
 from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights
 from jaxvae.kernels.conv.triton import MAX_CHANNELS, TRITON
-from jaxvae.kernels.conv.xla import XLA
-from jaxvae.kernels.conv.xla.methods import Direct
+from jaxvae.kernels.conv.xla import XLA, XlaDirect
 from jaxvae.kernels.fallback import Declined, guard, optional
 from jaxvae.kernels.norm import Norm
 
 _NAME = "backward"
 _LARGE = 2**35
-"""Multiplications from which a layer gains more by faster kernels of its own than compiling them costs."""
+"""The multiplications from which a layer gains more by faster kernels of its own than compiling them costs."""
 _MAX_GRID = 2**16 - 1
-"""Programs along the second and third axes of a grid."""
+"""The most programs along the second and third axes of a grid."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernels:
+class BackwardKernels:
     """One problem's backward pass. It imports, checks and traces nothing until a gradient is taken."""
 
     problem: Problem
     back_end: BackEnd
     is_large: bool
 
-    def keep(self, results: Result) -> Video | None:
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return self.back_end.modules
+
+    def residuals(self, results: Result) -> Video | None:
         return None if results.activated is None else results.raw
 
-    def is_sound(self) -> bool:
+    def is_usable(self) -> bool:
         with optional(TRITON.name):
             self_check.require_usable(TRITON, self.problem.target, self.problem.dtype)
             with optional(_NAME):
@@ -48,27 +50,26 @@ class Kernels:
                 return True
         return False
 
-    def __call__(self, args: Any, kept: Any, cotangents: Result, wanted: Any) -> Any:
+    def __call__(self, args: PyTree, kept: Video | None, cotangents: Result, wanted: PyTree) -> PyTree:
         from jaxvae.kernels.conv.backward.gradient import Gradient  # Triton takes a while to import.
 
-        start_workers(self.back_end.modules)
         return Gradient(self.problem, self.back_end, self.is_large)(args, kept, cotangents, wanted)
 
 
-def plan(back_end: BackEnd, problem: Problem) -> Kernels | None:
-    """The backward pass under that back end, also for what it leaves to XLA; None where JAX's own is to be used."""
+def plan(back_end: BackEnd, problem: Problem) -> BackwardKernels | None:
+    """Returns the backward kernels under a back end, also for what it leaves to XLA, or None for JAX's gradient."""
     if back_end not in (HOPPER, TRITON) or not _covers(problem):
         return None
     try:
         TRITON.require(problem.target, problem.dtype)
     except Declined:
         return None
-    return Kernels(problem, back_end, math.prod(problem.positions) * math.prod(problem.kernel_shape) >= _LARGE)
+    return BackwardKernels(problem, back_end, math.prod(problem.positions) * math.prod(problem.kernel_shape) >= _LARGE)
 
 
 def _covers(problem: Problem) -> bool:
     is_plain = problem.dilation == (1, 1, 1) and problem.groups == 1 and set(problem.strides) <= {1, 2}
-    has_matrix_units = problem.is_half and problem.target.capability >= (8, 0)  # Triton does not use older cards'.
+    has_matrix_units = problem.is_half and problem.target.capability >= (8, 0)  # Triton does not use older GPUs'.
     channels, (batch, frames, *sides) = max(problem.in_channels, problem.out_channels), problem.out_positions
     # The kernels count the elements under all time taps in 32 bits.
     windows = zip(sides, problem.strides[1:], problem.taps[1:], strict=True)
@@ -90,17 +91,17 @@ def _check(back_end: BackEnd, target: Target) -> None:
     """Raises an error unless every kernel of the backward pass agrees with JAX's own gradient on a small problem."""
     half = jnp.dtype(jnp.float16)
     trials = [
-        Kernels(Problem((1, 4, 12, 20), (3, 3, 3, width, width), half, target, norm=Norm()), back_end, is_large)
+        BackwardKernels(Problem((1, 4, 12, 20), (3, 3, 3, width, width), half, target, norm=Norm()), back_end, is_large)
         for width, is_large in ((96, True), (128, False))
     ]
     self_check.run_trials(target, [functools.partial(_try, kernels) for kernels in trials])
 
 
-def _try(kernels: Kernels, device: jax.Device) -> None:
+def _try(kernels: BackwardKernels, device: jax.Device) -> None:
     problem = kernels.problem
 
-    def both(operands: Operands, weights: Weights) -> Any:
-        results, pull_back = jax.vjp(Choice(XLA, Direct(problem)).solve, operands, weights)
+    def both(operands: Operands, weights: Weights) -> PyTree:
+        results, pull_back = jax.vjp(Choice(XLA, XlaDirect(problem)).solve, operands, weights)
         wanted = jax.tree.map(lambda _: True, (operands, weights, None))
         return kernels((operands, weights, None), None, results, wanted)[:2], pull_back(results)
 

@@ -11,10 +11,8 @@ from jax.typing import DTypeLike
 from jaxvae.compilation import versions
 from jaxvae.compilation.target import Target
 from jaxvae.kernels.conv import self_check
-from jaxvae.kernels.conv.back_end import BackEnd, chunk_for_winograd
 from jaxvae.kernels.conv.problem import Method, Problem
-from jaxvae.kernels.conv.triton import TRITON
-from jaxvae.kernels.conv.xla.methods import Direct
+from jaxvae.kernels.conv.triton import TRITON, GpuBackEnd
 from jaxvae.kernels.fallback import Declined, Unusable, guard, optional
 from jaxvae.kernels.norm import Norm
 
@@ -23,11 +21,13 @@ _FEWER_CANDIDATES = {
     "xla_gpu_experimental_enable_fusion_autotuner": False,
     "xla_gpu_blas_max_algorithms": 4,
 }
-"""Little is left to XLA, and its candidates for that little would take longer to compile than all our kernels do.
-Another XLA may not know these options."""
+"""Options that shorten XLA's autotuning, which would take longer than compiling all our kernels, for little work.
+
+Another version of XLA may not know them.
+"""
 
 
-class _Hopper(BackEnd):
+class _Hopper(GpuBackEnd):
     name = "mosaic_gpu"
     modules = ("jaxvae.kernels.conv.hopper.methods", "jaxvae.compilation.triton_launch")
     xla_options = MappingProxyType(_FEWER_CANDIDATES if versions.are_tested("jax") else {})
@@ -48,20 +48,14 @@ class _Hopper(BackEnd):
 
         return with_triton.plan(problem)
 
-    def gradient_reference(self, problem: Problem) -> Method:
-        return Direct(problem)
-
-    def chunk(self, pixels: int) -> int:
-        return chunk_for_winograd(pixels)
-
     def trials(self, target: Target) -> Sequence[Problem]:
-        """Between them, these reach every kernel that views shared memory in a way that JAX does not promise."""
+        """Returns problems that reach every kernel that views shared memory in a way that JAX does not promise."""
         half = jnp.dtype(jnp.float16)
         direct = Problem((1, 1, 24, 40), (3, 3, 3, 64, 96), half, target, next_norm=Norm())
         winograd = Problem((1, 4, 120, 208), (3, 3, 3, 192, 192), half, target, norm=Norm())
         projected = Problem((1, 2, 24, 40), (3, 3, 3, 96, 3), half, target, norm=Norm())
         # Only this back end launches Triton's kernel for moments, so Triton's own trials miss it.
-        measured = Problem((1, 1, 24, 40), (1, 3, 3, 64, 64), half, target, measures=True)
+        measured = Problem((1, 1, 24, 40), (1, 3, 3, 64, 64), half, target, needs_moments=True)
         return direct, winograd, projected, measured
 
     def is_tested(self, target: Target) -> bool:

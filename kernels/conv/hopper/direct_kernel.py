@@ -1,7 +1,7 @@
-"""The direct convolution for Hopper, with bias, residual and the next norm or ReLU.
+"""The direct convolution for Hopper, whose epilogue applies bias, residual and the next norm or ReLU.
 
-The copy engine adds the result to the residual, in place. Where the kernel needs that sum itself, the residual instead
-rides the same rings as the input, and is added by multiplying it with an identity.
+TMA adds the result to the residual, in place. Where the kernel needs that sum itself, the residual instead goes through
+the same ring buffers as the input, and is added by multiplying it with an identity.
 """
 
 import dataclasses
@@ -13,48 +13,49 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from jaxvae.compilation.in_place import can_update_in_place, fenced
 from jaxvae.compilation.kernel_export import exported_kernel
-from jaxvae.kernels.conv.hopper.pipeline import MULTIPLIERS, Filters, Pipeline, Progress, Rings, Tile, split
+from jaxvae.kernels.conv.hopper.pipeline import CONSUMERS, Filters, LoadCounts, Pipeline, Rings, Tile, split
 from jaxvae.kernels.conv.hopper.registers import normalize, per_channel
 from jaxvae.kernels.conv.hopper.wgmma import WINDOW
 from jaxvae.kernels.conv.problem import Operands
 from jaxvae.kernels.norm import Norm
 
 _PIECE = 64
-"""Pixels in one matrix instruction."""
+"""The pixels in one matrix instruction."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel(Pipeline):
+class DirectKernel(Pipeline):
     next_norm: Norm | None = None
     keep_raw: bool = True
-    rectifies: bool = False
+    fuses_relu: bool = False
     adds: bool = False
 
     def pack(self, kernel: jax.Array, bias: Any = None, next_gain: Any = None) -> Filters:
-        depth, channels = self.job.depth, self.tiles.channels
+        depth, channels = self.conv.depth, self.tiles.channels
         identity = jnp.eye(channels, channels + -channels % depth, dtype=kernel.dtype).reshape(channels, -1, depth)
         return self.lay_out(kernel, bias, next_gain)._replace(extra=identity.swapaxes(0, 1))
 
     def __call__(self, operands: Operands, filters: Filters) -> tuple[jax.Array | None, jax.Array | None]:
-        """(raw, activated). Halos are one row each, and channel counts are multiples of 8."""
-        residual, needs_sum = operands.residual, self.next_norm is not None or self.rectifies
+        """Returns `raw` and `activated`. Halos must be one row each, and channel counts multiples of 8."""
+        residual, needs_sum = operands.residual, self.next_norm is not None or self.fuses_relu
         if residual is None or needs_sum or residual.dtype != operands.x.dtype or not can_update_in_place(residual):
             return self._write(operands, filters)
         return self._add(operands._replace(residual=None), filters, residual), None
 
     @exported_kernel
     def _write(self, operands: Operands, filters: Filters) -> tuple[jax.Array | None, jax.Array | None]:
-        job, dtype = self.job, operands.x.dtype
-        batch, frames, height, width = job.positions
+        conv, dtype = self.conv, operands.x.dtype
+        batch, frames, height, width = conv.positions
         if operands.residual is not None:
             operands = operands._replace(residual=operands.residual.reshape(self._view))
         wanted = self.keep_raw, self.next_norm is not None
         out_type = [jax.ShapeDtypeStruct(self._view, dtype)] * sum(wanted)
         results = self.launch("causal_conv", operands, filters, out_type, self._staging(dtype))
-        results = [y.reshape(batch, frames, height * job.phases, width * job.phases, -1) for y in results]
+        results = [y.reshape(batch, frames, height * conv.phases, width * conv.phases, -1) for y in results]
         return results[0] if wanted[0] else None, results[-1] if wanted[1] else None
 
     @exported_kernel
@@ -66,45 +67,48 @@ class Kernel(Pipeline):
 
     @property
     def _view(self) -> tuple[int, ...]:
-        """Of a result, in which each phase of an upsampling is a box."""
-        (batch, frames, height, width), phases = self.job.positions, self.job.phases
-        return batch * frames, height, phases, width, phases * self.job.out_channels
+        """The shape in which the kernel sees a result, where each phase of an upsampling is a box for TMA."""
+        (batch, frames, height, width), phases = self.conv.positions, self.conv.phases
+        return batch * frames, height, phases, width, phases * self.conv.out_channels
 
-    def _staging(self, dtype: Any) -> Any:
+    def _staging(self, dtype: DTypeLike) -> Any:
         strip = math.gcd(self.tiles.channels, 32)
-        return self.staging((2 * MULTIPLIERS, self.tiles.store_channels // strip), _PIECE // WINDOW, strip, dtype)
+        return self.staging((2 * CONSUMERS, self.tiles.store_channels // strip), _PIECE // WINDOW, strip, dtype)
 
-    def _begun(self, tile: Tile, operands: Operands, filters: Filters) -> tuple[Progress, Progress, int]:
-        """The loads before this tile's convolution, those before its residual, and how many the residual takes."""
+    def _loads_before(self, tile: Tile, operands: Operands, filters: Filters) -> tuple[LoadCounts, LoadCounts, int]:
+        """Counts the loads before this tile's convolution, those before its residual, and those of the residual."""
         parts = 0 if operands.residual is None else filters.extra.shape[0]
-        begun = Progress(0, 0).plus(self.convolution.plus(Progress(parts, parts)), tile.done)
-        return begun, begun.plus(self.convolution), parts
+        before = LoadCounts(0, 0).plus(self.convolution.plus(LoadCounts(parts, parts)), tile.done)
+        return before, before.plus(self.convolution), parts
 
     def _region(self, tile: Tile, corner: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[Any, ...]:
-        """A box of (rows, columns, channels), counted from the tile's corner, in the output or the residual."""
-        channel = tile.phase[1] * self.job.out_channels + tile.block * self.tiles.channels
+        """Indexes a box of (rows, columns, channels), counted from the tile's corner, in the output or the residual."""
+        channel = tile.phase[1] * self.conv.out_channels + tile.block * self.tiles.channels
         starts = tile.row + corner[0], tile.column + corner[1], channel + corner[2]
         rows, columns, channels = map(pl.ds, starts, shape)
-        return tile.sample * self.job.positions[1] + tile.frame, rows, tile.phase[0], columns, channels
+        return tile.sample * self.conv.positions[1] + tile.frame, rows, tile.phase[0], columns, channels
 
-    def feed(self, tile: Tile, rings: Rings, operands: Any, filters: Any) -> None:
-        begun, convolved, parts = self._begun(tile, operands, filters)
-        bank = split(tile.frame, self.job.banks)[1]
-        self.load_convolution(tile, tile.frame, bank, begun, rings, operands, filters)
+    def produce(self, tile: Tile, rings: Rings, operands: Any, filters: Any) -> None:
+        before, convolved, parts = self._loads_before(tile, operands, filters)
+        bank = split(tile.frame, self.conv.banks)[1]
+        self.load_convolution(tile, tile.frame, bank, before, rings, operands, filters)
 
         def load_residual(part: jax.Array) -> None:
-            buffer, barrier = rings.patches.claim(convolved.patches + part)
-            region = self._region(tile, (0, 0, part * self.job.depth), buffer.shape)
+            buffer, barrier = rings.patches.acquire(convolved.patches + part)
+            region = self._region(tile, (0, 0, part * self.conv.depth), buffer.shape)
             self.load_whole_patch(operands.residual.at[region], buffer, barrier)
-            buffer, barrier = rings.filters.claim(convolved.filters + part)
+            buffer, barrier = rings.filters.acquire(convolved.filters + part)
             plgpu.copy_gmem_to_smem(filters.extra.at[part], buffer.at[pl.ds(0, self.tiles.channels)], barrier)
 
         if parts:
             pl.loop(0, parts)(load_residual)
 
-    def work(self, tile: Tile, rings: Rings, operands: Any, filters: Any, outputs: Any, staging: Any) -> None:
-        (begun, convolved, parts), vectors = self._begun(tile, operands, filters), rings.vectors.buffer(tile.done)
-        sums = self.convolve(per_channel(plgpu.Layout.WGMMA, vectors.at[0], self.half), tile, begun, rings)
+    def consume(self, tile: Tile, rings: Rings, operands: Any, filters: Any, outputs: Any, staging: Any) -> None:
+        (before, convolved, parts), vectors = (
+            self._loads_before(tile, operands, filters),
+            rings.vectors.buffer(tile.done),
+        )
+        sums = self.convolve(per_channel(plgpu.Layout.WGMMA, vectors.at[0], self.half), tile, before, rings)
         if parts:
             sums = self.multiply(sums, convolved, rings, parts, (1, 1), 0)
         self._store(sums, tile, vectors.at[1], outputs, staging)
@@ -134,7 +138,7 @@ class Kernel(Pipeline):
 
         def finish(piece: jax.Array, waiting: list[jax.Array]) -> list[jax.Array]:
             if self.keep_raw:
-                send(jnp.maximum(waiting[0], 0.0) if self.rectifies else waiting[0], 0, piece)
+                send(jnp.maximum(waiting[0], 0.0) if self.fuses_relu else waiting[0], 0, piece)
             if self.next_norm is not None:
                 gain = per_channel(plgpu.Layout.WGMMA, next_gain, waiting[0].shape)
                 send(normalize(self.next_norm, waiting[0], gain, plgpu.Layout.WGMMA), len(outputs) - 1, piece)

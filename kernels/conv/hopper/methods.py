@@ -1,4 +1,4 @@
-"""The Hopper back end: the ways to hand a convolution to the kernels, and the choice among them."""
+"""The Hopper back end's methods, and the choice among them by a model of their cycles."""
 
 import dataclasses
 import math
@@ -6,16 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import PyTree
 
 from jaxvae.compilation.in_place import can_update_in_place
 from jaxvae.kernels.conv import upsampling, winograd
 from jaxvae.kernels.conv.fusion_hints import Video
 from jaxvae.kernels.conv.hopper import transforms, winograd_kernel
-from jaxvae.kernels.conv.hopper.direct_kernel import Kernel
-from jaxvae.kernels.conv.hopper.narrow import Narrow, Projected
-from jaxvae.kernels.conv.hopper.operands import for_kernel, job_of, origin_of
+from jaxvae.kernels.conv.hopper.direct_kernel import DirectKernel
+from jaxvae.kernels.conv.hopper.narrow import HopperNarrow, Projected
 from jaxvae.kernels.conv.hopper.pipeline import Filters
-from jaxvae.kernels.conv.hopper.tiles import MEMORY_BYTES_PER_CYCLE, choose_tiles
+from jaxvae.kernels.conv.hopper.tiles import MEMORY_BYTES_PER_CYCLE, ConvShape, choose_tiles
 from jaxvae.kernels.conv.problem import (
     Method,
     Operands,
@@ -35,80 +35,82 @@ LAUNCH_CYCLES = 8000
 
 
 def plan(problem: Problem) -> Method:
-    if Narrow.suits(problem):
-        narrow = Narrow.of(problem)
+    if HopperNarrow.suits(problem):
+        narrow = HopperNarrow.of(problem)
         return Projected(problem, narrow) if Projected.suits(problem) else narrow
     if Stacked.suits(problem):
         return Stacked.of(problem)
     wants_norm = problem.next_norm is not None and not problem.minor and not _follower_norms_for_free(problem)
-    candidates: list[Direct | Winograd] = [Direct.of(problem, wants_norm=wants_norm)]
+    candidates: list[HopperDirect | HopperWinograd] = [HopperDirect.of(problem, wants_norm=wants_norm)]
     if (m := winograd.frames_per_tile(problem)) and problem.in_channels % 32 == problem.out_channels % 32 == 0:
-        candidates += [Winograd.of(problem, m, combines=combines) for combines in (False, True)]
+        candidates += [HopperWinograd.of(problem, m, combines=combines) for combines in (False, True)]
     return min(candidates, key=lambda method: method.cycles)
 
 
 def _follower_norms_for_free(problem: Problem) -> bool:
-    """Whether the next convolution starts with a pass over its input anyway, in which it can apply `next_norm`."""
+    """Returns whether the next convolution has a prologue anyway, in which it can apply `next_norm`."""
     if problem.next_kernel_shape is None:
         return False
     follower = Problem(
         problem.out_positions, problem.next_kernel_shape, problem.dtype, problem.target, norm=problem.next_norm
     )
     follower = dataclasses.replace(follower, precision=problem.precision)
-    return follower.taps == (3, 3, 3) and isinstance(plan(follower), Winograd | Projected)
+    return follower.taps == (3, 3, 3) and isinstance(plan(follower), HopperWinograd | Projected)
 
 
 @dataclasses.dataclass(frozen=True)
-class Direct:
-    """One launch, with bias, residual and, where a tile spans all channels, the next norm."""
+class HopperDirect:
+    """A method of one launch, which applies bias, residual and, where a tile spans all channels, the next norm."""
 
     problem: Problem
-    kernel: Kernel
+    kernel: DirectKernel
     cycles: float
 
     @classmethod
-    def of(cls, problem: Problem, *, wants_norm: bool) -> "Direct":
-        job = job_of(problem)
+    def of(cls, problem: Problem, *, wants_norm: bool) -> "HopperDirect":
+        conv = ConvShape.of(problem)
         if problem.upsample:
-            job = dataclasses.replace(job, taps=(job.taps[0], 2, 2), phases=2)
-        fusable = wants_norm and job.out_channels == problem.out_channels
-        tiles, cycles = choose_tiles(job, fusable)
-        fused = fusable and tiles.channels == job.out_channels
+            conv = dataclasses.replace(conv, taps=(conv.taps[0], 2, 2), phases=2)
+        fusable = wants_norm and conv.out_channels == problem.out_channels
+        tiles, cycles = choose_tiles(conv, fusable)
+        fused = fusable and tiles.channels == conv.out_channels
         next_norm, keep_raw = (problem.next_norm, problem.keep_raw) if fused else (None, True)
-        kernel = Kernel(job, tiles, origin_of(problem), next_norm, keep_raw, problem.rectifies and not problem.minor)
+        kernel = DirectKernel(
+            conv, tiles, problem.origin, next_norm, keep_raw, problem.fuses_relu and not problem.minor
+        )
         # The history is copied out of the input, and a norm that nobody has applied takes a pass.
         has_to_norm = (problem.norm is not None or problem.bounded) and not problem.normed
         passes = 2 * (problem.taps[0] - 1) + (2 * problem.positions[1] if has_to_norm or problem.has_interior else 0)
         return cls(problem, kernel, cycles + _pass_cycles(problem, passes, problem.in_channels))
 
     @property
-    def rectifies(self) -> bool:
-        return self.kernel.rectifies
+    def fuses_relu(self) -> bool:
+        return self.kernel.fuses_relu
 
-    def pack(self, weights: Weights) -> tuple[Filters, Any]:
+    def pack(self, weights: Weights) -> tuple[Filters, PyTree]:
         kernel = weights.kernel[None]
         if self.problem.upsample:
             kernel = upsampling.fold_kernel(weights.kernel)
             kernel = jnp.moveaxis(kernel.reshape(*kernel.shape[:4], 4, -1), 4, 0)
-        channels = self.kernel.job.out_channels
+        channels = self.kernel.conv.out_channels
         kernel = widen(kernel.astype(self.problem.dtype), channels)
         next_gain = None if self.kernel.next_norm is None else weights.next_gain
         return self.kernel.pack(kernel, widen(weights.bias, channels), next_gain), weights.gain
 
-    def run(self, operands: Operands, packed: tuple[Filters, Any]) -> Result:
-        job, (filters, gain) = self.kernel.job, packed
+    def run(self, operands: Operands, packed: tuple[Filters, PyTree]) -> Result:
+        conv, (filters, gain) = self.kernel.conv, packed
         x = activate(self.problem, operands.x, gain)
-        inputs = for_kernel(job, operands._replace(x=x))
+        inputs = self.kernel.inputs(operands._replace(x=x))
         # A minor layer leaves its residual to XLA, so that one kernel serves all the layers of its shape.
         residual, late = (None, operands.residual) if self.problem.minor else (operands.residual, None)
-        raw, activated = self.kernel(inputs._replace(residual=widen(residual, job.out_channels)), filters)
+        raw, activated = self.kernel(inputs._replace(residual=widen(residual, conv.out_channels)), filters)
         raw = None if raw is None else finish(raw[..., : self.problem.out_channels], None, late, x.dtype)
         return Result(raw, activated, next_history(operands.history, x))
 
 
 @dataclasses.dataclass(frozen=True)
 class Stacked:
-    """For a first layer, whose few channels are widened in any case: its time taps fill that room."""
+    """A method for a first layer of up to 5 channels. They are padded to 16 anyway, and its time taps fill that."""
 
     problem: Problem
     picture: Method
@@ -122,42 +124,46 @@ class Stacked:
         shape = (1, 3, 3, problem.taps[0] * problem.in_channels, problem.out_channels)
         return cls(problem, plan(dataclasses.replace(problem, kernel_shape=shape, halos=(0, 0), norm=None)))
 
-    def pack(self, weights: Weights) -> tuple[Any, Any]:
+    def pack(self, weights: Weights) -> tuple[PyTree, PyTree]:
         return self.picture.pack(weights._replace(kernel=stacked_kernel(weights.kernel), gain=None)), weights.gain
 
-    def run(self, operands: Operands, packed: tuple[Any, Any]) -> Result:
+    def run(self, operands: Operands, packed: tuple[PyTree, PyTree]) -> Result:
         x = activate(self.problem, operands.x, packed[1])
         result = self.picture.run(Operands(stacked(self.problem, operands, x), residual=operands.residual), packed[0])
         return result._replace(history=next_history(operands.history, x))
 
 
 @dataclasses.dataclass(frozen=True)
-class Winograd:
-    """A pass that norms and transforms, and one launch for all the products, which it or a last pass combines."""
+class HopperWinograd:
+    """A prologue that norms and transforms, and one launch for all the products, which it or an epilogue combines."""
 
     problem: Problem
     m: int
-    kernel: Kernel | winograd_kernel.Kernel
+    kernel: DirectKernel | winograd_kernel.WinogradKernel
     cycles: float
 
     @classmethod
-    def of(cls, problem: Problem, m: int, *, combines: bool) -> "Winograd":
+    def of(cls, problem: Problem, m: int, *, combines: bool) -> "HopperWinograd":
         batch, frames, height, width = problem.positions
         products = math.ceil(frames / m) * (m + 2)
-        job = dataclasses.replace(
-            job_of(problem), positions=(batch, products, height, width), taps=(1, 3, 3), banks=m + 2, combines=combines
+        conv = dataclasses.replace(
+            ConvShape.of(problem),
+            positions=(batch, products, height, width),
+            taps=(1, 3, 3),
+            banks=m + 2,
+            combines=combines,
         )
-        tiles, cycles = choose_tiles(job, False)
+        tiles, cycles = choose_tiles(conv, False)
         reads = 2 if winograd.is_measured(problem) else 1
         cycles += _pass_cycles(problem, reads * frames + 4 + products, problem.in_channels)
         if combines:
-            return cls(problem, m, winograd_kernel.Kernel(job, tiles, origin_of(problem), frames), cycles)
+            return cls(problem, m, winograd_kernel.WinogradKernel(conv, tiles, problem.origin, frames), cycles)
         cycles += _pass_cycles(problem, products + 1.5 * frames, problem.out_channels)
-        return cls(problem, m, Kernel(job, tiles, origin_of(problem)), cycles)
+        return cls(problem, m, DirectKernel(conv, tiles, problem.origin), cycles)
 
     def pack(self, weights: Weights) -> tuple[Filters, winograd.Packed]:
         packed, kernel = winograd.pack(self.problem, (self.m, 0, 0), weights), self.kernel
-        filters = kernel.pack(packed.filters[:, None]) if isinstance(kernel, Kernel) else kernel.pack(packed)
+        filters = kernel.pack(packed.filters[:, None]) if isinstance(kernel, DirectKernel) else kernel.pack(packed)
         return filters, packed._replace(filters=packed.filters[:0])
 
     def run(self, operands: Operands, packed: tuple[Filters, winograd.Packed]) -> Result:
@@ -186,10 +192,10 @@ class Winograd:
         return Operands(mixed, None, in_xla(operands.above), in_xla(operands.below)), history
 
     def multiply(self, inputs: Operands, filters: Filters, weights: winograd.Packed, residual: Video | None) -> Video:
-        """The result, from transformed inputs."""
+        """Returns the convolution's result from its transformed inputs."""
         m, frames, dtype = self.m, self.problem.positions[1], jnp.dtype(self.problem.dtype)
-        inputs = for_kernel(self.kernel.job, inputs)
-        if not isinstance(self.kernel, Kernel):
+        inputs = self.kernel.inputs(inputs)
+        if not isinstance(self.kernel, DirectKernel):
             if weights.gain is None:
                 filters = self.kernel.rescaled(filters, weights.output_scale)
             return self.kernel(inputs._replace(residual=residual), filters, dtype)
@@ -203,6 +209,6 @@ class Winograd:
 
 
 def _pass_cycles(problem: Problem, frames: float, channels: int) -> float:
-    """Of a launch that reads and writes so many frames in all."""
+    """Estimates the cycles of a launch that reads and writes so many frames in all."""
     batch, _, height, width = problem.positions
     return LAUNCH_CYCLES + 2 * batch * frames * height * width * channels / MEMORY_BYTES_PER_CYCLE

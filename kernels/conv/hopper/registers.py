@@ -1,4 +1,4 @@
-"""Work on (pixels, channels) in a warpgroup's registers, for the kernels' first and last steps."""
+"""Operations on (pixels, channels) in a warpgroup's registers, for the kernels' prologues and epilogues."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from jaxvae.kernels.norm import Norm
 PASS_PARAMS = plgpu.CompilerParams(
     approx_math=True, unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane
 )
-"""For a pass over memory. A thread writes only elements that no other thread touches, so it needs no barriers."""
+"""The compiler's parameters for a pass over memory, in which no two threads share an element or need a barrier."""
 
 
 def normalize(norm: Norm, y: jax.Array, gain: jax.Array, layout: Any) -> jax.Array:
@@ -22,7 +22,7 @@ def normalize(norm: Norm, y: jax.Array, gain: jax.Array, layout: Any) -> jax.Arr
 
 
 def silu_of_twice(half: jax.Array) -> jax.Array:
-    """In one special-function step."""
+    """Computes `silu(2 * half)` with one special-function instruction."""
     return half + half * jnp.tanh(half)
 
 
@@ -41,7 +41,7 @@ def store_scattered(ref: Any, y: jax.Array) -> None:
 
 
 def per_channel(layout: Any, ref: Any, shape: tuple[int, ...]) -> jax.Array:
-    """A vector in memory, repeated for each pixel."""
+    """Loads a vector, repeated for each pixel."""
     return plgpu.layout_cast(lax.broadcast_in_dim(load_as(layout.reduce(0), ref), shape, [1]), layout)
 
 

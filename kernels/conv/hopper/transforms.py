@@ -1,7 +1,7 @@
-"""Winograd's transforms for Hopper: a pass over memory before the products, and one after those not yet combined.
+"""Winograd's prologue and epilogue for Hopper, each of which is one pass over memory.
 
-The first also applies the norm and updates the history in place; the second adds bias and residual. Both see a frame
-as a list of pixels, give each pixel to a few lanes of a warp, and keep all of a tile's frames in registers.
+The prologue also applies the norm and updates the history in place; the epilogue adds bias and residual. Both see a
+frame as a list of pixels, give each pixel to a few lanes of a warp, and keep all of a tile's frames in registers.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from jaxvae.compilation.in_place import fenced
 from jaxvae.compilation.kernel_export import exported_kernel
@@ -28,7 +29,7 @@ _MAX_CHANNELS_PER_LANE = 40
 
 @dataclasses.dataclass(frozen=True)
 class _Pixels:
-    """How a warpgroup holds (pixels, channels)."""
+    """The layout in which a warpgroup holds (pixels, channels)."""
 
     channels: int
 
@@ -56,7 +57,7 @@ class _Pixels:
     def per_channel(self, ref: Any) -> jax.Array:
         return per_channel(self.layout, ref, (self.count, self.channels))
 
-    def launch(self, body: Any, shape: tuple[int, ...], dtype: Any, *operands: Any) -> jax.Array:
+    def launch(self, body: Any, shape: tuple[int, ...], dtype: DTypeLike, *operands: Any) -> jax.Array:
         return plgpu.kernel(
             body,
             out_type=jax.ShapeDtypeStruct((*shape[:2], shape[2] * shape[3], shape[4]), dtype),
@@ -67,46 +68,46 @@ class _Pixels:
 
 
 def fits(shape: tuple[int, ...]) -> bool:
-    """Whether the kernels take videos of this shape. They mask nothing, and hold a pixel's channels in registers."""
+    """Returns whether the kernels take this shape. They mask nothing, and hold a pixel's channels in registers."""
     pixels = _Pixels(shape[4])
     whole = shape[4] % (4 * _VECTOR) == 0 and shape[2] * shape[3] % pixels.count == 0
     return whole and shape[4] // pixels.lanes <= _MAX_CHANNELS_PER_LANE
 
 
 def can_read(source: Source | None) -> TypeGuard[Affine]:
-    """A block of pixels must lie in one row of a guide, and share one of its columns or have one each."""
+    """Returns whether the prologue can read `source`. A block's pixels must share a modulation or have one each."""
     if not isinstance(source, Affine):
         return False
-    if source.guide is None:
+    if source.modulation is None:
         return True
     count, width = _Pixels(source.raw.shape[4]).count, source.raw.shape[3]
-    factor = width // source.guide.scale.shape[3]
-    return factor % count == 0 or source.guide.scale.shape == source.raw.shape
+    factor = width // source.modulation.scale.shape[3]
+    return factor % count == 0 or source.modulation.scale.shape == source.raw.shape
 
 
 def _apply(source: Affine, refs: Any, shape: tuple[int, ...], y: jax.Array, frame: Any) -> jax.Array:
-    """The last step of a group norm, on a block of one frame of its input."""
+    """Applies the last step of a group norm to a block of one frame of its input."""
     pixels, sample = _Pixels(shape[4]), lax.axis_index("sample")
     y = y * pixels.per_channel(refs.scale.at[sample, 0, 0]) + pixels.per_channel(refs.shift.at[sample, 0, 0])
-    if source.guide is not None:
-        height, width = source.guide.scale.shape[2:4]
+    if source.modulation is not None:
+        height, width = source.modulation.scale.shape[2:4]
         row, column = split(lax.axis_index("pixels") * pixels.count, shape[3])
         place = lax.div(row, shape[2] // height) * width + lax.div(column, shape[3] // width)
 
-        def guide(ref: Any) -> jax.Array:
+        def modulation(ref: Any) -> jax.Array:
             if width == shape[3]:
                 return pixels.load(ref, frame).astype(jnp.float32)
             return pixels.per_channel(ref.at[sample, frame, place]).astype(jnp.float32)
 
-        y = y * guide(refs.guide.scale) + guide(refs.guide.shift)
+        y = y * modulation(refs.modulation.scale) + modulation(refs.modulation.shift)
     return silu_of_twice(0.5 * y) if source.silu else y
 
 
 def transform_inputs(
     settings: tuple[int, Norm | None], video: Video | Affine, history: Video, gain: jax.Array | None, scale: jax.Array
 ) -> tuple[Video, Video]:
-    """For (m, norm): (batch, tiles * (m + 2), height, width, channels) in float16, and the next history."""
-    if isinstance(video, Affine) and video.guide is not None:
+    """Returns (batch, tiles * (m + 2), ...) in float16 and the next history, for the settings (m, norm)."""
+    if isinstance(video, Affine) and video.modulation is not None:
         return _transform_inputs(settings, video, history, gain, scale)
     y, kept = _transform_inputs(settings, *in_one_row((video, history)), gain, scale)
     return y.reshape(len(y), -1, *history.shape[2:]), kept.reshape(history.shape)
@@ -115,13 +116,13 @@ def transform_inputs(
 def transform_outputs(
     settings: tuple[int, int, Any], products: Video, scale: jax.Array, bias: jax.Array, residual: Video | None
 ) -> Video:
-    """For (m, frames, dtype): (batch, frames, height, width, channels), with bias and residual."""
+    """Returns (batch, frames, ...) with bias and residual added, for the settings (m, frames, dtype)."""
     y = _transform_outputs(settings, in_one_row(products), scale, bias, in_one_row(residual))
     return y.reshape(len(y), -1, *products.shape[2:])
 
 
 def in_one_row(videos: Any) -> Any:
-    """So that pictures of one area share a kernel."""
+    """Reshapes each picture into one row, so that pictures of one area share a compiled kernel."""
     return jax.tree.map(lambda x: x.reshape(*x.shape[:2], 1, -1, x.shape[4]), videos)
 
 
@@ -131,8 +132,8 @@ def _transform_inputs(
     settings: tuple[int, Norm | None], video: Video | Affine, history: Video, gain: jax.Array | None, scale: jax.Array
 ) -> tuple[Video, Video]:
     x = video.raw if isinstance(video, Affine) else video
-    (m, norm), pixels, remembered = settings, _Pixels(x.shape[4]), history.shape[1]
-    lead, end = 2 - remembered, x.shape[1]  # With less than two frames of history, the first window starts in `x`.
+    (m, norm), pixels, history_frames = settings, _Pixels(x.shape[4]), history.shape[1]
+    lead, end = 2 - history_frames, x.shape[1]  # With less than two frames of history, the first window starts in `x`.
     tiles = math.ceil((end - lead) / m)
     history_ref = jax.new_ref(_flat(history))
     operands, structure = jax.tree.flatten((jax.tree.map(_flat, video), gain, scale.reshape(1)))
@@ -159,9 +160,9 @@ def _transform_inputs(
                 out_ref[pixels.index(tile * (m + 2) + i)] = mixed.astype(out_ref.dtype)
             return window[-2:]
 
-        past = [pixels.load(history_ref, i) for i in range(remembered)] + read(list(range(lead)))
+        past = [pixels.load(history_ref, i) for i in range(history_frames)] + read(list(range(lead)))
         past = lax.fori_loop(0, tiles, one_tile, past)
-        for i, frame in enumerate(read(list(range(end - remembered, end))) if (end - lead) % m else past[lead:]):
+        for i, frame in enumerate(read(list(range(end - history_frames, end))) if (end - lead) % m else past[lead:]):
             history_ref[pixels.index(i)] = frame
 
     shape = (len(x), tiles * (m + 2), *x.shape[2:])

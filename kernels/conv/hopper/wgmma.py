@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import nvvm
 
 WINDOW = 8
-"""Columns of a window. Its pixels are the rows of the sums, in reading order."""
+"""The columns of a window. Its pixels are the rows of the sums, in reading order."""
 
 
 def begin(sums: jax.Array) -> jax.Array:

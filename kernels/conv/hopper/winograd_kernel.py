@@ -7,7 +7,7 @@ products at 0 and at infinity each belong to one frame alone, and can be accumul
     products 3, 4   ->  registers; the four give frames 1 and 2, and most of frames 0 and 3
     products 0, 5   ->  on top of frames 0 and 3
 
-F(2, 3) skips the first line. The copy engine adds the result to the residual, in place.
+F(2, 3) skips the first line. TMA adds the result to the residual, in place.
 """
 
 import dataclasses
@@ -19,28 +19,29 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from jaxvae.compilation.in_place import can_update_in_place, fenced
 from jaxvae.compilation.kernel_export import exported_kernel
 from jaxvae.kernels.conv import winograd
 from jaxvae.kernels.conv.hopper import wgmma
-from jaxvae.kernels.conv.hopper.pipeline import MULTIPLIERS, Filters, Pipeline, Progress, Rings, Tile
+from jaxvae.kernels.conv.hopper.pipeline import CONSUMERS, Filters, LoadCounts, Pipeline, Rings, Tile
 from jaxvae.kernels.conv.hopper.registers import per_channel, zeros
 from jaxvae.kernels.conv.problem import Operands, finish
 
 _STRIP = 32
-"""Channels that are transformed and stored at a time."""
+"""The channels that are transformed and stored at a time."""
 _HEADROOM = 8
-"""A frame waits in float16, divided by this: the inner products can add up to 7.4 times their bound."""
+"""The divisor of a frame that waits in float16, since the inner products can add up to 7.4 times their bound."""
 
 _Pair = tuple[jax.Array, jax.Array]
-"""What the registers hold: one array in float16, and one in float32."""
+"""The two products that the registers hold: one in float16, and one in float32."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel(Pipeline):
+class WinogradKernel(Pipeline):
     frames: int
-    """Of the result. They need not fill the last tile."""
+    """The result's frames, which need not fill the last tile."""
 
     def pack(self, packed: winograd.Packed) -> Filters:
         return self.lay_out(packed.filters[:, None], packed.output_scale, packed.bias)
@@ -48,10 +49,10 @@ class Kernel(Pipeline):
     def rescaled(self, filters: Filters, output_scale: jax.Array) -> Filters:
         return filters._replace(vectors=filters.vectors.at[:, 0].set(output_scale.reshape(-1, self.tiles.channels)))
 
-    def __call__(self, operands: Operands, filters: Filters, dtype: Any) -> jax.Array:
-        """`operands` are transformed, apart from the residual."""
-        batch, _, height, width = self.job.positions
-        shape = (batch, self.frames, height, width, self.job.out_channels)
+    def __call__(self, operands: Operands, filters: Filters, dtype: DTypeLike) -> jax.Array:
+        """Returns the result, from `operands` that are all transformed except for the residual."""
+        batch, _, height, width = self.conv.positions
+        shape = (batch, self.frames, height, width, self.conv.out_channels)
         residual, operands = operands.residual, operands._replace(residual=None)
         adds = residual is not None and can_update_in_place(residual)
         # The kernel is told as it runs whether to add or to overwrite, so that a block's two layers can share it.
@@ -62,19 +63,19 @@ class Kernel(Pipeline):
     @exported_kernel
     @fenced
     def _write(self, operands: Operands, filters: Filters, start: jax.Array) -> jax.Array:
-        out, count = jax.new_ref(start), (MULTIPLIERS, 2, self.tiles.channels // _STRIP)
+        out, count = jax.new_ref(start), (CONSUMERS, 2, self.tiles.channels // _STRIP)
         staging = self.staging(count, self.half[0] // wgmma.WINDOW, _STRIP, start.dtype)
         self.launch("winograd_conv", operands, filters, [out], staging)
         return jax.freeze(out)
 
-    def feed(self, tile: Tile, rings: Rings, operands: Any, filters: Any) -> None:
-        @pl.loop(0, self.job.banks)
+    def produce(self, tile: Tile, rings: Rings, operands: Any, filters: Any) -> None:
+        @pl.loop(0, self.conv.banks)
         def _(turn: jax.Array) -> None:
             bank = jnp.where(turn < self._m, turn + 1, (turn - self._m) * (self._m + 1))
-            frame = tile.frame * self.job.banks + bank
-            self.load_convolution(tile, frame, bank, self._begun(tile, turn), rings, operands, filters)
+            frame = tile.frame * self.conv.banks + bank
+            self.load_convolution(tile, frame, bank, self._loads_before(tile, turn), rings, operands, filters)
 
-    def work(self, tile: Tile, rings: Rings, operands: Any, filters: Any, outputs: Any, staging: Any) -> None:
+    def consume(self, tile: Tile, rings: Rings, operands: Any, filters: Any, outputs: Any, staging: Any) -> None:
         m, nothing = self._m, zeros(plgpu.Layout.WGMMA, self.half)
         output = _Output(
             tile, self.corner(), rings.vectors.buffer(tile.done), filters.extra[0] != 0, *staging, *outputs
@@ -85,7 +86,7 @@ class Kernel(Pipeline):
             output.send(slot, frame, frame < self.frames if self.frames % m else None)
 
         def add_product(sums: jax.Array, turn: jax.Array) -> jax.Array:
-            sums = self.convolve(sums, tile, self._begun(tile, turn), rings)
+            sums = self.convolve(sums, tile, self._loads_before(tile, turn), rings)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             return sums
 
@@ -120,14 +121,14 @@ class Kernel(Pipeline):
 
     @property
     def _m(self) -> int:
-        return self.job.banks - 2
+        return self.conv.banks - 2
 
-    def _begun(self, tile: Tile, turn: jax.Array) -> Progress:
-        return Progress(0, 0).plus(self.convolution, tile.done * self.job.banks + turn)
+    def _loads_before(self, tile: Tile, turn: jax.Array) -> LoadCounts:
+        return LoadCounts(0, 0).plus(self.convolution, tile.done * self.conv.banks + turn)
 
 
 class _Output(NamedTuple):
-    """A warpgroup's two buffers in shared memory, and the way out of them."""
+    """A consumer's two buffers in shared memory, through which it stores its results."""
 
     tile: Tile
     corner: tuple[Any, Any]
@@ -174,7 +175,7 @@ def _strips(y: jax.Array) -> list[jax.Array]:
 
 
 def _interpolate(products: list[jax.Array]) -> list[jax.Array]:
-    """What the inner products give to each frame. Their points come in opposite pairs, which halves the work."""
+    """Returns what the inner products give to each frame. Their points are opposite pairs, which halves the work."""
     pairs = list(zip(products[::2], products[1::2], strict=True))
     by_parity = [a + b for a, b in pairs], [a - b for a, b in pairs]
     weights = winograd.transforms(len(products)).outputs[:, 1:-1:2]

@@ -1,4 +1,4 @@
-"""The back end for any NVIDIA GPU: Triton moves the data, in one pass on either side, and cuDNN multiplies."""
+"""The back end for any NVIDIA GPU, in which cuDNN multiplies between a prologue and an epilogue in Triton."""
 
 import functools
 from collections.abc import Sequence
@@ -8,19 +8,30 @@ from jax.typing import DTypeLike
 
 from jaxvae.compilation import versions
 from jaxvae.compilation.target import Target
-from jaxvae.kernels.conv.back_end import BackEnd, chunk_for_winograd
+from jaxvae.kernels.conv.back_end import BackEnd
 from jaxvae.kernels.conv.problem import Method, Problem
-from jaxvae.kernels.conv.xla.methods import Direct
+from jaxvae.kernels.conv.xla import XlaDirect
 from jaxvae.kernels.fallback import Declined, Unusable
 from jaxvae.kernels.norm import Norm
 
 _PACKAGES = ("triton", "jax-triton")
 
 MAX_CHANNELS = 4096
-"""A program holds all of a pixel's channels."""
+"""The widest layer that the kernels take, since one program holds all of a pixel's channels."""
 
 
-class _Triton(BackEnd):
+class GpuBackEnd(BackEnd):
+    """A back end with GPU kernels, which JAX cannot differentiate, and which use Winograd along time."""
+
+    def gradient_reference(self, problem: Problem) -> Method:
+        return XlaDirect(problem)
+
+    def chunk(self, pixels: int) -> int:
+        """Returns up to 4, since Winograd needs several frames at the latents' rate, and memory limits how many."""
+        return 4 if 4 * pixels <= 2**22 else 2 if 2 * pixels <= 2**23 else 1
+
+
+class _Triton(GpuBackEnd):
     name = "triton"
     modules = ("jaxvae.compilation.triton_launch",)
 
@@ -34,7 +45,7 @@ class _Triton(BackEnd):
             raise Unusable(f"needs {' and '.join(missing)} to be installed. {versions.remedy('gpu', *missing)}")
 
     def is_default(self, target: Target, dtype: DTypeLike) -> bool:
-        """Float32 gets no Winograd on a GPU, so it would pay the larger chunk's memory for little."""
+        """Leaves float32 out, which gets no Winograd on a GPU and so would pay the larger chunk's memory for little."""
         return jnp.dtype(dtype).itemsize == 2
 
     def plan(self, problem: Problem) -> Method | None:
@@ -44,14 +55,8 @@ class _Triton(BackEnd):
 
         return methods.plan(problem)
 
-    def gradient_reference(self, problem: Problem) -> Method:
-        return Direct(problem)
-
-    def chunk(self, pixels: int) -> int:
-        return chunk_for_winograd(pixels)
-
     def trials(self, target: Target) -> Sequence[Problem]:
-        """Between them, these reach every kernel that the card will use, after either kind of norm."""
+        """Returns problems that reach every kernel that this GPU will use, after either kind of norm."""
         half = jnp.dtype(jnp.float16)
         video = functools.partial(Problem, (1, 4, 12, 20), dtype=half, target=target)
         picture = functools.partial(Problem, (1, 1, 12, 20), dtype=half, target=target)
@@ -59,9 +64,9 @@ class _Triton(BackEnd):
             video((3, 3, 3, 96, 96), norm=Norm()),
             video((3, 3, 3, 384, 384), norm=Norm()),
             picture((1, 3, 3, 96, 96), norm=Norm(), minor=True),
-            picture((1, 3, 3, 256, 256), bounded=True, measures=True),
-            picture((1, 3, 3, 128, 128), bounded=True, measures=True, upsample=True),
-            picture((1, 3, 3, 64, 64), rectifies=True),
+            picture((1, 3, 3, 256, 256), bounded=True, needs_moments=True),
+            picture((1, 3, 3, 128, 128), bounded=True, needs_moments=True, upsample=True),
+            picture((1, 3, 3, 64, 64), fuses_relu=True),
         )
         return [problem for problem in problems if self.plan(problem)]
 

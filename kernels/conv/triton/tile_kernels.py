@@ -8,83 +8,110 @@ the tile for a few channels, so a transform only renames its registers. Blocks h
 meant; the assembler drops the work on the other two. One load for each of them would compile ten times more slowly.
 """
 
-# Triton unrolls a loop by growing a tuple, and allows no annotation that would tell mypy so.
-# mypy: disable-error-code="assignment, misc"
-
 import collections
+import dataclasses
 
 import triton
 import triton.language as tl
 
-from jaxvae.kernels.conv.triton.blocks import combine, silu_of_twice
+from jaxvae.kernels.conv.triton.blocks import WARP, Matrix, WinogradConfig, combine, silu_of_twice
 
 _Place = collections.namedtuple("_Place", "sample row column channel length rows width channels")
 """A program's sample, row, first column and channels; and the array's sizes."""
 
 
+@dataclasses.dataclass(frozen=True)
+class TileConfig(WinogradConfig):
+    """The config of a program that holds a slice of the channels of one tile, of `m` lines and four columns."""
+
+    vector: int = 4
+    """The channels that a thread holds."""
+    warps: int = 1
+
+    @property
+    def block_channels(self) -> int:
+        return self.vector * WARP * self.warps
+
+    @property
+    def across_inputs(self) -> Matrix:
+        return WinogradConfig(4).input_transform
+
+    @property
+    def across_outputs(self) -> Matrix:
+        return WinogradConfig(4).output_transform
+
+
+@dataclasses.dataclass(frozen=True)
+class TileInputConfig(TileConfig):
+    norms: bool = False
+    """Whether each position is multiplied by a factor of its own."""
+    modulated: bool = False
+    silu: bool = False
+
+
 @triton.jit
 def transform_tiles(
     x: tl.tensor, history: tl.tensor, factors: tl.tensor, scale: tl.tensor, shift: tl.tensor,
-    guide_scale: tl.tensor, guide_shift: tl.tensor, range_scale: tl.tensor,
-    length: tl.int32, rows: tl.int32, width: tl.int32, vectors: tl.int32, guide_rows: tl.int32, guide_width: tl.int32,
-    remembered: tl.int32, front: tl.int32, left: tl.int32, tiles: tl.int32, across: tl.int32, stretch: tl.int32,
+    film_scale: tl.tensor, film_shift: tl.tensor, range_scale: tl.tensor,
+    length: tl.int32, rows: tl.int32, width: tl.int32, vectors: tl.int32, film_rows: tl.int32, film_width: tl.int32,
+    history_frames: tl.int32, front: tl.int32, left: tl.int32, tiles: tl.int32, across: tl.int32, stretch: tl.int32,
     out: tl.tensor,
-    form: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program walks along a `stretch` of tiles, for one tile of columns and one slice of channels.
+    """Transforms a `stretch` of tiles in each program, for one tile of columns and one slice of channels.
 
     The first tile starts `front` lines and `left` columns before `x`. Channels are counted in a thread's `vectors`, so
     the compiler knows of just that alignment. `factors` are the inverse root mean squares of the positions.
     """
-    channels = form.vector * vectors
-    slices = tl.cdiv(channels, form.block_channels)
-    channel = tl.program_id(0) % slices * form.block_channels + tl.arange(0, form.block_channels)[:, None, None]
+    channels = config.vector * vectors
+    slices = tl.cdiv(channels, config.block_channels)
+    channel = tl.program_id(0) % slices * config.block_channels + tl.arange(0, config.block_channels)[:, None, None]
     column_tile, sample = tl.program_id(0) // slices, tl.program_id(2)
     row, first = tl.program_id(1) % rows, tl.program_id(1) // rows * stretch
     place = _Place(sample, row, 4 * column_tile - left, channel, length, rows, width, channels)
     gain = tl.load(scale + sample * channels + channel, channel < channels, other=0)
     offset = tl.load(shift + sample * channels + channel, channel < channels, other=0)
     shrink = tl.load(range_scale)
-    video = (x, factors, gain, offset, (guide_scale, guide_shift, guide_rows, guide_width), shrink)
+    video = (x, factors, gain, offset, (film_scale, film_shift, film_rows, film_width), shrink)
 
-    start = first * form.m - front
-    old_place = _Place(sample, row, place.column, channel, remembered, rows, width, channels)
-    pixels, exists = _pixels(old_place, start + remembered, 2, 6)
+    start = first * config.m - front
+    old_place = _Place(sample, row, place.column, channel, history_frames, rows, width, channels)
+    pixels, exists = _pixels(old_place, start + history_frames, 2, 6)
     earlier = tl.load(history + channel + pixels * channels, exists & (channel < channels), other=0) * shrink
     if start + 2 > 0:
-        earlier += _activated(video, place, start, 2, form)
-    window = _unstack(_mix_columns(form.across_inputs, earlier))
+        earlier += _activated(video, place, start, 2, config)
+    window = _unstack(_mix_columns(config.across_inputs, earlier))
 
     for step in tl.range(stretch, disable_licm=True):  # Addresses that were hoisted would take too many registers.
         tile = first + step
         if tile < tiles:
-            lines = _activated(video, place, tile * form.m + 2 - front, form.m, form)
-            fresh = _unstack(_mix_columns(form.across_inputs, lines))
-            offsets, is_product = _products(place, tile, tiles, across, column_tile, tl.num_programs(2), form)
-            tl.store(out + channel + offsets, _mix(form.input_transform, window + fresh), is_product)
-            window = (fresh[form.m - 2], fresh[form.m - 1])
+            lines = _activated(video, place, tile * config.m + 2 - front, config.m, config)
+            fresh = _unstack(_mix_columns(config.across_inputs, lines))
+            offsets, is_product = _products(place, tile, tiles, across, column_tile, tl.num_programs(2), config)
+            tl.store(out + channel + offsets, _mix(config.input_transform, window + fresh), is_product)
+            window = (fresh[config.m - 2], fresh[config.m - 1])
 
 
 @triton.jit
 def _activated(
-    video: tl.tuple, place: tl.tuple, first: tl.tensor, count: tl.constexpr, form: tl.constexpr
+    video: tl.tuple, place: tl.tuple, first: tl.tensor, count: tl.constexpr, config: tl.constexpr
 ) -> tl.tensor:
-    """So many lines of six columns, normed and scaled to float16's range, with zeros outside the video."""
-    x, factors, gain, offset, guide, shrink = video
+    """Returns `count` lines of six columns, normed and scaled to float16's range, with zeros outside the video."""
+    x, factors, gain, offset, modulation, shrink = video
     pixels, exists = _pixels(place, first, count, 6)
     inside = exists & (place.channel < place.channels)
     y = tl.load(x + place.channel + pixels * place.channels, inside, other=0).to(tl.float32)
-    if form.norms:
+    if config.norms:
         y *= tl.load(factors + pixels, exists, other=0)
     y = y * gain + offset
-    if form.guided:
+    if config.modulated:
         line = place.sample * place.length + first + tl.arange(0, count)[None, None, :]
-        column = (place.column + tl.arange(0, 8)[None, :, None]) // (place.width // guide[3])
-        guide_pixels = (line * guide[2] + place.row // (place.rows // guide[2])) * guide[3] + column
-        offsets = guide_pixels * place.channels
-        y *= tl.load(guide[0] + place.channel + offsets, inside, other=0).to(tl.float32)
-        y += tl.load(guide[1] + place.channel + offsets, inside, other=0).to(tl.float32)
-    if form.silu:
+        column = (place.column + tl.arange(0, 8)[None, :, None]) // (place.width // modulation[3])
+        film_pixels = (line * modulation[2] + place.row // (place.rows // modulation[2])) * modulation[3] + column
+        offsets = film_pixels * place.channels
+        y *= tl.load(modulation[0] + place.channel + offsets, inside, other=0).to(tl.float32)
+        y += tl.load(modulation[1] + place.channel + offsets, inside, other=0).to(tl.float32)
+    if config.silu:
         y = silu_of_twice(0.5 * y)
     return y * tl.where(exists, shrink, 0)
 
@@ -93,18 +120,18 @@ def _activated(
 def finish_tiles(
     products: tl.tensor, product_scale: tl.tensor, product_bias: tl.tensor, residual: tl.tensor,
     length: tl.int32, rows: tl.int32, width: tl.int32, vectors: tl.int32, tiles: tl.int32, across: tl.int32,
-    count: tl.int32, adds: tl.int32, measures: tl.int32, sums_squares: tl.int32,
+    count: tl.int32, adds: tl.int32, needs_moments: tl.int32, sums_squares: tl.int32,
     out: tl.tensor, sums: tl.tensor, squares: tl.tensor, peaks: tl.tensor, position_squares: tl.tensor,
-    form: tl.constexpr,
+    config: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program finishes `count` tiles of one sample, for one slice of channels.
+    """Finishes `count` tiles of one sample in each program, for one slice of channels.
 
     If asked, it adds the residual, and writes its share of the moments and of each position's sum of squares.
     """
-    channels, sample = form.vector * vectors, tl.program_id(1)
-    slices = tl.cdiv(channels, form.block_channels)
+    channels, sample = config.vector * vectors, tl.program_id(1)
+    slices = tl.cdiv(channels, config.block_channels)
     part, group = tl.program_id(0) % slices, tl.program_id(0) // slices
-    channel = part * form.block_channels + tl.arange(0, form.block_channels)[:, None, None]
+    channel = part * config.block_channels + tl.arange(0, config.block_channels)[:, None, None]
     is_channel, zeros = channel < channels, tl.zeros(channel.shape, tl.float32)
     scale = tl.load(product_scale + channel, is_channel, other=0)
     bias = tl.load(product_bias + channel, is_channel, other=0)
@@ -115,25 +142,25 @@ def finish_tiles(
         row, tile, column_tile = item // (tiles * across), item // across % tiles, item % across
         if row < rows:
             place = _Place(sample, row, 4 * column_tile, channel, length, rows, width, channels)
-            offsets, is_product = _products(place, tile, tiles, across, column_tile, tl.num_programs(1), form)
+            offsets, is_product = _products(place, tile, tiles, across, column_tile, tl.num_programs(1), config)
             parts = tl.load(products + channel + offsets, is_product, other=0)
-            pixels, exists = _pixels(place, tile * form.m, form.m, 4)
+            pixels, exists = _pixels(place, tile * config.m, config.m, 4)
             out_offsets, inside = pixels * channels, exists & is_channel
             skips = tl.load(residual + channel + out_offsets, inside & (adds != 0), other=0)
 
-            lines = _mix(form.output_transform, _unstack(parts.to(tl.float32)))
-            y = _mix_columns(form.across_outputs, lines)
+            lines = _mix(config.output_transform, _unstack(parts.to(tl.float32)))
+            y = _mix_columns(config.across_outputs, lines)
             rounded = (y * scale + bias + skips.to(tl.float32)).to(out.dtype.element_ty)
             tl.store(out + channel + out_offsets, rounded, inside)
             y = tl.where(exists, rounded.to(tl.float32), 0)
-            if measures:
+            if needs_moments:
                 total += tl.sum(tl.sum(y, 2, keep_dims=True), 1, keep_dims=True)
                 total_square += tl.sum(tl.sum(y * y, 2, keep_dims=True), 1, keep_dims=True)
                 peak = tl.maximum(peak, tl.max(tl.max(tl.abs(y), 2, keep_dims=True), 1, keep_dims=True))
             if sums_squares:
                 tl.store(position_squares + (pixels * slices + part), tl.sum(y * y, 0, keep_dims=True), exists)
 
-    if measures:
+    if needs_moments:
         slot = (sample * (tl.num_programs(0) // slices) + group) * channels + channel
         tl.store(sums + slot, total, is_channel)
         tl.store(squares + slot, total_square, is_channel)
@@ -142,7 +169,7 @@ def finish_tiles(
 
 @triton.jit
 def _pixels(place: tl.tuple, first: tl.tensor, lines: tl.constexpr, columns: tl.constexpr) -> tl.tuple:
-    """The numbers of a block's positions, and which of them exist."""
+    """Returns the numbers of a block's positions, and which of them exist."""
     line, nth = first + tl.arange(0, lines)[None, None, :], tl.arange(0, 4 if columns == 4 else 8)[None, :, None]
     column = place.column + nth
     exists = (nth < columns) & (column >= 0) & (column < place.width) & ((line >= 0) & (line < place.length))
@@ -152,19 +179,19 @@ def _pixels(place: tl.tuple, first: tl.tensor, lines: tl.constexpr, columns: tl.
 @triton.jit
 def _products(
     place: tl.tuple, tile: tl.tensor, tiles: tl.tensor, across: tl.tensor, column_tile: tl.tensor, samples: tl.tensor,
-    form: tl.constexpr,
+    config: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Where a tile lies in a transformed array, and which of the block's elements do."""
-    line, column = tl.arange(0, 2 * form.m)[None, None, :], tl.arange(0, 8)[None, :, None]
+    """Returns where a tile lies in a transformed array, and which of the block's elements belong to it."""
+    line, column = tl.arange(0, 2 * config.m)[None, None, :], tl.arange(0, 8)[None, :, None]
     number = ((place.row * samples + place.sample) * tiles + tile) * across + column_tile
     in_a_product = place.rows * samples * tiles * across * place.channels
     offsets = (6 * line + column) * in_a_product + number * place.channels
-    return offsets, (line < form.m + 2) & (column < 6) & (place.channel < place.channels)
+    return offsets, (line < config.m + 2) & (column < 6) & (place.channel < place.channels)
 
 
 @triton.jit
 def _mix(transform: tl.constexpr, parts: tl.tuple) -> tl.tensor:
-    """`transform @ parts` along the last axis of one block, which the last result fills up to a power of two."""
+    """Computes `transform @ parts` as the last axis of one block, padded to a power of two with the last result."""
     mixed = ()
     for i in tl.static_range(len(transform)):
         mixed += (combine(transform, i, parts),)
@@ -182,7 +209,7 @@ def _mix(transform: tl.constexpr, parts: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _unstack(block: tl.tensor) -> tl.tuple:
-    """Along the last axis, of up to eight."""
+    """Splits a block along its last axis, which has up to eight entries."""
     parts = (block,)
     for _ in tl.static_range(3):
         if len(parts) < block.shape[2]:

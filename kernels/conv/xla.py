@@ -1,4 +1,4 @@
-"""The convolution in XLA alone, formulated so that it stays fast inside a caller's `jit`.
+"""The back end for any device: XLA's own convolutions, formulated so that they stay fast inside a caller's `jit`.
 
 On a GPU, XLA runs a 3-D convolution channels-first and transposes around it, while 2-D convolutions are spared.
 So time is taken out of the convolution: by Winograd where it applies, else by moving the taps into the channels.
@@ -6,12 +6,14 @@ So time is taken out of the convolution: by Winograd where it applies, else by m
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxvae.kernels.conv import upsampling, winograd
+from jaxvae.kernels.conv.back_end import BackEnd
 from jaxvae.kernels.conv.problem import (
     Method,
     Operands,
@@ -25,7 +27,6 @@ from jaxvae.kernels.conv.problem import (
     next_history,
     stacked_kernel,
 )
-from jaxvae.kernels.conv.xla import cpu_gradient
 
 MAX_ELEMENTS = 2**31 - 1
 """cuDNN indexes with 32 bits, so a larger tensor is convolved in slices."""
@@ -34,17 +35,20 @@ _WINOGRAD_MIN_CHANNELS = 64
 
 
 def plan(problem: Problem) -> Method:
+    """Chooses Winograd from 64 channels on; else, off the TPU, the narrow method for up to 5 output channels."""
     m = winograd.frames_per_tile(problem)
     if m and min(problem.in_channels, problem.out_channels) >= _WINOGRAD_MIN_CHANNELS:
-        return Winograd(problem, m)
+        return XlaWinograd(problem, m)
     narrow = problem.taps[0] > 1 and problem.taps[0] * problem.out_channels <= min(problem.in_channels // 2, 16)
     if narrow and problem.is_dense and not problem.upsample and problem.target.platform != "tpu":
-        return Narrow(problem)
-    return Direct(problem)
+        return XlaNarrow(problem)
+    return XlaDirect(problem)
 
 
 @dataclasses.dataclass(frozen=True)
-class Direct:
+class XlaDirect:
+    """One convolution: 3-D on a TPU or with groups, and otherwise 2-D, with the time taps stacked as channels."""
+
     problem: Problem
 
     def pack(self, weights: Weights) -> Weights:
@@ -65,7 +69,7 @@ class Direct:
             # With no conversion between them, XLA has cuBLAS add the bias, which spares a pass and a rounding.
             y, bias = y + lax.broadcast_to_rank(bias, y.ndim), None
         if problem.target.platform == "gpu" and history is not None:
-            y, history = lax.optimization_barrier((y, history))  # or XLA keeps all of `x` until the chunk's end
+            y, history = lax.optimization_barrier((y, history))  # Or XLA keeps all of `x` until the chunk's end
         y = upsampling.interleave(y) if problem.upsample else y
         return Result(finish(y, bias, operands.residual, x.dtype), None, history)
 
@@ -75,8 +79,8 @@ class Direct:
 
 
 @dataclasses.dataclass(frozen=True)
-class Narrow:
-    """For a last layer of a few channels: the time taps become output channels, so that each frame is read once."""
+class XlaNarrow:
+    """A method for a last layer of a few channels, whose time taps become output channels: a frame is read once."""
 
     problem: Problem
 
@@ -98,7 +102,7 @@ class Narrow:
 
 
 @dataclasses.dataclass(frozen=True)
-class Winograd:
+class XlaWinograd:
     problem: Problem
     m: int
 
@@ -109,7 +113,7 @@ class Winograd:
     def run(self, operands: Operands, packed: tuple[winograd.Packed, list[jax.Array]]) -> Result:
         problem, (weights, filters) = self.problem, packed
         weights = winograd.for_operands((self.m, 0, 0), weights, operands)
-        x = activate(problem, operands.x, weights.gain, apart=True)  # or XLA repeats the norm for every product
+        x = activate(problem, operands.x, weights.gain, apart=True)  # Or XLA repeats the norm for every product
         inputs = winograd.transform_inputs(
             _picture(problem, operands, x), self.m, weights.input_scale, filters[0].dtype
         )
@@ -119,7 +123,7 @@ class Winograd:
 
 
 def _picture(problem: Problem, operands: Operands, x: jax.Array) -> jax.Array:
-    """`x` with its history, its halos and the padding in time."""
+    """Returns `x` with its history, its halos and the padding in time."""
     history = operands.history
     if history is not None and problem.strides[0] > 1 and problem.target.platform == "gpu":
         # Before strided slices XLA would write a concatenation out, and slowly. Padding it fuses with them.
@@ -135,12 +139,12 @@ def _pad_time(video: jax.Array, before: int, after: int) -> jax.Array:
 
 
 def _laid_out(problem: Problem, kernel: jax.Array) -> jax.Array:
-    """cuDNN wants the output channels first. Left to XLA, that transpose would be repeated in every step."""
+    """Puts the output channels first on a GPU, as cuDNN wants. XLA would repeat that transpose in every step."""
     return jnp.moveaxis(kernel, 4, 0) if problem.target.platform == "gpu" else kernel
 
 
 def convolve(problem: Problem, x: jax.Array, packed_kernel: jax.Array, *, stack: bool = False) -> jax.Array:
-    """`x` is padded in time only. With `stack`, its time taps are yet to be moved into the channels."""
+    """Convolves an `x` that is padded in time only. With `stack`, it first moves the time taps into the channels."""
     kernel = jnp.moveaxis(packed_kernel, 0, 4) if problem.target.platform == "gpu" else packed_kernel
     return _in_slices(problem, x, kernel, stack=stack)
 
@@ -199,6 +203,44 @@ def _at_once(problem: Problem, x: jax.Array, kernel: jax.Array, time_stride: int
             return conv(images, kernel, strides, ((2, 2), (2, 2)), "HW")[:, 1 : rows + 1, 1 : columns + 1]
         return conv(images, kernel, strides, padding, "HW")
 
-    op = cpu_gradient.differentiated_as_product(flat, problem) if cpu_gradient.pays(problem) else flat
+    op = _differentiated_as_product(flat, problem) if problem.target.platform == "cpu" else flat
     y = op(x.reshape(-1, *x.shape[2:]), kernel[0])
     return y.reshape(*x.shape[:2], *y.shape[1:])
+
+
+def _differentiated_as_product(conv: Callable[..., jax.Array], problem: Problem) -> Callable[..., jax.Array]:
+    """Returns `conv(images, kernel)` with the derivatives of the same thing written as patches times a matrix.
+
+    XLA's CPU compiler brings convolutions into the layout of its fast routine only outside loops. The transposed ones
+    of a backward pass over chunks miss it and run some thirty times slower. Matrix products have no such problem.
+    """
+    # With few channels the slow routine takes less time than the longer program takes to compile.
+    if problem.groups > 1 or problem.in_channels * problem.out_channels <= 256:
+        return conv
+
+    @jax.checkpoint
+    def as_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        x = jnp.pad(x, ((0, 0), *problem.padding[1:], (0, 0)))
+        for axis in (2, 1):
+            taps, step, stride = kernel.shape[axis - 1], problem.dilation[axis], problem.strides[axis]
+            length = x.shape[axis] - (taps - 1) * step
+            starts = range(0, taps * step, step)
+            x = jnp.concatenate([lax.slice_in_dim(x, i, i + length, stride, axis) for i in starts], 3)
+        return jnp.dot(x, kernel.reshape(-1, kernel.shape[3]), precision=problem.precision)
+
+    def derivative(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        return op(*primals), jax.jvp(as_product, primals, tangents)[1]
+
+    op: jax.custom_jvp[jax.Array] = jax.custom_jvp(conv)
+    op.defjvp(derivative)
+    return op
+
+
+class _Xla(BackEnd):
+    name = "xla"
+
+    def plan(self, problem: Problem) -> Method:
+        return plan(problem)
+
+
+XLA = _Xla()

@@ -1,20 +1,25 @@
-"""Single-head attention in blocks, so that no large score matrix or mask is ever held."""
+"""Computes attention on one device without ever holding a large matrix of scores or a mask."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Float, PyTree
+
+from jaxvae.compilation.target import Target
 
 MAX_SCORES = 64 * 2**20
-"""Scores held at a time: 256 MiB in float32. The 60x104 latents of a 480p frame fit, and need no loop."""
+"""The most scores held at a time: 256 MiB in float32. The 60x104 latents of a 480p frame fit, and need no loop."""
 MAX_NORMALIZED_KEYS = 2**13
 """Over more keys XLA's softmax falls well below the speed of memory, so its sums are left to the matrix product."""
 MAX_KEYS = 2**15
 """Longer key sequences are visited in blocks too, with a running softmax."""
 _ALIGNMENT = 8
-"""That the matrix units want of a dimension."""
+"""The multiple that the matrix units want of a dimension."""
+
+
+Heads = Float[Array, "batch tokens heads channels"]
 
 
 def attention(
@@ -24,20 +29,17 @@ def attention(
     q_frames: jax.Array | None = None,
     k_frames: jax.Array | None = None,
 ) -> jax.Array:
-    """`softmax(q kᵀ / sqrt(channels)) v`, with the softmax in float32 or wider.
+    """Computes one head's `softmax(q kᵀ / sqrt(channels)) v` in blocks, with the softmax in float32 or wider.
 
-    Args:
-        q: (batch, queries, channels).
-        k, v: (batch, keys, channels).
-        q_frames, k_frames: each position's frame number, (queries,) and (keys,). A query sees the keys whose
-            number is at most its own, and must see at least one. Left out, it sees all.
+    `q` is (batch, queries, channels), and `k` and `v` are (batch, keys, channels). Given each position's frame number
+    in `q_frames` and `k_frames`, a query sees the keys whose number is at most its own, and must see at least one.
     """
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
     key_block = _even_block(keys, MAX_KEYS)
     if q_frames is None or k_frames is None:
         if batch * queries * keys <= MAX_SCORES:
             return jax.vmap(_attend)(q, k, v)
-        # Equal frame numbers hide nothing but the filler of the last key block.
+        # Equal frame numbers hide nothing but the padding of the last key block.
         numbers = (jnp.zeros(queries, jnp.int32), jnp.zeros(keys, jnp.int32)) if key_block < keys else (None, None)
     else:
         numbers = (q_frames, k_frames)
@@ -65,15 +67,15 @@ def attention(
 
 
 def _even_block(size: int, limit: int) -> int:
-    """A block size near `limit` or below that wastes little, and is aligned."""
+    """Returns an aligned block size, near `limit` or below it, that needs little padding."""
     count = math.ceil(size / limit)
     return size if count == 1 else _ALIGNMENT * math.ceil(size / count / _ALIGNMENT)
 
 
-def _blocks(x: jax.Array | None, block: int, filler: int = 0) -> jax.Array | None:
+def _blocks(x: jax.Array | None, block: int, fill_value: int = 0) -> jax.Array | None:
     if x is None:
         return None
-    x = jnp.pad(x, [(0, -len(x) % block)] + [(0, 0)] * (x.ndim - 1), constant_values=filler)
+    x = jnp.pad(x, [(0, -len(x) % block)] + [(0, 0)] * (x.ndim - 1), constant_values=fill_value)
     return x.reshape(-1, block, *x.shape[1:])
 
 
@@ -101,7 +103,7 @@ def _attend_then_normalize(
     return (weighted / total).astype(v_and_ones.dtype)
 
 
-def _attend_in_blocks(q: jax.Array, q_frames: jax.Array, key_blocks: Any) -> jax.Array:
+def _attend_in_blocks(q: jax.Array, q_frames: jax.Array, key_blocks: PyTree) -> jax.Array:
     Running = tuple[jax.Array, jax.Array, jax.Array]
 
     @jax.checkpoint
@@ -121,3 +123,13 @@ def _attend_in_blocks(q: jax.Array, q_frames: jax.Array, key_blocks: Any) -> jax
     start = (y[:, :1] + jnp.finfo(y.dtype).min, y[:, :1], y)
     (_, total, y), _ = lax.scan(visit, start, key_blocks)
     return (y / total).astype(q.dtype)
+
+
+def attend_by_heads(q: Heads, k: Heads, v: Heads, target: Target) -> Heads:
+    """Attends from every token to all, with many narrow heads, by cuDNN's fused kernel where that applies."""
+    batch, tokens, heads, channels = q.shape
+    fits = q.dtype.itemsize == 2 and channels % 8 == 0 and channels <= 128
+    if fits and target.capability >= (8, 0):
+        return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
+    y = attention(*(jnp.swapaxes(x, 1, 2).reshape(batch * heads, -1, channels) for x in (q, k, v)))
+    return jnp.swapaxes(y.reshape(batch, heads, tokens, channels), 1, 2)

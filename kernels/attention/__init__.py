@@ -1,1 +1,0 @@
-"""Attention on one device. Internal: layers reach it through `jaxvae.nn`."""
