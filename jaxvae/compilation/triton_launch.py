@@ -59,8 +59,8 @@ def launch(
     numbers = tuple((name, value) for name, value in inputs.items() if isinstance(value, int))
     arrays = {name: inputs.get(name) for name in input_names if name not in dict(numbers)}
     types = tuple(outputs.get(name) for name in output_names)
-    capability = 10 * target.capability[0] + target.capability[1]
-    results = _call(_Launch(f"{kernel.__module__}:{kernel.__name__}", capability, grid, numbers, types, config), arrays)
+    path, capability = f"{kernel.fn.__module__}:{kernel.__name__}", 10 * target.capability[0] + target.capability[1]
+    results = _call(_Launch(path, capability, grid, numbers, types, config), arrays)
     return {name: y for name, y in zip(output_names, results, strict=True) if outputs.get(name) is not None}
 
 

@@ -19,7 +19,7 @@ from jaxvae.kernels.fallback import guard
 _TOLERANCE = 0.01
 """The allowed error, as a share of the largest value: ten times float16's rounding, and far below any real fault."""
 _BFLOAT16_TOLERANCE = 0.03
-"""In bfloat16, two right results may differ by 0.008 of the largest value."""
+"""The allowed error in bfloat16, where two right results may differ by 0.008 of the largest value."""
 
 
 def require_usable(back_end: BackEnd, target: Target, dtype: DTypeLike, *, always_check: bool = False) -> None:

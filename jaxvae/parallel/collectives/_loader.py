@@ -27,7 +27,7 @@ def sequence_parallel_loader(
     """Pools the batches of a group's loaders and yields them in micro-batches. Per process: iterate in all of them.
 
     Each step takes one batch from every loader of every process, joins them in order, and cuts the whole into
-    micro-batches. Every process gets the same ones::
+    micro-batches. Every process gets the same ones:
 
         loader 0: a b c     ->     a b | c d | e f         (micro_batch_size=2)
         loader 1: d e f
@@ -164,7 +164,7 @@ def from_message(message: Message) -> list[list[Column]]:
 
 
 def _is_plain_column(node: Any) -> bool:
-    """PyTorch collates strings into lists or tuples. A tuple of numbers, such as a size, is left as a pytree."""
+    """Recognises a list of plain values or a tuple of strings, as PyTorch collates. A size's tuple stays a pytree."""
     if type(node) is list:
         return bool(node) and all(isinstance(value, _PLAIN) for value in node)
     return type(node) is tuple and bool(node) and all(isinstance(value, str | bytes) for value in node)

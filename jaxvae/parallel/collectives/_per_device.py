@@ -22,7 +22,7 @@ def all_to_all(
     """Trades a split along `concat_axis` for a split along `split_axis`. Per device: call it inside `shard_map`.
 
     With 2 devices, 3 frames (a, b, c) and 3 rows (0, 1, 2), going from a split by rows to one by frames, where `.` is
-    zero padding::
+    zero padding:
 
         device 0: a0 a1 | b0 b1 | c0 c1     ->     a0 a1 a2 | b0 b1 b2
         device 1: a2 .  | b2 .  | c2 .      ->     c0 c1 c2 | .  .  .

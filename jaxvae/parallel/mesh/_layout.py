@@ -21,7 +21,7 @@ Split = Mapping[str, str | Sequence[str] | None]
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """For batch, time, height and width, the mesh axes that split it, and how many devices that makes.
+    """The mesh axes that split each of batch, time, height and width, and how many devices lie along them.
 
     A dimension of `size` over `n` devices lies in blocks of `ceil(size / n)`; what is left over at the end is padding.
     """

@@ -109,7 +109,7 @@ class _Updates:
     graph: nnx.GraphDef[tuple[list[Node | None], list[Node | None]]]
     state: PyTreeDef
     origins: tuple[int | None, ...]
-    """For each leaf of `state`, its index among the weights that went in, or None if the call computed it."""
+    """The index of each leaf of `state` among the weights that went in, or None if the call computed it."""
     results: PyTreeDef
 
 

@@ -233,7 +233,7 @@ class _HaloExchange:
             return join(TIME, old, activate(self.problem, new, gain) if self.in_place else new)
 
         def halo(rows: Sequence[Rows]) -> jax.Array | None:
-            """The rows of the history and of the new frames travel as one message."""
+            """Fetches these rows of the history and of the new frames in one message."""
             return fetch_together([body] if before is None else [body, before], split_axis(HEIGHT), rows, frames)
 
         above, below = (None, None) if self.rows is None else (halo(self.rows.before), halo(self.rows.after))

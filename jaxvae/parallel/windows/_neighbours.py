@@ -22,7 +22,7 @@ def halo_exchange(
 ) -> jax.Array:
     """Widens this device's block by the rows before and after it. Per device: call it inside `shard_map`.
 
-    With `halo=1`, `size=5` and `mode="replicate"`, where `.` is padding::
+    With `halo=1`, `size=5` and `mode="replicate"`, where `.` is padding:
 
         1 2 3 | 4 5 .     ->     1 1 2 3 4 | 3 4 5 5 0
 
@@ -56,7 +56,7 @@ def pass_history(
 ) -> tuple[jax.Array, jax.Array]:
     """Puts the frames that precede this device's run in front of it. Per device: call it inside `shard_map`.
 
-    With `frames=2` and the history `x y`::
+    With `frames=2` and the history `x y`:
 
         a b c | d e f     ->     x y a b c | b c d e f        and the next history, e f
 

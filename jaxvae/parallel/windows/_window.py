@@ -14,7 +14,7 @@ Rows = tuple[int | None, ...]
 class Window:
     """A convolution's geometry along one dimension.
 
-    `mode` fills the padding, at the array's true edges only. With a padding of 2 around `1 2 3`::
+    `mode` fills the padding, at the array's true edges only. With a padding of 2 around `1 2 3`:
 
         zeros    0 0 1 2 3 0 0      replicate  1 1 1 2 3 3 3
         reflect  3 2 1 2 3 2 1      circular   2 3 1 2 3 1 2
@@ -49,7 +49,7 @@ class WindowPlan:
     out_block: int
     before: tuple[Rows, ...]
     body: tuple[Rows, ...] | None
-    """None if it is each device's block as it lies, so that only halos move."""
+    """The rows between the halos, or None if they are each device's block as it lies, so that only halos move."""
     after: tuple[Rows, ...]
     unfinished: Rows
     """The rows from the next window's start to the array's end, which a stream must keep as its history."""
