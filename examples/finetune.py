@@ -140,7 +140,10 @@ def claim(folder: Path, recipe: dict[str, Any]) -> None:
 def run(args: argparse.Namespace) -> None:
     devices = jax.devices()[: math.prod(args.mesh.values())]
     mesh = jax.make_mesh((*args.mesh.values(),), (*args.mesh,), (AxisType.Auto,) * len(args.mesh), devices=devices)
-    vae = jaxvae.load(args.model, dtype=args.dtype, param_dtype="float32", mesh=mesh)
+    vae = jaxvae.load(args.model, dtype=args.dtype or "auto", param_dtype="float32", mesh=mesh)
+    if vae.dtype == "float16":  # Without loss scaling, its gradients would underflow.
+        vae = jaxvae.load(args.model, mesh=mesh)
+    args.dtype = vae.dtype.name
     clips = Clips(args.frames, args.size, args.fps, alpha=vae.pixel_channels == 4)
     vae.latent_shape(as_input(vae, np.zeros((1, args.frames, *args.size, vae.pixel_channels))).shape)
     videos = clips.find(args.videos)
@@ -196,13 +199,12 @@ def main(arguments: list[str] | None = None) -> None:
     add("--vgg", default=perceptual.VGG, help="VGG-16's weights for LPIPS: a Hub id or a file")
     add("--lpips-heads", type=Path, help="LPIPS's own weights; by default those in the lpips package")
     add("--mesh", type=axes, default={"batch": 1}, help="like batch=2,height=2")
-    add("--dtype", choices=("float32", "bfloat16"), help="of the arithmetic; by default bfloat16 on an accelerator")
+    add("--dtype", choices=("float32", "bfloat16"), help="of the arithmetic; by default as the commands choose")
     add("--remat", action="store_true", help="recompute activations, to save memory")
     add("--seed", type=int, default=0)
     args = parser.parse_args(arguments)
     if min(args.size) < perceptual.SMALLEST_SIDE:
         parser.error(f"--size must be at least {perceptual.SMALLEST_SIDE} pixels a side, for the perceptual loss")
-    args.dtype = args.dtype or ("float32" if jax.default_backend() == "cpu" else "bfloat16")
     try:
         run(args)
     except (ValueError, OSError) as error:

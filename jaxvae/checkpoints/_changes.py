@@ -12,8 +12,8 @@ from jaxvae.checkpoints._errors import listing
 from jaxvae.families import abstract_model
 from jaxvae.models import VAE
 
-# `load` takes the first two as options, and `train()` and `eval()` set the others, which no family reads.
-_NOT_PART_OF_THE_MODEL = ("dtype", "precision", "use_running_average", "deterministic")
+# The first three follow from `load`'s arguments. `train()` and `eval()` set the others, which no family reads.
+_NOT_PART_OF_THE_MODEL = ("_declared", "dtype", "precision", "use_running_average", "deterministic")
 _FLAX_RECORDS = "_pytree__"
 
 

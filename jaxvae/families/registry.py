@@ -83,7 +83,7 @@ def build(
     family = family_for(config)
     complete = family.complete_config(config)
     needs_range, precision = bool(family.overflows_float16(complete)), precision_name(precision)
-    if isinstance(dtype, str) and dtype == "auto":
+    if is_auto := isinstance(dtype, str) and dtype == "auto":
         dtype, precision = _fastest_accurate(needs_range, precision)
     dtype = float_dtype("dtype", dtype)
     spec, encoder, decoder, attributes = family.networks(complete, dtype, rngs)
@@ -95,6 +95,7 @@ def build(
         dtype=dtype,
         precision=precision,
         overflows_float16=needs_range,
+        encodes_in_float32=is_auto and family.has_sensitive_encoder,
         is_framewise=family.is_framewise or not spec.is_video,
         tiles=family.tiles(complete),
         scaling_hint=f"Load it with {f'family={releases}, or with ' if releases else ''}the values in config=.",
@@ -105,7 +106,8 @@ def build(
     stored = dtype if param_dtype is None else float_dtype("param_dtype", param_dtype)
     for path, parameter in nnx.to_flat_state(nnx.state(vae, nnx.Param)):
         # A scalar costs nothing to keep, and one that multiplies angles needs its digits.
-        if parameter.ndim and (stored.itemsize > 2 or not family.keeps_float32(path)):
+        keeps_float32 = family.keeps_float32(path) or (spec.encodes_in_float32 and path[0] == "encoder")
+        if parameter.ndim and (stored.itemsize > 2 or not keeps_float32):
             parameter.set_value(parameter[...].astype(stored))
     return vae
 

@@ -59,6 +59,7 @@ class Spec:
     precision: str | None = None
     overflows_float16: bool = False
     """Whether activations can pass float16's range. A float16 model then computes in float32."""
+    encodes_in_float32: bool = False
     clamps: bool = False
     """Whether decoded pixels are clamped to [-1, 1]."""
     takes_timestep: bool = False

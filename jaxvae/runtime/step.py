@@ -45,7 +45,10 @@ class StepFunction:
         spec, (model, timestep) = self.spec, shared
         network = model.encoder if self.direction == "encode" else model.decoder
         x = constrain(x.astype(spec.dtype))
-        x = x.astype(jnp.float32) if spec.overflows_float16 and x.dtype == jnp.float16 else x
+        if (spec.overflows_float16 and x.dtype == jnp.float16) or (
+            spec.encodes_in_float32 and self.direction == "encode"
+        ):
+            x = x.astype(jnp.float32)
         x = x if spec.is_video else x[:, None]
         timestep = None if timestep is None else jnp.concatenate([timestep] * self.copies)
         step = Step(first, last, spec.condition and spec.condition(model, x, timestep), self.slots)

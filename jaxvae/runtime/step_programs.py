@@ -101,4 +101,13 @@ register_backend_cache(keep, "jaxvae's steps")  # So that `jax.clear_caches` dro
 def _describe(site: Site, step: StepFunction) -> object:
     """Returns what a command's step depends on, in a form whose `repr` is the same in every process."""
     spec, fields = step.spec, {name: value for name, value in vars(step).items() if name != "spec"}
-    return spec.family, spec.config, spec.dtype, fields, site.place, site.device, jax.config.values
+    return (
+        spec.family,
+        spec.config,
+        spec.dtype,
+        spec.encodes_in_float32,
+        fields,
+        site.place,
+        site.device,
+        jax.config.values,
+    )

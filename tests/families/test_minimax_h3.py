@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 import jaxvae
 from jaxvae.checkpoints import state_dict
+from jaxvae.compilation.target import Target
 from jaxvae.diffusers import PipelineVAE
 from jaxvae.models import Tiles
 from tests import reference
@@ -252,3 +253,12 @@ def test_published_config():
     posterior = vae.encode(x)
     assert_exact(posterior.mean, mean)
     assert_exact(posterior.logvar, logvar)
+
+
+def test_auto_keeps_the_encoder_in_float32_as_diffusers_does(monkeypatch, tmp_path):
+    model, exact = tiny(NAME)
+    monkeypatch.setattr(Target, "fast_dtype", "bfloat16")
+    vae, x = jaxvae.from_torch(model, dtype="auto"), reference.random(1, 1, 8, 12, 3).astype("bfloat16")
+    assert vae.dtype == "bfloat16" and {weight.dtype.name for weight in jax.tree.leaves(vae.encoder)} == {"float32"}
+    np.testing.assert_allclose(np.float32(vae.encode(x).mean), exact.encode(x).mean, rtol=2**-8, atol=1e-6)
+    jaxvae.save(vae, tmp_path / "model")

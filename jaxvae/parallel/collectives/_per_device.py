@@ -69,7 +69,7 @@ def scatter(tree: PyTree, axis_name: AxisName, *, axis: int = 0, sizes: Sequence
     Nothing travels: every device already holds the whole of `tree`.
 
     Args:
-        tree: PyTree pytree of arrays.
+        tree: A pytree of arrays.
         axis_name: The mesh axis that the devices lie along, or a tuple of them, outermost first.
         axis: The dimension to cut.
         sizes: How many entries each device gets. They must add up to the length of `axis`. By default all get the same
@@ -103,7 +103,7 @@ def gather(tree: PyTree, axis_name: AxisName, *, axis: int = 0, sizes: Sequence[
     """Joins every device's part of every array in `tree`, in order, which undoes `scatter`. Per device.
 
     Args:
-        tree: PyTree pytree of this device's blocks, each with `max(sizes)` entries along `axis`.
+        tree: A pytree of this device's blocks, each with `max(sizes)` entries along `axis`.
         axis_name: The mesh axis that the devices lie along, or a tuple of them, outermost first.
         axis: The dimension to join.
         sizes: How many entries at the front of each device's block are true. By default all of them.
