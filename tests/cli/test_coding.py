@@ -131,7 +131,7 @@ def test_a_budget_chooses_the_chunk_and_a_time_mesh_changes_nothing(facts, clip,
 
 @pytest.mark.slow
 def test_a_decoder_that_looks_ahead_is_flushed(facts, saved, tmp_path):
-    needs = random_model("ltx-video")._pace("decode").first
+    needs = random_model("ltx-video").spec.decoding.first
     # A first step, a whole one of 8 latent frames, and a last of 3.
     write_video("in.mkv", moving_pattern(4 * (needs + 8 + 3 - 1), 7, 13))
     facts("roundtrip", "in.mkv", "out.mkv", "--model", saved("ltx-video"))

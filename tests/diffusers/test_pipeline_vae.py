@@ -266,8 +266,8 @@ def test_a_bare_enable_tiling_is_the_models_own_tiles(name):
     with torch.device("meta"):
         shell = shell.from_config(reference.config(name, published=True))
     shell.enable_tiling()
-    assert tiles_of(shell, vae, "decode")._axes == [
-        (size, stride or (size and size * 3 // 4)) for size, stride in vae.tiles._axes
+    assert tiles_of(shell, vae, "decode").axes == [
+        (size, stride or (size and size * 3 // 4)) for size, stride in vae.tiles.axes
     ]
 
 
