@@ -5,13 +5,15 @@ import functools
 import importlib
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import export
+from jax.extend.backend import register_backend_cache
 from jax.sharding import Sharding
 from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
@@ -44,6 +46,22 @@ class Signature(NamedTuple):
             math.prod(shape if sharding is None else sharding.shard_shape(shape)) * dtype.itemsize
             for shape, dtype, sharding in self.leaves
         )
+
+
+class WeakCache(weakref.WeakValueDictionary[Hashable, T]):
+    """Finds programs again for as long as something else keeps them alive. `jax.clear_caches` empties it."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        register_backend_cache(self, name)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def cache_clear(self) -> None:
+        self.clear()
 
 
 class CacheEntry(NamedTuple):

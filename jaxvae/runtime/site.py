@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -13,10 +12,10 @@ from jaxtyping import PyTree
 
 from jaxvae.compilation.jax_internals import tracing_settings
 from jaxvae.compilation.persistent_cache import are_steps_exported
-from jaxvae.compilation.program import Program, Signature
+from jaxvae.compilation.program import Program, Signature, WeakCache
 from jaxvae.parallel.mesh import Layout, Placement
 
-_helpers: weakref.WeakValueDictionary[Hashable, Program] = weakref.WeakValueDictionary()
+_helpers: WeakCache[Program] = WeakCache("jaxvae's helpers")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,8 +2,6 @@
 
 import functools
 import itertools
-import weakref
-from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -14,7 +12,7 @@ from jaxvae.compilation.hoist import Hoisted, hoist
 from jaxvae.compilation.jax_internals import clear_traces
 from jaxvae.compilation.kernel_export import lowering_soon
 from jaxvae.compilation.persistent_cache import are_steps_exported
-from jaxvae.compilation.program import Program, Signature, cache_entries
+from jaxvae.compilation.program import Program, Signature, WeakCache, cache_entries
 from jaxvae.kernels.conv import back_end_for
 from jaxvae.kernels.fallback import has_faults
 from jaxvae.nn import State
@@ -73,7 +71,7 @@ class StepPrograms:
                 program.skip_cache()
 
 
-_in_use: weakref.WeakValueDictionary[Hashable, StepPrograms] = weakref.WeakValueDictionary()
+_in_use: WeakCache[StepPrograms] = WeakCache("jaxvae's steps in use")
 _made = itertools.count(1)
 
 

@@ -1,6 +1,5 @@
 """A back end that is broken at import, in planning or in its check costs one warning, and never the result."""
 
-import gc
 import importlib
 import sys
 
@@ -62,7 +61,6 @@ def test_a_broken_back_end_gives_one_warning_and_the_right_result(monkeypatch, b
     vae = jaxvae.VAE(None, decoder, latent_channels=2)
     expected = vae.decode(X, implementation="reference")
     jax.clear_caches()
-    gc.collect()  # An earlier case's traceback may still hold the programs that it compiled.
     monkeypatch.setattr(table, "BACK_ENDS", (broken(), *table.BACK_ENDS))
     with pytest.warns(RuntimeWarning, match=f"'toy' back end is not used.* {cause}.*pip install") as warned:
         results = [(jax.jit(vae.decode) if inside_jit else vae.decode)(X[:, :frames]) for frames in (2, 1)]
