@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -22,6 +22,7 @@ from jaxvae.compilation import export_cache
 from jaxvae.compilation.target import Target
 from jaxvae.compilation.triton_assembly import assemble_when_compiled
 
+T = TypeVar("T")
 XlaOptions = Mapping[str, Any]
 
 NO_AUTOTUNING: XlaOptions = {"xla_gpu_autotune_level": 0}
@@ -51,7 +52,7 @@ class Signature(NamedTuple):
 class WeakCache(weakref.WeakValueDictionary[Hashable, T]):
     """Finds programs again for as long as something else keeps them alive. `jax.clear_caches` empties it."""
 
-    __hash__ = object.__hash__  # type: ignore[assignment]
+    __hash__ = object.__hash__
 
     def __init__(self, name: str) -> None:
         super().__init__()
