@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-import huggingface_hub
 import jax
 import numpy as np
 import typer
 from flax import nnx
+from huggingface_hub import constants as hub_constants
 
 import jaxvae
 from jaxvae.cli._options import Json
@@ -75,7 +75,7 @@ def _caches() -> dict[str, tuple[str, int]]:
     """Returns the folder and the size in bytes of each cache that is in use."""
     folders = {
         "compilation": jax.config.values["jax_compilation_cache_dir"],
-        "model": huggingface_hub.constants.HF_HUB_CACHE,
+        "model": hub_constants.HF_HUB_CACHE,
     }
     return {name: (str(folder), _size(Path(folder))) for name, folder in folders.items() if folder}
 

@@ -1,7 +1,7 @@
 """Answers the calls of a diffusers autoencoder with a jaxvae model, and carries tensors between the two libraries."""
 
 import inspect
-from typing import Any, Never, cast
+from typing import Any, Never, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
@@ -129,6 +129,13 @@ class PipelineVAE(torch.nn.Module):
             samples.append(_to_torch(scale.apply(pixels.astype(jnp.float32)) if scale else pixels, like=z))
         sample = samples[0] if len(samples) == 1 else torch.cat(samples)
         return DecoderOutput(sample=sample) if return_dict else (sample,)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuses new weights, since the ones that run are those of the jaxvae model."""
+        raise ValueError(
+            "A PipelineVAE runs the weights of its jaxvae model, so load_state_dict would have no effect. Load them "
+            "with jaxvae.load or jaxvae.from_torch, and wrap that model in a new PipelineVAE."
+        )
 
     def _to_jax(self, tensor: torch.Tensor) -> jax.Array:
         device = _entry_device(self.vae, self.options.get("mesh"))

@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 
 from jaxvae.nn._adapter import Adapter, LayerLike, as_layer
 from jaxvae.nn._conv import Conv
-from jaxvae.nn._layer import Activations, FusedLayer, Prologue, State, Step, add_shortcut, feed, fuses, is_whole
+from jaxvae.nn._layer import Activations, FusedLayer, Layer, Prologue, State, Step, add_shortcut, feed, fuses, is_whole
 from jaxvae.nn._norm import RMSNorm
 from jaxvae.parallel.mesh import TIME, settings
 from jaxvae.parallel.windows import delay, held_frames
@@ -48,9 +48,10 @@ class Chain(FusedLayer):
             member = getattr(self, name)
             for i, layer in enumerate(member if isinstance(member, nnx.List) else [member]):
                 key = f"{name}.{i}" if isinstance(member, nnx.List) else name
+                layer = layer if isinstance(layer, Layer) else as_layer(layer)  # It may have been assigned later.
                 norm = links[-1].layer if links else None
-                absorbs = isinstance(layer, Conv) and fuses(layer)
-                if absorbs and type(norm) is RMSNorm and norm.num_features == layer.in_features:
+                width = layer.in_features if isinstance(layer, Conv) and fuses(layer) else None
+                if type(norm) is RMSNorm and norm.num_features == width:
                     links[-1] = _Link(key, layer, norm)
                 else:
                     links.append(_Link(key, layer))
@@ -106,7 +107,7 @@ class Residual(Chain):
 
     @property
     def _lag(self) -> int | None:
-        block, shortcut = super()._lag, 0 if self.shortcut is None else self.shortcut._lag
+        block, shortcut = super()._lag, 0 if self.shortcut is None else as_layer(self.shortcut)._lag
         return None if block is None or shortcut is None or shortcut > block else block
 
     def _prologue(self) -> Prologue:
@@ -120,7 +121,7 @@ class Residual(Chain):
         ) -> tuple[Activations, State]:
             skip, skip_state = x.raw, None
             if self.shortcut is not None:
-                skip, skip_state = feed(self.shortcut, skip, state and state["shortcut"], step)
+                skip, skip_state = feed(as_layer(self.shortcut), skip, state and state["shortcut"], step)
             held = state and state["shortcut.held"]
             if is_whole(step) or self._lag is not None:
                 skip, held = delay(skip, held, 0 if step.last else self._shortcut_wait())
@@ -137,7 +138,7 @@ class Residual(Chain):
         return block(self, x, state, residual)
 
     def _shortcut_wait(self) -> int:
-        return (self._lag or 0) - (0 if self.shortcut is None else self.shortcut._lag or 0)
+        return (self._lag or 0) - (0 if self.shortcut is None else as_layer(self.shortcut)._lag or 0)
 
 
 def _aligned_frames(branches: Sequence[jax.Array], held: State, *, last: bool) -> tuple[Sequence[jax.Array], State]:

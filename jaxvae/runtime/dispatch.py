@@ -25,6 +25,7 @@ from jaxvae.runtime.site import Site
 from jaxvae.runtime.spec import Model, Shape, Spec
 from jaxvae.runtime.step import Levels, Output, Shared
 from jaxvae.runtime.tiles import Tiles
+from jaxvae.runtime.tiling import sample_layout
 from jaxvae.runtime.weights import FlatModel, flatten, with_flattened
 
 Result = jax.Array | Posterior
@@ -135,7 +136,13 @@ def precompile(call: Call, model: Model, frames: int, options: Options, *, strea
     found, state, waiting = [], None, 0
     with Site.of(call.place, flat.samples) as site:
         unsplit_in_time = site.split_by(call.place.layout.without(TIME))
-        x_site = site.replicated if call.tiles else site if stream else unsplit_in_time
+        x_site = (
+            site.split_by(sample_layout(call.place, call.picture[0]))
+            if call.tiles
+            else site
+            if stream
+            else unsplit_in_time
+        )
         for group in groups:
             ends = group.last and (group.first or scheduler.looks_ahead)
             chunk = scheduler.ready(waiting + group.frames, starts=group.first, ends=ends)
@@ -144,7 +151,7 @@ def precompile(call: Call, model: Model, frames: int, options: Options, *, strea
             x, left = (jax.ShapeDtypeStruct(call.shape(n), np.float32) for n in (chunk.frames, waiting))
             given = InputType(x.shape, x.dtype, on_host=False)
             types = ArgumentTypes(site, flat.structure, site.signature(timestep), given, site.signature(state))
-            executable = executable_for(call, chunk._replace(max_frames=room), types)
+            executable = executable_for(_with_settings(call, flat), chunk._replace(max_frames=room), types)
             states = max(site.signature(tree).bytes for tree in (state, executable.state))
             states = states + unsplit_in_time.signature(left).bytes if stream else 0
             result = executable.result.values if isinstance(executable.result, Levels) else executable.result
@@ -157,6 +164,7 @@ def precompile(call: Call, model: Model, frames: int, options: Options, *, strea
 def _execute(
     call: Call, chunk: Chunk, shared: Shared, flat: FlatModel, x: Frames, state: State
 ) -> tuple[Result, State]:
+    call = _with_settings(call, flat)
     if call.spec.is_video and chunk.frames != x.shape[TIME]:
         with call.place.current():
             x = _whole_in_time(call.place, x)
@@ -170,6 +178,12 @@ def _execute(
             types = ArgumentTypes(site, flat.structure, timestep, _input_type(x), site.signature(state))
             output, state = executable_for(call, chunk, types).run(flat, shared.timestep, x, state)
     return _checked(call, output), state
+
+
+def _with_settings(call: Call, flat: FlatModel) -> Call:
+    if not flat.structure.settings:
+        return call
+    return dataclasses.replace(call, spec=dataclasses.replace(call.spec, settings=flat.structure.settings))
 
 
 def _checked(call: Call, output: Output) -> Result:

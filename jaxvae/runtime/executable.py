@@ -105,11 +105,13 @@ class Executable:
         elif not chunk.starts:
             ratio = call.spec.time_ratio
             expected[TIME] = chunk.frames // ratio if call.direction == "encode" else chunk.frames * ratio
-        if shape != tuple(expected):
+        if shape[:-1] != tuple(expected[:-1]):
+            way_out = "A network whose ratios vary with the size runs through jaxvae.shard."
+            if not call.spec.is_inferred:
+                way_out = "A layer that replaces one of its own must keep the sizes, and look no further ahead in time."
             raise ValueError(
                 f"The {call.direction}r makes {shape} of {call.shape(chunk.spent)}, where this {call.spec.family} "
-                f"should make {tuple(expected)}. If you have changed its layers, make a new model of its networks with "
-                "jaxvae.VAE(encoder, decoder, ...). A network whose ratios vary with the size needs jaxvae.shard."
+                f"should make {tuple(expected)}. {way_out}"
             )
 
 

@@ -88,7 +88,7 @@ class ClipScheduler(Scheduler):
     def _round(self, grid: Grid) -> tuple[Layout, int]:
         """These tiles are part of the model, and no way to save memory, so devices share one or take several."""
         batch, most = self.call.picture[0], max((len(group.tiles) for group in grid.groups()), default=1)
-        layout = tile_layout(self.call.place, most * batch)
+        layout = tile_layout(self.call.place, batch, most * batch)
         devices = layout.counts[BATCH]
         copies = devices // math.gcd(devices, batch)
         room = (self.call.chunk or self.call.streaming.chunk or 1) * devices // (copies * batch)

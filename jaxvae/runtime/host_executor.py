@@ -25,7 +25,7 @@ from jaxvae.runtime.site import Site
 from jaxvae.runtime.step import Epilogue, Output
 from jaxvae.runtime.step_programs import StepPrograms, keep, step_programs
 from jaxvae.runtime.tiles import TileGroup
-from jaxvae.runtime.tiling import Steps, Tiling, add_tiles, cut_tiles, finish_sum, start_sum
+from jaxvae.runtime.tiling import Steps, Tiling, add_tiles, cut_tiles, finish_sum, sample_layout, start_sum
 from jaxvae.runtime.weights import FlatModel
 
 _INDEX = jax.ShapeDtypeStruct((), np.int32)
@@ -193,7 +193,8 @@ class TileLoop:
     def __init__(
         self, site: Site, work: Tiling, epilogue: Epilogue, shared: Signature, x: InputType, state: State = None
     ) -> None:
-        self._whole, self._by_tile, self._dtype = site.replicated, site.split_by(work.layout), x.dtype
+        self._whole = site.split_by(sample_layout(site.place, x.shape[0]))
+        self._by_tile, self._dtype = site.split_by(work.layout), x.dtype
         whole, by_tile, batch = self._whole, self._by_tile, x.shape[0]
         clip = whole.signature(jax.ShapeDtypeStruct(x.shape, x.dtype))
         total = None if state is None else work.sum_like(batch, state)

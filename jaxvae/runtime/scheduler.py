@@ -148,7 +148,7 @@ class Scheduler:
 
     def _round(self, grid: Grid) -> tuple[Layout, int]:
         """Returns how a round of tiles lies on the mesh, and how many tiles of each sample it has."""
-        layout = tile_layout(self.call.place)
+        layout = tile_layout(self.call.place, self.call.picture[0])
         return layout, layout.counts[BATCH] // math.gcd(layout.counts[BATCH], self.call.picture[0])
 
     def _adapted(self, tiles: Tiles) -> Tiles:

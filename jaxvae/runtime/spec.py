@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -45,6 +45,8 @@ class Spec:
     config: Config = dataclasses.field(default_factory=lambda: Config({}))
     is_inferred: bool = False
     """Whether the sizes and the streaming come from tracing the networks."""
+    settings: Hashable = ()
+    """The contents of the networks' mutable attributes, so that a change to one of them compiles anew."""
 
     space_ratio: int
     frames: FrameRatio | None
@@ -177,7 +179,8 @@ class Spec:
                 hint += ", x[:, None] for single frames." if self.is_video else "."
             raise ValueError(f"{self.family} takes {what} of shape {expected}, but got {shape}.{hint}")
         if min(shape[0], *shape[-3:]) < 1 or shape[1] < fewest_frames:
-            raise ValueError(f"The {what} have shape {shape}, but no dimension of {expected} may be empty.")
+            hint = " Only the chunk that ends a stream may have no frames." if self.is_video and not shape[1] else ""
+            raise ValueError(f"The {what} have shape {shape}, but no dimension of {expected} may be empty.{hint}")
         return shape
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from jaxvae.nn import Adapter, State, Step, is_plain_layer
+from jaxvae.nn.streaming import check_streamable
 from jaxvae.parallel.mesh import TIME, constrain, using
 from jaxvae.runtime.options import Direction
 from jaxvae.runtime.pixels import to_uint8
@@ -39,7 +40,7 @@ class StepFunction:
     slots: int | None = None
     """The latent frames that a state which remembers them all has room for."""
     copies: int = 1
-    """The number of tiles of each sample that lie one after another along the batch."""
+    """The number of tiles of each sample, which lie next to each other along the batch."""
 
     def __call__(self, shared: Shared, x: jax.Array, state: State, first: bool, last: bool) -> tuple[jax.Array, State]:
         spec, (model, timestep) = self.spec, shared
@@ -50,11 +51,13 @@ class StepFunction:
         ):
             x = x.astype(jnp.float32)
         x = x if spec.is_video else x[:, None]
-        timestep = None if timestep is None else jnp.concatenate([timestep] * self.copies)
+        timestep = None if timestep is None else jnp.repeat(timestep, self.copies)
         step = Step(first, last, spec.condition and spec.condition(model, x, timestep), self.slots)
         precision = jax.default_matmul_precision(self.precision) if self.precision else contextlib.nullcontext()
         with precision, using(implementation=self.implementation, remat=self.remat):
             if is_plain_layer(network) and not spec.is_inferred:
+                if not ((first and last) or spec.streaming(self.direction).fixed):
+                    check_streamable(network)  # A family's layers may have been replaced since it was built.
                 y, state = network.advance(x, state, step)
             else:
                 y, state = advance_any_network(network, x, state, step, is_video=spec.is_video)
@@ -71,14 +74,19 @@ def advance_any_network(
         # Left to itself, a layer of Flax's promotes to its weights' float32, and every later layer would follow.
         if x.dtype.itemsize == 2 and vars(layer).get("dtype", x.dtype) is None:
             setattr(layer, "dtype", x.dtype)  # noqa: B010
-    before = jax.tree.leaves(adapter)
+    before = _changing_state(adapter)
     y, state = adapter.advance(x if is_video else x.squeeze(TIME), state, step)
-    if list(map(id, before)) != list(map(id, jax.tree.leaves(adapter))):
+    if list(map(id, before)) != list(map(id, _changing_state(adapter))):
         raise ValueError(
             f"Calling this {type(network).__name__} changes its variables, as dropout and batch norms do in training, "
             "and a VAE's calls would lose the change. Call its eval() first, or train it through jaxvae.shard."
         )
     return y if is_video else y[:, None], state
+
+
+def _changing_state(module: nnx.Module) -> list[jax.Array]:
+    """Returns the arrays that are not parameters. `nnx.remat` and `nnx.WeightNorm` write those back to no effect."""
+    return jax.tree.leaves(nnx.state(module, nnx.Not(nnx.Param)))
 
 
 class Levels(NamedTuple):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxvae.parallel.mesh import TIME, Layout, Placement, constrain, using
+from jaxvae.parallel.mesh import BATCH, HEIGHT, TIME, WIDTH, Layout, Placement, constrain
 from jaxvae.runtime.schedule import Schedule
 from jaxvae.runtime.step import Epilogue, Output, StepFunction
 from jaxvae.runtime.tiles import Grid
@@ -44,14 +44,20 @@ class Tiling:
         return jax.ShapeDtypeStruct((batch, *self.grid.out_size[5 - result.ndim :], result.shape[-1]), np.float32)
 
 
-def tile_layout(place: Placement, tiles: float = math.inf) -> Layout:
-    """Splits the batch over as many devices as so many `tiles` keep busy, and the height over the mesh's other axes."""
-    names = tuple(name for names in place.layout.axes for name in names)
+def sample_layout(place: Placement, batch: int) -> Layout:
+    """Returns how the input and the sum of a tiled call lie: split by samples if the mesh divides them, else whole."""
+    return Layout() if batch % place.layout.counts[BATCH] else place.layout.without(TIME, HEIGHT, WIDTH)
+
+
+def tile_layout(place: Placement, batch: int, tiles: float = math.inf) -> Layout:
+    """Splits a round's batch over as many devices as so many `tiles` keep busy, and its height over the other axes."""
+    by_sample = sample_layout(place, batch).axes[BATCH]
+    names = tuple(name for names in place.layout.axes for name in names if name not in by_sample)
 
     def devices(axes: tuple[str, ...]) -> int:
         return math.prod(place.mesh.shape[name] for name in axes) if place.mesh else 1
 
-    subsets = (axes for count in range(len(names) + 1) for axes in itertools.combinations(names, count))
+    subsets = (by_sample + axes for count in range(len(names) + 1) for axes in itertools.combinations(names, count))
     by_tile = max((axes for axes in subsets if devices(axes) <= tiles), key=devices)
     by_height = tuple(name for name in names if name not in by_tile)
     return Layout((by_tile, (), by_height, ()), (devices(by_tile), 1, devices(by_height), 1))
@@ -66,15 +72,15 @@ def start_sum(total: jax.ShapeDtypeStruct, fade_out: tuple[float, ...], carried:
 
 
 def cut_tiles(size: tuple[int, ...], dtype: np.dtype, x: jax.Array, tiles: jax.Array) -> jax.Array:
-    """Returns a round's tiles, one after another along the batch."""
+    """Returns a round's tiles along the batch, with those of one sample next to each other."""
     absent = 5 - x.ndim
     sizes = (len(x), *size[absent:], x.shape[-1])
     parts = lax.map(lambda tile: lax.dynamic_slice(x, _corner(tile[absent:3]), sizes), tiles)
-    return parts.reshape(-1, *sizes[1:]).astype(dtype)
+    return parts.swapaxes(0, 1).reshape(-1, *sizes[1:]).astype(dtype)
 
 
 def add_tiles(total: jax.Array, y: jax.Array, tiles: jax.Array, ramps: jax.Array, maps: jax.Array) -> jax.Array:
-    """Adds a round's results into the sum. The tables are those of a `TileGroup`."""
+    """Adds a round's results into the sum, under the sum's layout. The tables are those of a `TileGroup`."""
     absent = 5 - y.ndim
 
     def add_one(total: jax.Array, one: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
@@ -85,8 +91,7 @@ def add_tiles(total: jax.Array, y: jax.Array, tiles: jax.Array, ramps: jax.Array
         added = lax.dynamic_slice(total, corner, result.shape) + weight * result.astype(total.dtype)
         return lax.dynamic_update_slice(total, added, corner), None
 
-    with using(layout=Layout()):
-        results = constrain(y).reshape(len(tiles), -1, *y.shape[1:])
+    results = constrain(y).reshape(-1, len(tiles), *y.shape[1:]).swapaxes(0, 1)
     return lax.scan(add_one, total, (results, tiles))[0]
 
 

@@ -15,10 +15,10 @@ from jax import lax
 from jaxvae.compilation.hoist import hoist
 from jaxvae.nn import State
 from jaxvae.nn.streaming import Frames
-from jaxvae.parallel.mesh import TIME, Layout, Placement, constrain, settings, using
+from jaxvae.parallel.mesh import TIME, Placement, constrain, settings, using
 from jaxvae.runtime.step import Epilogue, Output, Shared
 from jaxvae.runtime.tiles import TileGroup
-from jaxvae.runtime.tiling import Steps, Tiling, add_tiles, cut_tiles, finish_sum, start_sum
+from jaxvae.runtime.tiling import Steps, Tiling, add_tiles, cut_tiles, finish_sum, sample_layout, start_sum
 
 T = TypeVar("T")
 Advance = Callable[..., tuple[jax.Array, State]]
@@ -30,7 +30,7 @@ def run_traced(
     place: Placement, work: Steps | Tiling, epilogue: Epilogue, shared: Shared, x: Frames, state: State
 ) -> tuple[Output, State]:
     """Returns the result, and the layers' next state."""
-    layout = Layout()
+    layout = sample_layout(place, len(x))
     if isinstance(work, Steps):
         layout = place.layout.without(TIME) if work.schedule.steps > 1 else place.layout
     return place.call(_program, place, work, epilogue, place.replicate(shared), place.put(x, layout), place.put(state))
@@ -42,7 +42,8 @@ def _program(
 ) -> tuple[Output, State]:
     def run(shared: Shared, x: jax.Array, state: State) -> tuple[tuple[Output, State], None]:
         if isinstance(work, Tiling):
-            return finish_sum(work, epilogue, _sum_tiles(work, shared, x, state)), None
+            with using(layout=sample_layout(place, len(x))):
+                return finish_sum(work, epilogue, _sum_tiles(work, shared, x, state)), None
         y, state = _run_steps(work, shared, x, state)
         return (epilogue(y), None if work.schedule.closes else state), None
 
@@ -50,28 +51,24 @@ def _program(
 
 
 def _sum_tiles(tiling: Tiling, shared: Shared, x: jax.Array, carried: jax.Array | None) -> jax.Array:
-    """Runs one loop for each shape of tile."""
-
-    def whole(array: jax.Array) -> jax.Array:
-        with using(layout=Layout()):
-            return constrain(array)
+    """Runs one loop for each shape of tile. The input and the sum keep the current layout."""
 
     def one_round(group: TileGroup, steps: Steps, tiles: jax.Array) -> jax.Array:
         with using(layout=tiling.layout):
-            return whole(_run_steps(steps, shared, cut_tiles(group.size, tiling.dtype, x, tiles), None)[0])
+            return constrain(_run_steps(steps, shared, cut_tiles(group.size, tiling.dtype, x, tiles), None)[0])
 
     def add_round(
         run: Callable[[jax.Array], jax.Array], group: TileGroup, total: jax.Array, tiles: jax.Array
     ) -> tuple[jax.Array, None]:
-        return whole(add_tiles(total, run(tiles), tiles, jnp.asarray(group.ramps), jnp.asarray(group.maps))), None
+        return constrain(add_tiles(total, run(tiles), tiles, jnp.asarray(group.ramps), jnp.asarray(group.maps))), None
 
-    x, total = whole(x), None
+    x, total = constrain(x), None
     for group, steps in zip(tiling.grid.groups(), tiling.steps, strict=True):
         rounds, run = group.rounds(steps.step.copies), jax.jit(functools.partial(one_round, group, steps))
         if total is None:
             total = start_sum(tiling.sum_like(len(x), run.eval_shape(rounds[0])), tiling.grid.fade_out, carried)
         add = functools.partial(add_round, jax.checkpoint(run) if steps.step.remat else run, group)
-        total, _ = lax.scan(add, whole(total), rounds)
+        total, _ = lax.scan(add, constrain(total), rounds)
     return jnp.asarray(carried if total is None else total)
 
 

@@ -9,7 +9,7 @@ import functools
 import itertools
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -18,6 +18,7 @@ from jax.core import Tracer
 from jaxtyping import PyTree
 
 from jaxvae.compilation.program import Program, Signature
+from jaxvae.parallel.mesh import contents, mutable_attributes
 
 T = TypeVar("T")
 
@@ -32,18 +33,19 @@ class Structure:
     """A model without its values. Equal models share one of these, so that it is quick to hash and compare."""
 
     signature: Signature
+    settings: Hashable
+    """The contents of its mutable attributes, of which the signature has only references."""
 
     @classmethod
     def of(cls, tree: PyTree) -> "Structure":
-        return _structure(*jax.tree.flatten(tree))
+        leaves, treedef = jax.tree.flatten(tree)
+        types = (x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x) for x in leaves)
+        mutable = mutable_attributes(_modules_and_parts(tree)[0])
+        signature = Signature(treedef, tuple((x.shape, x.dtype, None) for x in types))
+        return _interned(signature, contents(tuple(mutable)) if mutable else ())
 
 
 _interned = functools.lru_cache(64)(Structure)
-
-
-def _structure(leaves: list[Any], treedef: Any) -> Structure:
-    types = (x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x) for x in leaves)
-    return _interned(Signature(treedef, tuple((x.shape, x.dtype, None) for x in types)))
 
 
 class FlatModel(NamedTuple):
@@ -73,8 +75,8 @@ def flatten(model: nnx.Module) -> FlatModel:
     if snapshot and (flat := snapshot.if_unchanged()):
         return flat
     _snapshots.pop(id(model), None)
-    leaves, treedef = jax.tree.flatten(model)
-    flat = FlatModel(_structure(leaves, treedef), leaves, leaves, {})
+    leaves = jax.tree.leaves(model)
+    flat = FlatModel(Structure.of(model), leaves, leaves, {})
     # Only JAX's own arrays keep their values for as long as they live.
     if all(isinstance(leaf, jax.Array) and not isinstance(leaf, Tracer) for leaf in leaves):
         # If the old weights are still alive, they may be swapped back in again and again.
@@ -115,13 +117,14 @@ class _Snapshot:
         self._samples = list({(leaf.sharding, leaf.committed): i for i, leaf in enumerate(leaves)}.values())
 
         modules, parts = _modules_and_parts(model)
+        self._mutable = tuple(mutable_attributes(modules))
         self._modules = [weakref.ref(module) for module in modules]
         values = [value for module in modules for value in vars(module).values()]
         positions = {id(value): position for position, value in enumerate(values)}
         self._variables = [positions[id(part)] for part in parts if _is_plain_variable(part)]
         self._others = [positions[id(part)] for part in parts if not _is_plain_variable(part)]
-        *contents, metadata = self._contents(modules)
-        self._known = (*contents, list(map(dict, metadata)))
+        *rest, metadata = self._contents(modules)
+        self._known = (*rest, list(map(dict, metadata)))
         # While these live, and the modules and the leaves do, nothing else can take on their identities.
         with_weights = set(map(id, (*modules, *parts)))
         self._static = [value for value in values if id(value) not in with_weights]
@@ -150,7 +153,14 @@ class _Snapshot:
         others, structure = jax.tree.flatten(list(map(values.__getitem__, self._others)))
         identities = list(map(id, itertools.chain(values, map(nnx.Variable.get_raw_value, variables), others)))
         names, types = list(itertools.chain(*tables)), list(map(type, variables))
-        return names, identities, types, structure, list(map(nnx.Variable.get_metadata, variables))
+        return (
+            names,
+            identities,
+            types,
+            structure,
+            contents(self._mutable),
+            list(map(nnx.Variable.get_metadata, variables)),
+        )
 
 
 _snapshots: dict[int, _Snapshot] = {}
@@ -162,7 +172,7 @@ def _all_alive(references: list[Any]) -> list[Any] | None:
     return None if any(map(operator.is_, values, itertools.repeat(None))) else values
 
 
-def _modules_and_parts(model: nnx.Module) -> tuple[list[nnx.Module], list[object]]:
+def _modules_and_parts(model: PyTree) -> tuple[list[nnx.Module], list[object]]:
     """Returns the modules, and those of their other children that hold arrays or could, such as variables and lists."""
     modules = []
 

@@ -438,3 +438,9 @@ def test_on_a_gpu_the_pipeline_agrees_and_nothing_visits_the_host(monkeypatch):
     with jax.transfer_guard_host_to_device("disallow_explicit"), jax.transfer_guard_device_to_host("disallow_explicit"):
         y = pipe.vae.decode(z).sample
     assert y.is_cuda and platforms == ["gpu"]
+
+
+def test_loading_weights_into_it_is_refused_with_the_way_out():
+    adapter = PipelineVAE(reference.tiny("sdxl")[1])
+    with pytest.raises(ValueError, match="new PipelineVAE"):
+        adapter.load_state_dict(adapter.state_dict())

@@ -190,6 +190,15 @@ class Trainer:
         return self.layer(x)
 
 
+def test_a_training_step_on_a_plain_objects_model_is_refused_with_the_reason():
+    class Steps(Trainer):
+        def run(self, x):
+            return nnx.grad(lambda layer: layer(x).sum())(self.layer)
+
+    with pytest.raises(ValueError, match="uses weights that Flax cannot see"):
+        jaxvae.shard(Steps().run)(X[:1, :1])
+
+
 class Holder(nnx.Module):
     def __init__(self, body):
         self.conv, self.gain, self.factor = conv(), nnx.Param(jnp.array(2.0)), 3.0
@@ -299,3 +308,30 @@ def test_a_convolution_with_a_fixed_kernel_is_not_refused():
         return nnx.jit(functools.partial(kernel_gradient, lambda layer: functools.partial(fn, layer)))(conv(), X[0])
 
     assert_exact(gradient(jaxvae.shard(blurred, make_mesh(time=2, height=4))), gradient(blurred))
+
+
+@pytest.mark.parametrize("axes", [{"batch": 2, "height": 2}, {"batch": 2, "other": 2}], ids=str)
+def test_the_gradient_of_a_grouped_convolution_is_right_or_refused(axes):
+    layer, x = nnx.Conv(3, 3, (3, 3), feature_group_count=3, rngs=nnx.Rngs(0)), noise(4, 8, 8, 3)
+    plain, shard = (
+        functools.partial(kernel_gradient, lambda layer: layer),
+        functools.partial(jaxvae.shard, mesh=make_mesh(**axes)),
+    )
+    expected = nnx.jit(plain)(layer, x)
+    assert_exact(shard(plain)(layer, x), expected)
+
+    layer.conv_general_dilated = functools.partial(jax.lax.conv_general_dilated)  # jaxvae leaves another's hook alone.
+    if jax.__version_info__ < (0, 12, 1):
+        with pytest.raises(ValueError, match="can miscompute the gradient"):
+            shard(plain)(layer, x)
+    else:
+        assert_exact(shard(plain)(layer, x), expected)
+
+
+def test_a_split_of_the_batch_alone_refuses_no_ungrouped_convolution():
+    layer, x, plain = (
+        conv(nnx.ConvTranspose),
+        noise(4, 8, 8, 3),
+        functools.partial(kernel_gradient, lambda layer: layer),
+    )
+    assert_exact(jaxvae.shard(plain, make_mesh(batch=2, other=2))(layer, x), nnx.jit(plain)(layer, x))

@@ -115,3 +115,18 @@ def test_padding_takes_an_input_that_is_split(kind, wrap):
     y = wrap(lambda x: vae.pad(x))(put(x, kind, "data", None, "fsdp"))
     np.testing.assert_array_equal(y, np.pad(x, ((0, 0), (0, 2), (0, 2), (0, 1), (0, 0)), mode="edge"))
     assert len(y.addressable_shards[0].data) == 2
+
+
+def test_inside_jit_an_axis_that_the_batch_cannot_use_replicates(vae):
+    assert not collectives(jax.jit(every_method).lower(vae, put(X[:4], AxisType.Auto, "data")).compile())
+
+
+@KINDS
+def test_tiles_leave_each_sample_on_its_device(vae, kind):
+    x, tiles = put(X, kind, ("data", "fsdp")), jaxvae.models.Tiles(4, 2)
+    compiled = jax.jit(lambda vae, x: vae.encode(x, tiles=tiles).mean).lower(vae, x).compile()
+    options = {"mesh": x.sharding.mesh, "split": {"batch": ("data", "fsdp")}, "tiles": tiles}
+    assert not collectives(compiled) and not jaxvae.plan(vae, X.shape, direction="encode", **options).exchanged_bytes
+    for y in (compiled(vae, x), vae.encode(x, tiles=tiles).mean):
+        assert y.sharding.is_equivalent_to(x.sharding, 5)
+        assert_exact(y, vae.encode(X, tiles=tiles).mean)

@@ -1,7 +1,9 @@
 """A user's own encoder and decoder as a VAE, against calling them directly."""
 
 import copy
+import functools
 import pickle
+import types
 
 import jax
 import jax.numpy as jnp
@@ -148,7 +150,7 @@ def test_a_network_that_breaks_its_ratios_at_another_size_is_refused(call):
 def test_a_familys_model_whose_layers_now_look_ahead_is_refused():
     vae, z = nnx.clone(random_model("wan2.1")), random(1, 3, 1, 1, 4)
     vae.decoder.post_quant_conv = nn.Conv(4, 4, (3, 1, 1), rngs=nnx.Rngs(0))
-    with pytest.raises(ValueError, match=r"jaxvae\.VAE\(encoder, decoder|first chunk"):
+    with pytest.raises(ValueError, match=r"no further ahead|first chunk"):
         vae.decode(z)
 
 
@@ -166,12 +168,12 @@ def test_the_dtype_holds_through_flaxs_layers(layer):
     assert all(weight.dtype == "float32" for weight in jax.tree.leaves(vae)) and vae.decoder.layers[0].dtype is None
 
 
-@pytest.mark.parametrize("make", [nnx.Conv, nnx.ConvTranspose])
+@pytest.mark.parametrize("make", [nnx.Conv, functools.partial(nnx.Conv, feature_group_count=4), nnx.ConvTranspose])
 def test_a_gradient_on_a_mesh_of_two_axes_is_right_or_refused(make):
-    vae = jaxvae.VAE(None, make(4, 3, (3, 3), rngs=nnx.Rngs(0)), latent_channels=4, is_video=False)
+    vae = jaxvae.VAE(None, make(4, 4, (3, 3), rngs=nnx.Rngs(0)), latent_channels=4, is_video=False)
 
     def gradient(mesh):
-        return nnx.grad(lambda vae: (vae.decode(random(1, 8, 8, 4), mesh=mesh) ** 2).sum())(vae).decoder.kernel[...]
+        return nnx.grad(lambda vae: (vae.decode(random(2, 8, 8, 4), mesh=mesh) ** 2).sum())(vae).decoder.kernel[...]
 
     if make is nnx.ConvTranspose and jax.__version_info__ < (0, 12, 1):
         with pytest.raises(ValueError, match=r"jaxvae\.nn\.ConvTranspose"):
@@ -211,3 +213,48 @@ def test_a_spec_survives_pickling_and_copying(vae):
     for model, z in ((vae, Z), (random_model("ltx-video"), random(1, 1, 1, 1, 4))):
         assert copy.deepcopy(model).spec == pickle.loads(pickle.dumps(model.spec)) == model.spec
         np.testing.assert_array_equal(copy.deepcopy(model).normalize(z), model.normalize(z))
+
+
+class Configured(nnx.Module):
+    def __init__(self, settings):
+        self.conv, self.settings = nn.Conv(2, 3, (1, 1), rngs=nnx.Rngs(0)), settings
+
+    def __call__(self, z):
+        return self.conv(z) * fields(self.settings)["gains"][0]
+
+
+def fields(settings):
+    return settings if isinstance(settings, dict) else vars(settings)
+
+
+@pytest.mark.parametrize("kind", [dict, types.SimpleNamespace])
+@pytest.mark.parametrize(
+    "wrap", [jaxvae.shard, lambda m: jaxvae.VAE(None, m, latent_channels=2, is_video=False).decode]
+)
+def test_a_setting_that_is_changed_in_place_takes_effect(kind, wrap):
+    (first, second), z = (Configured(kind(gains=[1.0])) for _ in range(2)), Z[:, 0]
+    runs = wrap(first), wrap(second)
+    before = runs[0](z)
+    fields(first.settings)["gains"][0] = 2.0
+    for run in (runs[0], wrap(first)):
+        assert_exact(run(z), 2 * before)
+    assert_exact(runs[1](z[:1]), before[:1])
+
+
+def test_a_layer_that_writes_its_parameters_back_is_not_taken_for_training():
+    class Rematerialised(nnx.Linear):
+        def __call__(self, x):
+            return nnx.remat(nnx.Linear.__call__)(self, x)
+
+    decoder = Rematerialised(2, 3, rngs=nnx.Rngs(0))
+    assert_exact(jaxvae.VAE(None, decoder, latent_channels=2).decode(Z), decoder(Z))
+
+
+def test_a_familys_layers_may_be_replaced_by_any_that_stream():
+    original, z = random_model("wan2.1"), random(1, 3, 1, 1, 4)
+    vae = nnx.clone(original)
+    vae.decoder.conv_out = nnx.Sequential(vae.decoder.conv_out, lambda y: jnp.concatenate([y, y[..., :1]], -1))
+    assert_exact(vae.decode(z), original.decode(z)[..., [0, 1, 2, 0]])
+    vae.decoder.norm_out = nn.GroupNorm(vae.decoder.norm_out.num_features, 1)
+    with pytest.raises(ValueError, match=r"norm_out \(GroupNorm\) cannot be streamed"):
+        vae.decode(z)

@@ -6,8 +6,18 @@ is first traced on long clips of several lengths, with placeholders for its laye
 traces hold the frames, and every operation must carry them through untouched. Each chunk's own trace must then match.
 """
 
-from jaxvae.nn.streaming._advance import advance
+from jaxvae.nn.streaming._advance import advance, check_streamable
 from jaxvae.nn.streaming._state import Frames, StreamKind, StreamState, check_open, join_frames, resume
 from jaxvae.nn.streaming._stream import stream
 
-__all__ = ["Frames", "StreamKind", "StreamState", "advance", "check_open", "join_frames", "resume", "stream"]
+__all__ = [
+    "Frames",
+    "StreamKind",
+    "StreamState",
+    "advance",
+    "check_open",
+    "check_streamable",
+    "join_frames",
+    "resume",
+    "stream",
+]

@@ -74,6 +74,12 @@ def long_traces(fn: Callable[..., PyTree], x: jax.Array, path: str) -> list[Trac
     return traces
 
 
+def check_streamable(layer: Layer) -> None:
+    """Raises `NotStreamable` if `layer`, or a layer in it, knows that it gives another result in chunks."""
+    if refusal := Interceptor(layer, "").refusal(layer):
+        raise NotStreamable(refusal)
+
+
 def advance(
     fn: Callable[..., PyTree], x: jax.Array, state: State, step: Step, holder: object = None
 ) -> tuple[PyTree, State]:

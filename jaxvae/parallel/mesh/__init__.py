@@ -1,6 +1,8 @@
 """Enters a mesh: finds it, places arrays on it, and tells the layers how their work is split."""
 
 from jaxvae.parallel.mesh._closures import Partial as Partial
+from jaxvae.parallel.mesh._closures import contents as contents
+from jaxvae.parallel.mesh._closures import mutable_attributes as mutable_attributes
 from jaxvae.parallel.mesh._closures import name_of as name_of
 from jaxvae.parallel.mesh._closures import partial_as_module as partial_as_module
 from jaxvae.parallel.mesh._closures import refuse_frozen_weights as refuse_frozen_weights

@@ -7,11 +7,11 @@ import dataclasses
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
-from flax import nnx
+from flax import errors, nnx
 from jax.extend import core
 from jaxtyping import PyTree
 
@@ -129,6 +129,39 @@ _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"flax", "jax", "jaxlib", 
 """The classes and global variables of these packages hold nobody's weights, and would take long to search."""
 
 
+def mutable_attributes(modules: Iterable[nnx.Module]) -> list[object]:
+    """Returns the modules' settings that can change in place, such as a dictionary, which JAX's caches would miss."""
+    values = [value for module in modules for value in vars(module).values() if _is_mutable(value)]
+    return [value for value in values if not any(map(_is_data, jax.tree.leaves(list(_items(value)), is_leaf=is_node)))]
+
+
+def contents(value: object, depth: int = 4) -> Hashable:
+    """Returns a key that changes when `value`, or anything mutable in it, is changed or replaced."""
+    if depth and (_is_mutable(value) or isinstance(value, tuple)):
+        return id(value) * _is_mutable(value), *((name, contents(item, depth - 1)) for name, item in _items(value))
+    return value if isinstance(value, str | int | float | None) else id(value)
+
+
+def _is_mutable(value: object) -> bool:
+    is_users = type(value).__module__.partition(".")[0] not in _LIBRARIES - {"argparse", "types"}
+    has_fields = is_users and hasattr(value, "__dict__") and not (callable(value) or is_node(value))
+    return has_fields or isinstance(value, dict | list | set)
+
+
+def _items(value: Any) -> Iterable[tuple[Hashable, object]]:
+    return (
+        value.items()
+        if isinstance(value, dict)
+        else enumerate(value)
+        if isinstance(value, list | tuple | set)
+        else vars(value).items()
+    )
+
+
+def _is_data(x: object) -> bool:
+    return is_node(x) or hasattr(x, "shape")
+
+
 def refuse_frozen_weights(fn: Callable[..., object], *args: PyTree, **kwargs: PyTree) -> None:
     """Raises a `ValueError` if `fn(*args, **kwargs)` reads a variable that is not reachable as a Flax attribute.
 
@@ -146,7 +179,13 @@ def refuse_frozen_weights(fn: Callable[..., object], *args: PyTree, **kwargs: Py
         fn, args, kwargs = jax.tree.unflatten(structure, [next(copies) if is_node(x) else x for x in leaves])
         fn(*args, **kwargs)
 
-    if names := sorted({hidden[id(x)] for x in _constants(jax.make_jaxpr(on_copies)(state)) if id(x) in hidden}):
+    try:
+        names = sorted({hidden[id(x)] for x in _constants(jax.make_jaxpr(on_copies)(state)) if id(x) in hidden})
+    except (ValueError, errors.TraceContextError) as error:
+        if "trace level" not in str(error):  # That is Flax refusing to transform or to change a hidden variable.
+            raise
+        names = sorted(set(hidden.values()))
+    if names:
         raise ValueError(
             f"{', '.join(names)} uses weights that Flax cannot see in it, so they would be neither trained nor saved. "
             "Pass the module itself, as an argument or in a functools.partial, or hold it as an attribute of a module."

@@ -117,7 +117,7 @@ class Placement:
             if not at_risk(self.mesh, self.layout):
                 return jitted(*args)
             traced = jitted.trace(*args)
-            return guard_gradients(getattr(traced, "traced", traced).jaxpr)(jitted(*args))
+            return guard_gradients(getattr(traced, "traced", traced).jaxpr, self.layout)(jitted(*args))
 
     def current(self) -> contextlib.AbstractContextManager[None]:
         """Returns the context in which to compile and run a function from `enter`, with this mesh as the ambient one.
@@ -200,7 +200,8 @@ def _input_split(inputs: PyTree, mesh: AbstractMesh, assigned: Layout, split: Sp
     """Returns, for batch, time, height and width, the mesh axes that split the videos and images in `inputs`.
 
     Inside `jit`, JAX does not tell how an array lies on `Auto` axes. So those that are not `assigned` are taken to
-    split the batch as far as they divide it. The rest take the height, unless the caller has given a `split`.
+    split the batch as far as they divide it. If the batch cannot be split at all, they take the height instead,
+    unless the caller has given a `split`.
     """
     videos = [x for x in jax.tree.leaves(inputs) if isinstance(x, jax.Array) and x.ndim in DIMENSIONS_BY_RANK]
     values = [x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x for x in videos]
@@ -215,7 +216,7 @@ def _input_split(inputs: PyTree, mesh: AbstractMesh, assigned: Layout, split: Sp
         devices = math.prod(mesh.shape.get(name, 1) for name in {*assigned.axes[BATCH], *axes[BATCH]})
         dividing = _most_that_divide(free, len(videos[0]) / devices, mesh)
         axes[BATCH] += dividing
-        axes[HEIGHT] += [name for name in free if name not in dividing and split is None]
+        axes[HEIGHT] += free if split is None and devices == 1 and not dividing else []
     return axes
 
 

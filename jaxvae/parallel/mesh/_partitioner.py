@@ -1,8 +1,9 @@
 """Avoids a fault in XLA's partitioner, which is mended in JAX 0.12.1.
 
 If a convolution's input is split in space over one mesh axis and replicated over another, the gradient of its kernel
-is summed over both, and so comes out several times too large. Our own convolutions run per device and are not
-affected. `nnx.Conv` has a hook by which we avoid the fault; the gradient of any other convolution is refused.
+is summed over both, and so comes out several times too large. For a grouped convolution, a split of the batch is
+enough. Our own convolutions run per device and are not affected. `nnx.Conv` has a hook by which we avoid the fault;
+the gradient of any other convolution is refused.
 """
 
 import contextlib
@@ -23,15 +24,20 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jaxtyping import PyTree
 
 from jaxvae.parallel.mesh._closures import is_node
-from jaxvae.parallel.mesh._layout import TIME, Layout, ambient_mesh, settings
+from jaxvae.parallel.mesh._layout import BATCH, TIME, Layout, ambient_mesh, settings
 
 SAFE_SCOPE = "unsplit"
 """The named scope of operations whose operands are whole in space, and which the fault therefore spares."""
 
 
 def at_risk(mesh: Mesh | AbstractMesh | None, layout: Layout) -> bool:
-    several_axes = mesh is not None and sum(size > 1 for size in mesh.axis_sizes) > 1
-    return jax.__version_info__ < (0, 12, 1) and several_axes and math.prod(layout.counts[TIME:]) > 1
+    if mesh is None or jax.__version_info__ >= (0, 12, 1) or sum(size > 1 for size in mesh.axis_sizes) < 2:
+        return False
+    return _splits_space(layout) or 1 < layout.counts[BATCH] < mesh.size
+
+
+def _splits_space(layout: Layout) -> bool:
+    return math.prod(layout.counts[TIME:]) > 1
 
 
 @contextlib.contextmanager
@@ -58,7 +64,9 @@ def _safe_convolution(x: jax.Array, kernel: jax.Array, *args: Any, **options: An
             return lax.conv_general_dilated(x, kernel, *args, **options)
 
     def whole_in_space(x: jax.Array) -> jax.Array:
-        return lax.with_sharding_constraint(x, PartitionSpec(PartitionSpec.UNCONSTRAINED, *[None] * (x.ndim - 1)))
+        # With groups of channels, the fault strikes a split of the batch too.
+        batch = PartitionSpec.UNCONSTRAINED if options.get("feature_group_count", 1) == 1 else None
+        return lax.with_sharding_constraint(x, PartitionSpec(batch, *[None] * (x.ndim - 1)))
 
     def derivative(primals: tuple[jax.Array, jax.Array], tangents: tuple[Any, Any]) -> tuple[jax.Array, jax.Array]:
         (x, kernel), (dx, dkernel) = primals, tangents
@@ -74,9 +82,9 @@ def _safe_convolution(x: jax.Array, kernel: jax.Array, *args: Any, **options: An
     return convolve(x, kernel)
 
 
-def guard_gradients(program: core.ClosedJaxpr) -> Callable[[PyTree], PyTree]:
+def guard_gradients(program: core.ClosedJaxpr, layout: Layout) -> Callable[[PyTree], PyTree]:
     """Refuses a program whose gradient may be wrong, or returns a wrapper for its results that refuses one later."""
-    if not _checked_convolutions(program):
+    if not _checked_convolutions(program, layout):
         return lambda results: results
 
     def backward(*args: jax.Array) -> PyTree:
@@ -84,7 +92,7 @@ def guard_gradients(program: core.ClosedJaxpr) -> Callable[[PyTree], PyTree]:
         return pull_back([y if jnp.issubdtype(y.dtype, jnp.inexact) else np.zeros(y.shape, float0) for y in results])
 
     def derivative(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        _checked_convolutions(jax.make_jaxpr(backward)(*program.in_avals))
+        _checked_convolutions(jax.make_jaxpr(backward)(*program.in_avals), layout)
         return primals[0], tangents[0]
 
     guard = jax.custom_jvp(lambda y: y)
@@ -92,10 +100,11 @@ def guard_gradients(program: core.ClosedJaxpr) -> Callable[[PyTree], PyTree]:
     return lambda tree: jax.tree.map(lambda y: y if is_node(y) else guard(y), tree, is_leaf=is_node)
 
 
-def _checked_convolutions(program: core.ClosedJaxpr) -> list[core.JaxprEqn]:
+def _checked_convolutions(program: core.ClosedJaxpr, layout: Layout) -> list[core.JaxprEqn]:
     convolutions = list(_partitioned_convolutions(program.jaxpr))
     # A kernel's gradient is the convolution that has the input's batch in the place of its channels.
-    if any(conv.params["dimension_numbers"].lhs_spec[1] == 0 for conv in convolutions):
+    gradients = [conv for conv in convolutions if conv.params["dimension_numbers"].lhs_spec[1] == 0]
+    if any(_splits_space(layout) or conv.params["batch_group_count"] > 1 for conv in gradients):
         raise ValueError(
             f"On a mesh of several axes, XLA in JAX {jax.__version__} can miscompute the gradient of nnx.ConvTranspose "
             "and of jax.lax's convolutions. Use jaxvae.nn.ConvTranspose or jaxvae.nn.Conv, wrap the layer in "

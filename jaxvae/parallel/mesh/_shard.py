@@ -15,7 +15,15 @@ from jax.tree_util import PyTreeDef
 from jaxtyping import PyTree
 
 from jaxvae.compilation.jax_internals import is_tracing
-from jaxvae.parallel.mesh._closures import Node, expose, is_node, partial_as_module, refuse_frozen_weights
+from jaxvae.parallel.mesh._closures import (
+    Node,
+    contents,
+    expose,
+    is_node,
+    mutable_attributes,
+    partial_as_module,
+    refuse_frozen_weights,
+)
 from jaxvae.parallel.mesh._entry import Placement
 from jaxvae.parallel.mesh._layout import Layout, Split, constrain, using
 from jaxvae.parallel.mesh._partitioner import SAFE_SCOPE, safe_flax_convolutions
@@ -90,7 +98,8 @@ class _StaticArguments(NamedTuple):
     """The part of a call that is compiled in. Each leaf is a Flax node, a traced value or a constant."""
 
     treedef: PyTreeDef
-    graph: nnx.GraphDef[list[Node | None]]
+    settings: Hashable
+    """The contents of the modules' mutable attributes."""
     constants: tuple[Hashable, ...]
     types: tuple[type, ...]
     """The constants' types, which tell 1, 1.0 and True apart."""
@@ -130,9 +139,11 @@ def _run(
             graph, state = splitter.split([copies.get(id(x), x) if is_node(x) else None for x in leaves])
         weights = jax.tree.leaves(state)
         place = Placement.find(mesh, split, (values, weights), inputs=values)
-        call = _StaticArguments(treedef, graph, constants, tuple(map(type, constants)), place, **options)
+        nodes = nnx.iter_graph([x for x in leaves if is_node(x)], graph=True)
+        settings = contents(tuple(mutable_attributes(node for _, node in nodes if isinstance(node, nnx.Module))))
+        call = _StaticArguments(treedef, settings, constants, tuple(map(type, constants)), place, **options)
         values = [place.put(x) if _is_array(x) else x for x in values]
-        arrays, (updates, computed) = place.call(_compiled, call, values, place.replicate(state))
+        arrays, (updates, computed) = place.call(_compiled, call, graph, values, place.replicate(state))
         if any(id(x) in copies for x in itertools.compress(leaves, updates.is_changed)):
             raise ValueError(
                 "This call changes variables of a module that your own jit, grad or vmap closes over, so the change "
@@ -145,10 +156,12 @@ def _run(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _compiled(call: _StaticArguments, values: list[PyTree], state: nnx.State) -> PyTree:
+def _compiled(
+    call: _StaticArguments, graph: nnx.GraphDef[list[Node | None]], values: list[PyTree], state: nnx.State
+) -> PyTree:
     def body(values: list[PyTree], state: nnx.State) -> tuple[PyTree, PyTree]:
         with nnx.merge_context(shard, True) as merger:
-            nodes = merger.merge(call.graph, state)
+            nodes = merger.merge(graph, state)
         before = list(map(_snapshot, nodes))
         fn, args, kwargs = jax.tree.unflatten(call.treedef, map(_first_given, nodes, values, call.constants))
         with safe_flax_convolutions(nodes):
@@ -157,10 +170,10 @@ def _compiled(call: _StaticArguments, values: list[PyTree], state: nnx.State) ->
         is_changed = tuple(map(operator.ne, before, map(_snapshot, nodes)))
         changed = [node if flag else None for node, flag in zip(nodes, is_changed, strict=True)]
         with nnx.split_context(shard) as splitter:
-            graph, new_state = splitter.split((changed, [x if is_node(x) else None for x in results]))
+            new_graph, new_state = splitter.split((changed, [x if is_node(x) else None for x in results]))
         indices = {id(x): i for i, x in enumerate(jax.tree.leaves(state))}
         weights, structure = jax.tree.flatten(new_state)
-        updates = _Updates(is_changed, graph, structure, tuple(indices.get(id(x)) for x in weights), treedef)
+        updates = _Updates(is_changed, new_graph, structure, tuple(indices.get(id(x)) for x in weights), treedef)
         computed = [None if id(x) in indices else x for x in weights]
         return [None if is_node(x) else x for x in results], (updates, computed)
 
