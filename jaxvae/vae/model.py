@@ -111,7 +111,7 @@ class VAE(nnx.Module):
 
     @property
     def family(self) -> str:
-        """The name of the model's family, such as "wan2.1", or "custom" for your own networks."""
+        """The name of the model's family, such as `wan2.1`, or `custom` for your own networks."""
         return self._declared.family
 
     @property
