@@ -48,7 +48,7 @@ WORKS = {
     "ltx-video": Work("ltx-video", "decode", (121, 512, 768)),
     "ltx-2": Work("ltx-2", "decode", (121, 512, 768)),
     "qwen-image": Work("qwen-image", "decode", (1, 1328, 1328)),
-    "flux.1": Work("flux.1", "decode", (1024, 1024)),
+    "flux.1": Work("flux.1", "decode", (1024, 1024), variants={**BACK_ENDS, "float16": {"dtype": "float16"}}),
     "flux.2": Work("flux.2", "decode", (1024, 1024)),
     "qwen-image-2.1": Work("qwen-image-2.1", "decode", (1, 1024, 1024)),
     "taesd": Work("taesd", "decode", (1024, 1024)),

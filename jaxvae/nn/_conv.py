@@ -23,6 +23,7 @@ from jaxvae.nn._geometry import (
 )
 from jaxvae.nn._layer import Activations, FusedLayer, Prologue, State, Step, as_float, check_channels
 from jaxvae.nn._norm import RMSNorm
+from jaxvae.parallel.mesh import settings
 from jaxvae.parallel.windows import Window, convolve
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
@@ -120,6 +121,7 @@ class Conv(FusedLayer):
         check_channels(self, x, self.in_features)
         dtype = self.dtype or (x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else self.kernel.dtype)
         hints = inputs.hints if x.dtype == dtype and not normed else FusionHints()
+        is_scaled = settings().scales_to_float16 and self.dtype is None and dtype == jnp.float32
         check_streams(self, step)
         (time, rows, columns), last = self._windows_for(x.shape[1:4]), step.last
         if state is None and not step.first and time.stride == time.reach:
@@ -147,9 +149,10 @@ class Conv(FusedLayer):
             next_norm=following.norm,
             next_kernel_shape=following.kernel_shape,
             keep_raw=following.needs_raw,
-            needs_moments=following.needs_moments and jnp.dtype(dtype).itemsize == 2,
+            needs_moments=following.needs_moments and (is_scaled or jnp.dtype(dtype).itemsize == 2),
             fuses_relu=following.is_relu and not following.needs_raw,
             precision=self.precision or jax.default_matmul_precision.value,
+            scales_to_float16=is_scaled,
         )
         return Activations(raw, activated, hints), state
 

@@ -57,7 +57,7 @@ class SpatialNorm(FusedLayer):
         self, inputs: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
     ) -> tuple[Activations, State]:
         x = inputs.raw
-        y, source, peaks = self.norm_layer._normalize(x, inputs.hints.moments)
+        y, source, peaks = self.norm_layer._normalize(x, inputs.hints)
         z, enlarge = _aligned(step.condition, x.shape)
         modulation = Modulation(
             *(constrain(projection(z).astype(x.dtype)) for projection in (self.conv_y, self.conv_b))

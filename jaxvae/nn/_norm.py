@@ -133,7 +133,7 @@ class GroupNorm(FusedLayer):
         self, inputs: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
     ) -> tuple[Activations, State]:
         x = as_float(inputs.raw)
-        normalized = self._normalize(x, inputs.hints.moments)
+        normalized = self._normalize(x, inputs.hints)
         return normalized.activations(x.dtype, silu=self.silu, residual=residual, step=step), None
 
     def _stream_refusal(self) -> str | None:
@@ -141,10 +141,10 @@ class GroupNorm(FusedLayer):
             return None
         return "its statistics span all the frames of a clip. If each frame is to have its own, pass per_frame=True"
 
-    def _normalize(self, x: Video, moments: Moments | None) -> Normalized:
-        """Normalises `x`, by its `moments` if the layer before has computed them."""
+    def _normalize(self, x: Video, hints: FusionHints) -> Normalized:
+        """Normalises `x`, by its moments if the layer before has computed them."""
         check_channels(self, x, self.num_features)
-        wide = jnp.promote_types(x.dtype, jnp.float32)
+        wide, moments, source = jnp.promote_types(x.dtype, jnp.float32), hints.moments, hints.source
         x = constrain(x)
         pooled = (HEIGHT, WIDTH) if self.per_frame else (TIME, HEIGHT, WIDTH)
         count = math.prod(x.shape[d] for d in pooled)
@@ -158,7 +158,7 @@ class GroupNorm(FusedLayer):
             return over_groups(y.sum(pooled, keepdims=True)) / count
 
         # Subtracting a first estimate of the mean is exact, and leaves numbers whose moments can be summed safely.
-        if wide == x.dtype:
+        if wide == x.dtype and moments is None:
             y = x - lax.stop_gradient(group_mean(x))
             y = y - group_mean(y)
             return Normalized(y * (lax.rsqrt(group_mean(y * y) + self.epsilon) * scale) + bias)
@@ -177,4 +177,8 @@ class GroupNorm(FusedLayer):
         if factor.shape[TIME] > 1:
             return Normalized(y)
         peaks = (moments.peaks + jnp.abs(offset)) * jnp.abs(factor) + jnp.abs(bias)
+        if isinstance(source, Affine) and not source.silu and source.modulation is None:  # The two steps make one.
+            return Normalized(
+                y, Affine(source.raw, source.scale * factor, (source.shift - mean) * factor + bias), peaks
+            )
         return Normalized(y, Affine(x, factor, bias - mean * factor), peaks)

@@ -60,7 +60,7 @@ class Spec:
     dtype: np.dtype = np.dtype(np.float32)  # noqa: RUF009
     precision: str | None = None
     overflows_float16: bool = False
-    """Whether activations can pass float16's range. A float16 model then computes in float32."""
+    """Whether activations can pass float16's range. In float16, its convolutions then scale their operands."""
     encodes_in_float32: bool = False
     clamps: bool = False
     """Whether decoded pixels are clamped to [-1, 1]."""

@@ -46,15 +46,14 @@ class StepFunction:
         spec, (model, timestep) = self.spec, shared
         network = model.encoder if self.direction == "encode" else model.decoder
         x = constrain(x.astype(spec.dtype))
-        if (spec.overflows_float16 and x.dtype == jnp.float16) or (
-            spec.encodes_in_float32 and self.direction == "encode"
-        ):
+        is_scaled = spec.overflows_float16 and x.dtype == jnp.float16
+        if is_scaled or (spec.encodes_in_float32 and self.direction == "encode"):
             x = x.astype(jnp.float32)
         x = x if spec.is_video else x[:, None]
         timestep = None if timestep is None else jnp.repeat(timestep, self.copies)
         step = Step(first, last, spec.condition and spec.condition(model, x, timestep), self.slots)
         precision = jax.default_matmul_precision(self.precision) if self.precision else contextlib.nullcontext()
-        with precision, using(implementation=self.implementation, remat=self.remat):
+        with precision, using(implementation=self.implementation, remat=self.remat, scales_to_float16=is_scaled):
             if is_plain_layer(network) and not spec.is_inferred:
                 if not ((first and last) or spec.streaming(self.direction).fixed):
                     check_streamable(network)  # A family's layers may have been replaced since it was built.

@@ -62,6 +62,8 @@ class Choice:
     method: Method
     backward: Backward | None = None
     """Kernels for the backward pass. Without them, JAX differentiates the gradient reference or the method itself."""
+    reference: Method | None = None
+    """The gradient reference, if it is not the back end's."""
 
     # Behind `jit`, the many layers of one shape share a trace, and a kernel is compiled once.
     @functools.partial(jax.jit, static_argnums=0)
@@ -93,7 +95,8 @@ class Choice:
 
     @property
     def _reference(self) -> Method | None:
-        return self.back_end.gradient_reference(self.method.problem) or (None if self.backward is None else self.method)
+        reference = self.reference or self.back_end.gradient_reference(self.method.problem)
+        return reference or (None if self.backward is None else self.method)
 
     def _keeping_raw(self, operands: Operands, weights: Weights, _: PyTree) -> Result:
         """Gives the same results by a method that also writes `raw`, which the gradient of the next norm needs."""

@@ -60,6 +60,8 @@ class Problem:
     fuses_relu: bool = False
     """Whether only a ReLU reads `raw`, so that a method may apply it without changing any result or gradient."""
     precision: jax.lax.PrecisionLike = None
+    scales_to_float16: bool = False
+    """Whether float32 operands are scaled into float16's range, and multiplied in that."""
     minor: bool = False
     """Whether this is a small part of the program, such as a clip's first frame, worth only few and plain kernels."""
 

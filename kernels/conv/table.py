@@ -1,5 +1,6 @@
 """The convolution's back ends, and the choice among them."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import TypeVar
@@ -7,14 +8,14 @@ from typing import TypeVar
 from jax.typing import DTypeLike
 
 from jaxvae.compilation.target import Target
-from jaxvae.kernels.conv import backward, self_check
+from jaxvae.kernels.conv import backward, scaled, self_check
 from jaxvae.kernels.conv.back_end import BackEnd, Choice
 from jaxvae.kernels.conv.hopper import HOPPER
 from jaxvae.kernels.conv.problem import Problem
 from jaxvae.kernels.conv.reference import REFERENCE
 from jaxvae.kernels.conv.tpu import TPU
 from jaxvae.kernels.conv.triton import TRITON
-from jaxvae.kernels.conv.xla import XLA
+from jaxvae.kernels.conv.xla import XLA, XlaDirect
 from jaxvae.kernels.fallback import guard, select
 
 T = TypeVar("T")
@@ -30,6 +31,11 @@ def back_end_for(target: Target, dtype: DTypeLike, implementation: str | None = 
 
 def choose(problem: Problem, implementation: str | None = None) -> Choice:
     """Returns the method of the named or first usable back end, or XLA's for a geometry that it leaves out."""
+    if problem.scales_to_float16 and scaled.reads_latents(problem):
+        return Choice(XLA, XlaDirect(dataclasses.replace(problem, precision="highest")))
+    if problem.scales_to_float16:
+        half = choose(scaled.in_float16(problem), implementation)
+        return Choice(half.back_end, scaled.Scaled(problem, half.method), reference=XlaDirect(problem))
 
     def plan(back_end: BackEnd) -> Choice:
         with guard(back_end.name, problem.target, "to load or plan its kernels"):

@@ -121,7 +121,7 @@ def pack(problem: Problem, tile: Tile, weights: Weights) -> Packed:
             input_scale = _input_scale(tile, math.sqrt(problem.in_channels) * jnp.abs(weights.gain.astype(wide)).max())
         direct_axes = tuple(axis for axis, m in enumerate(tile) if not m)
         sizes = jnp.linalg.norm(filters, axis=3).sum(direct_axes, keepdims=True)
-        filter_scale = _power_of_two(_FILTER_BOUND, sizes.max((0, 1, 2)))
+        filter_scale = power_of_two(_FILTER_BOUND, sizes.max((0, 1, 2)))
         filters = filters * filter_scale.reshape(1, 1, 1, 1, -1)
     bias = jnp.zeros(problem.out_channels, wide) if weights.bias is None else weights.bias.astype(wide)
     gain = None if weights.gain is None else weights.gain.astype(wide)
@@ -145,16 +145,16 @@ def for_operands(tile: Tile, packed: Packed, operands: Operands) -> Packed:
 def _input_scale(tile: Tile, length: jax.Array) -> jax.Array:
     """Returns the scale for inputs whose positions have at most this L2 norm."""
     growth = math.prod(float(np.abs(transforms(m).inputs).sum(1).max()) for m in tile if m)
-    return _power_of_two(_INPUT_BOUND, growth * length)
+    return power_of_two(_INPUT_BOUND, growth * length)
 
 
 def cotangent_scale(m: int, length: jax.Array) -> jax.Array:
     """Returns the scale for the backward pass, whose input is mixed by Aᵀ and may be as small as a loss makes it."""
     growth = float(np.abs(transforms(m).outputs).sum(0).max())
-    return _power_of_two(_INPUT_BOUND, growth * length, least=2.0**-90)
+    return power_of_two(_INPUT_BOUND, growth * length, least=2.0**-90)
 
 
-def _power_of_two(bound: float, size: jax.Array, least: float = 2.0**-40) -> jax.Array:
+def power_of_two(bound: float, size: jax.Array, least: float = 2.0**-40) -> jax.Array:
     """Returns the largest power of two that keeps `size` within `bound`."""
     most = bound / jnp.maximum(jax.lax.stop_gradient(size), least)
     return (most.view(jnp.int32) & 0x7F800000).view(jnp.float32)  # The exponent's bits; `frexp` is slow to compile.

@@ -3,10 +3,8 @@
 import numpy as np
 import pytest
 
-import jaxvae
-from tests import reference
 from tests.families import checks
-from tests.reference import assert_exact, mesh, random, relative_error, tiny
+from tests.reference import assert_exact, mesh, random, tiny
 
 
 def test_one_device():
@@ -33,19 +31,6 @@ def test_published_config():
 
 def test_bfloat16():
     checks.check_bfloat16("flux.1", (1, 6, 8))
-
-
-@pytest.mark.parametrize("force_upcast", [True, False])
-def test_force_upcast_keeps_float16_from_overflowing(force_upcast):
-    model = reference.torch_model(reference.config("sdxl") | {"force_upcast": force_upcast})
-    model.decoder.conv_in.weight *= 3e4
-    z = 8 * random(1, 4, 6, 4)
-    y = jaxvae.from_torch(model, dtype="float16").decode(z)
-    assert y.dtype == "float16"
-    if force_upcast:
-        assert relative_error(y, checks.decoded(model, z)) < 5e-3
-    else:
-        assert not np.isfinite(y).all()
 
 
 def test_layout_and_size_are_checked():

@@ -205,6 +205,40 @@ def check(case, choice, dtype, **draw):
     return result
 
 
+def check_scaled(case, implementation, size):
+    """Float32 operands in float16, with a kernel and a result that are `size` times the usual."""
+    problem = dataclasses.replace(case.problem("float32", default_target()), scales_to_float16=True)
+    return check_scaled_choice(case, choose(problem, implementation), size)
+
+
+def check_scaled_choice(case, choice, size):
+    operands, weights = case.arrays("float32")
+    weights = weights._replace(kernel=size * weights.kernel, bias=size * weights.bias)
+    if operands.residual is not None:
+        operands = operands._replace(residual=size * operands.residual)
+    if (source := operands.hints.source) is not None:  # As another scaled layer leaves it.
+        source = dataclasses.replace(source, raw=np.float16(source.raw))
+        operands = operands._replace(hints=operands.hints._replace(source=source))
+    elif choice.method.problem.norm is None:  # The samples differ by more than float16's whole range.
+        sizes = np.float32([1e-6, 1e9])[: len(operands.x)].reshape(-1, 1, 1, 1, 1)
+        operands = jax.tree.map(lambda video: video * sizes, operands)
+        weights = weights._replace(bias=1e-6 * weights.bias)
+    result, expected = solve(choice)(operands, weights), truth(case, operands, weights)
+    assert result.raw.dtype == "float32"
+    for actual, wanted in zip(np.float64(result.raw), np.float64(expected.raw), strict=True):
+        assert_close(actual / abs(wanted).max(), wanted / abs(wanted).max(), TOLERANCE["float16"])
+    if expected.history is not None:
+        assert_close(result.history, expected.history, 1e-5)
+    if choice.method.problem.needs_moments:
+        source = result.hints.source
+        assert source.raw.dtype == "float16"
+        np.testing.assert_allclose(source.raw * source.scale + source.shift, result.raw, 1e-5, 1e-6 * size)
+        moments = Moments.of(result.raw)
+        assert_close(result.hints.moments.sums, moments.sums, 1e-3)
+        assert_close(result.hints.moments.squares / moments.squares, np.ones(moments.squares.shape), 1e-3)
+        assert (result.hints.moments.peaks >= 0.999 * moments.peaks).all()
+
+
 def loss(result, like):
     return sum(
         (y.astype("float32") ** 2).sum() for y, kept in zip(result[:3], like[:3], strict=True) if kept is not None

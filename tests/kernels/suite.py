@@ -16,6 +16,13 @@ SMALL = {
     "upsample": case(2, 2, 3, 5, 4, 3, residual=True, upsample=True, halos=(1, 1)),
 }
 
+SCALED = {
+    "after a norm": case(2, 1, 5, 7, 8, 12, time_taps=1, source="affine", **cases.AFTER_GROUP_NORM),
+    "onto a residual": case(2, 1, 5, 7, 8, 8, time_taps=1, residual=True, source="affine", **cases.AFTER_GROUP_NORM),
+    "measured": case(2, 2, 3, 5, 4, 3, residual=True, upsample=True, halos=(1, 1)),
+    "with an rms norm": SMALL["fused"],
+}
+
 
 def choice_of(back_end, problem_case, dtype):
     try:
@@ -56,6 +63,11 @@ class Anywhere:
     def test_matches_the_reference(self, back_end, name):
         cases.check(SMALL[name], choice_of(back_end, SMALL[name], "float16"), "float16")
 
+    @pytest.mark.parametrize("name", SCALED)
+    def test_scaled_float16_keeps_float32s_range(self, back_end, name):
+        choice_of(back_end, SCALED[name], "float16")
+        cases.check_scaled(SCALED[name], back_end.name, 1e6)
+
     def test_gradients_inside_shard_map(self, back_end):
         check_gradients(back_end, SMALL["halos"])
 
@@ -81,6 +93,11 @@ class AtFullWidth:
     @pytest.mark.parametrize("name", ["winograd", "winograd combined with halos"])
     def test_keeps_bfloat16s_range(self, back_end, name, gain):
         cases.check(CASES[name], choice_of(back_end, CASES[name], "bfloat16"), "bfloat16", gain=gain)
+
+    @pytest.mark.parametrize("name", ["wide picture", "picture after a group norm", "upsample onto a residual"])
+    def test_scaled_float16_keeps_float32s_range(self, back_end, name):
+        choice_of(back_end, CASES[name], "float16")
+        cases.check_scaled(CASES[name], back_end.name, 1e6)
 
     @pytest.mark.parametrize("name", cases.WITH_HALOS)
     def test_gradients_inside_shard_map(self, back_end, name):

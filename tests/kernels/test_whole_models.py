@@ -121,3 +121,15 @@ def test_a_decoder_and_its_gradient_in_tritons_interpreter(in_triton, monkeypatc
     assert ("triton", source or type(None)) in sources
     for a, b in zip(actual, decode(implementation="reference"), strict=True):
         assert relative_error(a, b) < 1e-2
+
+
+@pytest.mark.slow
+def test_scaled_float16_in_tritons_interpreter(in_triton, monkeypatch):
+    monkeypatch.setattr(_entry, "_target", lambda *_: interpreter.A100)
+    config = reference.config("sdxl")
+    half, full = (jaxvae.models.build(config, dtype=dtype, rngs=nnx.Rngs(0)) for dtype in ("float16", "float32"))
+    for vae in half, full:
+        vae.decoder.conv_in.kernel[...] *= 1e3
+        vae.decoder.up_blocks[0].upsamplers[0].conv.kernel[...] *= 1e3
+    z = reference.random(2, 1, 2, half.latent_channels)
+    assert relative_error(half.decode(z, implementation="triton"), full.decode(z, implementation="reference")) < 1e-2

@@ -88,6 +88,8 @@ class Settings:
     layout: Layout = Layout()
     implementation: str | None = None
     remat: bool = False
+    scales_to_float16: bool = False
+    """Whether convolutions multiply their float32 operands in scaled float16."""
 
 
 # A user context is part of the key of JAX's tracing caches; a ContextVar would reuse stale traces.
