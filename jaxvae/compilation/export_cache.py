@@ -7,6 +7,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import os
 import warnings
 from pathlib import Path
 
@@ -64,6 +65,26 @@ def write(path: Path | None, exported: export.Exported) -> export.Exported:
     except OSError as error:
         warnings.warn(f"Could not keep a program in {path.parent}, so it will be lowered again: {error}", stacklevel=1)
     return export.deserialize(data)
+
+
+def is_marked(description: object) -> bool:
+    """Returns whether any process has marked this description, under the installed versions and this source."""
+    path = path_for(description)
+    return path is not None and os.path.exists(path)
+
+
+def mark(description: object) -> None:
+    """Leaves an empty file for this description, if there is a cache that can be written."""
+    if path := path_for(description):
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+
+
+def unmark(description: object) -> None:
+    if path := path_for(description):
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 def trim(most_bytes: int) -> None:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxvae.compilation import export_cache
 from jaxvae.compilation.target import Target
 from jaxvae.kernels.conv.back_end import BackEnd, Choice
 from jaxvae.kernels.conv.fusion_hints import Affine, FusionHints, Moments
@@ -27,22 +28,31 @@ def require_usable(back_end: BackEnd, target: Target, dtype: DTypeLike, *, alway
     back_end.require(target, dtype)
     with guard(back_end.name, target, "its check against XLA"):
         if always_check or not back_end.is_tested(target):
-            _check(back_end, target)
+            _check(back_end, target, always_check)
 
 
 @functools.cache
-def _check(back_end: BackEnd, target: Target) -> None:
-    run_trials(target, [functools.partial(run_trial, back_end, problem) for problem in back_end.trials(target)])
+def _check(back_end: BackEnd, target: Target, afresh: bool) -> None:
+    trials = [functools.partial(run_trial, back_end, problem) for problem in back_end.trials(target)]
+    run_trials(back_end.name, target, trials, afresh=afresh)
 
 
-def run_trials(target: Target, trials: Sequence[Callable[[jax.Device], None]]) -> None:
-    """Runs the trials side by side on a device of the target's kind, and raises the first error among them."""
+def run_trials(name: str, target: Target, trials: Sequence[Callable[[jax.Device], None]], *, afresh: bool) -> None:
+    """Runs the trials side by side on a device of the target's kind, and raises the first error among them.
+
+    The disk cache keeps a pass under `name`, which spares later processes the trials unless they want them `afresh`.
+    """
     device = next((device for device in jax.local_devices() if trials and Target.of(device) == target), None)
     if device is None:  # The program is being lowered for another machine.
         return
+    passed = "trials passed", name, target, device.device_kind, device.client.platform_version
+    if export_cache.is_marked(passed) and not afresh:
+        return
+    export_cache.unmark(passed)
     # The caller may be inside `jit`, `vmap` or a mesh. JAX keeps all of those for each thread, so new ones are free.
     with concurrent.futures.ThreadPoolExecutor(len(trials)) as threads:
         list(threads.map(lambda trial: trial(device), trials))
+    export_cache.mark(passed)
 
 
 def run_trial(back_end: BackEnd, problem: Problem, device: jax.Device) -> None:

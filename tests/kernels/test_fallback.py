@@ -9,12 +9,13 @@ import pytest
 from flax import nnx
 
 import jaxvae
-from jaxvae.compilation import versions
+from jaxvae.compilation import export_cache, versions
 from jaxvae.compilation.target import Target, default_target
 from jaxvae.kernels.cat_pad import api as cat_pad
 from jaxvae.kernels.conv import back_end_for, choose, self_check, table
 from jaxvae.kernels.conv.tpu import TPU
 from jaxvae.kernels.conv.triton import TRITON
+from jaxvae.kernels.fallback import Unusable
 from tests.kernels import cases, interpreter
 from tests.kernels.cases import CASES, H100
 from tests.kernels.toy import Toy
@@ -69,6 +70,22 @@ def test_a_broken_back_end_gives_one_warning_and_the_right_result(monkeypatch, b
         np.testing.assert_allclose(y, expected[:, : y.shape[1]], atol=1e-5)
     with pytest.raises(ValueError, match=f"'toy' {cause}"):
         vae.decode(X, implementation="toy")
+
+
+def test_a_passed_check_is_kept_for_the_next_process_until_the_doctor_fails_it(monkeypatch, tmp_path):
+    def in_a_new_process(toy, **options):
+        monkeypatch.setattr("jaxvae.kernels.fallback._faults", {})
+        self_check.require_usable(toy, default_target(), "float16", **options)
+        return len(toy.planned)
+
+    monkeypatch.setattr(export_cache, "folder", lambda: tmp_path / "jaxvae")
+    assert [in_a_new_process(Toy()) for _ in range(2)] == [1, 0]
+    with monkeypatch.context() as upgraded:
+        upgraded.setattr(export_cache, "_environment", lambda: ("other versions",))
+        assert in_a_new_process(Toy()) == 1
+    for options in {"always_check": True}, {}:
+        with pytest.raises(Unusable, match="is off by"):
+            in_a_new_process(Toy(0.5), **options)
 
 
 def test_a_named_back_end_raises_without_a_warning(monkeypatch, recwarn):

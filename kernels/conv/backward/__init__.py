@@ -83,18 +83,19 @@ def require_usable(back_end: BackEnd, target: Target, *, always_check: bool = Fa
     with guard(_NAME, target, "the check of its gradients"):
         importlib.import_module("jaxvae.kernels.conv.backward.gradient")
         if always_check or not back_end.is_tested(target):
-            _check(back_end, target)
+            _check(back_end, target, always_check)
 
 
 @functools.cache
-def _check(back_end: BackEnd, target: Target) -> None:
+def _check(back_end: BackEnd, target: Target, afresh: bool) -> None:
     """Raises an error unless every kernel of the backward pass agrees with JAX's own gradient on a small problem."""
     half = jnp.dtype(jnp.float16)
     trials = [
         BackwardKernels(Problem((1, 4, 12, 20), (3, 3, 3, width, width), half, target, norm=Norm()), back_end, is_large)
         for width, is_large in ((96, True), (128, False))
     ]
-    self_check.run_trials(target, [functools.partial(_try, kernels) for kernels in trials])
+    runs = [functools.partial(_try, kernels) for kernels in trials]
+    self_check.run_trials(f"gradients of {back_end.name}", target, runs, afresh=afresh)
 
 
 def _try(kernels: BackwardKernels, device: jax.Device) -> None:
