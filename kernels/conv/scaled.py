@@ -73,7 +73,7 @@ class Scaled:
             peaks = [jnp.abs(video).max((1, 2, 3, 4), keepdims=True) for video in videos if video is not None]
             input_scale = power_of_two(_PEAK, jnp.stack(peaks).max(0))
         halves = jax.tree.map(lambda video: (video * input_scale).astype(jnp.float16), videos)
-        products = self.multiply.run(Operands(*halves, hints=hints), filters)
+        products = self.multiply.run(Operands(*halves)._replace(hints=hints), filters)
         assert products.raw is not None
         result = Affine(products.raw, scale / input_scale, bias, silu=False)
         y, hints = _widened(result), FusionHints()
