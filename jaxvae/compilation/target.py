@@ -1,6 +1,7 @@
 """Describes the device that a program is traced for."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -30,6 +31,7 @@ class Target:
     """A TPU's generation, such as "v5e" or "v6e"."""
 
     @classmethod
+    @functools.cache
     def of(cls, device: Any) -> "Target":
         """Describes a device, or a mesh's abstract one."""
         if device.platform == "tpu":

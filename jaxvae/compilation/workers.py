@@ -23,6 +23,7 @@ _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
     "OPENBLAS_NUM_THREADS": "1",
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "2e9",  # The first kernels take more than the 300 MB at which loky restarts a worker.
 }
 
 

@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 from jaxvae.compilation.jax_internals import tracing_settings
 from jaxvae.compilation.persistent_cache import are_steps_exported
 from jaxvae.compilation.program import Program, Signature, WeakCache
-from jaxvae.parallel.mesh import Layout, Placement
+from jaxvae.parallel.mesh import Layout, Placement, defensive_copy
 
 _helpers: WeakCache[Program] = WeakCache("jaxvae's helpers")
 
@@ -62,11 +62,13 @@ class Site:
 
     def put(self, tree: PyTree) -> PyTree:
         def on_device(x: jax.Array) -> jax.Array:
+            x = defensive_copy(x)
             stays = isinstance(x, jax.Array) and (self.device is None or x.committed)
             return x if stays else jax.device_put(x, self.device)
 
-        tree = self.place.put(tree)
-        return jax.tree.map(on_device, tree) if self.place.mesh is None else tree
+        if self.place.mesh is not None:
+            return self.place.put(tree)
+        return on_device(tree) if isinstance(tree, jax.Array) else jax.tree.map(on_device, tree)
 
     def program(self, name: str, fn: Callable[..., PyTree], arguments: Sequence[Signature], **options: Any) -> Program:
         """Traces `fn`, whose results are split as this site says. The `options` are those of `Program`."""

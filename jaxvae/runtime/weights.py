@@ -158,7 +158,7 @@ class _Snapshot:
             identities,
             types,
             structure,
-            contents(self._mutable),
+            self._mutable and contents(self._mutable),
             list(map(nnx.Variable.get_metadata, variables)),
         )
 

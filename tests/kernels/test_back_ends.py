@@ -1,7 +1,5 @@
 """The table of back ends: every entry passes one suite, a new one is one entry, and a faulty one is found out."""
 
-from types import SimpleNamespace
-
 import jax
 import pytest
 from flax import nnx
@@ -72,4 +70,4 @@ class TestAToyEntry(suite.Anywhere):
     ],
 )
 def test_a_target_knows_its_architecture_or_generation(device, words):
-    assert str(Target.of(SimpleNamespace(**device))).endswith(words)
+    assert str(Target.of(type("Device", (), device)())).endswith(words)

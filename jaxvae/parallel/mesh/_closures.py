@@ -143,7 +143,8 @@ def contents(value: object, depth: int = 4) -> Hashable:
 
 
 def _is_mutable(value: object) -> bool:
-    is_users = type(value).__module__.partition(".")[0] not in _LIBRARIES - {"argparse", "types"}
+    package = type(value).__module__.partition(".")[0]
+    is_users = package not in _LIBRARIES or package in ("argparse", "types")
     has_fields = is_users and hasattr(value, "__dict__") and not (callable(value) or is_node(value))
     return has_fields or isinstance(value, dict | list | set)
 

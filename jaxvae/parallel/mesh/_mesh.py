@@ -59,12 +59,15 @@ def run_on_mesh(body: Callable[..., jax.Array], arrays: Sequence[Any], mesh: Mes
         return body(*arrays)
 
 
+_NO_MESH = AbstractMesh((), ())
+
+
 def _mesh_of(x: jax.Array) -> Mesh | AbstractMesh:
     """Returns the mesh that `x` lies on, which may be empty."""
     value = x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
     if isinstance(value, jax.Array) and isinstance(value.sharding, NamedSharding):
         return value.sharding.mesh
-    return jax.typeof(x).sharding.mesh
+    return jax.typeof(x).sharding.mesh if isinstance(x, jax.core.Tracer) else _NO_MESH
 
 
 def defensive_copy(x: Any) -> Any:
