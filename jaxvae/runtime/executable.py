@@ -8,6 +8,7 @@ import jax
 from jax.extend.backend import register_backend_cache
 from jaxtyping import PyTree
 
+from jaxvae.compilation.garbage import collector_paused
 from jaxvae.compilation.program import Signature
 from jaxvae.kernels.conv import back_end_for
 from jaxvae.nn import State
@@ -115,5 +116,5 @@ class Executable:
             )
 
 
-executable_for = functools.lru_cache(_KEPT_EXECUTABLES)(Executable)
+executable_for = functools.lru_cache(_KEPT_EXECUTABLES)(collector_paused()(Executable))
 register_backend_cache(executable_for, "jaxvae's executables")  # So that `jax.clear_caches` drops them too.
