@@ -3,29 +3,28 @@
 import functools
 import math
 import sys
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import jax
-from tqdm import tqdm
 from typer import Argument, Exit, Option
 
 from jaxvae.cli._options import (
+    Distributed,
     FileFormat,
     Fps,
     Json,
     LoadOptions,
     Model,
     RunOptions,
+    Sizes,
     Start,
     grouped,
+    list_sources,
     parse_rate,
     parse_size,
 )
-from jaxvae.cli._report import describe_mesh, note, progress, report, say, timed
+from jaxvae.cli._report import describe_mesh, long_progress, note, report, say_skipped, timed
 from jaxvae.cli._setup import load_model
 from jaxvae.planning import make_mesh
 from jaxvae.runtime.options import Options
@@ -34,7 +33,6 @@ from jaxvae.video import LatentWriter, caching
 _KEPT = "whose sources were skipped, are out of reach, or may lie in another folder"
 
 _IGNORED = "that are neither named like videos or pictures, nor their captions"
-_SECONDS_BETWEEN_LINES = 30
 _WAIT_FOR_OTHERS = 7 * 24 * 3600  # In seconds. A process that has finished its share waits for the rest.
 
 
@@ -47,7 +45,7 @@ def cache(
     model: Model,
     running: RunOptions,
     loading: LoadOptions,
-    size: Annotated[list[str] | None, _reading("HEIGHTxWIDTH. Give several, and each file takes the nearest.")] = None,
+    size: Sizes = None,
     frames: Annotated[int | None, _reading("The length of a clip. Default: the whole video.", min=1)] = None,
     clips: Annotated[str, _reading("The most clips from a video: a number, or all.")] = "1",
     start: Start = 0,
@@ -59,7 +57,7 @@ def cache(
         bool, Option("--adopt", help="Take every file that cache wrote in OUT as made from VIDEOS.")
     ] = False,
     batch: Annotated[int, grouped("Running", "Clips at once on each device.", min=1)] = 1,
-    distributed: Annotated[bool, grouped("Running", "Join a job of several processes first.", "--distributed")] = False,
+    distributed: Distributed = False,
     json: Json = False,
 ) -> None:
     """Encode every video and picture under a folder, with its caption. A second run does only what has changed."""
@@ -67,10 +65,9 @@ def cache(
     most_clips, rate = _parse_clips(clips), parse_rate(fps, "--fps")
     if running.memory is not None or running.timestep is not None:
         raise ValueError("cache takes neither --memory nor --timestep; to use less memory, pass --chunk 1")
-    inputs = caching.SourceFolder(source)
-    for flag, is_given in {"--start": start, "--fps": rate, "--clips": most_clips != 1}.items():
-        if is_given and inputs.holds_only_pictures:
-            raise ValueError(f"{flag} is for videos, and has no effect on {source}, which holds only pictures; drop it")
+    if source.is_file():
+        raise ValueError(f"{source} is a file, but cache takes a folder; `jaxvae encode` takes one clip")
+    inputs = list_sources(source, {"--start": start, "--fps": rate, "--clips": most_clips != 1})
     settings = caching.CacheSettings(sizes, float(start), frames, most_clips, rate, save_dtype)
     if distributed:
         jax.distributed.initialize(shutdown_timeout_seconds=_WAIT_FOR_OTHERS)
@@ -85,7 +82,13 @@ def cache(
         raise ValueError(f"each process has its own mesh here, of at most {jax.local_device_count()} devices")
     mesh = make_mesh(axes, jax.local_devices())
     options: Options = {"mesh": mesh, "chunk": running.chunk, "implementation": running.implementation}
-    with timed() as timing, _watching(len(inputs.shard)) as watch:
+    with timed() as timing, long_progress("cache", len(inputs.shard), "file") as show:
+
+        def watch(stats: caching.CacheStats, skipped: str | None) -> None:
+            if skipped is not None:
+                say_skipped(skipped)
+            show(math.floor(stats.done), written=stats.written)
+
         writer = LatentWriter(vae, format or "jaxvae")
         encoder = caching.BatchEncoder(vae, batch, options, running.tiles or None)
         stats = caching.CacheRun(inputs, target, writer, encoder, settings, model, adopt, watch).run(prune=prune)
@@ -130,24 +133,3 @@ def _parse_clips(text: str) -> int | None:
     if text != "all" and not (text.isdecimal() and 0 < int(text) <= sys.maxsize):
         raise ValueError(f"--clips {text} must be a whole number, at least 1, or all")
     return None if text == "all" else int(text)
-
-
-@contextmanager
-def _watching(sources: int) -> Iterator[Callable[[caching.CacheStats, str | None], None]]:
-    """Yields a function that shows progress: as a bar on a terminal, and in a log as a line now and then."""
-    started = said = time.monotonic()
-    with progress("cache", sources, "file") as bar:
-
-        def watch(stats: caching.CacheStats, skipped: str | None) -> None:
-            nonlocal said
-            if skipped is not None:
-                say(f"skipped: {' '.join(skipped.splitlines())}")
-            done, now = math.floor(stats.done), time.monotonic()
-            if not bar.disable:
-                bar.set_postfix(written=stats.written, refresh=False)
-                bar.update(done - bar.n)
-            elif now - said > _SECONDS_BETWEEN_LINES:
-                said = now
-                say(f"{done} of {stats.sources} done after {tqdm.format_interval(now - started)}")
-
-        yield watch

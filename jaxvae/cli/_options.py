@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
+import importlib.util
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Unpack
 
-from typer import Option
+from typer import Argument, Option
 
 from jaxvae import checkpoints
 from jaxvae.checkpoints import model_files
@@ -17,6 +18,7 @@ from jaxvae.families import Numerics
 from jaxvae.models import VAE
 from jaxvae.runtime.options import Direction
 from jaxvae.video import LatentFormat, VideoReader
+from jaxvae.video.caching import SourceFolder
 
 MODEL_HELP = "A Hub id, a diffusers folder, a weights file, or 'demo'."
 
@@ -43,6 +45,12 @@ Start = Annotated[float, grouped("Reading", "Seconds to skip.", min=0)]
 
 
 Fps = Annotated[str | None, grouped("Reading", "Resamples to this rate by dropping or repeating frames.")]
+Sizes = Annotated[list[str] | None, grouped("Reading", "HEIGHTxWIDTH. Give several, and each file takes the nearest.")]
+Distributed = Annotated[bool, grouped("Running", "Join a job of several processes first.", "--distributed")]
+Data = Annotated[Path, Argument(metavar="DATA", help="A video, a picture, or a folder with them at any depth.")]
+Vgg = Annotated[
+    str | None, Option(help="VGG-16's weights for LPIPS: a Hub id or a file.", show_default="timm/vgg16.tv_in1k")
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,6 +142,20 @@ def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
     vars(expanded)["__signature__"] = signature
     expanded.__annotations__ = {p.name: p.annotation for p in flat}
     return expanded
+
+
+def list_sources(source: Path, for_videos: Mapping[str, object]) -> SourceFolder:
+    """Lists the files. If all are pictures, it refuses any flag of `for_videos` that is given."""
+    inputs = SourceFolder(source)
+    for flag, is_given in for_videos.items():
+        if is_given and inputs.holds_only_pictures:
+            raise ValueError(f"{flag} is for videos, and has no effect on {source}, which holds only pictures; drop it")
+    return inputs
+
+
+def require_package(name: str, user: str) -> None:
+    if importlib.util.find_spec(name) is None:
+        raise ValueError(f"{user} needs {name}; install it, or jaxvae's finetune extra, which has it")
 
 
 def parse_size(text: str) -> tuple[int, int]:

@@ -17,6 +17,8 @@ _COMPILED = "/jax/core/compile/backend_compile_duration"
 _CACHE_HIT = "/jax/compilation_cache/cache_hits"
 _LOWERED = "/jax/core/compile/jaxpr_to_mlir_module_duration"
 
+_SECONDS_BETWEEN_LINES = 30
+
 
 @dataclasses.dataclass
 class Timing:
@@ -75,9 +77,9 @@ class PSNRMeter:
         return 10 * math.log10(255**2 * self.values / self.squared_error) if self.squared_error else math.inf
 
 
-def progress(label: str, total: int, unit: str = "frame") -> tqdm:
+def progress(label: str, total: int, unit: str = "frame", initial: int = 0) -> tqdm:
     """Returns a bar that shows only on a terminal, so that logs and scripts see results and errors alone."""
-    return tqdm(desc=label, total=total, unit=unit, leave=False, disable=None, dynamic_ncols=True)
+    return tqdm(desc=label, total=total, unit=unit, initial=initial, leave=False, disable=None, dynamic_ncols=True)
 
 
 @contextmanager
@@ -90,6 +92,24 @@ def frame_progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
                 bar.set_description_str(label, refresh=False)
                 bar.reset()
             bar.update(done - bar.n)
+
+        yield show
+
+
+@contextmanager
+def long_progress(label: str, total: int, unit: str, initial: int = 0) -> Iterator[Callable[..., None]]:
+    """Yields a function of the count so far and any facts. They show as a bar, or in a log as a line now and then."""
+    started = said = time.monotonic()
+    with progress(label, total, unit, initial) as bar:
+
+        def show(done: int, **facts: object) -> None:
+            nonlocal said
+            if not bar.disable:
+                bar.set_postfix(facts, refresh=False)
+                bar.update(done - bar.n)
+            elif (now := time.monotonic()) - said > _SECONDS_BETWEEN_LINES:
+                said, more = now, "".join(f", {name} {value}" for name, value in facts.items())
+                say(f"{done} of {total} done after {tqdm.format_interval(now - started)}{more}")
 
         yield show
 
@@ -109,6 +129,10 @@ def say(line: str) -> None:
 
 def note(line: str) -> None:
     say(f"note: {line}")
+
+
+def say_skipped(reason: str) -> None:
+    say(f"skipped: {' '.join(reason.splitlines())}")
 
 
 def describe_mesh(mesh: jax.sharding.Mesh | None) -> dict[str, int]:

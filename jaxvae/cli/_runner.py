@@ -64,9 +64,11 @@ class ClipRunner:
         padded = (np.pad(frame, border, mode="edge") for frame in frames) if np.any(border) else iter(frames)
         return self._fetch("encode", self._dispatch("encode", padded), _checked_mean)
 
-    def decode(self, latents: Iterable[np.ndarray]) -> Frames:
-        """Decodes latent frames to uint8 frames of the clip's height and width. The last few may be padding."""
-        frames = self._fetch("decode", self._dispatch("decode", iter(latents)), _checked_uint8)
+    def decode(self, latents: Iterable[np.ndarray], *, as_uint8: bool = True) -> Frames:
+        """Decodes latent frames to frames of the clip's height and width. The last few may be padding."""
+        frames = self._fetch(
+            "decode", self._dispatch("decode", iter(latents)), _checked_uint8 if as_uint8 else _checked
+        )
         return (frame[: self.clip.height, : self.clip.width] for frame in frames)
 
     def mode(self, direction: str) -> str:
@@ -154,5 +156,9 @@ def _checked_uint8(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @jax.jit
+def _checked(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return x.astype(jnp.float32), jnp.isfinite(x).all()
+
+
 def _checked_mean(posterior: Posterior) -> tuple[jax.Array, jax.Array]:
-    return posterior.mean.astype(jnp.float32), jnp.isfinite(posterior.mean).all()
+    return _checked(posterior.mean)

@@ -120,6 +120,18 @@ def frame_axes(vae: VAE) -> tuple[int, ...]:
     return (-1, 1) if vae.is_video else (-1,)
 
 
+def check_round_trips(vae: VAE) -> None:
+    """Refuses a model whose result cannot be compared with its input."""
+    for half in ("encoder", "decoder"):
+        if getattr(vae, half) is None:
+            raise ValueError(f"this {vae.family} has no {half}, and a round trip needs both halves; load them together")
+    if vae.pixel_channels not in (3, 4) or vae.spec.decoded_channels not in (None, vae.pixel_channels):
+        raise ValueError(
+            f"this {vae.family} takes {vae.pixel_channels} channels and gives "
+            f"{vae.spec.decoded_channels or vae.pixel_channels}, but a round trip needs RGB or RGBA at both ends"
+        )
+
+
 def padded_shape(vae: VAE, frames: int, clip: Clip) -> tuple[int, ...]:
     """Returns the shape of the pixels that a model is given for a clip."""
     front = [frames if axis == -1 else axis for axis in frame_axes(vae)]

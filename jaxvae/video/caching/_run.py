@@ -24,7 +24,7 @@ from jaxvae.video._threads import bounded_map, in_background, prefetch, thread_p
 from jaxvae.video.caching._encoding import BatchEncoder, ClipReader, Segment
 from jaxvae.video.caching._jobs import CacheSettings, ClipJob, Draft, TooShort, check_fits_in_memory, excerpts
 from jaxvae.video.caching._outputs import PROVENANCE_KEY, OutputFolder, settings_digests
-from jaxvae.video.caching._sources import SourceFile, SourceFolder, digest
+from jaxvae.video.caching._sources import SourceFile, SourceFolder, digest, reason_for_skipping
 
 _MOST_READERS = 32
 _SPOILS_EVERY_FILE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
@@ -273,7 +273,7 @@ class CacheRun:
     def _skip(self, path: Path, error: Exception, share: Fraction) -> None:
         if isinstance(error, OSError) and error.errno in _SPOILS_EVERY_FILE:
             raise error
-        reason = f"{error.filename or path}: {error.strerror}" if isinstance(error, OSError) else str(error)
+        reason = reason_for_skipping(path, error)
         skipped, name = self.stats.short if isinstance(error, TooShort) else self.stats.failed, self.inputs.name(path)
         with self.lock:
             is_new = name not in skipped

@@ -45,7 +45,7 @@ class SourceFile:
 
 
 class SourceFolder:
-    """A listing of a folder, without its hidden files.
+    """A listing of a folder, without its hidden files. Given a file, it lists that alone, whatever its suffix.
 
     Attributes:
         media: The videos and pictures, told by their suffixes.
@@ -54,10 +54,10 @@ class SourceFolder:
 
     def __init__(self, folder: Path) -> None:
         if folder.is_file():
-            raise ValueError(f"{folder} is a file, but cache takes a folder; `jaxvae encode` takes one clip")
-        files = [path for path in files_under(folder) if path.suffix not in (".safetensors", ".latent")]
-        self.folder = folder
-        self.media = [path for path in files if path.suffix.lower() in _SUFFIXES]
+            files, self.folder, self.media = [folder], folder.parent, [folder]
+        else:
+            files = [path for path in files_under(folder) if path.suffix not in (".safetensors", ".latent")]
+            self.folder, self.media = folder, [path for path in files if path.suffix.lower() in _SUFFIXES]
         self._captions = {path.with_suffix(""): path for path in files if path.suffix.lower() == ".txt"}
         used = {self._caption_file(path) for path in self.media} - {None}
         self.ignored = len(files) - len(self.media) - len(used)
@@ -105,6 +105,10 @@ class SourceFolder:
             return file.read_text(encoding="utf-8-sig").strip()
         except UnicodeDecodeError:
             raise ValueError(f"{file} is not UTF-8 text; save it as UTF-8") from None
+
+
+def reason_for_skipping(path: Path, error: Exception) -> str:
+    return f"{error.filename or path}: {error.strerror}" if isinstance(error, OSError) else str(error)
 
 
 def digest(*facts: object) -> str:
