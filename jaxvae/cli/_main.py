@@ -20,6 +20,7 @@ from jaxvae.cli._decode import decode
 from jaxvae.cli._demo import demo
 from jaxvae.cli._doctor import doctor
 from jaxvae.cli._evaluate import evaluate
+from jaxvae.cli._finetune import finetune
 from jaxvae.cli._options import expand_groups
 from jaxvae.cli._plan import plan
 from jaxvae.cli._report import note, one_line, say
@@ -40,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_global_options)
-    for command in (demo, roundtrip, encode, decode, cache, evaluate, convert, plan, doctor):
+    for command in (demo, roundtrip, encode, decode, cache, evaluate, finetune, convert, plan, doctor):
         app.command()(expand_groups(command))
     try:
         with _unwinding_on_termination(), _warnings_as_notes():

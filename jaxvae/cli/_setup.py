@@ -41,7 +41,7 @@ class LoadedModel(NamedTuple):
 def load_model(model: str, loading: LoadOptions, running: RunOptions) -> LoadedModel:
     if running.memory is not None:
         parse_bytes(running.memory)  # Every option is checked before a download starts.
-    axes, devices = _requested_devices(running.mesh, running.devices)
+    axes, devices = requested_devices(running.mesh, running.devices)
     dtype = running.dtype or "auto"
     vae, read_weights = loading.load_later(model, dtype=dtype, precision=running.precision)
     return LoadedModel(vae, axes, devices, read_weights)
@@ -122,10 +122,13 @@ def explaining_memory_errors(runner: ClipRunner, directions: Sequence[Direction]
     try:
         yield
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
-        is_exhaustion = "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
-        if not (isinstance(error, MemoryError) or is_exhaustion):
+        if not is_out_of_memory(error):
             raise
         raise MemoryError(f"out of memory. {runner.call(directions[-1]).memory_advice(as_flags=True)}") from error
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
 
 
 def parse_mesh(text: str) -> dict[str, int]:
@@ -155,7 +158,7 @@ def find_devices(count: int | None, backend: str | None = None) -> list[jax.Devi
     return devices[:count]
 
 
-def _requested_devices(mesh: str | None, count: int | None) -> tuple[dict[str, int] | None, list[jax.Device]]:
+def requested_devices(mesh: str | None, count: int | None) -> tuple[dict[str, int] | None, list[jax.Device]]:
     """Returns the axes that the options name, or None if they are to be chosen, and the devices for them."""
     if mesh == "auto" or (mesh is None and count is not None):
         return None, find_devices(count)

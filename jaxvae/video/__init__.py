@@ -1,6 +1,7 @@
 """Reads and writes video files, pictures, folders of frames and latent files, a few frames at a time."""
 
 from jaxvae.video._clip import Clip
+from jaxvae.video._clip import as_rate as as_rate
 from jaxvae.video._dataset import LatentDataset
 from jaxvae.video._fingerprints import are_other_encoders as are_other_encoders
 from jaxvae.video._fingerprints import fingerprint as fingerprint
