@@ -3,7 +3,7 @@
     python examples/train_demo.py start --seconds 300 --batch 2 --frames 9 --size 48
     python examples/train_demo.py demo --model start --steps 250 --batch 2 --frames 25 --size 48
 
-The result is a folder in diffusers' format. To train a model on your own videos, see finetune.py.
+The result is a folder in diffusers' format. To train a model on your own videos, see `jaxvae finetune`.
 """
 
 import argparse
