@@ -15,6 +15,7 @@ nav:
   - cli.md
   - files.md
   - serving.md
+  - tuning.md
   - training.md
   - sharding.md
   - porting.md

@@ -17,7 +17,18 @@ _HOMES = {
     "shard": "parallel",
     "stream": "nn.streaming",
 }
-_PACKAGES = ("checkpoints", "families", "kernels", "models", "nn", "parallel", "planning", "testing")
+_PACKAGES = (
+    "checkpoints",
+    "families",
+    "kernels",
+    "metrics",
+    "models",
+    "nn",
+    "parallel",
+    "planning",
+    "testing",
+    "training",
+)
 
 if TYPE_CHECKING:
     from jaxvae import models, nn, parallel, testing

@@ -1,4 +1,8 @@
-"""The notebooks set themselves up, and run from top to bottom on the demo model. Each asserts what it shows."""
+"""The notebooks set themselves up, and run from top to bottom on small models in place of the released ones.
+
+To renew a notebook's stored outputs, run `jupyter execute --inplace` on a copy of it in an empty folder, and delete
+any warnings from them.
+"""
 
 import os
 import re
@@ -11,10 +15,14 @@ import nbformat
 import numpy as np
 import pytest
 
+import jaxvae
+from tests.planning.models import random_model
+
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 COLAB = dict(re.findall(r"^([\w-]+)==(\S+)", (ROOT / ".ci" / "colab.txt").read_text(), re.M))
 del COLAB["jax-cuda13-plugin"], COLAB["triton"]  # Each test says which runtime it is on.
+DEMO = ROOT / "jaxvae" / "data" / "demo"
 WHEEL = "jaxvae-0.2.0-py3-none-any.whl"
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
@@ -23,10 +31,37 @@ def code_cells(path):
     return [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
 
 
+each_with_a_model = pytest.mark.parametrize(
+    "path", [path for path in NOTEBOOKS if "your_own_model" not in path.name], ids=lambda path: path.stem
+)
+
+
+def is_picture(output):
+    return bool({"image/png", "image/jpeg"} & output.get("data", {}).keys())
+
+
+def offline(source, model):
+    """Returns a cell's code with this model, and with nothing to download."""
+    values = {"MODEL": str(model), "RIVALS": [], "WITH_LPIPS": False, "SIDE, STEPS, BATCH": (16, 2, 1)}
+    for name, value in values.items():
+        source = re.sub(f"^{name} = .*", f"{name} = {value!r}", source, flags=re.M)
+    return source
+
+
 @each_notebook
-def test_it_is_stored_without_outputs(path):
+def test_it_is_valid_and_small(path):
     nbformat.validate(nbformat.read(path, as_version=4))
-    assert not any(cell.outputs or cell.execution_count for cell in code_cells(path))
+    assert path.stat().st_size < 400_000
+
+
+@each_with_a_model
+def test_it_is_stored_with_its_outputs_on_released_weights(path):
+    cells = code_cells(path)
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert any('MODEL = "stabilityai/' in cell.source for cell in cells)
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert any(map(is_picture, outputs))
+    assert not any(output.output_type == "error" or output.get("name") == "stderr" for output in outputs)
 
 
 def test_all_have_the_same_set_up():
@@ -115,9 +150,29 @@ def test_it_draws_and_plays_with_every_cell_run_twice(path, tmp_path, monkeypatc
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(path, as_version=4)
-    notebook.cells = [nbformat.v4.new_code_cell(cell.source) for cell in code_cells(path) for _ in range(2)]
+    notebook.cells = [
+        nbformat.v4.new_code_cell(offline(cell.source, DEMO)) for cell in code_cells(path) for _ in range(2)
+    ]
     nbclient.execute(notebook, cwd=tmp_path, timeout=900)
     nbformat.write(notebook, tmp_path / path.name)  # to look at, with --basetemp
-    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.outputs]
-    assert any("image/png" in data for data in shown)
-    assert any("<video" in data.get("text/html", "") for data in shown)
+    outputs = [output for cell in notebook.cells for output in cell.outputs]
+    assert any(map(is_picture, outputs))
+    plays = any("play(" in cell.source for cell in notebook.cells[4:])
+    assert any("<video" in output.get("data", {}).get("text/html", "") for output in outputs) == plays
+
+
+@pytest.mark.slow
+@each_with_a_model
+@pytest.mark.parametrize("family", os.environ.get("JAXVAE_NOTEBOOK_FAMILIES", "sdxl").split(","))
+def test_it_runs_on_another_family(path, family, tmp_path, monkeypatch):
+    """JAXVAE_NOTEBOOK_FAMILIES lists the tiny models of tests/reference.py to try."""
+    monkeypatch.chdir(tmp_path)
+    jaxvae.save(random_model(family), "model")
+    monkeypatch.setattr("matplotlib_inline.backend_inline.set_matplotlib_formats", lambda *_, **__: None)
+    drawn, names = [], {}
+    monkeypatch.setattr("matplotlib.pyplot.show", lambda: drawn.append(names["plt"].close()))
+    sources = [offline(cell.source, "model") for cell in code_cells(path)[1:]]
+    for source in sources:
+        if "compare(port(" not in source:  # These cells do not use the model.
+            exec(source, names)
+    assert drawn

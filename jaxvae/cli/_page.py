@@ -32,7 +32,7 @@ th, td { padding: .35rem .8rem; border-bottom: 1px solid #ddd; text-align: right
 th:first-child, td:first-child { text-align: left; white-space: normal; }
 .plot { max-width: 100%; } .case { display: flex; gap: .6rem; overflow-x: auto; }
 figure { margin: 0; flex: 0 0 320px; font-size: .85rem; }
-figure img { display: block; width: 320px; margin-bottom: .3rem; image-rendering: pixelated; }
+figure img { display: block; margin-bottom: .3rem; image-rendering: pixelated; }
 """
 
 
@@ -137,7 +137,8 @@ def _plot(results: list[Facts]) -> str:
 
 def _picture(levels: np.ndarray, description: str) -> str:
     Image.fromarray(levels).save(file := io.BytesIO(), "PNG")
-    return f'<img alt="{description}" src="{_inline("image/png", file)}">'
+    width = levels.shape[1] * (_SIDE // max(levels.shape[:2]))  # Only a whole factor shows every pixel alike.
+    return f'<img alt="{description}" width="{width}" src="{_inline("image/png", file)}">'
 
 
 def _inline(media_type: str, file: io.BytesIO) -> str:
