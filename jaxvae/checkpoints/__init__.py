@@ -1,18 +1,25 @@
 """Loads and saves checkpoints."""
 
 from jaxvae.checkpoints._changes import differences as differences
+from jaxvae.checkpoints._config import names_an_autoencoder as names_an_autoencoder
+from jaxvae.checkpoints._conversions import WRAPPERS as WRAPPERS
 from jaxvae.checkpoints._conversions import Rename as Rename
 from jaxvae.checkpoints._conversions import without_wrappers as without_wrappers
 from jaxvae.checkpoints._errors import CheckpointError
+from jaxvae.checkpoints._errors import NoFamily as NoFamily
 from jaxvae.checkpoints._errors import listing as listing
 from jaxvae.checkpoints._formats import read_weights as read_weights
+from jaxvae.checkpoints._load import check_options as check_options
 from jaxvae.checkpoints._load import from_torch, load
 from jaxvae.checkpoints._load import load_later as load_later
+from jaxvae.checkpoints._parametrizations import computed_weights as computed_weights
+from jaxvae.checkpoints._parametrizations import is_weight_hook as is_weight_hook
 from jaxvae.checkpoints._save import check_single_file as check_single_file
 from jaxvae.checkpoints._save import default_dtype as default_dtype
 from jaxvae.checkpoints._save import loads_in_comfyui as loads_in_comfyui
 from jaxvae.checkpoints._save import save
 from jaxvae.checkpoints._save import save_single_file as save_single_file
+from jaxvae.checkpoints._sources import locate_any_class as locate_any_class
 from jaxvae.checkpoints._sources import model_files as model_files
 from jaxvae.checkpoints._state_dict import Convert as Convert
 from jaxvae.checkpoints._state_dict import load_state_dict, state_dict

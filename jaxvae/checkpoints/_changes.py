@@ -1,15 +1,17 @@
 """Finds the changes that were made to a jaxvae model after it was built from its config."""
 
 import functools
+import inspect
 import types
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
 
 from jaxvae.checkpoints._errors import listing
-from jaxvae.families import abstract_model
+from jaxvae.families import abstract_model, family_of
 from jaxvae.models import VAE
 
 # The first three follow from `load`'s arguments. `train()` and `eval()` set the others, which no family reads.
@@ -19,6 +21,14 @@ _FLAX_RECORDS = "_pytree__"
 
 def check_unchanged(vae: VAE) -> None:
     """Refuses a model that its config and weights would not bring back, since a checkpoint holds nothing else."""
+    if family_of(vae) is None:  # Its networks' classes make all their layers themselves.
+        networks = {"encoder": vae.encoder, "decoder": vae.decoder}
+        if changed := [f"{name}.{path}" for name, network in networks.items() for path in _changes(network)]:
+            raise ValueError(
+                f"This {vae.family} was changed after it was built, and a checkpoint has no place for that: "
+                f"{listing(changed, 4)}. jaxvae.checkpoints.state_dict(vae) gives its weights."
+            )
+        return
     built = abstract_model(vae.config, dtype=vae.dtype, precision=vae.precision)
     if changed := differences(vae, built):
         raise ValueError(
@@ -26,6 +36,12 @@ def check_unchanged(vae: VAE) -> None:
             f"{listing(changed, 4)}. To save the weights without the changes, make plain = "
             "jaxvae.models.build(vae.config, rngs=nnx.Rngs(0)), call nnx.update(plain, nnx.state(vae)), and save plain."
         )
+
+
+def _changes(network: Any) -> list[str]:
+    if list(inspect.signature(type(network).__init__).parameters) != ["self", "rngs"]:
+        return ["__class__"]
+    return differences(network, nnx.eval_shape(lambda: type(network)(nnx.Rngs(0))))
 
 
 def differences(model: nnx.Module, built: nnx.Module) -> list[str]:

@@ -1,9 +1,10 @@
 """Works out a checkpoint's family and config from what it states, what its tensors show, and what the caller says."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxvae.checkpoints._errors import CheckpointError
+from jaxvae.checkpoints._errors import CheckpointError, NoFamily
 from jaxvae.checkpoints._select import OWN_MODEL_ADVICE, plausible_families
 from jaxvae.families import by_class, families, family_for
 from jaxvae.families.common.checkpoint import CheckpointInfo, Fields, Unknown
@@ -18,12 +19,20 @@ def is_vae_config(config: Mapping[str, Any]) -> bool:
     )
 
 
+def names_an_autoencoder(class_name: object) -> bool:
+    """Returns whether a config's `_class_name` reads like that of an autoencoder, with or without a family."""
+    return isinstance(class_name, str) and bool(
+        re.fullmatch(r"\w*(Auto[eE]ncoder|VQModel|VAE)\w*", class_name, re.ASCII)
+    )
+
+
 def check_class(config: Mapping[str, Any], where: str) -> None:
     """Refuses the config of another kind of model, before its weights are fetched."""
     if "_class_name" in config and not is_vae_config(config):
-        raise CheckpointError(
+        raise NoFamily(
             f"{where} describes a {config['_class_name']}, which is not a supported VAE. "
-            f"The supported classes are {', '.join(sorted(by_class()))}. {OWN_MODEL_ADVICE}"
+            f"The supported classes are {', '.join(sorted(by_class()))}. {OWN_MODEL_ADVICE}",
+            config["_class_name"],
         )
 
 

@@ -12,6 +12,14 @@ class CheckpointError(ValueError):
     """A checkpoint is damaged, unsafe, not a supported VAE, or does not fit the model."""
 
 
+class NoFamily(CheckpointError):
+    """A config or a module is of a class that none of the families implements."""
+
+    def __init__(self, message: str, class_name: object = None) -> None:
+        super().__init__(message)
+        self.class_name = class_name
+
+
 def check_header_size(size: int, what: str) -> None:
     """Refuses a header of `size` bytes before it is read."""
     if size > MAX_HEADER_BYTES:

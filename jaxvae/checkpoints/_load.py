@@ -70,7 +70,7 @@ def load_later(
     source: str | os.PathLike[str], numerics: Numerics, mesh: Mesh | None = None, **selection: Any
 ) -> tuple[VAE, Callable[[], None]]:
     """Loads in two parts. Returns a model of shapes, which can be compiled, and a function that reads its weights."""
-    _check_options(numerics, mesh)
+    check_options(numerics, mesh)
     return _unfilled(read_checkpoint(source, **selection), numerics, mesh)
 
 
@@ -96,7 +96,7 @@ def from_torch(
         mesh: Puts a copy of the weights on each of its devices.
     """
     numerics = Numerics(dtype=dtype, param_dtype=param_dtype, precision=precision)
-    _check_options(numerics, mesh)
+    check_options(numerics, mesh)
     module, cls = unwrap_autoencoder(module)
     config = {**live_config(module, cls), "_class_name": cls.__name__}
     checkpoint = interpret(OpenedCheckpoint(Contents(tensors_of(module)), config, f"the {cls.__name__}"), prefix="")
@@ -107,7 +107,7 @@ def from_torch(
     return vae
 
 
-def _check_options(numerics: Numerics, mesh: Mesh | None) -> None:
+def check_options(numerics: Numerics, mesh: Mesh | None) -> None:
     """Refuses bad options before gigabytes are downloaded."""
     dtype, param_dtype = numerics["dtype"], numerics.get("param_dtype")
     if not (isinstance(dtype, str) and dtype == "auto"):

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from jaxvae.checkpoints._changes import check_unchanged
-from jaxvae.checkpoints._config import is_vae_config
+from jaxvae.checkpoints._config import is_vae_config, names_an_autoencoder
 from jaxvae.checkpoints._errors import CheckpointError, listing
 from jaxvae.checkpoints._formats import read_json, read_weights
 from jaxvae.checkpoints._read import CONFIG_KEY
@@ -49,9 +49,9 @@ def save(vae: VAE, folder: str | os.PathLike[str], *, overwrite: bool = False) -
         FileExistsError: Also a `ValueError`. The folder holds a model, or a second copy of one that would go stale.
         ValueError: The model was changed in a way that its config does not hold, such as a padding mode.
     """
-    if isinstance(vae, nnx.Module) and family_of(vae) is None:
+    if isinstance(vae, nnx.Module) and not (isinstance(vae, VAE) and "_class_name" in vae.config):
         raise ValueError(
-            f"save writes the models of jaxvae's families, but got a {type(vae).__name__} of your own. "
+            f"save writes the models of jaxvae's families and diffusers' classes, but got a {type(vae).__name__} of your own. "
             "jaxvae.checkpoints.state_dict(model) gives its weights for PyTorch or safetensors.numpy.save_file."
         )
     if not isinstance(vae, VAE):
@@ -78,7 +78,8 @@ def _check_folder(target: Path, overwrite: bool) -> None:
     weights = {path.name for path in target.glob("*") if _ANY_WEIGHTS_NAME.fullmatch(path.name)}
     if not weights and not os.path.lexists(target / CONFIG_NAME):
         return
-    if not is_vae_config(_json_or_nothing(target / CONFIG_NAME)):
+    config = _json_or_nothing(target / CONFIG_NAME)
+    if not (is_vae_config(config) or names_an_autoencoder(config.get("_class_name"))):
         raise OutputExistsError(
             f"{target} holds a {CONFIG_NAME} or weights that are not known to be a VAE's. Choose another folder."
         )
@@ -152,6 +153,7 @@ def _write_tensors(path: Path, tensors: dict[str, np.ndarray], metadata: dict[st
 
 def check_single_file(vae: VAE, path: Path, *, overwrite: bool) -> None:
     """Refuses a file that would destroy something, or that ComfyUI would load and then run wrongly."""
+    _single_file(vae)
     _check_file(path, overwrite)
     check_unchanged(vae)
     if not loads_in_comfyui(vae):
@@ -173,6 +175,8 @@ def check_single_file(vae: VAE, path: Path, *, overwrite: bool) -> None:
 
 def loads_in_comfyui(vae: VAE) -> bool:
     """Returns whether the model's tensors have the shapes of the network that ComfyUI builds for its family."""
+    if family_of(vae) is None:
+        return False
     return all(vae.config.get(name) == value for name, value in _single_file(vae).widths.items())
 
 

@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from jaxvae.checkpoints._config import check_class, is_vae_config
-from jaxvae.checkpoints._errors import CheckpointError, listing
+from jaxvae.checkpoints._config import check_class, is_vae_config, names_an_autoencoder
+from jaxvae.checkpoints._errors import CheckpointError, NoFamily, listing
 from jaxvae.checkpoints._formats import read_json, read_shards, read_weights
 from jaxvae.checkpoints._stores import Folder, HubRepository, Store
 from jaxvae.checkpoints._tensors import Contents, LazyTensor
@@ -58,23 +58,48 @@ def locate(
     any_model: bool = False,
 ) -> OpenedCheckpoint:
     """Finds the files of a VAE, or of `any_model`, downloading them if need be, and reads their headers."""
+    store, folders, filename = _store(source, revision, subfolder, variant, filename)
+    if filename is not None:
+        return _open_file(store, posixpath.normpath(posixpath.join(subfolder or "", filename)), any_model)
+    return _search_any(store, folders[::-1], variant) if any_model else _search(store, folders, variant)
+
+
+def locate_any_class(
+    source: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    variant: str | None = None,
+    filename: str | None = None,
+) -> OpenedCheckpoint:
+    """Does `locate` for a model in diffusers' layout, whatever class its config names."""
+    store, folders, filename = _store(source, revision, subfolder, variant, filename)
+    name = filename and posixpath.normpath(posixpath.join(subfolder or "", filename))
+    for folder in [posixpath.dirname(name)] if name else folders:
+        if path := store.find(posixpath.join(folder, CONFIG_NAME)):
+            return _open(store, name or _weights_beside_config(store, folder, variant), read_json(path))
+    raise store.missing(f"has no {CONFIG_NAME} in {_places(folders)}, which a class without a family needs.")
+
+
+def _store(
+    source: str | os.PathLike[str],
+    revision: str | None,
+    subfolder: str | None,
+    variant: str | None,
+    filename: str | None,
+) -> tuple[Store, tuple[str, ...], str | None]:
+    """Returns where a source's files are, the folders in which to look, and the one file to take, if there is one."""
     if filename is not None and variant is not None:
         raise CheckpointError(f"filename={filename!r} already picks a file. Leave variant={variant!r} out.")
     path = _local_path(source)
-    store: Store
-    if path is None:
-        store = HubRepository(str(source), revision)
-    elif path.is_dir():
-        refuse_options(f"the local folder {path}", revision=revision)
-        store = Folder(path)
-    else:
-        refuse_options(f"the file {path}", revision=revision, subfolder=subfolder, variant=variant, filename=filename)
-        store, filename = Folder(path.parent), path.name
-
-    if filename is not None:
-        return _open_file(store, posixpath.normpath(posixpath.join(subfolder or "", filename)), any_model)
     folders = ("vae", "") if subfolder is None else (posixpath.normpath(subfolder).strip("/").removesuffix("."),)
-    return _search_any(store, folders[::-1], variant) if any_model else _search(store, folders, variant)
+    if path is None:
+        return HubRepository(str(source), revision), folders, filename
+    if path.is_dir():
+        refuse_options(f"the local folder {path}", revision=revision)
+        return Folder(path), folders, filename
+    refuse_options(f"the file {path}", revision=revision, subfolder=subfolder, variant=variant, filename=filename)
+    return Folder(path.parent), folders, path.name
 
 
 def _local_path(source: str | os.PathLike[str]) -> Path | None:
@@ -243,7 +268,12 @@ def model_files(source: str | os.PathLike[str], *, config: object = None, **loca
 
     Those of a Hub id lie in the cache, and are downloaded if need be. Some may be links: compare with `Path.samefile`.
     """
-    read = locate(source, any_model=False, **location).files
+    try:
+        read = locate(source, any_model=False, **location).files
+    except NoFamily as error:
+        if not names_an_autoencoder(error.class_name):
+            raise
+        read = locate_any_class(source, **location).files
     nearby = [path for file in read for path in file.parent.iterdir()]
     if (folder := _local_path(source)) and folder.is_dir():
         nearby += [*folder.glob("*"), *folder.glob("*/*")]

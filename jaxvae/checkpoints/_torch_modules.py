@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxvae.checkpoints._conversions import WRAPPERS, without_wrappers
-from jaxvae.checkpoints._errors import CheckpointError
+from jaxvae.checkpoints._errors import CheckpointError, NoFamily
 from jaxvae.checkpoints._parametrizations import computed_weights
 from jaxvae.checkpoints._tensors import LazyTensor, TorchModule, TorchTensor
 from jaxvae.families import by_class
@@ -27,10 +27,10 @@ def unwrap_autoencoder(module: TorchModule) -> tuple[TorchModule, type]:
     for name in WRAPPERS:
         if hasattr(module, name):
             return unwrap_autoencoder(getattr(module, name))
-    raise CheckpointError(
+    raise NoFamily(
         f"Got a {type(module).__name__}, but need one of diffusers' {', '.join(sorted(known))}. For a pipeline, pass "
         "pipe.vae. For another implementation of one of these, save its state_dict() and use jaxvae.load. For any "
-        "other model, write it in Flax and use jaxvae.checkpoints.load_state_dict(model, module)."
+        "other model, use jaxvae.translate, or write it in Flax and use jaxvae.checkpoints.load_state_dict."
     )
 
 

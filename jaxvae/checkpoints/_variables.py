@@ -63,6 +63,9 @@ class TorchLayout:
 
 def _layout_of(layer: object, attribute: str, shape: Shape) -> TorchLayout:
     """Returns the layout of a layer's variable of `shape`. One of an unknown kind keeps its name and its axes."""
+    if attribute == "kernel" and isinstance(layer, nn.TemporalConv):
+        flat = _kernel((shape[0], *shape[3:]))
+        return dataclasses.replace(flat, from_torch=lambda x: flat.from_torch(x).reshape(shape))
     if attribute == "kernel" and isinstance(layer, nn.Conv | nnx.Conv | nnx.Linear):
         return _kernel(shape)
     if attribute == "kernel" and isinstance(layer, nn.ConvTranspose):
@@ -193,7 +196,7 @@ def named_variables(model: nnx.Module) -> dict[str, MappedVariable]:
                         layout = _flat_taps(tuple(variable.shape), latest_first=order == "latest first")
                 rank = next((rank for pattern, rank in ranks if re.search(pattern, name)), len(layout.shape))
                 path = (*position.path, key)
-                if name in found:
+                if name in found and found[name].variable is not variable:
                     raise CheckpointError(
                         f"The variables at {found[name].path} and {path} would both be PyTorch's {name}. "
                         "Give one of them another attribute."
@@ -261,7 +264,12 @@ def _children(node: object) -> list[tuple[str | int, object]]:
 
 
 def _adds_no_part(node: object, key: str | int) -> bool:
-    """Returns whether an attribute is left out of names, as the list that holds a sequence's unnamed layers is."""
+    """Returns whether an attribute is left out of names, as the list that holds a sequence's unnamed layers is.
+
+    A class can list such attributes of its own in `torch_omits`.
+    """
+    if key in getattr(type(node), "torch_omits", ()):
+        return True
     is_sequence = isinstance(node, nnx.Sequential) or (isinstance(node, nn.Chain) and node._has_unnamed)
     return (is_sequence and key == "layers") or (_is_wrapper(node) and key in ("fn", "func"))
 

@@ -3,7 +3,9 @@
 from jaxvae.nn._adapter import Adapter as Adapter
 from jaxvae.nn._adapter import LayerLike as LayerLike
 from jaxvae.nn._attention import Attention
+from jaxvae.nn._block import Block
 from jaxvae.nn._chain import Chain, Residual
+from jaxvae.nn._check import CheckSize, at_least
 from jaxvae.nn._conv import CausalConv, Conv
 from jaxvae.nn._fold import AverageChannels as AverageChannels
 from jaxvae.nn._fold import Fold as Fold
@@ -15,6 +17,7 @@ from jaxvae.nn._fold import Unfold as Unfold
 from jaxvae.nn._fold import first_frame_only as first_frame_only
 from jaxvae.nn._fold import fold as fold
 from jaxvae.nn._fold import unfold as unfold
+from jaxvae.nn._functions import attend, convolve, resize, rms_norm_with
 from jaxvae.nn._layer import Activations as Activations
 from jaxvae.nn._layer import Layer, Step
 from jaxvae.nn._layer import NewVideo as NewVideo
@@ -28,16 +31,20 @@ from jaxvae.nn._norm import GroupNorm, RMSNorm
 from jaxvae.nn._pad import Pad
 from jaxvae.nn._pad import drop_frames as drop_frames
 from jaxvae.nn._pool import AvgPool, MaxPool
+from jaxvae.nn._quantize import VectorQuantizer, nearest_code
 from jaxvae.nn._resize import AverageFrames as AverageFrames
 from jaxvae.nn._resize import RepeatFrames as RepeatFrames
 from jaxvae.nn._resize import Resize, Upsample
+from jaxvae.nn._temporal import TemporalAttention, TemporalConv
 from jaxvae.nn._transpose import ConvTranspose
 
 __all__ = [
     "Attention",
     "AvgPool",
+    "Block",
     "CausalConv",
     "Chain",
+    "CheckSize",
     "Conv",
     "ConvTranspose",
     "GroupNorm",
@@ -50,5 +57,14 @@ __all__ = [
     "Residual",
     "Resize",
     "Step",
+    "TemporalAttention",
+    "TemporalConv",
     "Upsample",
+    "VectorQuantizer",
+    "at_least",
+    "attend",
+    "convolve",
+    "nearest_code",
+    "resize",
+    "rms_norm_with",
 ]

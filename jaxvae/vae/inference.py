@@ -6,11 +6,11 @@ a few sizes only, which is why every `Executable` checks its result's shape agai
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 
-from jaxvae.nn import Adapter, State, Step, TooFewFrames
+from jaxvae.nn import Adapter, LayerLike, State, Step, TooFewFrames
 from jaxvae.parallel.mesh import TIME, Layout, using
 from jaxvae.runtime.frames import FrameRatio, UniformFrames
 from jaxvae.runtime.spec import Model, Shape, Spec, Streaming
@@ -32,16 +32,32 @@ def infer_spec(declared: Spec, model: Model) -> Spec:
         return _infer(declared, Structure.of(networks))
 
 
+def with_streaming(spec: Spec, encoder: LayerLike, decoder: LayerLike, latent_size: Sequence[int]) -> Spec:
+    """Returns a `Spec` whose ratios are known with the streaming of its networks, which take latents of this size."""
+    if spec.frames is None:
+        return spec
+    rows, columns = latent_size
+    pixels = (rows * spec.space_ratio, columns * spec.space_ratio)
+    encodes = _Probe(Adapter(encoder), spec, pixels, spec.pixel_channels)
+    decodes = _Probe(Adapter(decoder), spec, (rows, columns), spec.latent_channels)
+    with using(layout=Layout(), implementation="reference", remat=False):
+        encoding, decoding = (
+            encodes.streaming(spec.frames.frames_of, int),
+            decodes.streaming(int, spec.frames.frames_of),
+        )
+    return dataclasses.replace(spec, encoding=encoding, decoding=decoding)
+
+
 @functools.lru_cache(16)
 def _infer(declared: Spec, networks: Structure) -> Spec:
     encoder, decoder = networks.signature.tree
-    decodes = decoder and _Probe(decoder, declared, _LATENTS, declared.latent_channels)
+    decodes = decoder and _Probe(decoder, declared, (_LATENTS,) * 2, declared.latent_channels)
     spec = (
         _decoders_sizes(decodes)
         if decodes
-        else _encoders_sizes(_Probe(encoder, declared, _SIDE, declared.pixel_channels))
+        else _encoders_sizes(_Probe(encoder, declared, (_SIDE,) * 2, declared.pixel_channels))
     )
-    encodes = encoder and _Probe(encoder, spec, _LATENTS * spec.space_ratio, spec.pixel_channels)
+    encodes = encoder and _Probe(encoder, spec, (_LATENTS * spec.space_ratio,) * 2, spec.pixel_channels)
     if encodes:
         _check_encoder(encodes)
     if spec.frames is None:
@@ -57,7 +73,7 @@ class _Probe:
 
     network: Adapter
     spec: Spec
-    side: int
+    size: tuple[int, ...]
     channels: int
 
     def shape(self, frames: int) -> Shape:
@@ -65,7 +81,7 @@ class _Probe:
         try:
             return self._trace(frames, None, Step())[0].shape
         except Exception as error:
-            shape = (1, *[frames] * self.spec.is_video, self.side, self.side, self.channels)
+            shape = (1, *[frames] * self.spec.is_video, *self.size, self.channels)
             error.add_note(
                 f"jaxvae.VAE was trying this {type(self.network.fn).__name__} on an array of {shape}. Arrays are "
                 "channels-last; check latent_channels, pixel_channels and is_video."
@@ -91,7 +107,7 @@ class _Probe:
         def advance(network: Adapter, x: jax.Array, state: State) -> tuple[jax.Array, State]:
             return advance_any_network(network.fn, x, state, step, is_video=self.spec.is_video)
 
-        x = jax.ShapeDtypeStruct((1, frames, self.side, self.side, self.channels), self.spec.dtype)
+        x = jax.ShapeDtypeStruct((1, frames, *self.size, self.channels), self.spec.dtype)
         return jax.eval_shape(advance, self.network, x, state)
 
 
@@ -135,7 +151,7 @@ def _check_encoder(probe: _Probe) -> None:
     _, *size, channels = probe.shape(frames)
     if tuple(size) != (expected := (latents, _LATENTS, _LATENTS)):
         raise ValueError(
-            f"The encoder makes {tuple(size)} (time, height, width) of {(frames, probe.side, probe.side)}, but the "
+            f"The encoder makes {tuple(size)} (time, height, width) of {(frames, *probe.size)}, but the "
             f"model's ratios call for {expected}. Each network must undo the other's ratios."
         )
     if channels - spec.latent_channels not in (0, 1, spec.latent_channels):

@@ -1,5 +1,6 @@
 """Compiles a user's model into a function that takes a clip chunk by chunk."""
 
+import functools
 from collections.abc import Callable
 from typing import Protocol
 
@@ -28,6 +29,7 @@ def stream(
     split: Split | None = None,
     implementation: str | None = None,
     remat: bool = False,
+    max_frames: int | None = None,
 ) -> StreamStep:
     """Returns `step(chunk, state=None, *, last=False)`, which runs `model` on a clip's next frames, compiled.
 
@@ -43,6 +45,8 @@ def stream(
         split: The mesh axes for each dimension, as for `shard`.
         implementation: The convolution's back end; by default the fastest that applies.
         remat: Whether to recompute each `Residual` block in the backward pass.
+        max_frames: The most frames that a layer of causal attention will get in a clip, which sizes its memory of them.
+            Its results for any more are NaN.
 
     Examples:
         >>> conv = nn.CausalConv(3, 3, rngs=nnx.Rngs(0))
@@ -54,7 +58,11 @@ def stream(
     """
     if not callable(model):
         raise ValueError(f"model is a {type(model).__name__}, which cannot be called. Pass a module or a function.")
-    run = shard(_step, mesh, split=split, implementation=implementation, remat=remat)
+    if max_frames is not None and not (isinstance(max_frames, int) and max_frames > 0):
+        raise ValueError(f"max_frames={max_frames!r} must be a whole number, at least 1.")
+    run = shard(
+        functools.partial(_step, max_frames=max_frames), mesh, split=split, implementation=implementation, remat=remat
+    )
 
     def step(chunk: Frames, state: StreamState | None = None, *, last: bool = False) -> tuple[PyTree, StreamState]:
         if not isinstance(chunk, jax.Array | np.ndarray) or chunk.ndim != 5:
@@ -69,12 +77,12 @@ def stream(
 
 
 def _step(
-    model: Callable[..., PyTree], x: jax.Array, state: StreamState | None, last: bool
+    model: Callable[..., PyTree], x: jax.Array, state: StreamState | None, last: bool, max_frames: int | None
 ) -> tuple[PyTree, StreamState]:
     state = resume(state, StreamKind.of(name_of(model), "stream", x.shape, x.dtype, settings().layout))
     x = jnp.asarray(state.after_waiting(x))
     try:
-        y, layers = advance(model, x, state.layers, Step(not state.started, last))
+        y, layers = advance(model, x, state.layers, Step(not state.started, last, max_frames=max_frames))
     except TooFewFrames:
         return jax.tree.map(no_frames, long_traces(model, x, "")[0].result), StreamState(state.kind, waiting=x)
     return y, StreamState(state.kind, None if last else layers, started=True, finished=last)

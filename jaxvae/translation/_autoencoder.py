@@ -1,0 +1,244 @@
+"""Translates both halves of a PyTorch autoencoder, and makes a `VAE` of them."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from flax import nnx
+
+from jaxvae.checkpoints import TorchModule, TorchTensor, named_variables
+from jaxvae.families import Numerics
+from jaxvae.models import VAE
+from jaxvae.runtime.config import Config
+from jaxvae.runtime.frames import FrameRatio, UniformFrames
+from jaxvae.runtime.options import float_dtype, precision_name
+from jaxvae.runtime.spec import Spec
+from jaxvae.translation._diffusers import Recipe, diffusers_class, recipe_for
+from jaxvae.translation._errors import TranslationError
+from jaxvae.translation._export import Forward, working_copy
+from jaxvae.translation._source import Network
+from jaxvae.translation._translate import Job, Operations, Translator, example_tensor, warn_if_fixed
+from jaxvae.translation._verify import Reference
+from jaxvae.vae.inference import with_streaming
+
+_APPROXIMATIONS = ("use_tiling", "use_slicing", "use_framewise_encoding", "use_framewise_decoding")
+_SIDES, _LENGTHS = (32, 64, 256), (9, 12, 13, 16, 17, 24, 25, 32, 33)
+"""The sizes with which an autoencoder is tried, if no example is given."""
+
+
+class TranslatedVAE(VAE):
+    """A `VAE` whose networks hold PyTorch's attributes, and so add nothing to the names of its weights."""
+
+    torch_omits = ("encoder", "decoder")
+
+
+def _has_channels(x: TorchTensor) -> bool:
+    return bool(x.ndim > 3)
+
+
+def _moments(result: Any) -> TorchTensor:
+    """Returns what an encoder gives as one tensor: the means, and then any log-variances."""
+    import torch
+
+    if torch.is_tensor(result):
+        return result
+    for name in ("latent_dist", "parameters", "latents", "latent"):
+        if (part := getattr(result, name, None)) is not None and not callable(part):
+            return _moments(part)
+    parts = [result.mean, result.logvar] if hasattr(result, "logvar") else result
+    parts = list(parts.values()) if isinstance(parts, Mapping) else parts
+    if not isinstance(parts, list | tuple) or not parts:
+        raise TranslationError(
+            f"The encoder gives a {type(result).__name__}. It must give latents, (mean, logvar), or an object with "
+            "those attributes."
+        )
+    mean = _moments(parts[0])
+    has_variance = len(parts) == 2 and torch.is_tensor(parts[1]) and parts[1].is_floating_point()
+    return torch.cat(list(parts), 1) if has_variance and parts[1].shape == mean.shape else mean
+
+
+def _pixels(result: Any) -> TorchTensor:
+    result = getattr(result, "sample", result)
+    return _pixels(result[0]) if isinstance(result, list | tuple) else result
+
+
+def _own_recipe(module: TorchModule) -> Recipe:
+    methods = [method if hasattr(module, method) else f"{method}r" for method in ("encode", "decode")]
+    if not all(hasattr(module, name) for name in methods):
+        raise TranslationError(
+            f"Got a {type(module).__name__}, but an autoencoder has the methods encode and decode, or the attributes "
+            "encoder and decoder. For a pipeline, pass pipe.vae. For any other module, use jaxvae.translate."
+        )
+    return Recipe(lambda module, x: getattr(module, methods[0])(x), lambda module, z: getattr(module, methods[1])(z))
+
+
+def _then(forward: Forward, read: Callable[[Any], TorchTensor]) -> Forward:
+    return lambda module, x: read(forward(module, x))
+
+
+@dataclasses.dataclass(frozen=True)
+class Halves:
+    """The two computations of a PyTorch autoencoder, as a `VAE` has them."""
+
+    encoder: Reference
+    decoder: Reference
+    recipe: Recipe
+
+    @classmethod
+    def of(cls, module: TorchModule) -> "Halves":
+        recipe, module = recipe_for(module) or _own_recipe(module), working_copy(module)
+        for layer, name in itertools.product(module.modules(), _APPROXIMATIONS):
+            if name in vars(layer):
+                setattr(layer, name, False)
+        encode, decode = _then(recipe.encode, _moments), _then(recipe.decode, _pixels)
+        return cls(Reference(module, encode, _has_channels), Reference(module, decode, _has_channels), recipe)
+
+    def round_trip(self, x: TorchTensor) -> tuple[TorchTensor, TorchTensor]:
+        """Returns the latents of `x` and their pixels. The decoder shows how many of the channels are means."""
+        moments = self.encoder.run([x])
+        width, errors = moments.shape[1], []
+        for channels in dict.fromkeys(n for n in (width // 2 * (width % 2 == 0), width, width - 1) if n):
+            try:
+                z = moments[:, :channels].contiguous()
+                return z, self.decoder.run([z])
+            except RuntimeError as error:
+                errors.append(error)
+        raise TranslationError(
+            f"The decoder takes neither all of the encoder's {width} channels nor the means among them: {errors[0]}"
+        ) from errors[0]
+
+    def example(self) -> TorchTensor:
+        """Finds small pixels that come back from a round trip at their own size."""
+        import torch
+
+        module, generator = self.encoder.module, torch.Generator().manual_seed(0)
+        config = getattr(module, "config", {})
+        is_video = any(isinstance(layer, torch.nn.Conv3d) for layer in module.modules())
+        given = (config.get(name) for name in ("in_channels", "sample_channels") if isinstance(config, Mapping))
+        errors: list[Exception] = []
+
+        def attempts(shapes: Iterable[Sequence[int | None]]) -> Iterator[tuple[TorchTensor, ...]]:
+            for shape in shapes:
+                x = torch.rand(1, *filter(None, shape), generator=generator) * 2 - 1
+                try:
+                    yield x, *self.round_trip(x)
+                except Exception as error:  # A module may refuse a size in any way.
+                    errors.append(error)
+
+        lengths, widths = _LENGTHS if is_video else [None], dict.fromkeys([*filter(None, given), 3])
+        for x, z, _ in attempts((c, t, side, side) for side in _SIDES for c in widths for t in lengths[:2]):
+            ratio = x.shape[-1] // z.shape[-1]
+            for pixels, latents, y in attempts([(x.shape[1], frames, 4 * ratio, 6 * ratio) for frames in lengths]):
+                if y.shape[2:] == pixels.shape[2:] and min(latents.shape[2:]) > 2:
+                    return pixels
+        raise TranslationError(
+            f"No picture or clip that was tried comes back from this {type(module).__name__} at its own size. Pass "
+            "from_torch(module, example=pixels), or use jaxvae.translate on each half."
+        ) from (errors[-1] if errors else None)
+
+
+def translate_autoencoder(module: TorchModule, example: Any, numerics: Numerics, operations: Operations = None) -> VAE:
+    """Returns a `VAE` whose networks are translations of the module's two halves."""
+    halves = Halves.of(module)
+    x = halves.example() if example is None else example_tensor(example, _has_channels)
+    if x.ndim not in (4, 5):
+        raise ValueError(f"The example has the shape {tuple(x.shape)}, but must be images or a video, channels-last.")
+    z, y = halves.round_trip(x)
+    spec = _spec(module, halves, x, z, y, numerics)
+    ratios = (1, 1, *[spec.time_ratio] * spec.is_video, spec.space_ratio, spec.space_ratio)
+    translator, jobs = Translator(halves.encoder.module, operations), {}
+    for name, reference, tensor, read in (
+        ("Encode", halves.encoder, x, _moments),
+        ("Decode", halves.decoder, z, _pixels),
+    ):
+        job = Job(reference, [tensor], ratios if tensor is x else ())
+        network = translator.network(job, _then(halves.recipe.exported(name.lower()), read))
+        jobs[name] = job, _without_loop(translator, job, network, name.lower(), read)
+    encoder, decoder = translator.models(jobs, as_layers=False)
+    warn_if_fixed(translator.fixed_axes)
+    _tie(encoder, decoder)
+    stored = spec.dtype if numerics.get("param_dtype") is None else float_dtype("param_dtype", numerics["param_dtype"])
+    for _, parameter in nnx.to_flat_state(nnx.state([encoder, decoder], nnx.Param)):
+        parameter.set_value(parameter[...].astype(stored))
+    return TranslatedVAE(encoder, decoder, spec=with_streaming(spec, encoder, decoder, z.shape[-2:]))
+
+
+def _without_loop(translator: Translator, job: Job, network: Network, direction: str, read: Any) -> Network:
+    """Returns the translation of the network inside a loop over frames, if that gives what the loop does."""
+    x, module = job.inputs[0], job.reference.module
+    if x.ndim != 5 or x.shape[2] == 1 or len(network.sizes(0, 1)[-1]) > 1 or not hasattr(module, f"{direction}r"):
+        return network
+    names = ("encoder", "quant_conv") if direction == "encode" else ("post_quant_conv", "decoder")
+
+    def whole(module: TorchModule, x: TorchTensor) -> TorchTensor:
+        for layer in filter(None, (getattr(module, name, None) for name in names)):
+            x = read(layer(x))
+        return x
+
+    with contextlib.suppress(Exception):  # The network may want other arguments, such as a cache.
+        inner = translator.network(job, whole)
+        if len(inner.sizes(0, 1)[-1]) > 1 and translator.agrees(job, inner):
+            return inner
+    return network
+
+
+def _tie(encoder: nnx.Module, decoder: nnx.Module) -> None:
+    """Gives the decoder the encoder's own variable for each weight that both read, such as a codebook."""
+    own = named_variables(encoder)
+    shared = {id(x.variable): own[name].variable for name, x in named_variables(decoder).items() if name in own}
+    for _, layer in nnx.iter_modules(decoder):
+        for name, value in list(vars(layer).items()):
+            if id(value) in shared and shared[id(value)].shape == value.shape:
+                setattr(layer, name, shared[id(value)])
+
+
+def _spec(
+    module: TorchModule, halves: Halves, x: TorchTensor, z: TorchTensor, y: TorchTensor, numerics: Numerics
+) -> Spec:
+    space, frames = x.shape[-1] // z.shape[-1], None
+    if x.ndim == 5:
+        causal, uniform = (
+            FrameRatio((x.shape[2] - 1) // max(z.shape[2] - 1, 1) or 1),
+            UniformFrames(x.shape[2] // z.shape[2]),
+        )
+        frames = causal if causal.frames_of(z.shape[2]) == x.shape[2] else uniform
+    fits = frames is None or (frames.frames_of(z.shape[2]) == x.shape[2] and z.shape[2] > 1)
+    if not fits or y.shape[2:] != x.shape[2:] or x.shape[-2:] != tuple(space * side for side in z.shape[-2:]):
+        raise TranslationError(
+            f"The example's size {tuple(x.shape[2:])} gives latents of {tuple(z.shape[2:])}, and comes back as "
+            f"{tuple(y.shape[2:])}. Give one that comes back at its own size and has several latent frames. A VAE has "
+            "one ratio for height and width, and makes r*n or r*(n-1)+1 frames of n; for others, use jaxvae.translate."
+        )
+    config = getattr(module, "config", None)
+    config = {key: value for key, value in config.items() if key[0] != "_"} if isinstance(config, Mapping) else {}
+    name = diffusers_class(module)
+    is_auto = isinstance(numerics["dtype"], str) and numerics["dtype"] == "auto"
+    shift, scale = _scaling(config, z.shape[1])
+    return Spec(
+        family=f"translated {type(module).__name__}",
+        config=Config({**config, "_class_name": name} if name else {"torch_class": type(module).__name__}),
+        space_ratio=space,
+        frames=frames,
+        is_framewise=frames is None,
+        latent_channels=z.shape[1],
+        pixel_channels=x.shape[1],
+        decoded_channels=y.shape[1],
+        dtype=float_dtype("dtype", "float32" if is_auto else numerics["dtype"]),
+        precision=precision_name(numerics.get("precision")),
+        shift=shift,
+        scale=scale,
+        scaling_hint="Its config's statistics are not one for each channel, so apply them yourself.",
+    )
+
+
+def _scaling(config: Mapping[str, Any], channels: int) -> tuple[Any, Any]:
+    """Returns the shift and the scale that a config states, in the fields that diffusers' pipelines read."""
+    mean, std, factor = config.get("latents_mean"), config.get("latents_std"), config.get("scaling_factor") or 1.0
+    if mean is None or std is None:
+        return float(config.get("shift_factor") or 0.0), float(factor)
+    if np.size(mean) != channels or np.size(std) != channels:
+        return None, None
+    return tuple(np.ravel(mean).tolist()), tuple((factor / np.ravel(std)).tolist())
