@@ -5,27 +5,43 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.2.0"
 
-__all__ = ["VAE", "from_torch", "load", "models", "nn", "parallel", "plan", "save", "shard", "stream", "testing"]
+__all__ = [
+    "VAE",
+    "from_torch",
+    "load",
+    "models",
+    "nn",
+    "parallel",
+    "plan",
+    "save",
+    "shard",
+    "stream",
+    "testing",
+    "translate",
+    "translation",
+]
 
 # Each name is imported when it is first used, so that the command can start the devices before Flax is imported.
 _HOMES = {
     "VAE": "models",
-    "from_torch": "checkpoints",
-    "load": "checkpoints",
+    "from_torch": "translation",
+    "load": "translation",
     "plan": "planning",
     "save": "checkpoints",
     "shard": "parallel",
     "stream": "nn.streaming",
+    "translate": "translation",
 }
-_PACKAGES = ("checkpoints", "families", "kernels", "models", "nn", "parallel", "planning", "testing")
+_PACKAGES = ("checkpoints", "families", "kernels", "models", "nn", "parallel", "planning", "testing", "translation")
 
 if TYPE_CHECKING:
-    from jaxvae import models, nn, parallel, testing
-    from jaxvae.checkpoints import from_torch, load, save
+    from jaxvae import models, nn, parallel, testing, translation
+    from jaxvae.checkpoints import save
     from jaxvae.models import VAE
     from jaxvae.nn.streaming import stream
     from jaxvae.parallel import shard
     from jaxvae.planning import plan
+    from jaxvae.translation import from_torch, load, translate
 else:
 
     def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Unpack
 
 from typer import Option
 
-from jaxvae import checkpoints
+from jaxvae import translation
 from jaxvae.checkpoints import model_files
 from jaxvae.families import Numerics
 from jaxvae.models import VAE
@@ -60,7 +60,7 @@ class LoadOptions:
     prefix: Annotated[str | None, grouped("Checkpoint", "What the VAE's tensors start with in a larger file.")] = None
 
     def load_later(self, source: str, **numerics: Unpack[Numerics]) -> tuple[VAE, Callable[[], None]]:
-        return checkpoints.load_later(source, numerics, **vars(self))
+        return translation.load_later(source, numerics, **vars(self))
 
     def files(self, source: str) -> list[Path]:
         """Returns the files of the model, which no output may replace."""
