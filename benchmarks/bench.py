@@ -103,8 +103,8 @@ class Bench:
             row["profile"] = kernel_times(call)[:10]
         return row, y
 
-    def diffusers(self, *, timed: bool) -> tuple[Row, Any, Any]:
-        """Its figures, its result, and the result in true float32."""
+    def diffusers(self, *, timed: bool, compiled: bool) -> tuple[Row, Any, Any]:
+        """Its figures, its eager result, and the result in true float32."""
         import torch
 
         from tests import reference
@@ -136,4 +136,16 @@ class Bench:
         row = {"diffusers_seconds": median_seconds(lambda: call(x))}
         if self.on_gpu:
             row["diffusers_peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
+        if compiled:
+            layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+            for weight in model.parameters():
+                weight.data = weight.data.to(memory_format=layouts.get(weight.ndim, torch.preserve_format))
+            (model.encoder if encodes else model.decoder).compile(dynamic=False)
+            # A causal model compiles anew for its first chunks, and past the limit PyTorch would run it eagerly.
+            with (
+                torch.backends.cudnn.flags(enabled=True, benchmark=True),
+                torch._dynamo.config.patch(recompile_limit=64),
+            ):
+                call(x)
+                row["compiled_seconds"] = median_seconds(lambda: call(x))
         return row, y, truth

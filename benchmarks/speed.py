@@ -1,9 +1,11 @@
 """Times jaxvae beside diffusers, on the same random weights at the published configs.
 
-    python -m benchmarks.speed [WORK[:VARIANT,...] ...] [--json FILE] [--profile] [--skip-diffusers-times]
+    python -m benchmarks.speed [WORK[:VARIANT,...] ...] [--json FILE] [--profile] [--peer none|eager|compiled]
+    python -m benchmarks.speed --publish
 
 Each work has a process of its own, so that memory is returned. A few processes at a time build and compile their models
 side by side, and then take turns on the device. Input and output stay on the device; times are medians.
+The compiled peer is diffusers with channels-last weights, cuDNN's autotuning, and `torch.compile` on its network.
 
 It fails if, in half precision, jaxvae's error against float32 is larger than diffusers'.
 """
@@ -19,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.bench import Bench, Row
+from benchmarks.publish import publish
 from benchmarks.works import CPU_WORKS, WORKS
 
 
@@ -37,7 +40,7 @@ def measure(name: str, variants: list[str], bench: Bench, arguments: argparse.Na
     theirs, y, truth = {}, None, None
     try:
         if bench.work.compare:
-            theirs, y, truth = bench.diffusers(timed=not arguments.skip_diffusers_times)
+            theirs, y, truth = bench.diffusers(timed=arguments.peer != "none", compiled=arguments.peer == "compiled")
     except RuntimeError as error:  # Such as running out of memory, which need not cost our own figures.
         yield {"work": f"{name} diffusers", "failure": f"{str(error)[:200]}\n"}
     torch.cuda.empty_cache()  # diffusers goes first because PyTorch gives its memory back, which JAX does not.
@@ -45,9 +48,10 @@ def measure(name: str, variants: list[str], bench: Bench, arguments: argparse.Na
         row, result = bench.jaxvae(variant, arguments.profile)
         if truth is not None and result is not None:
             errors = {"error": relative_error(result, truth), "diffusers_error": relative_error(y, truth)}
-            ratio = {"ratio": theirs["diffusers_seconds"] / row["seconds"]} if theirs else {}
+            times = [seconds for key, seconds in theirs.items() if key.endswith("_seconds")]
+            ratio = {"ratio": min(times) / row["seconds"]} if times else {}
             row = judged(row | theirs | errors | ratio, bench.work.dtype)
-        yield {"work": f"{name} {variant}", **row}
+        yield {"work": f"{name}:{variant}", **row}
 
 
 def worker(name: str, variants: list[str], arguments: argparse.Namespace, pipe: Any) -> None:
@@ -97,6 +101,7 @@ def run_together(chosen: list[tuple[str, list[str]]], arguments: argparse.Namesp
 COLUMNS = {
     "seconds": ".4f",
     "frames_a_second": ".0f",
+    "compiled_seconds": ".4f",
     "diffusers_seconds": ".4f",
     "ratio": ".2f",
     "working_gib": ".2f",
@@ -108,7 +113,7 @@ COLUMNS = {
 
 def show(row: Row) -> None:
     cells = (format(row[name], style) if name in row else "-" for name, style in COLUMNS.items())
-    print(f"{row['work']:24}", *(cell.rjust(len(name) + 1) for cell, name in zip(cells, COLUMNS, strict=True)))
+    print(f"{row['work']:32}", *(cell.rjust(len(name) + 1) for cell, name in zip(cells, COLUMNS, strict=True)))
     if "profile" in row:
         print("   ", "; ".join(f"{name} x{count} {1e3 * seconds:.1f} ms" for name, count, seconds in row["profile"]))
     print(row.get("failure", ""), end="", flush=True)
@@ -120,9 +125,14 @@ def main() -> None:
     parser.add_argument("works", nargs="*", help=f"of {', '.join(works)}; by default all the GPU's, with every variant")
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument("--profile", action="store_true", help="list the kernels that take the time")
-    parser.add_argument("--skip-diffusers-times", action="store_true", help="run diffusers only for the errors")
+    parser.add_argument(
+        "--peer", choices=["none", "eager", "compiled"], default="compiled", help="how far to time diffusers"
+    )
+    parser.add_argument("--publish", action="store_true", help="write this run as the manual's whole table and chart")
     parser.add_argument("--at-once", type=int, default=4, help="works whose models share the device's memory")
     arguments = parser.parse_args()
+    if arguments.publish and (arguments.works or arguments.peer != "compiled"):
+        parser.error("--publish runs every work beside the compiled peer; leave out the names and --peer")
     chosen = []
     for name, _, listed in (text.partition(":") for text in arguments.works or WORKS):
         if name not in works:
@@ -133,14 +143,17 @@ def main() -> None:
         chosen.append((name, variants))
 
     rows = []
-    print(" " * 24, *(f" {name}" for name in COLUMNS))
+    print(" " * 32, *(f" {name}" for name in COLUMNS))
     for first in range(0, len(chosen), arguments.at_once):
         for row in run_together(chosen[first : first + arguments.at_once], arguments):
             show(row)
             rows.append(row)
             if arguments.json:
                 arguments.json.write_text(json.dumps(rows, indent=1) + "\n")
-    raise SystemExit(any("failure" in row for row in rows))
+    if failed := [row["work"] for row in rows if "failure" in row]:
+        raise SystemExit(f"These failed{', so nothing is published' * arguments.publish}: {', '.join(failed)}")
+    if arguments.publish:
+        publish(rows)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,23 @@ from typing import Any
 
 DEFAULT: Mapping[str, Mapping[str, Any]] = {"default": {}}
 BACK_ENDS = {**DEFAULT, "triton": {"implementation": "triton"}, "xla": {"implementation": "xla"}}
+MODELS = {
+    "wan2.1": "Wan 2.1",
+    "wan2.2": "Wan 2.2",
+    "cogvideox": "CogVideoX",
+    "hunyuan-video": "HunyuanVideo",
+    "hunyuan-video-1.5": "HunyuanVideo 1.5",
+    "ltx-video": "LTX-Video",
+    "ltx-2": "LTX-2",
+    "minimax-h3": "MiniMax-H3",
+    "taehv": "TAEHV",
+    "qwen-image": "Qwen-Image",
+    "qwen-image-2.1": "Qwen-Image 2.1",
+    "flux.1": "FLUX.1",
+    "flux.2": "FLUX.2",
+    "dc-ae": "DC-AE",
+    "taesd": "TAESD",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +40,11 @@ class Work:
     """False where diffusers cannot hold the work, or has no class for the model."""
     drawn_on: str = "cpu"
     """PyTorch's device for drawing the weights. Billions take a while on a CPU."""
+
+    @property
+    def title(self) -> str:
+        dtype = "" if self.dtype == "bfloat16" else f", in {self.dtype}"
+        return f"{MODELS[self.config]} {self.direction}, {'x'.join(map(str, self.size))}{dtype}"
 
 
 WORKS = {
@@ -54,10 +76,14 @@ WORKS = {
     "taesd": Work("taesd", "decode", (1024, 1024)),
     "taehv": Work("taehv", "decode", (81, 480, 832), compare=False),
     "dc-ae": Work("dc-ae", "decode", (1024, 1024)),
-    "dc-ae-encode": Work("dc-ae", "encode", (1024, 1024)),
     "minimax-h3": Work("minimax-h3", "decode", (22, 768, 1344), variants=DEFAULT, drawn_on="cuda"),
     "hunyuan-video": Work("hunyuan-video", "decode", (17, 480, 832)),
     "hunyuan-video-large": Work("hunyuan-video", "decode", (153, 480, 832), variants=DEFAULT, compare=False),
+}
+WORKS |= {
+    f"{name}-encode": dataclasses.replace(WORKS[name], direction="encode", variants=DEFAULT)
+    for name in MODELS
+    if name in WORKS
 }
 
 CPU_WORKS = {"wan2.1-cpu": Work("wan2.1", "decode", (17, 96, 128), variants=DEFAULT, dtype="float32")}
