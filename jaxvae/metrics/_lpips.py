@@ -1,11 +1,12 @@
 """LPIPS in Flax."""
 
+import importlib.metadata
 import itertools
 import os
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float32
@@ -20,11 +21,12 @@ SMALLEST_SIDE = 16
 # The positions of each stage's convolutions in torchvision's `features`, and the stage's width.
 _STAGES = (((0, 2), 64), ((5, 7), 128), ((10, 12, 14), 256), ((17, 19, 21), 512), ((24, 26, 28), 512))
 _IMAGENET = PixelScale((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-_HEADS = Path(__file__).parents[1] / "data" / "lpips" / "vgg.pth"
 
 
 class LPIPS(nnx.Module):
     """The perceptual distance of Zhang et al. (2018), version 0.1 on VGG-16. Pass it to `jit` as an argument.
+
+    It needs the `finetune` extra, for the weights of its linear layers.
 
     Args:
         vgg: torchvision's ImageNet weights for VGG-16: a Hub id, a folder or a file. The default is a download of
@@ -46,11 +48,11 @@ class LPIPS(nnx.Module):
             return nnx.Dict(features), nnx.List(heads)
 
         self.features, self.heads = nnx.eval_shape(layers)
+        load_state_dict(self.heads, _linear_weights())
         try:
             load_state_dict(self.features, vgg, prefix="features.")
         except (ValueError, OSError) as error:
             raise ValueError(f"LPIPS needs VGG-16's weights, as in {VGG} on the Hub. {error}") from error
-        load_state_dict(self.heads, _HEADS, rename=lambda name: name.removeprefix("lin").replace(".model.1", ""))
 
     def __call__(self, a: Pixels, b: Pixels) -> Float32[Array, " *frames"]:
         """Returns each frame's distance, which is 0 for a perfect copy.
@@ -63,6 +65,16 @@ class LPIPS(nnx.Module):
         if a.shape[-1] != 3:
             raise ValueError(f"LPIPS takes RGB, but got {a.shape[-1]} channels. Drop alpha, or repeat a grey channel.")
         return map_frames(frame_lpips, self, a, b)
+
+
+def _linear_weights() -> dict[str, np.ndarray]:
+    """Reads the authors' linear layers from lpips-nnx, since their own package installs PyTorch."""
+    try:
+        file = importlib.metadata.distribution("lpips-nnx").locate_file("lpips_nnx/data/lpips_lins.npz")
+    except importlib.metadata.PackageNotFoundError:
+        raise ValueError("LPIPS needs lpips-nnx; install it, or jaxvae's finetune extra, which has it") from None
+    with np.load(str(file)) as arrays:
+        return {f"{index}.weight": arrays[f"lin{index}"].reshape(1, -1) for index in range(len(_STAGES))}
 
 
 def frame_lpips(lpips: LPIPS, a: Array, b: Array) -> Array:

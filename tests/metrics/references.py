@@ -1,15 +1,12 @@
 """The metrics as scikit-image and PyTorch compute them."""
 
 import functools
-from pathlib import Path
 
 import numpy as np
+from lpips_nnx.weights import load_lpips_weights
 from safetensors.numpy import load_file, save_file
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
-import jaxvae
-
-HEADS = Path(jaxvae.__file__).parent / "data/lpips/vgg.pth"
 WIDTHS = [64, 64, 0, 128, 128, 0, 256, 256, 256, 0, 512, 512, 512, 0, 512, 512, 512]  # 0 is a pooling layer.
 
 
@@ -48,7 +45,7 @@ def torch_lpips(vgg):
         before = width or before
     network, tensors = nn.Sequential(*layers).requires_grad_(False), load_file(vgg)
     network.load_state_dict({name: torch.from_numpy(tensors[f"features.{name}"]) for name in network.state_dict()})
-    heads = torch.load(HEADS, map_location="cpu").values()
+    heads = [torch.tensor(np.array(head)).reshape(-1, 1, 1) for head in load_lpips_weights().values()]
 
     def distance(a, b):
         x = (torch.cat([a, b]) / 2 + 0.5 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])

@@ -1,5 +1,8 @@
 """PSNR, SSIM and LPIPS: their values, their gradients, and meshes."""
 
+import hashlib
+import importlib.metadata
+
 import jax
 import numpy as np
 import pytest
@@ -77,9 +80,18 @@ def test_bad_pixels_are_refused(a, b, message):
         ssim(a, b)
 
 
-def test_missing_weights_are_named(tmp_path):
+def test_the_linear_layers_are_the_authors(vgg):
+    """The digest is of the values in `lpips/weights/v0.1/vgg.pth` of their `lpips` 0.1.4."""
+    digest = hashlib.sha256(np.concatenate([head.kernel[...] for head in LPIPS(vgg).heads]))
+    assert digest.hexdigest() == "9153a2043dccf3b525d4f13db916e93ef040548ea923b6f2100de5ebac141a78"
+
+
+def test_missing_weights_are_named(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"LPIPS needs VGG-16.*gone\.safetensors"):
         LPIPS(tmp_path / "gone.safetensors")
+    monkeypatch.setattr(importlib.metadata.Distribution, "discover", lambda **_: iter(()))
+    with pytest.raises(ValueError, match="finetune extra"):
+        LPIPS()
 
 
 def test_a_clip_is_clamped_and_a_perfect_frame_leaves_the_mean_finite():
