@@ -77,12 +77,12 @@ def evaluate(
     device = jax.devices()[0].device_kind
     shape = " or ".join(dict.fromkeys("x".join(map(str, result["timed_shape"])) for result in results))
     notes = [
-        f"Files: {len(results[0]['files'])} scored, {len(evaluation.short)} too short, {len(evaluation.failed)} failed",
-        *(f"  failed: {name}" for name in evaluation.failed),
         f"Speed: of a round trip of {shape} (frames, height, width) on {device}",
+        f"Files: {len(results[0]['files'])} scored, {len(evaluation.short)} too short, {len(evaluation.failed)} failed",
     ]
     facts = {"models": results, "short": evaluation.short, "failed": evaluation.failed, "ignored": inputs.ignored}
-    lines = [*as_text(score_table(results)), "", *notes, f"Time: {timing}"]
+    failed = [f"  failed: {name}" for name in evaluation.failed]
+    lines = [*as_text(score_table(results)), "", *notes, *failed, f"Time: {timing}"]
     report(facts | {"device": device, **vars(timing)}, lines, as_json=json)
     if page is not None:
         from jaxvae.cli._page import render

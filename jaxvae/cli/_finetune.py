@@ -113,6 +113,8 @@ def finetune(
         result = training.finetune(vae, data, run, name=model, watch=watch, **options, **settings)
     if result.waited > max(_MOST_WAITING * timing.seconds, 10):
         note(f"{result.waited:.0f} s went on waiting for files; raise --steps-per-read, or scale the files down first")
+    if not result.history:
+        note("no file was held out, so there are no scores or samples; `jaxvae evaluate` scores the result on any file")
     scores = {"before": result.history[0], "after": result.history[-1]} if result.history else {}
     facts = {
         "output": str(run / "model"),

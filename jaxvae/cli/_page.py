@@ -66,6 +66,8 @@ def render(data: Path, results: list[Facts], notes: list[str], evaluation: Evalu
     for kind in dict.fromkeys(case.kind for case in cases):
         parts.append(f"<h2>{kind} cases, by PSNR</h2>")
         parts += [_case(case, results, [of[i] for of in pairs]) for i, case in enumerate(cases) if case.kind == kind]
+    if reasons := [*evaluation.failed.values(), *evaluation.short.values()]:
+        parts += ["<h2>Files that were left out</h2>", *(f"<p>{escape(reason)}</p>" for reason in reasons)]
     return "\n".join([*parts, "</html>\n"])
 
 

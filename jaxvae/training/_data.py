@@ -69,8 +69,8 @@ class Dataset:
         for path in self._held_out:
             try:
                 clips[path] = self._read(path, 0.5, 1, None)[0]
-            except ValueError as error:
-                warnings.warn(f"not scored: {error}", stacklevel=1)
+            except (ValueError, OSError) as error:
+                warnings.warn(f"not scored: {caching.reason_for_skipping(path, error)}", stacklevel=1)
         return clips
 
     @contextmanager
@@ -109,8 +109,9 @@ class Dataset:
             path = self._training[index]
             try:
                 return self._read(path, where, self._per_read, own if self._recipe.crop == "random" else None)
-            except ValueError as error:
-                reason, index, where = error, own.integers(len(self._training)), own.random()
+            except (ValueError, OSError) as error:
+                reason = caching.reason_for_skipping(path, error)
+            index, where = own.integers(len(self._training)), own.random()
             if path not in self._damaged:
                 self._damaged.add(path)
                 warnings.warn(f"other clips take the place of those that cannot be read: {reason}", stacklevel=1)

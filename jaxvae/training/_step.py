@@ -137,7 +137,8 @@ class Trainer:
         ratio = optax.tree.norm(others) / jnp.maximum(optax.tree.norm(push), 1e-20)
         weight = self._recipe.adversarial_weight * jnp.minimum(ratio, _MOST_ADAPTIVE_WEIGHT)
         hinge, gradients = jax.value_and_grad(lambda w: hinge_loss(network(w), batch.original, batch.decoded))(weights)
-        return weight * push, gradients, {"adversarial": fooling, "adaptive_weight": weight, "discriminator": hinge}
+        logs = {"adversarial": fooling, "adaptive_weight": weight, "discriminator": hinge}
+        return weight * push, gradients, logs | {"discriminator_gradient_norm": optax.tree.norm(gradients)}
 
 
 def _total(loss: Loss, batch: Reconstruction) -> tuple[Array, Logs]:

@@ -76,11 +76,13 @@ def test_bad_files_are_named_and_the_rest_are_scored(run, model, data):
     Path("in/short.mp4").write_bytes((data / "more/é.mp4").read_bytes())
     Path("in/broken.mp4").write_text("not a video")
     Image.new("RGB", (8, 40)).save("in/thin.png")
-    outcome = run("evaluate", "in", "--model", model, "--model", model, "--no-lpips", "--frames=5", "--json")
+    options = ["--no-lpips", "--frames=5", "--json", "--report=report.html"]
+    outcome = run("evaluate", "in", "--model", model, "--model", model, *options)
     result = json.loads(outcome.out)
     assert (outcome.status, [*result["short"]], [*result["failed"]]) == (1, ["short.mp4"], ["broken.mp4", "thin.png"])
     assert [[file["file"] for file in each["files"]] for each in result["models"]] == [["good.png"]] * 2
     assert outcome.err.count("skipped: ") == 3
+    assert {*result["short"].values(), *result["failed"].values()} <= {*Page("report.html").text}
 
 
 def test_a_file_that_one_model_fails_on_counts_for_none(run, saved, data, monkeypatch):

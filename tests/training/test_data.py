@@ -59,6 +59,16 @@ def test_held_out_files_are_never_trained_on(tmp_path):
     assert {*np.unique(batches(tmp_path, held_out=1))} == {0, 1, 2} - {held_out.max()}
 
 
+def test_files_that_go_missing_during_a_run_are_named_and_passed_over(tmp_path):
+    Image.new("RGB", (16, 16), (7, 7, 7)).save(tmp_path / "kept.png")
+    dataset = Dataset(tmp_path, ["kept.png", "gone.png"], Recipe(**SETTINGS), alpha=False)
+    with pytest.warns(UserWarning, match="cannot be read.*gone.png"), dataset.batches(0, ONE) as made:
+        assert {*np.unique(list(made))} == {7}
+    dataset = Dataset(tmp_path, ["gone.png", "gone too.png"], Recipe(**SETTINGS | {"held_out": 1}), alpha=False)
+    with pytest.warns(UserWarning, match="not scored.*gone"):
+        assert dataset.held_out() == {}
+
+
 def test_bad_files_are_named_and_passed_over(tmp_path, monkeypatch):
     for name, length in {"good": 4, "short": 2, "damaged later": 4}.items():
         make_video(tmp_path / f"{name}.mp4", numbered(length, 16, 16))

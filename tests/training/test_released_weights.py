@@ -40,15 +40,17 @@ def test_the_scores_are_those_of_diffusers_with_scikit_image_and_pytorch(picture
     assert main(["evaluate", str(tmp_path / "data"), f"--model={SD}", "--json"]) == 0
     files = json.loads(capsys.readouterr().out)["models"][0]["files"]
     copies = their_round_trip(SD, pictures).clip(-1, 1)
-    distances = references.torch_lpips(hf_hub_download(VGG, "model.safetensors"))(*map(torch.tensor, (pictures, copies)))
+    lpips = references.torch_lpips(hf_hub_download(VGG, "model.safetensors"))
+    distances = lpips(torch.tensor(pictures), torch.tensor(copies))
     for file, x, y, distance in zip(files, pictures, copies, distances.tolist(), strict=True):
         expected = [references.psnr(x, y), references.ssim(x, y), distance]
         assert [file["psnr"], file["ssim"], file["lpips"]] == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_tuned_decoder_gives_the_same_result_in_diffusers(pictures, tmp_path):
+def test_a_tuned_decoder_gives_the_same_result_in_diffusers(pictures, tmp_path, capsys):
     options = [f"--model={SD}", "--size=16x16", "--steps=3", "--batch=1", "--lpips-weight=0", "--held-out=0", "--ema=0"]
     assert main(["finetune", str(tmp_path / "data"), str(tmp_path / "run"), *options]) == 0
+    assert "no file was held out" in capsys.readouterr().err
     vae, expected = jaxvae.load(tmp_path / "run/model"), their_round_trip(tmp_path / "run/model", pictures)
     reference.assert_exact(vae.decode(vae.encode(pictures).mean), expected)
     assert np.abs(expected - their_round_trip(SD, pictures)).max() > 0.01

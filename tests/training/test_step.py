@@ -93,6 +93,8 @@ def test_the_discriminator_waits_and_then_has_its_share_of_the_gradient():
     state, logs = each.step(each.first_state(), CLIPS, 2)
     reference.assert_exact(first_gradient(state, logs), flat(gradient))
     assert logs["discriminator"] == pytest.approx(float(hinge), 1e-5)
+    norm = 2 * optax.tree.norm(state.discriminator_moments[0].mu)  # Whatever is logged stops a run if it is not finite.
+    assert logs["discriminator_gradient_norm"] == pytest.approx(float(norm), 1e-4)
     for count in range(3, 9):
         state, logs = each.step(state, CLIPS, count)
     assert logs["discriminator"] < hinge / 2
