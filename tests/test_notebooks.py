@@ -62,6 +62,8 @@ def test_it_is_stored_with_its_outputs_on_released_weights(path):
     outputs = [output for cell in cells for output in cell.outputs]
     assert any(map(is_picture, outputs))
     assert not any(output.output_type == "error" or output.get("name") == "stderr" for output in outputs)
+    texts = [output.get("text") or output.get("data", {}).get("text/plain", "") for output in outputs]
+    assert not re.findall(r"(?<![\w.])/\w+/\S*", "".join(texts)), "an output names a path on some machine"
 
 
 def test_all_have_the_same_set_up():
