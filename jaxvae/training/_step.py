@@ -55,19 +55,12 @@ class Trainer:
         self._optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule(recipe), b2=0.99))
         self._discriminator_optimizer = optax.adam(recipe.discriminator_learning_rate, b1=0.5, b2=0.9)
         self._new_discriminator = lambda: Discriminator(vae.pixel_channels, vae.dtype, nnx.Rngs(recipe.seed))
+        self._first_state = jax.jit(self._initial, out_shardings=self._everywhere)
         self._step = jax.jit(self._update, donate_argnums=0, out_shardings=self._everywhere)
         self._round_trip = jax.jit(self._decoded_mean, out_shardings=self._everywhere)
 
     def first_state(self) -> State:
-        def make(weights: nnx.State) -> State:
-            average = jax.tree.map(jnp.copy, weights) if self._recipe.ema else None
-            discriminator = nnx.state(self._new_discriminator()) if self._recipe.adversarial_weight else None
-            moments = None if discriminator is None else self._discriminator_optimizer.init(discriminator)
-            return State(
-                jax.tree.map(jnp.copy, weights), self._optimizer.init(weights), average, discriminator, moments
-            )
-
-        return jax.jit(make, out_shardings=self._everywhere)(self._first_weights)
+        return self._first_state(self._first_weights)
 
     def step(
         self, state: State, clips: UInt8[Array, "accumulate batch time height width colours"], count: int
@@ -81,6 +74,12 @@ class Trainer:
 
     def model(self, state: State) -> VAE:
         return nnx.merge(self._graph, state.result, self._frozen, copy=True)
+
+    def _initial(self, weights: nnx.State) -> State:
+        average = jax.tree.map(jnp.copy, weights) if self._recipe.ema else None
+        discriminator = nnx.state(self._new_discriminator()) if self._recipe.adversarial_weight else None
+        moments = None if discriminator is None else self._discriminator_optimizer.init(discriminator)
+        return State(jax.tree.map(jnp.copy, weights), self._optimizer.init(weights), average, discriminator, moments)
 
     def _decoded_mean(self, weights: nnx.State, frozen: nnx.State, clip: Array) -> Array:
         return self._reconstruct(weights, frozen, clip[None], None).decoded[0]

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.metadata
+import itertools
 
 import jax
 import numpy as np
@@ -45,8 +46,13 @@ def test_lpips_and_its_gradient_follow_the_definition(vgg):
     assert_exact(pull_back(np.ones(2, np.float32))[0], tensor.grad.numpy())
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("name", ["psnr", "ssim", pytest.param("lpips", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        *itertools.product(["psnr", "ssim"], [AxisType.Auto, AxisType.Explicit]),
+        pytest.param("lpips", AxisType.Explicit, marks=pytest.mark.slow),  # Training's tests have it on Auto axes.
+    ],
+)
 def test_values_and_gradients_are_the_same_on_a_mesh(vgg, name, kind):
     metric = LPIPS(vgg) if name == "lpips" else jax.tree_util.Partial({"psnr": psnr, "ssim": ssim}[name])
     a, b = pair(1, 3, 16, 18, 3)

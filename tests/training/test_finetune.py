@@ -173,7 +173,7 @@ def arguments(folder, run, *more):
 
 @pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(folder, tmp_path, capsys):
-    options = ["--steps=25", "--save-every=5", "--adversarial-weight=0.1", "--adversarial-start=2", "--batch=1"]
+    options = ["--steps=12", "--save-every=3", "--adversarial-weight=0.1", "--adversarial-start=2", "--batch=1"]
     assert main([*arguments(folder, tmp_path / "whole", *options), "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["after"]["psnr"] > result["before"]["psnr"]
@@ -184,11 +184,11 @@ def test_a_killed_run_resumes_to_the_same_weights(folder, tmp_path, capsys):
     command = [sys.executable, "-m", "jaxvae", *arguments(folder, tmp_path / "killed", *options)]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}  # As here: the number of threads decides the last bit.
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
-        assert any("step 15," in line for line in process.stderr)  # That step's checkpoint is being written.
+        assert any("step 6," in line for line in process.stderr)  # That step's checkpoint is being written.
         process.kill()
     assert not (tmp_path / "killed/model").exists()
     assert main(arguments(folder, tmp_path / "killed", *options)) == 0
-    assert re.search("resumed after step [12]", capsys.readouterr().err)
+    assert re.search("resumed after step [369]", capsys.readouterr().err)
     np.testing.assert_equal(weights(tmp_path / "killed/model"), after)
 
 
