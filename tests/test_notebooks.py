@@ -171,7 +171,7 @@ def test_it_runs_on_another_family(path, family, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     jaxvae.save(random_model(family), "model")
     monkeypatch.setattr("matplotlib_inline.backend_inline.set_matplotlib_formats", lambda *_, **__: None)
-    drawn, names = [], {}
+    drawn, names = [], {"Path": Path}  # It comes from the set-up, which is left out.
     monkeypatch.setattr("matplotlib.pyplot.show", lambda: drawn.append(names["plt"].close()))
     sources = [offline(cell.source, "model") for cell in code_cells(path)[1:]]
     for source in sources:
