@@ -14,6 +14,8 @@ from jaxvae.checkpoints._load import from_torch, load
 from jaxvae.checkpoints._load import load_later as load_later
 from jaxvae.checkpoints._parametrizations import computed_weights as computed_weights
 from jaxvae.checkpoints._parametrizations import is_weight_hook as is_weight_hook
+from jaxvae.checkpoints._read import ConfigOption as ConfigOption
+from jaxvae.checkpoints._save import can_save as can_save
 from jaxvae.checkpoints._save import check_single_file as check_single_file
 from jaxvae.checkpoints._save import default_dtype as default_dtype
 from jaxvae.checkpoints._save import loads_in_comfyui as loads_in_comfyui
@@ -29,6 +31,7 @@ from jaxvae.checkpoints._tensors import Contents as Contents
 from jaxvae.checkpoints._tensors import LazyTensor as LazyTensor
 from jaxvae.checkpoints._tensors import TorchModule as TorchModule
 from jaxvae.checkpoints._tensors import TorchTensor as TorchTensor
+from jaxvae.checkpoints._torch_changes import is_as_built as is_as_built
 from jaxvae.checkpoints._torch_changes import Paddings as Paddings
 from jaxvae.checkpoints._torch_changes import copy_paddings_to_flax as copy_paddings_to_flax
 from jaxvae.checkpoints._torch_changes import copy_paddings_to_torch as copy_paddings_to_torch

@@ -36,29 +36,7 @@ def load(
     filename: str | None = None,
     prefix: str | None = None,
 ) -> VAE:
-    """Loads a PyTorch checkpoint's VAE. It needs no PyTorch, and runs no code from the file.
-
-    Args:
-        source: A Hub id, of which only the VAE's files are downloaded; a diffusers folder, of the VAE or of a whole
-            pipeline; a safetensors, .pth, .pt, .bin or .ckpt file; or "demo", the small bundled model.
-        dtype: The dtype of the arithmetic's operands and the results: "float32", "bfloat16" or "float16". "auto" takes
-            the fastest that the model is right in on the default device.
-        param_dtype: The dtype of the stored weights; by default `dtype`. The file's own dtype does not matter.
-        precision: "highest" makes float32 true float32 on accelerators.
-        mesh: Puts a copy of the weights on each of its devices. Without it they are uncommitted.
-        family: Settles what the shapes in a file without a config do not: which of two look-alikes it holds, or which
-            release's scaling `normalize` applies. An unknown name is refused with a list of the known ones.
-        config: Fields that override the checkpoint's config, or a whole diffusers config, or the path of one.
-        revision: A branch, tag or commit on the Hub.
-        subfolder: Where the VAE lies in the folder or repository; by default "vae", or else the top.
-        variant: Picks diffusers' weights files with this tag, such as "fp16".
-        filename: Picks one file in the folder or repository.
-        prefix: Picks one of several VAEs in a file, by how its tensors' names begin.
-
-    Raises:
-        FileNotFoundError: Nothing is there.
-        CheckpointError: A `ValueError`. The checkpoint is damaged, would run code, or is not a supported VAE.
-    """
+    """Does `jaxvae.load` for the families alone, and so never imports PyTorch. It refuses any other class."""
     numerics = Numerics(dtype=dtype, param_dtype=param_dtype, precision=precision)
     location = {"revision": revision, "subfolder": subfolder, "variant": variant, "filename": filename}
     vae, read_weights = load_later(source, numerics, mesh, family=family, config=config, prefix=prefix, **location)
@@ -82,19 +60,7 @@ def from_torch(
     precision: str | Precision | None = None,
     mesh: Mesh | None = None,
 ) -> VAE:
-    """Returns the jaxvae model with the config and weights of a diffusers autoencoder.
-
-    The weights are copied one at a time, from any device and floating-point dtype, and the module is left as it was.
-    A changed `padding_mode`, as for seamless textures, carries over. Optional tiling does not: the result equals the
-    module with it off. Any other change that could alter its result is refused.
-
-    Args:
-        module: The autoencoder, such as `pipe.vae`.
-        dtype: The dtype of the arithmetic's operands and the results, as for `load`.
-        param_dtype: The dtype of the stored weights; by default `dtype`.
-        precision: "highest" makes float32 true float32 on accelerators.
-        mesh: Puts a copy of the weights on each of its devices.
-    """
+    """Does `jaxvae.from_torch` for the families alone. It refuses any other class."""
     numerics = Numerics(dtype=dtype, param_dtype=param_dtype, precision=precision)
     check_options(numerics, mesh)
     module, cls = unwrap_autoencoder(module)

@@ -49,9 +49,10 @@ def save(vae: VAE, folder: str | os.PathLike[str], *, overwrite: bool = False) -
         FileExistsError: Also a `ValueError`. The folder holds a model, or a second copy of one that would go stale.
         ValueError: The model was changed in a way that its config does not hold, such as a padding mode.
     """
-    if isinstance(vae, nnx.Module) and not (isinstance(vae, VAE) and "_class_name" in vae.config):
+    if isinstance(vae, nnx.Module) and not can_save(vae):
         raise ValueError(
-            f"save writes the models of jaxvae's families and diffusers' classes, but got a {type(vae).__name__} of your own. "
+            f"save writes the models of jaxvae's families and of diffusers' classes as their configs build them, but "
+            f"got a {type(vae).__name__} of your own. "
             "jaxvae.checkpoints.state_dict(model) gives its weights for PyTorch or safetensors.numpy.save_file."
         )
     if not isinstance(vae, VAE):
@@ -63,6 +64,11 @@ def save(vae: VAE, folder: str | os.PathLike[str], *, overwrite: bool = False) -
     target.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.nullcontext(target) if target.is_dir() else atomic_write(target, folder=True) as place:
         _write(vae, place, target)
+
+
+def can_save(model: object) -> bool:
+    """Returns whether diffusers has a class for a model: that of its family, or the one that it is a translation of."""
+    return isinstance(model, VAE) and "_class_name" in model.config
 
 
 def _check_folder(target: Path, overwrite: bool) -> None:

@@ -67,6 +67,16 @@ def changed_paddings(module: TorchModule, cls: type) -> Paddings:
     return paddings
 
 
+def is_as_built(module: TorchModule) -> bool:
+    """Returns whether a diffusers module's config and weights would bring it back, as far as its results go."""
+    with sys.modules["torch"].device("meta"):
+        fresh = type(module)(**live_config(module, type(module)))
+    changes, paddings = layer_changes(module, fresh)
+    shapes = [{name: x.shape for name, x in each.state_dict().items()} for each in (module, fresh)]
+    changes += _changes(module, fresh, (), is_weight_hook)
+    return not changes and paddings == layer_changes(fresh, fresh)[1] and shapes[0] == shapes[1]
+
+
 def layer_changes(
     module: TorchModule, fresh: TorchModule, harmless_hook: Callable[[object], bool] = is_weight_hook
 ) -> tuple[list[str], Paddings]:

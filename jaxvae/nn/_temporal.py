@@ -10,6 +10,7 @@ from flax import nnx
 from jaxvae.kernels.attention import attention
 from jaxvae.nn._attention import _KeyValueCache
 from jaxvae.nn._conv import Conv
+from jaxvae.nn._geometry import check_streams
 from jaxvae.nn._layer import Layer, NewVideo, NotStreamable, State, Step, Video, is_whole
 from jaxvae.parallel.mesh import TIME, constrain, settings
 from jaxvae.parallel.windows import pad_to_blocks, per_device, strip_padding
@@ -78,8 +79,12 @@ class TemporalAttention(Layer):
         q, k, v = jnp.split(x, 3, -1)
         if is_whole(step):
             return self._attend(q, k, v, jnp.int32(0)), None
-        if not self.causal or step.max_frames is None:
-            raise NotStreamable(f"TemporalAttention cannot take a clip in chunks: {_NEEDS}.")
+        check_streams(self, step)
+        if step.max_frames is None:
+            raise NotStreamable(
+                "Causal TemporalAttention remembers every frame, so it needs the whole clip in one call, or "
+                "jaxvae.stream with max_frames."
+            )
         if not x.shape[TIME]:
             return q, state
         past = _KeyValueCache(*state) if state else _KeyValueCache.empty(k, step.max_frames)
@@ -105,7 +110,4 @@ class TemporalAttention(Layer):
         return constrain(strip_padding(per_device(local, tuple(map(pad_to_blocks, (q, k, v))), start), q.shape))
 
     def _stream_refusal(self) -> str | None:
-        return None if self.causal else _NEEDS
-
-
-_NEEDS = "it needs causal=True, and a stream that is given max_frames"
+        return None if self.causal else "each frame sees the later ones. Give it the whole clip"

@@ -9,22 +9,23 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from jaxvae.checkpoints import TorchModule, TorchTensor, named_variables
+from jaxvae.checkpoints import TorchModule, TorchTensor, is_as_built, named_variables
 from jaxvae.families import Numerics
 from jaxvae.models import VAE
 from jaxvae.runtime.config import Config
 from jaxvae.runtime.frames import FrameRatio, UniformFrames
 from jaxvae.runtime.options import float_dtype, precision_name
-from jaxvae.runtime.spec import Spec
+from jaxvae.runtime.spec import Spec, Statistic
 from jaxvae.translation._diffusers import Recipe, diffusers_class, recipe_for
 from jaxvae.translation._errors import TranslationError
-from jaxvae.translation._export import Forward, working_copy
+from jaxvae.translation._export import Forward, plain_copy, working_copy
 from jaxvae.translation._source import Network
 from jaxvae.translation._translate import Job, Operations, Translator, example_tensor, warn_if_fixed
 from jaxvae.translation._verify import Reference
 from jaxvae.vae.inference import with_streaming
 
 _APPROXIMATIONS = ("use_tiling", "use_slicing", "use_framewise_encoding", "use_framewise_decoding")
+_FLOAT16_MAX = np.finfo(np.float16).max
 _SIDES, _LENGTHS = (32, 64, 256), (9, 12, 13, 16, 17, 24, 25, 32, 33)
 """The sizes with which an autoencoder is tried, if no example is given."""
 
@@ -161,7 +162,10 @@ def translate_autoencoder(module: TorchModule, example: Any, numerics: Numerics,
     warn_if_fixed(translator.fixed_axes)
     _tie(encoder, decoder)
     stored = spec.dtype if numerics.get("param_dtype") is None else float_dtype("param_dtype", numerics["param_dtype"])
-    for _, parameter in nnx.to_flat_state(nnx.state([encoder, decoder], nnx.Param)):
+    for path, parameter in nnx.to_flat_state(nnx.state([encoder, decoder], nnx.Param)):
+        value = np.asarray(parameter[...])
+        if np.float16 in (stored, spec.dtype) and np.abs(value[np.isfinite(value)]).max(initial=0) > _FLOAT16_MAX:
+            raise ValueError(f"{'.'.join(map(str, path[1:]))} is beyond float16's range. Use bfloat16 or float32.")
         parameter.set_value(parameter[...].astype(stored))
     return TranslatedVAE(encoder, decoder, spec=with_streaming(spec, encoder, decoder, z.shape[-2:]))
 
@@ -212,14 +216,13 @@ def _spec(
             f"{tuple(y.shape[2:])}. Give one that comes back at its own size and has several latent frames. A VAE has "
             "one ratio for height and width, and makes r*n or r*(n-1)+1 frames of n; for others, use jaxvae.translate."
         )
-    config = getattr(module, "config", None)
-    config = {key: value for key, value in config.items() if key[0] != "_"} if isinstance(config, Mapping) else {}
-    name = diffusers_class(module)
+    config, name = _fields(module), diffusers_class(module)
+    is_saved = name and is_as_built(plain_copy(module))
     is_auto = isinstance(numerics["dtype"], str) and numerics["dtype"] == "auto"
-    shift, scale = _scaling(config, z.shape[1])
+    shift, scale = _scaling(module, config, z.shape[1])
     return Spec(
         family=f"translated {type(module).__name__}",
-        config=Config({**config, "_class_name": name} if name else {"torch_class": type(module).__name__}),
+        config=Config({**config, "_class_name": name} if is_saved else {"torch_class": type(module).__name__}),
         space_ratio=space,
         frames=frames,
         is_framewise=frames is None,
@@ -230,15 +233,25 @@ def _spec(
         precision=precision_name(numerics.get("precision")),
         shift=shift,
         scale=scale,
-        scaling_hint="Its config's statistics are not one for each channel, so apply them yourself.",
+        scaling_hint="Its statistics are not one for each channel, so apply them as its pipeline does.",
     )
 
 
-def _scaling(config: Mapping[str, Any], channels: int) -> tuple[Any, Any]:
-    """Returns the shift and the scale that a config states, in the fields that diffusers' pipelines read."""
-    mean, std, factor = config.get("latents_mean"), config.get("latents_std"), config.get("scaling_factor") or 1.0
+def _fields(module: TorchModule) -> dict[str, Any]:
+    """Returns the module's config. An attribute that was assigned to it counts, as it does in a pipeline."""
+    config = getattr(module, "config", None)
+    fields = {**(config if isinstance(config, Mapping) else {}), **getattr(config, "__dict__", {})}
+    return {name: value for name, value in fields.items() if not str(name).startswith("_")}
+
+
+def _scaling(module: TorchModule, config: Mapping[str, Any], channels: int) -> tuple[Statistic, Statistic]:
+    """Returns the shift and the scale, from the buffers and the fields that diffusers' pipelines read."""
+    if "bn" in module._modules:  # FLUX.2 normalises patches of latents with it.
+        return None, None
+    stated = {**config, **{name: x.tolist() for name, x in module.named_buffers(recurse=False)}}
+    mean, std, factor = stated.get("latents_mean"), stated.get("latents_std"), stated.get("scaling_factor") or 1.0
     if mean is None or std is None:
-        return float(config.get("shift_factor") or 0.0), float(factor)
+        return float(stated.get("shift_factor") or 0.0), float(factor)
     if np.size(mean) != channels or np.size(std) != channels:
         return None, None
     return tuple(np.ravel(mean).tolist()), tuple((factor / np.ravel(std)).tolist())

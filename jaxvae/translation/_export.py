@@ -108,7 +108,9 @@ def export(
     if inputs[0].shape[:1] == (1,):  # An export takes every size of 1 for a constant.
         with contextlib.suppress(TranslationError):  # The module may take only one sample. Any other fault comes again.
             exported = run([torch.cat([x, x]) if x.shape[:1] == (1,) else x.clone() for x in inputs])
-            exported = exported if len(exported.guards.allowed(0, 0)) > 1 else None
+            guards = exported.guards
+            if len(guards.allowed(0, 0)) == 1 or not guards.admits({**guards.samples[0], str(guards.shapes[0][0]): 1}):
+                exported = None
     exported = exported or run([x.clone() for x in inputs])
 
     # Code often branches on a large size only to spare a kernel. Then the graph on the other side is the same.
@@ -128,9 +130,17 @@ def _export(
 ) -> Export:
     import torch
 
+    class OneDistance(torch.overrides.TorchFunctionMode):
+        """Keeps `cdist` from choosing its algorithm by the number of vectors, which would limit the sizes."""
+
+        def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            options = {"compute_mode": "donot_use_mm_for_euclid_dist"} if fn is torch.cdist and len(args) < 4 else {}
+            return fn(*args, **{**(kwargs or {}), **options})
+
     class Holder(torch.nn.Module):
         def forward(self, tensors: tuple[TorchTensor, ...]) -> Any:
-            return as_tree(forward(getattr(self, HOLDER), *tensors))
+            with OneDistance():
+                return as_tree(forward(getattr(self, HOLDER), *tensors))
 
     holder = Holder()
     holder.add_module(HOLDER, working_copy(module))  # An export may leave fake tensors in a module's caches.

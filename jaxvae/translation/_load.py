@@ -1,6 +1,5 @@
 """`load` and `from_torch` for every autoencoder: by its family if it has one, and otherwise by translation."""
 
-import functools
 import importlib.util
 import os
 import warnings
@@ -44,7 +43,7 @@ def from_torch(
             `encoder` and `decoder`.
         example: For a translation, channels-last pixels that come back from a round trip at their own size. By default
             a few small sizes are tried.
-        dtype: The dtype of the arithmetic's operands and the results, as for `load`. In a translation, "auto" is float32.
+        dtype: The dtype of the arithmetic's operands and the results, as for `load`. A translation's "auto" is float32.
         param_dtype: The dtype of the stored weights; by default `dtype`.
         precision: "highest" makes float32 true float32 on accelerators.
         mesh: Puts a copy of the weights on each of its devices.
@@ -73,12 +72,10 @@ def _unwrapped(module: TorchModule) -> TorchModule:
 def _placed(vae: VAE, mesh: Mesh | None) -> VAE:
     if mesh is not None:
         everywhere = jax.NamedSharding(mesh, jax.P())
-        copy = lambda x: jax.make_array_from_callback(x.shape, everywhere, np.asarray(x).__getitem__)  # noqa: E731
-        nnx.update(vae, jax.tree.map(copy, nnx.state(vae)))
+        nnx.update(vae, jax.device_put(jax.device_get(nnx.state(vae)), everywhere))
     return vae
 
 
-@functools.wraps(checkpoints.load, assigned=("__doc__",))
 def load(
     source: str | os.PathLike[str],
     *,
@@ -86,11 +83,43 @@ def load(
     param_dtype: DTypeLike | None = None,
     precision: str | Precision | None = None,
     mesh: Mesh | None = None,
-    **selection: Any,
+    family: str | None = None,
+    config: checkpoints.ConfigOption = None,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    variant: str | None = None,
+    filename: str | None = None,
+    prefix: str | None = None,
 ) -> VAE:
-    vae, read_weights = load_later(
-        source, Numerics(dtype=dtype, param_dtype=param_dtype, precision=precision), mesh, **selection
-    )
+    """Loads a PyTorch checkpoint's VAE, and runs no code from the file.
+
+    A model of one of the families needs no PyTorch. Any other of diffusers' autoencoders is translated from the code of
+    the installed diffusers, as by `from_torch`.
+
+    Args:
+        source: A Hub id, of which only the VAE's files are downloaded; a diffusers folder, of the VAE or of a whole
+            pipeline; a safetensors, .pth, .pt, .bin or .ckpt file; or "demo", the small bundled model.
+        dtype: The dtype of the arithmetic's operands and the results: "float32", "bfloat16" or "float16". "auto" takes
+            the fastest that the model is right in on the default device.
+        param_dtype: The dtype of the stored weights; by default `dtype`. The file's own dtype does not matter.
+        precision: "highest" makes float32 true float32 on accelerators.
+        mesh: Puts a copy of the weights on each of its devices. Without it they are uncommitted.
+        family: Settles what the shapes in a file without a config do not: which of two look-alikes it holds, or which
+            release's scaling `normalize` applies. An unknown name is refused with a list of the known ones.
+        config: Fields that override the checkpoint's config, or a whole diffusers config, or the path of one.
+        revision: A branch, tag or commit on the Hub.
+        subfolder: Where the VAE lies in the folder or repository; by default "vae", or else the top.
+        variant: Picks diffusers' weights files with this tag, such as "fp16".
+        filename: Picks one file in the folder or repository.
+        prefix: Picks one of several VAEs in a file, by how its tensors' names begin.
+
+    Raises:
+        FileNotFoundError: Nothing is there.
+        CheckpointError: A `ValueError`. The checkpoint is damaged, would run code, or is not a supported VAE.
+    """
+    numerics = Numerics(dtype=dtype, param_dtype=param_dtype, precision=precision)
+    location = {"revision": revision, "subfolder": subfolder, "variant": variant, "filename": filename}
+    vae, read_weights = load_later(source, numerics, mesh, family=family, config=config, prefix=prefix, **location)
     read_weights()
     return vae
 
@@ -114,8 +143,8 @@ def _diffusers_class(error: NoFamily) -> type:
     name = str(error.class_name)
     if missing := [package for package in ("torch", "diffusers") if importlib.util.find_spec(package) is None]:
         raise CheckpointError(
-            f"{name} has no family in jaxvae, so it is translated from diffusers' code, which needs {' and '.join(missing)}. "
-            "Run `pip install torch diffusers accelerate`."
+            f"{name} has no family in jaxvae, so it is translated from diffusers' code, which needs "
+            f"{' and '.join(missing)}. Run `pip install torch diffusers`."
         ) from None
     import diffusers
 

@@ -33,21 +33,24 @@ def pointwise(b: Builder, template: str, *values: Any, shape: Sequence[Size] | N
 
 
 def elementwise(template: str) -> Rule:
-    """Returns the rule for an operation that treats every entry alone, and broadcasts its tensors."""
+    """Returns the rule for an operation that treats every entry alone, and broadcasts its tensors.
+
+    Args:
+        template: JAX code, with `{0}`, `{1}` and so on for the operation's arguments in the order of its schema. It can
+            use `jax`, `jnp`, `np`, `math`, `rearrange`, `nnx` and `nn`.
+    """
     return lambda b, a: pointwise(b, template, *a.values())
 
 
 _SAME_NAME = "abs ceil cos cosh exp exp2 expm1 floor isfinite isinf isnan log log10 log1p log2 logical_not sign sin"
 _SAME_NAME += " sinh sqrt square tan tanh trunc reciprocal"
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _ELEMENTWISE = {
     **{name: f"jnp.{name}({{0}})" for name in _SAME_NAME.split()},
     **{name: f"jnp.arc{name[1:]}({{0}})" for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh")},
     **{name: f"jax.nn.{name}({{0}})" for name in ("log_sigmoid", "mish", "relu", "relu6", "selu", "sigmoid", "silu")},
     **{name: f"jnp.{name}({{0}}, {{1}})" for name in ("fmod", "logical_and", "logical_or", "maximum", "minimum")},
-    **{
-        name: f"{{0}} {sign} {{1}}"
-        for name, sign in zip("eq ne lt le gt ge".split(), "== != < <= > >=".split(), strict=True)
-    },  # noqa: SIM905
+    **{name: f"{{0}} {sign} {{1}}" for name, sign in _COMPARISONS.items()},
     **dict.fromkeys(("__and__", "bitwise_and"), "{0} & {1}"),
     **dict.fromkeys(("__or__", "bitwise_or"), "{0} | {1}"),
     "addcmul": "{0} + {3} * {1} * {2}",

@@ -255,7 +255,11 @@ def _plain_all(b: Builder, value: Any) -> Any:
 
 
 def in_torch_layout(template: str) -> Rule:
-    """Returns the rule for code that takes its arrays, and gives its results, with their axes in PyTorch's order."""
+    """Returns the rule for code that takes its arrays, and gives its results, with their axes in PyTorch's order.
+
+    Args:
+        template: JAX code, as for `elementwise`. It gives a tuple if the operation has several results.
+    """
 
     def translate(b: Builder, a: Arguments) -> Any:
         y = b.compute(b.shape if len(b.shapes) == 1 else (), template, *_plain_all(b, a.values()))
