@@ -18,6 +18,7 @@ nav:
   - tuning.md
   - training.md
   - sharding.md
+  - translation.md
   - porting.md
   - performance.md
   - architecture.md

@@ -44,8 +44,8 @@ def rms_norm_with(gain: jax.Array, *, epsilon: float = 0.0, silu: bool = False) 
     """Returns an `RMSNorm` with this gain, for a `Block` that keeps the gain under a name and a shape of its own.
 
     Examples:
-        >>> nn.rms_norm_with(jnp.full((2, 1, 1), 3.0))(jnp.ones((1, 1, 1, 2))).round(3).ravel().tolist()
-        [3.0, 3.0]
+        >>> nn.rms_norm_with(jnp.full((2, 1, 1), 4.0))(jnp.ones((1, 1, 1, 2))).round().ravel().tolist()
+        [4.0, 4.0]
     """
     norm = RMSNorm(gain.size, epsilon=epsilon, silu=silu)
     norm.scale = nnx.Param(gain.ravel())
@@ -74,11 +74,11 @@ def attend(
         raise ValueError(f"over={over!r} is unknown; choose 'frame', 'time' or 'clip'.")
     if not q.shape == k.shape == v.shape or num_heads < 1 or q.shape[-1] % num_heads:
         raise ValueError(f"attend needs one shape with {num_heads} heads, but got {q.shape}, {k.shape} and {v.shape}.")
-    layer = TemporalAttention(num_heads, causal=causal) if over == "time" else _Attend(num_heads, over, causal)
+    layer = TemporalAttention(num_heads, causal=causal) if over == "time" else FrameAttention(num_heads, over, causal)
     return layer(jnp.concatenate([q, k, v], -1))
 
 
-class _Attend(Layer):
+class FrameAttention(Layer):
     def __init__(self, num_heads: int, over: str, causal: bool) -> None:
         self.num_heads, self.spans_frames, self.causal = num_heads, over == "clip", causal
 

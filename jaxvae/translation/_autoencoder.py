@@ -25,6 +25,8 @@ from jaxvae.translation._verify import Reference
 from jaxvae.vae.inference import with_streaming
 
 _APPROXIMATIONS = ("use_tiling", "use_slicing", "use_framewise_encoding", "use_framewise_decoding")
+_LONGEST_LOOP = 64
+"""A limit on a clip's length is taken for a loop over groups of frames, if it is no more than this."""
 _FLOAT16_MAX = np.finfo(np.float16).max
 _SIDES, _LENGTHS = (32, 64, 256), (9, 12, 13, 16, 17, 24, 25, 32, 33)
 """The sizes with which an autoencoder is tried, if no example is given."""
@@ -173,7 +175,8 @@ def translate_autoencoder(module: TorchModule, example: Any, numerics: Numerics,
 def _without_loop(translator: Translator, job: Job, network: Network, direction: str, read: Any) -> Network:
     """Returns the translation of the network inside a loop over frames, if that gives what the loop does."""
     x, module = job.inputs[0], job.reference.module
-    if x.ndim != 5 or x.shape[2] == 1 or len(network.sizes(0, 1)[-1]) > 1 or not hasattr(module, f"{direction}r"):
+    limit = network.sizes(0, 1)[-1][-1]
+    if x.ndim != 5 or x.shape[2] == 1 or limit > max(x.shape[2], _LONGEST_LOOP) or not hasattr(module, f"{direction}r"):
         return network
     names = ("encoder", "quant_conv") if direction == "encode" else ("post_quant_conv", "decoder")
 
@@ -184,7 +187,7 @@ def _without_loop(translator: Translator, job: Job, network: Network, direction:
 
     with contextlib.suppress(Exception):  # The network may want other arguments, such as a cache.
         inner = translator.network(job, whole)
-        if len(inner.sizes(0, 1)[-1]) > 1 and translator.agrees(job, inner):
+        if inner.sizes(0, 1)[-1][-1] > limit and translator.agrees(job, inner, limit):
             return inner
     return network
 

@@ -121,8 +121,17 @@ def export(
             large = run([torch.empty(shape, dtype=x.dtype) for x, shape in zip(inputs, shapes, strict=True)])
             known = {*exported.guards.stated, *(~guard for guard in limits)}
             if _outline(large.program) == _outline(exported.program) and not large.guards.beyond(known):
-                return dataclasses.replace(exported, guards=exported.guards.without(limits))
-    return exported
+                exported = dataclasses.replace(exported, guards=exported.guards.without(limits))
+    return dataclasses.replace(exported, guards=exported.guards.within_samples(_sizes(exported.program)))
+
+
+def _sizes(program: Any) -> list[Any]:
+    """Returns the expression of every number and every tensor's size in a program that depends on the input's."""
+    import torch
+
+    values = [node.meta.get("val") for part in program.graph_module.modules() for node in part.graph.nodes]
+    sizes = (size for x in torch.utils._pytree.tree_leaves(values) for size in getattr(x, "shape", [x]))
+    return list(dict.fromkeys(size.node.expr for size in sizes if isinstance(size, torch.SymInt)))
 
 
 def _export(
@@ -201,7 +210,8 @@ def _outline(program: Any) -> list[str]:
             names[node] = names[node.args[0]]
         elif "_assert" not in str(node.target):
             names[node] = f"%{len(lines)}"
-            lines.append(f"{node.target}{torch.fx.map_arg((node.args, node.kwargs), names.__getitem__)}")
+            shapes = [getattr(x, "shape", None) for x in torch.utils._pytree.tree_leaves(value)]  # Rules read them.
+            lines.append(f"{node.target}{torch.fx.map_arg((node.args, node.kwargs), names.__getitem__)}{shapes}")
     return lines + [str(x.tolist()) for x in program.constants.values() if torch.is_tensor(x)]
 
 

@@ -68,12 +68,7 @@ class Guards:
     def of(cls, shapes: list[list[Any]], stated: list[Any], example: Mapping[Any, int]) -> "Guards":
         """Sums up the `stated` guards, given the value of each symbol in the export."""
         ranges = {s: _progression([g for g in stated if g.free_symbols == {s}], s, n) for s, n in example.items()}
-        largest = {str(symbol): sizes[: 2**30][-1] for symbol, sizes in ranges.items()}
-        conditions = [
-            guard
-            for guard in stated
-            if not (_holds(guard, largest) if len(guard.free_symbols) == 1 else is_implied(guard, ranges))
-        ]
+        conditions = [g for g in stated if not (_holds_on if len(g.free_symbols) == 1 else is_implied)(g, ranges)]
         samples = _sample(ranges, conditions, {str(symbol): value for symbol, value in example.items()})
         for symbol, value in example.items():
             if len({sample[str(symbol)] for sample in samples}) == 1:  # It would be taken for a constant.
@@ -81,8 +76,24 @@ class Guards:
         return cls(shapes, ranges, conditions, samples, stated)
 
     def without(self, guards: Sequence[Any]) -> "Guards":
-        example = {symbol: self.samples[0][str(symbol)] for symbol in self.ranges}
-        return self.of(self.shapes, [guard for guard in self.stated if guard not in guards], example)
+        return self._stating([guard for guard in self.stated if guard not in guards])
+
+    def within_samples(self, sizes: Collection[Any]) -> "Guards":
+        """Adds a guard wherever one of these expressions changes its form only beyond all the samples.
+
+        An export does not guard `x[:3000]`, whose size is a minimum. Its samples would take that for all of `x`.
+        """
+        import sympy
+
+        known = (size for size in sizes if size.free_symbols <= self.ranges.keys())
+        parts = dict.fromkeys(part for size in known for part in sympy.preorder_traversal(size))
+        forms = (form for part in parts for form in _forms(part, self.samples[0]))
+        new = [g for g in forms if g.free_symbols and g not in self.stated and all(_holds(g, s) for s in self.samples)]
+        new = [guard for guard in new if not is_implied(guard, self.ranges)]
+        return self._stating([*self.stated, *dict.fromkeys(new)]).within_samples(sizes) if new else self
+
+    def _stating(self, guards: list[Any]) -> "Guards":
+        return self.of(self.shapes, guards, {symbol: self.samples[0][str(symbol)] for symbol in self.ranges})
 
     def limits(self) -> tuple[list[Any], dict[str, int]]:
         """Returns the guards that keep the input from growing, and sizes that pass all of those and no others."""
@@ -120,6 +131,30 @@ class Guards:
 
     def shapes_at(self, sizes: Mapping[str, int]) -> list[tuple[int, ...]]:
         return [tuple(int(_evaluator(size)(sizes)) for size in shape) for shape in self.shapes]
+
+
+def _holds_on(guard: Any, ranges: Mapping[Any, range]) -> bool:
+    """Returns whether a guard on one symbol, which holds on the part of its range that was scanned, holds beyond."""
+    (symbol,) = guard.free_symbols
+    sizes = ranges[symbol]
+    scanned, largest = ({str(symbol): sizes[:count][-1]} for count in (_SCANNED // sizes.step, 2**30))
+    if getattr(guard, "rel_op", "") == "!=" and "Mod" not in str(guard):  # Its sides may cross in between.
+        gap = _evaluator(guard.lhs - guard.rhs)
+        return bool(gap(scanned) * gap(largest) > 0)
+    return _holds(guard, largest)
+
+
+def _forms(expression: Any, example: Mapping[str, int]) -> list[Any]:
+    """Returns the guards under which a minimum, maximum, quotient or remainder does as it does at the example."""
+    kind, parts = type(expression).__name__, expression.args
+    if any(part.is_Integer and abs(part) > 2**62 for part in parts):  # That stands for "to the end".
+        return []
+    if kind in ("Min", "Max"):
+        winner = (min if kind == "Min" else max)(parts, key=lambda part: _evaluator(part)(example))
+        return [winner <= part if kind == "Min" else winner >= part for part in parts]
+    if kind in ("FloorDiv", "Mod", "PythonMod") and parts[1].is_Integer and parts[1] > 0:
+        return [parts[0] < parts[1] * (_evaluator(parts[0])(example) // int(parts[1]) + 1)]
+    return []
 
 
 def _progression(guards: list[Any], symbol: Any, example: int) -> range:

@@ -1,9 +1,9 @@
 """A translated computation as a flat list of statements on JAX arrays, before it is cut into classes."""
 
 import dataclasses
-import json
 import keyword
 import math
+import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -24,7 +24,8 @@ def literal(value: Any) -> str:
     if isinstance(value, Code):
         return value
     if isinstance(value, str):
-        return json.dumps(value) if value.isascii() else ascii(value)
+        quote = "'" if value.count('"') > value.count("'") else '"'
+        return quote + value.encode("unicode_escape").decode().replace(quote, f"\\{quote}") + quote
     if isinstance(value, list):
         return f"[{', '.join(map(literal, value))}]"
     if isinstance(value, tuple):
@@ -38,7 +39,8 @@ def literal(value: Any) -> str:
 
 def is_name(text: str) -> bool:
     """Returns whether a string can stand in source code as an attribute, with no change of meaning."""
-    return text.isascii() and text.isidentifier() and not keyword.iskeyword(text) and not text.startswith("__")
+    is_normal = unicodedata.is_normalized("NFKC", text)  # Python reads any other name as its normal form.
+    return is_normal and text.isidentifier() and not keyword.iskeyword(text) and not text.startswith("__")
 
 
 @dataclasses.dataclass(frozen=True)

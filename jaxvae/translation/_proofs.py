@@ -35,8 +35,14 @@ def _holds(guard: Any, bounds: Bounds) -> bool:
 @functools.lru_cache(4096)
 def _resolved(expression: Any, bounds: Bounds) -> Any:
     """Replaces each minimum and maximum by the operand that always wins, where one does, and so for remainders."""
+    from torch.utils._sympy.functions import FloorDiv
+
     if not expression.args:
         return expression
+    if type(expression).__name__ == "CeilToInt" and type(quotient := expression.args[0]).__name__ == "IntTrueDiv":
+        dividend, divisor = quotient.args
+        if divisor.is_positive:
+            return _resolved(FloorDiv(dividend + divisor - 1, divisor), bounds)
     parts = [_resolved(part, bounds) for part in expression.args]
     if sign := {"Max": 1, "Min": -1}.get(type(expression).__name__):
         for part in parts:

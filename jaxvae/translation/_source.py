@@ -5,11 +5,12 @@ import dataclasses
 import hashlib
 import linecache
 import sys
+import textwrap
 import types
 from collections.abc import Mapping, Sequence
 
 from jaxvae.translation._classes import Classes
-from jaxvae.translation._format import constant_lines, tidy, wrap
+from jaxvae.translation._format import INDENT, WIDTH, constant_lines, tidy
 from jaxvae.translation._guards import Guards, python_code
 from jaxvae.translation._interpret import axis_names
 from jaxvae.translation._modules import module_tree, paths_read
@@ -91,12 +92,21 @@ def _with_checks(network: Network, weights: Weights) -> tuple[Program, list[str]
     if len(inputs[0].shape) == 5 and guards.shapes[0][network.axes[0][1]] in limited and statements[0].layer:
         statements[0].layer = statements[0].layer.replace(streams=False)
     parameters = list("xyz") if len(inputs) <= 3 else [f"x{index + 1}" for index in range(len(inputs))]
-    lines = []
-    for test in dict.fromkeys(tidy(test.format(*parameters)) for test in tests):
-        lines += wrap(f"if {test}:" if len(test) < 108 else f"if ({test}):", 2)
-        message = literal(f"This model refuses {f'an input with {test}' if len(test) < 60 else 'this size'}. ")
-        lines += ["            raise ValueError(", *wrap(message, 4), *wrap(literal(_ADVICE), 4), "            )"]
+    tests = list(dict.fromkeys(tidy(test.format(*parameters)) for test in tests))
+    lines = [line for test in tests for line in _refusal(test)]
     return Program(inputs, statements + program.statements, program.result), lines
+
+
+def _refusal(test: str) -> list[str]:
+    """Returns the lines that raise if a test of the inputs' sizes is true."""
+    head = [f"{INDENT * 2}if {test}:"]
+    if len(head[0]) > WIDTH:
+        rows = textwrap.wrap(test, WIDTH, initial_indent=INDENT * 3, subsequent_indent=INDENT * 3)
+        head = [f"{INDENT * 2}if (", *rows, f"{INDENT * 2}):  # fmt: skip"]
+    problem = f"This model refuses {f'an input with {test}' if len(test) < 60 else 'this size'}. "
+    message = [literal(problem + _ADVICE)]
+    message = message if len(INDENT * 4 + message[0]) <= WIDTH else [literal(problem), literal(_ADVICE)]
+    return [*head, f"{INDENT * 3}raise ValueError(", *(INDENT * 4 + part for part in message), f"{INDENT * 3})"]
 
 
 def write_source(networks: Mapping[str, Network], weights: Weights, *, as_layers: bool) -> str:

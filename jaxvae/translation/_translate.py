@@ -113,7 +113,7 @@ def example_tensor(x: Any, moves: ChannelsFirst) -> TorchTensor:
 def warn_if_fixed(axes: Sequence[str]) -> None:
     if axes:
         warnings.warn(
-            f"PyTorch's code fixes {' and '.join(dict.fromkeys(axes))}, as a loop over frames or len(x) does, so the "
+            f"PyTorch's code {' and '.join(dict.fromkeys(axes))}, as a loop over frames or len(x) does, so the "
             "translation takes no other. If a network runs inside such a loop, translate that network instead.",
             stacklevel=3,
         )
@@ -141,7 +141,7 @@ class Translator:
         self.module = plain_copy(getattr(module, "_orig_mod", module))
         self.weights, self.rules = Weights(self.module), {**OPERATIONS, **(operations or {})}
         self.fixed_axes: list[str] = []
-        """The axes that the examples left free, but the module's code does not."""
+        """A phrase for each axis that the examples left free, but the module's code does not."""
 
     def network(self, job: Job, forward: Forward) -> Network:
         """Exports `forward`, which is the job's own or claims to equal it, and writes its statements."""
@@ -168,21 +168,24 @@ class Translator:
         networks = {name: network for name, (_, network) in jobs.items()}
         claimed = {name: set(network.singles) for name, network in networks.items()}
         models = self._build(networks, as_layers)
-        for model, (job, network) in zip(models, jobs.values(), strict=True):
+        for model, (half, (job, network)) in zip(models, jobs.items(), strict=True):
             _verify(model, job, network)
-            shape = job.inputs[0].shape
+            shape, where = job.inputs[0].shape, f" in {half}" * (len(jobs) > 1)
             for axis, dim in enumerate(network.axes[0][: -1 if len(shape) > 1 else None]):
-                if shape[dim] > 1 and len(network.guards.allowed(0, dim)) == 1:
-                    self.fixed_axes.append(f"{axis_name(axis, len(shape))} at {shape[dim]}")
+                sizes, name = network.guards.allowed(0, dim), axis_name(axis, len(shape))
+                if shape[dim] > 1 and len(sizes) == 1:
+                    self.fixed_axes.append(f"fixes {name} at {shape[dim]}{where}")
+                elif shape[dim] > 1 and name == "time" and sizes.stop < sys.maxsize:
+                    self.fixed_axes.append(f"limits time to {sizes[-1]}{where}")
         is_narrowed = any(network.singles != claimed[name] for name, network in networks.items())
         return self._build(networks, as_layers) if is_narrowed else models
 
-    def agrees(self, job: Job, network: Network) -> bool:
-        """Returns whether a network that leaves out a loop over frames equals the job, on a much longer clip too."""
+    def agrees(self, job: Job, network: Network, limit: int) -> bool:
+        """Returns whether a network without a loop over frames equals the job, also far beyond the loop's `limit`."""
         (model,) = self._build({"Model": network}, True)
         guards, lengths = network.guards, network.sizes(0, 1)[-1]
         own, step = job.inputs[0].shape[2], math.lcm(lengths.step, *job.multiples[2:3])
-        longer = own + 3 * own // step * step
+        longer = own + math.ceil(3 * limit / step) * step
         shapes = guards.shapes_at({**guards.samples[0], str(guards.shapes[0][2]): longer})
         return not any(job.reference.difference(model, x) for x in (job.inputs, list(resized(job.inputs, shapes))))
 

@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 import pytest
-import torch
 from einops import rearrange
 from flax import nnx
 
@@ -12,6 +11,8 @@ from jaxvae import nn
 from jaxvae.checkpoints import load_state_dict, state_dict
 from tests import reference
 from tests.reference import assert_exact, random
+
+torch = pytest.importorskip("torch")
 
 X = random(2, 5, 3, 2, 12)
 

@@ -3,8 +3,6 @@
 import jax
 import numpy as np
 import pytest
-import torch
-from diffusers.models.autoencoders.vae import VectorQuantizer
 from flax import nnx
 
 import jaxvae
@@ -14,8 +12,9 @@ from tests import reference
 
 
 def test_codes_indices_and_the_straight_through_gradient():
+    torch, vae = pytest.importorskip("torch"), pytest.importorskip("diffusers.models.autoencoders.vae")
     torch.manual_seed(0)
-    theirs, ours = VectorQuantizer(16, 3, 0.25), nn.VectorQuantizer(16, 3, rngs=nnx.Rngs(0))
+    theirs, ours = vae.VectorQuantizer(16, 3, 0.25), nn.VectorQuantizer(16, 3, rngs=nnx.Rngs(0))
     torch.nn.init.uniform_(theirs.embedding.weight, -1, 1)
     load_state_dict(ours, theirs)
     x, direction = reference.random(2, 5, 4, 3), reference.random(2, 5, 4, 3, seed=1)

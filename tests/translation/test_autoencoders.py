@@ -27,8 +27,9 @@ from tests.translation.autoencoders import randomised, torch_decode, torch_encod
 class Framewise(nn.Module):
     """Its `decode` loops over frames, with a network that needs no loop unless `mixes`."""
 
-    def __init__(self, mixes=False):
+    def __init__(self, mixes=False, size=1):
         super().__init__()
+        self.size = size
         self.config = types.SimpleNamespace(scaling_factor=0.5, shift_factor=0.25)
         self.encoder = nn.Conv3d(3, 4, (1, 2, 2), (1, 2, 2))
         self.decoder = nn.ConvTranspose3d(2, 3, (1 + 2 * mixes, 2, 2), (1, 2, 2), (int(mixes), 0, 0))
@@ -37,7 +38,7 @@ class Framewise(nn.Module):
         return self.encoder(x).chunk(2, 1)
 
     def decode(self, z):
-        return torch.cat([self.decoder(z[:, :, i : i + 1]) for i in range(z.shape[2])], 2)
+        return torch.cat([self.decoder(z[:, :, i : i + self.size]) for i in range(0, z.shape[2], self.size)], 2)
 
 
 def test_the_network_inside_a_loop_is_taken_if_that_is_exact(tmp_path):
@@ -64,6 +65,21 @@ def test_a_loop_that_changes_the_result_is_kept_and_fixes_the_length():
     assert_exact(np.float32(vae.decode(z)), torch_decode(module, z), 2e-2)
     with pytest.raises(ValueError, match="time = 3"):
         vae.decode(random(1, 4, 3, 2, 2))
+
+
+@pytest.mark.slow
+def test_a_loop_that_the_example_does_not_enter_is_left_out_only_if_that_is_exact():
+    class ShortCut(Framewise):
+        def decode(self, z):
+            return self.decoder(z) if z.shape[2] <= self.size else super().decode(z)
+
+    example, z = random(1, 3, 8, 12, 3), random(1, 20, 3, 2, 2)
+    module = ShortCut(size=8)
+    assert_exact(jaxvae.from_torch(module, example=example).decode(z), torch_decode(module, z))
+    with pytest.warns(UserWarning, match="limits time to 8"):
+        vae = jaxvae.from_torch(ShortCut(mixes=True, size=8), example=example)
+    with pytest.raises(ValueError, match="time = "):
+        vae.decode(z)
 
 
 def test_what_is_no_autoencoder_is_refused():

@@ -1,38 +1,42 @@
 """Twelve of diffusers' classes that have no family: each half equals diffusers', on one device and on a mesh."""
 
 import math
-import re
 import warnings
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxvae
 from tests import reference
 from tests.parallel.helpers import collectives
+from tests.translation import manual
 from tests.translation.autoencoders import CONFIGS, tiny, torch_decode, torch_encode
 from tests.translation.checks import assert_passes_ruff
 
-MANUAL = Path(__file__).parents[2] / "docs" / "translation.md"
 FRAMES, ROWS, COLUMNS, DEVICES = 6, 7, 3, 3
 """The latents' size, which translation does not try, and the devices that share their rows."""
 
 
-def in_the_manual(name):
-    """Returns the table's cells on the length of a clip, and on whether the encoder and the decoder stream."""
-    (cells,) = re.findall(rf"^\| `{name}` \| (.*) \|$", MANUAL.read_text(), re.M)
-    return cells.split(" | ")[:3]
-
-
-def streams(vae, direction):
+def streams(vae, direction, x, expected):
+    """A half that streams by itself has been run in chunks already. One that attends along time is run so here."""
     refusal = vae.streaming_refusal(direction)
-    return "yes" if refusal is None else "with `max_frames`" if "max_frames" in refusal else "no"
+    if "max_frames" not in (refusal or ""):
+        return "no" if refusal else "yes"
+    step = jaxvae.stream(getattr(vae, f"{direction}r"), max_frames=x.shape[1])
+    try:
+        chunks = reference.stream(step, x, [x.shape[1] // 2, x.shape[1] - x.shape[1] // 2])
+    except ValueError as error:
+        assert "cannot be streamed" in str(error)
+        print("XX", error)
+        return "no"
+    reference.assert_exact(np.concatenate(chunks, 1), expected)
+    return "with `max_frames`"
 
 
 def test_the_manual_lists_them_all():
-    assert all(map(in_the_manual, CONFIGS))
+    assert all(map(manual.table_row, CONFIGS))
 
 
 @pytest.mark.slow
@@ -45,17 +49,16 @@ def test_the_class(name):
         vae = jaxvae.from_torch(module)
     open(f"/tmp/tr/{name}.py","w").write(jaxvae.translation.source_of(vae))
     print("\nXX", name, time.process_time()-t, [str(w.message)[:70] for w in caught], vae.streaming_refusal("encode"), "|", vae.streaming_refusal("decode"), flush=True)
-    fixed = re.findall(r"fixes time at (\d+)", " ".join(str(each.message) for each in caught))
-    shape = vae.pixel_shape((1, *[FRAMES] * vae.is_video, ROWS, COLUMNS, vae.latent_channels))
-    x = reference.random(*((1, int(fixed[0]), *shape[2:]) if fixed else shape))
+    x = reference.random(*vae.pixel_shape((1, *[FRAMES] * vae.is_video, ROWS, COLUMNS, vae.latent_channels)))
     moments = torch_encode(module, x)
     z = moments[..., : vae.latent_channels]
+    pixels = torch_decode(module, z)
 
     def encode(vae, x, **options):
         posterior = vae.encode(x, **options)
         return jnp.concatenate([posterior.mean, posterior.logvar], -1)[..., : moments.shape[-1]]
 
-    for run, given, expected in ((encode, x, moments), (jaxvae.VAE.decode, z, torch_decode(module, z))):
+    for run, given, expected in ((encode, x, moments), (jaxvae.VAE.decode, z, pixels)):
         on_mesh = jax.jit(lambda vae, x, run=run: run(vae, x, mesh=mesh)).lower(vae, given).compile()
         for y in run(vae, given), on_mesh(vae, given):  # A half that streams runs in chunks.
             print(f"{name}: {abs(y - expected).max() / abs(expected).max():.1e}")
@@ -67,5 +70,6 @@ def test_the_class(name):
 
     print("XX total", time.process_time()-t, flush=True)
     assert_passes_ruff(jaxvae.translation.source_of(vae))
-    length = "fixed" if fixed else "free" if vae.is_video else "images"
-    assert in_the_manual(name) == [length, streams(vae, "encode"), streams(vae, "decode")]
+    is_limited = any("PyTorch's code limits time" in str(each.message) for each in caught)
+    length = "limited" if is_limited else "any" if vae.is_video else "images"
+    assert manual.table_row(name) == [length, streams(vae, "encode", x, moments), streams(vae, "decode", z, pixels)]

@@ -136,6 +136,9 @@ def test_a_size_that_takes_another_branch_is_refused(forward, refused, taken):
 LATE_CHANGES = {
     "a slice": lambda m, x: x[:, :, :3000] + 1,
     "a minimum": lambda m, x: x[:, :, : torch.sym_min(x.shape[2], 3000)] + 1,
+    "a quotient": lambda m, x: x + x.shape[2] // 3000,
+    "a remainder": lambda m, x: x + x.shape[2] % 3000,
+    "a slice of all pixels": lambda m, x: x + x.flatten(2)[:, :, :6000].sum(2)[:, :, None, None],
     "a crop from the end": lambda m, x: x[:, :, -3000:] + 1,
 }
 
