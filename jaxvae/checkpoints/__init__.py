@@ -31,10 +31,10 @@ from jaxvae.checkpoints._tensors import Contents as Contents
 from jaxvae.checkpoints._tensors import LazyTensor as LazyTensor
 from jaxvae.checkpoints._tensors import TorchModule as TorchModule
 from jaxvae.checkpoints._tensors import TorchTensor as TorchTensor
-from jaxvae.checkpoints._torch_changes import is_as_built as is_as_built
 from jaxvae.checkpoints._torch_changes import Paddings as Paddings
 from jaxvae.checkpoints._torch_changes import copy_paddings_to_flax as copy_paddings_to_flax
 from jaxvae.checkpoints._torch_changes import copy_paddings_to_torch as copy_paddings_to_torch
+from jaxvae.checkpoints._torch_changes import is_as_built as is_as_built
 from jaxvae.checkpoints._torch_changes import layer_changes as layer_changes
 from jaxvae.checkpoints._torch_modules import is_torch_module as is_torch_module
 from jaxvae.checkpoints._torch_modules import unwrap_autoencoder as unwrap_autoencoder

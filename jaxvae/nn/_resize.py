@@ -65,7 +65,7 @@ class Resize(Layer):
 
     def _along(self, x: jax.Array, dimension: int, results: range) -> jax.Array:
         size, factor, index = x.shape[dimension], self.factors[dimension - TIME], np.array(results)
-        if factor == 1:
+        if factor == 1 or (self.method == "linear" and factor % 1 and len(results) == size):  # PyTorch copies these.
             return x
         if self.method == "nearest":
             # PyTorch rounds the inverse to float32, which decides the positions that fall on an edge.

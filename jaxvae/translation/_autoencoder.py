@@ -73,7 +73,8 @@ def _own_recipe(module: TorchModule) -> Recipe:
     if not all(hasattr(module, name) for name in methods):
         raise TranslationError(
             f"Got a {type(module).__name__}, but an autoencoder has the methods encode and decode, or the attributes "
-            "encoder and decoder. For a pipeline, pass pipe.vae. For any other module, use jaxvae.translate."
+            "encoder and decoder. For a pipeline, pass pipe.vae. For any other module, use jaxvae.translate, or write "
+            "it in Flax and use jaxvae.checkpoints.load_state_dict."
         )
     return Recipe(lambda module, x: getattr(module, methods[0])(x), lambda module, z: getattr(module, methods[1])(z))
 

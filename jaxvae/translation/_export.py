@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import math
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -85,7 +86,7 @@ def as_tree(result: Any) -> Any:
         fields = {key: value for key, value in vars(result).items() if not key.startswith("_")}
         return {k: as_tree(v) for k, v in fields.items() if isinstance(v, holders) or hasattr(v, "mean")}
     raise TranslationError(
-        f"The module returns a {type(result).__name__}. Wrap it in one that returns tensors, alone or in tuples or dicts."
+        f"The module returns a {type(result).__name__}. Wrap it in one that gives tensors, alone or in tuples or dicts."
     )
 
 
@@ -139,16 +140,13 @@ def _export(
 ) -> Export:
     import torch
 
-    class OneDistance(torch.overrides.TorchFunctionMode):
-        """Keeps `cdist` from choosing its algorithm by the number of vectors, which would limit the sizes."""
-
+    class Mode(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            options = {"compute_mode": "donot_use_mm_for_euclid_dist"} if fn is torch.cdist and len(args) < 4 else {}
-            return fn(*args, **{**(kwargs or {}), **options})
+            return _with_true_guards(fn, args, kwargs or {})
 
     class Holder(torch.nn.Module):
         def forward(self, tensors: tuple[TorchTensor, ...]) -> Any:
-            with OneDistance():
+            with Mode():
                 return as_tree(forward(getattr(self, HOLDER), *tensors))
 
     holder = Holder()
@@ -174,6 +172,21 @@ def _export(
     finally:
         logging.disable(level)
     return Export(program, module, _guards(program, inputs))
+
+
+def _with_true_guards(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Calls one of PyTorch's functions, such that the export guards a size just where the result depends on it."""
+    import torch
+
+    if fn is torch.cdist and len(args) < 4:  # It would choose between two equal algorithms by the number of vectors.
+        kwargs = {**kwargs, "compute_mode": "donot_use_mm_for_euclid_dist"}
+    if fn is torch.nn.functional.interpolate and kwargs["mode"] == "nearest" and kwargs["scale_factor"] is not None:
+        # Some kernels take a factor of 1.3 for 1, and 2.3 for 2, on an axis so short that the sizes are the same.
+        factors, sizes = kwargs["scale_factor"], args[0].shape[2:]
+        for factor, size in zip(factors if isinstance(factors, Sequence) else [factors] * 3, sizes, strict=False):
+            if isinstance(factor, float) and 1 < factor < 3 and factor % 1:
+                bool(size >= math.ceil(1 / (factor % 1) + 1e-9))  # Asking is what makes the guard.
+    return fn(*args, **kwargs)
 
 
 def _guards(program: Any, inputs: Sequence[TorchTensor]) -> Guards:

@@ -2,6 +2,7 @@
 
 import ast
 import io
+import itertools
 import textwrap
 import tokenize
 
@@ -46,7 +47,7 @@ def wrap(code: str, depth: int) -> list[str]:
         return [indent + code]
     marks = max(groups, key=lambda group: group[-1] - group[0])
     inside = code[marks[0] + 1 : marks[-1]]
-    parts = [part for start, end in zip(marks, marks[1:], strict=False) if (part := code[start + 1 : end].strip())]
+    parts = [part for start, end in itertools.pairwise(marks) if (part := code[start + 1 : end].strip())]
     is_call = code[marks[0]] == "(" and code[: marks[0]][-1:] not in ("", " ", "=")
     if len(marks) == 2 or (is_call and len(indent + INDENT + inside) <= WIDTH):
         lines = wrap(inside, depth + 1)

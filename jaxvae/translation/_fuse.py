@@ -102,9 +102,9 @@ def _fold_gain(product: Statement, context: _Context) -> None:
 
 def _fold_silu(silu: Statement, context: _Context) -> None:
     norm = context.sole_source(silu.operands[0]) if silu.template == _SILU else None
-    if norm and (layer := _layer(norm, "nn.GroupNorm", "nn.RMSNorm", "nn.rms_norm_with")) and context.can_change(norm):
-        if not layer.arguments["silu"]:
-            norm.layer, norm.results, silu.results = layer.replace(silu=True), silu.results, []
+    layer = _layer(norm, "nn.GroupNorm", "nn.RMSNorm", "nn.rms_norm_with")
+    if norm and layer and context.can_change(norm) and not layer.arguments["silu"]:
+        norm.layer, norm.results, silu.results = layer.replace(silu=True), silu.results, []
 
 
 def _conv_and_source(conv: Statement, context: _Context, name: str) -> tuple[Call, Statement, Call] | None:

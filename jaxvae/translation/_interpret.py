@@ -171,8 +171,8 @@ class _Walk:
             return value
         if value.value.numel() > _MOST_WRITTEN:
             raise Unsupported(
-                f"it reads a constant of {value.value.numel():,} entries, too many to write out. Make that a persistent "
-                "buffer, which is loaded with the weights"
+                f"it reads a constant of {value.value.numel():,} entries, too many to write out. Make that a "
+                "persistent buffer, which is loaded with the weights"
             )
         tensor = value.value.detach()
         return constant((tensor.float() if tensor.is_floating_point() else tensor).numpy())

@@ -56,7 +56,7 @@ def _rearrange(b: Builder, x: Tensor, result: Tensor) -> Tensor:
 
 
 def _shuffle(b: Builder, x: Tensor, axes: Sequence[Group]) -> Tensor | None:
-    """Moves cells of pixels into the channels or out of them, by a layer that keeps a mesh's split, if that is asked."""
+    """Moves cells of pixels into the channels or out of them, by a layer that keeps a mesh's split, if asked to."""
     old, new = ([solid(axis) for axis in each[1 : x.space]] for each in (x.axes, axes))
     channels = solid(joined(x.axes[x.space :]))
     for is_folding, (long, short) in ((True, (old, new)), (False, (new, old))):

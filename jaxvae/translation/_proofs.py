@@ -9,7 +9,7 @@ Bounds = tuple[tuple[Any, range], ...]
 
 
 def is_implied(guard: Any, ranges: Mapping[Any, range]) -> bool:
-    """Returns whether a guard is sure to hold for all sizes in these ranges. False means only that no proof was found."""
+    """Returns whether a guard is sure to hold for all sizes in these ranges. False means that no proof was found."""
     import sympy
 
     if _holds(guard, tuple(ranges.items())):

@@ -152,6 +152,12 @@ class Translator:
             shapes = ", ".join(str(tuple(x.shape)) for x in job.inputs)
             error.add_note(f"jaxvae was running the module on {shapes}. The example must be channels-last.")
             raise
+        if functions := job.reference.custom_gradients(job.inputs):
+            raise TranslationError(
+                f"The module calls {' and '.join(functions)}, a torch.autograd.Function. An export loses its backward, "
+                "so the translation's gradients would be wrong. Write it with plain operations; a straight-through "
+                "estimator is x + (f(x) - x).detach()."
+            )
         axes = [[0, *range(2, x.ndim), 1] if moves(x) else list(range(x.ndim)) for x in job.inputs]
         channels = [
             own[-1] if x.is_floating_point() and x.ndim > 1 else None for x, own in zip(job.inputs, axes, strict=True)

@@ -38,6 +38,27 @@ class Reference:
         with torch.no_grad():
             return as_tree(self.forward(working_copy(self.module, dtype), *tensors))
 
+    def custom_gradients(self, inputs: Sequence[TorchTensor]) -> list[str]:
+        """Returns the names of the `torch.autograd.Function`s that the result depends on."""
+        import torch
+
+        module = working_copy(self.module)
+        tensors = [x.clone() for x in inputs]
+        for x in (*module.parameters(), *tensors):
+            x.requires_grad_(x.is_floating_point())
+        try:
+            with torch.enable_grad():
+                results = jax.tree.leaves(as_tree(self.forward(module, *(x.clone() for x in tensors))))
+        except RuntimeError:  # PyTorch has no gradient for it, so none can differ.
+            return []
+        seen, waiting = set(), [x.grad_fn for x in results]
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen:
+                seen.add(node)
+                waiting += [source for source, _ in node.next_functions]
+        custom = (node for node in seen if isinstance(node, torch.autograd.function.BackwardCFunction))
+        return sorted({node.name().removesuffix("Backward") for node in custom})
+
     def arrays(self, tree: Any) -> list[np.ndarray]:
         return [(x.movedim(1, -1) if self.moves(x) else x).numpy() for x in jax.tree.leaves(tree)]
 

@@ -24,7 +24,9 @@ def by_pixel(fn, x):
 
 def attention(x, causal):
     q, k, v = rearrange(x, "p t (three n c) -> three p n t c", three=3, n=2)
-    return rearrange(torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal), "p n t c -> p t (n c)")
+    return rearrange(
+        torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal), "p n t c -> p t (n c)"
+    )
 
 
 @pytest.mark.parametrize(

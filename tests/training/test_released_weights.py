@@ -40,7 +40,9 @@ def test_the_scores_are_those_of_diffusers_with_scikit_image_and_pytorch(picture
     assert main(["evaluate", str(tmp_path / "data"), f"--model={SD}", "--json"]) == 0
     files = json.loads(capsys.readouterr().out)["models"][0]["files"]
     copies = their_round_trip(SD, pictures).clip(-1, 1)
-    distances = references.torch_lpips(hf_hub_download(VGG, "model.safetensors"))(*map(torch.tensor, (pictures, copies)))
+    distances = references.torch_lpips(hf_hub_download(VGG, "model.safetensors"))(
+        *map(torch.tensor, (pictures, copies))
+    )
     for file, x, y, distance in zip(files, pictures, copies, distances.tolist(), strict=True):
         expected = [references.psnr(x, y), references.ssim(x, y), distance]
         assert [file["psnr"], file["ssim"], file["lpips"]] == pytest.approx(expected, rel=1e-4)

@@ -42,13 +42,10 @@ def test_the_manual_lists_them_all():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_class(name):
-    import time; t=time.process_time()
     module, mesh = tiny(name), reference.mesh(height=DEVICES)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         vae = jaxvae.from_torch(module)
-    open(f"/tmp/tr/{name}.py","w").write(jaxvae.translation.source_of(vae))
-    print("\nXX", name, time.process_time()-t, [str(w.message)[:70] for w in caught], vae.streaming_refusal("encode"), "|", vae.streaming_refusal("decode"), flush=True)
     x = reference.random(*vae.pixel_shape((1, *[FRAMES] * vae.is_video, ROWS, COLUMNS, vae.latent_channels)))
     moments = torch_encode(module, x)
     z = moments[..., : vae.latent_channels]
@@ -68,7 +65,6 @@ def test_the_class(name):
         gathered = [each.shape for each in collectives(on_mesh, "all-gather") if each.shape[-4:] != padded]
         assert all(math.prod(each[-3:-1]) <= (ROWS + DEVICES) * COLUMNS for each in gathered), gathered
 
-    print("XX total", time.process_time()-t, flush=True)
     assert_passes_ruff(jaxvae.translation.source_of(vae))
     is_limited = any("PyTorch's code limits time" in str(each.message) for each in caught)
     length = "limited" if is_limited else "any" if vae.is_video else "images"

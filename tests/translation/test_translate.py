@@ -154,13 +154,27 @@ def test_code_that_acts_only_on_a_large_input_is_not_dropped(forward):
         assert_exact(y, in_torch(Apply(forward), x))
 
 
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_an_axis_too_short_for_a_fractional_factor_to_lengthen(mode):
+    module, x = nn.Upsample(scale_factor=1.3, mode=mode), random(2, 3, 5, 4)
+    model = jaxvae.translate(module, PICTURE)
+    if mode == "nearest":  # PyTorch's own kernels disagree on it.
+        with pytest.raises(ValueError, match="height = 4, 5, 6"):
+            model(x)
+    else:
+        assert_exact(model(x), in_torch(module, x))
+
+
 def test_a_branch_on_a_large_size_that_changes_nothing_is_no_limit():
     model = jaxvae.translate(Apply(lambda m, x: (x.contiguous() if x.shape[2] > 100 else x) * 2), PICTURE)
     assert_exact(model(random(2, 101, 2, 4)), 2 * random(2, 101, 2, 4))
 
 
 def test_a_loop_over_frames_fixes_the_length_and_says_so():
-    module, x = Apply(lambda m, x: torch.stack([frame * i for i, frame in enumerate(x.unbind(2))], 2)), random(2, 3, 5, 4, 2)
+    module, x = (
+        Apply(lambda m, x: torch.stack([frame * i for i, frame in enumerate(x.unbind(2))], 2)),
+        random(2, 3, 5, 4, 2),
+    )
     with pytest.warns(UserWarning, match="fixes time at 3"):
         model = jaxvae.translate(module, random(2, 3, 4, 6, 2))
     assert_exact(model(x), in_torch(module, x))
@@ -173,7 +187,13 @@ def _changes_a_buffer(module, x):
     return x + module.norm.running_mean[:, None, None]
 
 
+class Round(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.round())
+    backward = staticmethod(lambda context, gradient: gradient)
+
+
 REFUSED = {
+    "a gradient of its own": (Apply(lambda m, x: 2 * Round.apply(x)), "calls Round, a torch.autograd.Function"),
     "a branch on values": (Apply(lambda m, x: x if x.sum() > 0 else -x), "cannot trace"),
     "a size from values": (Apply(lambda m, x: x[x > 0]), "depends on a tensor's values"),
     "noise": (Apply(lambda m, x: x + torch.randn_like(x)), "draws random numbers"),
@@ -195,7 +215,9 @@ class Shrink(nn.Module):
 
 def test_an_unknown_operation_is_named_with_its_module_and_line():
     line = Shrink.forward.__code__.co_firstlineno + 1
-    with pytest.raises(TranslationError, match=rf"In 1 \(Shrink\), at line {line} of .*test_translate.py, aten.hardshrink"):
+    with pytest.raises(
+        TranslationError, match=rf"In 1 \(Shrink\), at line {line} of .*test_translate.py, aten.hardshrink"
+    ):
         jaxvae.translate(nn.Sequential(nn.ReLU(), Shrink()), PICTURE)
 
 
