@@ -215,7 +215,7 @@ def _outline(program: Any) -> list[str]:
     import torch
 
     names: dict[Any, str] = {}
-    lines = []
+    lines: list[str] = []
     for node in (node for part in program.graph_module.modules() for node in part.graph.nodes):
         if isinstance(value := node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool):
             names[node] = str(value)

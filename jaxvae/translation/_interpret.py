@@ -62,7 +62,7 @@ class _Walk:
     def program(self, moves: ChannelsFirst) -> Program:
         import torch
 
-        program, b, values = self.exported.program, self.builder, []
+        program, b, values = self.exported.program, self.builder, list[Tensor | _Known]()
         placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
         for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
             fake, name = node.meta["val"], (spec.target or "").removeprefix(f"{HOLDER}.")

@@ -160,7 +160,7 @@ def conform(b: Builder, x: Tensor, lead: Tensor, *, keep_rank: bool = False) -> 
 
 def _repeated(b: Builder, x: Tensor, factors: Sequence[Factor]) -> tuple[Tensor, dict[Factor, Group]]:
     """Broadcasts along new factors, for an axis of which the tensor has only a part."""
-    new = {factor: (Factor(factor.size),) for factor in factors}
+    new: dict[Factor, Group] = {factor: (Factor(factor.size),) for factor in factors}
     x = arrange(b, x, (*x.axes, *[()] * len(new)), x.space)
     axes = (*x.axes[: -len(new)], *new.values())
     like = Tensor(Array(tuple(map(size_of, axes))), axes, (*x.dims, *new.values()), x.space)

@@ -134,8 +134,7 @@ class Method:
                 fresh = itertools.chain(previous, ["h"], (f"h{number}" for number in itertools.count(2)))
                 names[result] = next(name for name in fresh if name not in names.values())
             lines.append(f"{', '.join(names[x] for x in statement.results)} = {expression}")
-        result = _tree_code(program.result, code)
-        return [*map(tidy, lines), f"return {tidy(result)}"]
+        return [*map(tidy, lines), f"return {tidy(_tree_code(program.result, code))}"]
 
     def _inlined(self) -> dict[Array, Statement]:
         """Returns the results that are written where they are read, and get no name."""

@@ -12,7 +12,9 @@ import pytest
 from huggingface_hub import constants
 from safetensors.numpy import save_file
 
+import jaxvae
 from jaxvae.checkpoints._read import read_checkpoint
+from tests import reference
 from tests.checkpoints.layouts import (
     assert_same_tensors,
     in_original_layout,
@@ -112,6 +114,17 @@ def test_only_the_vaes_files_are_downloaded_and_only_once(hub, monkeypatch):
         assert checkpoint.config == narrow_config("wan2.1")
         assert_same_tensors(checkpoint.tensors, narrow_weights("wan2.1"))
     assert hub.downloads == ["vae/config.json", "vae/diffusion_pytorch_model.safetensors"]
+
+
+@pytest.mark.slow
+def test_a_class_without_a_family_is_translated_and_its_repositorys_code_is_left_there(hub):
+    from tests.translation.autoencoders import small_vq_model, torch_decode
+
+    module, z = small_vq_model(), reference.random(1, 3, 5, 3)
+    module.save_pretrained(hub.root / FIRST / "vqvae")
+    (hub.root / FIRST / "vqvae" / "modeling.py").write_text("raise SystemExit")
+    reference.assert_exact(jaxvae.load(REPO, subfolder="vqvae").decode(z), torch_decode(module, z))
+    assert hub.downloads == ["vqvae/config.json", "vqvae/diffusion_pytorch_model.safetensors"]
 
 
 def test_a_mirror_whose_404_has_no_error_code(hub):

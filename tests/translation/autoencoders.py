@@ -122,3 +122,9 @@ def torch_decode(module, z):
     else:
         y = module.decode(z)
     return reference.from_torch(getattr(y, "sample", y))
+
+
+def small_vq_model():
+    torch.manual_seed(0)
+    sizes = dict(block_out_channels=[4], norm_num_groups=2, num_vq_embeddings=16, layers_per_block=0)
+    return randomised(diffusers.VQModel(**sizes, mid_block_add_attention=False, scaling_factor=0.3))

@@ -21,7 +21,7 @@ from jaxvae.translation import TranslationError
 from jaxvae.video import read_video, write_video
 from tests import reference
 from tests.reference import assert_exact, random
-from tests.translation.autoencoders import randomised, torch_decode, torch_encode
+from tests.translation.autoencoders import small_vq_model, torch_decode, torch_encode
 
 
 class Framewise(nn.Module):
@@ -89,12 +89,6 @@ def test_what_is_no_autoencoder_is_refused():
         jaxvae.from_torch(Framewise(), example=random(1, 3, 9, 12, 3))
 
 
-def small_vq_model():
-    torch.manual_seed(0)
-    sizes = dict(block_out_channels=[4], norm_num_groups=2, num_vq_embeddings=16, layers_per_block=0)
-    return randomised(diffusers.VQModel(**sizes, mid_block_add_attention=False, scaling_factor=0.3))
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """A pipeline's folder, with code in it that must not run."""
@@ -135,9 +129,9 @@ class TestAFolder:
         write_video(tmp_path / "in.png", random(1, 6, 10, 3))
         arguments = [str(tmp_path / "in.png"), str(tmp_path / "out.png"), "--model", str(folder), "--dtype", "float32"]
         assert main(["roundtrip", *arguments, "--mesh", "height=2"]) == 0
-        module, x = small_vq_model(), np.asarray(read_video(tmp_path / "in.png").frames)
+        module, x = small_vq_model(), read_video(tmp_path / "in.png")[0]
         expected = np.clip(torch_decode(module, torch_encode(module, x)), -1, 1)
-        assert np.abs(read_video(tmp_path / "out.png").frames - expected).max() < 1 / 127
+        assert np.abs(read_video(tmp_path / "out.png")[0] - expected).max() < 1 / 127
 
     def test_without_pytorch_the_error_says_what_to_install(self, folder, monkeypatch):
         monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)

@@ -25,12 +25,7 @@ def streams(vae, direction, x, expected):
     if "max_frames" not in (refusal or ""):
         return "no" if refusal else "yes"
     step = jaxvae.stream(getattr(vae, f"{direction}r"), max_frames=x.shape[1])
-    try:
-        chunks = reference.stream(step, x, [x.shape[1] // 2, x.shape[1] - x.shape[1] // 2])
-    except ValueError as error:
-        assert "cannot be streamed" in str(error)
-        print("XX", error)
-        return "no"
+    chunks = reference.stream(step, x, [x.shape[1] // 2, x.shape[1] - x.shape[1] // 2])
     reference.assert_exact(np.concatenate(chunks, 1), expected)
     return "with `max_frames`"
 

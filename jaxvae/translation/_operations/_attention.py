@@ -14,7 +14,10 @@ from jaxvae.translation._program import Call
 from jaxvae.translation._sizes import Size, product
 from jaxvae.translation._tensor import Tensor, joined, size_of, solid
 
-_SPANS = {3: {"frame": (1, 2)}, 4: {"frame": (2, 3), "time": (1,), "clip": (1, 2, 3)}}
+_SPANS: dict[int, dict[str, tuple[int, ...]]] = {
+    3: {"frame": (1, 2)},
+    4: {"frame": (2, 3), "time": (1,), "clip": (1, 2, 3)},
+}
 """For images and for videos, the axes that hold the tokens of each kind of attention."""
 
 
