@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import math
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -85,7 +86,7 @@ def as_tree(result: Any) -> Any:
         fields = {key: value for key, value in vars(result).items() if not key.startswith("_")}
         return {k: as_tree(v) for k, v in fields.items() if isinstance(v, holders) or hasattr(v, "mean")}
     raise TranslationError(
-        f"The module returns a {type(result).__name__}. Wrap it in one that returns tensors, alone or in tuples or dicts."
+        f"The module returns a {type(result).__name__}. Wrap it in one that gives tensors, alone or in tuples or dicts."
     )
 
 
@@ -108,7 +109,9 @@ def export(
     if inputs[0].shape[:1] == (1,):  # An export takes every size of 1 for a constant.
         with contextlib.suppress(TranslationError):  # The module may take only one sample. Any other fault comes again.
             exported = run([torch.cat([x, x]) if x.shape[:1] == (1,) else x.clone() for x in inputs])
-            exported = exported if len(exported.guards.allowed(0, 0)) > 1 else None
+            guards = exported.guards
+            if len(guards.allowed(0, 0)) == 1 or not guards.admits({**guards.samples[0], str(guards.shapes[0][0]): 1}):
+                exported = None
     exported = exported or run([x.clone() for x in inputs])
 
     # Code often branches on a large size only to spare a kernel. Then the graph on the other side is the same.
@@ -119,8 +122,17 @@ def export(
             large = run([torch.empty(shape, dtype=x.dtype) for x, shape in zip(inputs, shapes, strict=True)])
             known = {*exported.guards.stated, *(~guard for guard in limits)}
             if _outline(large.program) == _outline(exported.program) and not large.guards.beyond(known):
-                return dataclasses.replace(exported, guards=exported.guards.without(limits))
-    return exported
+                exported = dataclasses.replace(exported, guards=exported.guards.without(limits))
+    return dataclasses.replace(exported, guards=exported.guards.within_samples(_sizes(exported.program)))
+
+
+def _sizes(program: Any) -> list[Any]:
+    """Returns the expression of every number and every tensor's size in a program that depends on the input's."""
+    import torch
+
+    values = [node.meta.get("val") for part in program.graph_module.modules() for node in part.graph.nodes]
+    sizes = (size for x in torch.utils._pytree.tree_leaves(values) for size in getattr(x, "shape", [x]))
+    return list(dict.fromkeys(size.node.expr for size in sizes if isinstance(size, torch.SymInt)))
 
 
 def _export(
@@ -128,9 +140,14 @@ def _export(
 ) -> Export:
     import torch
 
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return _with_true_guards(fn, args, kwargs or {})
+
     class Holder(torch.nn.Module):
         def forward(self, tensors: tuple[TorchTensor, ...]) -> Any:
-            return as_tree(forward(getattr(self, HOLDER), *tensors))
+            with Mode():
+                return as_tree(forward(getattr(self, HOLDER), *tensors))
 
     holder = Holder()
     holder.add_module(HOLDER, working_copy(module))  # An export may leave fake tensors in a module's caches.
@@ -155,6 +172,21 @@ def _export(
     finally:
         logging.disable(level)
     return Export(program, module, _guards(program, inputs))
+
+
+def _with_true_guards(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Calls one of PyTorch's functions, such that the export guards a size just where the result depends on it."""
+    import torch
+
+    if fn is torch.cdist and len(args) < 4:  # It would choose between two equal algorithms by the number of vectors.
+        kwargs = {**kwargs, "compute_mode": "donot_use_mm_for_euclid_dist"}
+    if fn is torch.nn.functional.interpolate and kwargs["mode"] == "nearest" and kwargs["scale_factor"] is not None:
+        # Some kernels take a factor of 1.3 for 1, and 2.3 for 2, on an axis so short that the sizes are the same.
+        factors, sizes = kwargs["scale_factor"], args[0].shape[2:]
+        for factor, size in zip(factors if isinstance(factors, Sequence) else [factors] * 3, sizes, strict=False):
+            if isinstance(factor, float) and 1 < factor < 3 and factor % 1:
+                bool(size >= math.ceil(1 / (factor % 1) + 1e-9))  # Asking is what makes the guard.
+    return fn(*args, **kwargs)
 
 
 def _guards(program: Any, inputs: Sequence[TorchTensor]) -> Guards:
@@ -183,7 +215,7 @@ def _outline(program: Any) -> list[str]:
     import torch
 
     names: dict[Any, str] = {}
-    lines = []
+    lines: list[str] = []
     for node in (node for part in program.graph_module.modules() for node in part.graph.nodes):
         if isinstance(value := node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool):
             names[node] = str(value)
@@ -191,7 +223,8 @@ def _outline(program: Any) -> list[str]:
             names[node] = names[node.args[0]]
         elif "_assert" not in str(node.target):
             names[node] = f"%{len(lines)}"
-            lines.append(f"{node.target}{torch.fx.map_arg((node.args, node.kwargs), names.__getitem__)}")
+            shapes = [getattr(x, "shape", None) for x in torch.utils._pytree.tree_leaves(value)]  # Rules read them.
+            lines.append(f"{node.target}{torch.fx.map_arg((node.args, node.kwargs), names.__getitem__)}{shapes}")
     return lines + [str(x.tolist()) for x in program.constants.values() if torch.is_tensor(x)]
 
 

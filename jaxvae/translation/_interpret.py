@@ -62,7 +62,7 @@ class _Walk:
     def program(self, moves: ChannelsFirst) -> Program:
         import torch
 
-        program, b, values = self.exported.program, self.builder, []
+        program, b, values = self.exported.program, self.builder, list[Tensor | _Known]()
         placeholders = [node for node in program.graph.nodes if node.op == "placeholder"]
         for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
             fake, name = node.meta["val"], (spec.target or "").removeprefix(f"{HOLDER}.")
@@ -171,8 +171,8 @@ class _Walk:
             return value
         if value.value.numel() > _MOST_WRITTEN:
             raise Unsupported(
-                f"it reads a constant of {value.value.numel():,} entries, too many to write out. Make that a persistent "
-                "buffer, which is loaded with the weights"
+                f"it reads a constant of {value.value.numel():,} entries, too many to write out. Make that a "
+                "persistent buffer, which is loaded with the weights"
             )
         tensor = value.value.detach()
         return constant((tensor.float() if tensor.is_floating_point() else tensor).numpy())

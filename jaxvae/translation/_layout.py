@@ -56,7 +56,7 @@ def _rearrange(b: Builder, x: Tensor, result: Tensor) -> Tensor:
 
 
 def _shuffle(b: Builder, x: Tensor, axes: Sequence[Group]) -> Tensor | None:
-    """Moves cells of pixels into the channels or out of them, by a layer that keeps a mesh's split, if that is asked."""
+    """Moves cells of pixels into the channels or out of them, by a layer that keeps a mesh's split, if asked to."""
     old, new = ([solid(axis) for axis in each[1 : x.space]] for each in (x.axes, axes))
     channels = solid(joined(x.axes[x.space :]))
     for is_folding, (long, short) in ((True, (old, new)), (False, (new, old))):
@@ -160,7 +160,7 @@ def conform(b: Builder, x: Tensor, lead: Tensor, *, keep_rank: bool = False) -> 
 
 def _repeated(b: Builder, x: Tensor, factors: Sequence[Factor]) -> tuple[Tensor, dict[Factor, Group]]:
     """Broadcasts along new factors, for an axis of which the tensor has only a part."""
-    new = {factor: (Factor(factor.size),) for factor in factors}
+    new: dict[Factor, Group] = {factor: (Factor(factor.size),) for factor in factors}
     x = arrange(b, x, (*x.axes, *[()] * len(new)), x.space)
     axes = (*x.axes[: -len(new)], *new.values())
     like = Tensor(Array(tuple(map(size_of, axes))), axes, (*x.dims, *new.values()), x.space)
