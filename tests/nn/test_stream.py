@@ -254,3 +254,17 @@ def test_mistakes_are_named():
     for message, mistake in mistakes.items():
         with pytest.raises(ValueError, match=message):
             mistake()
+
+
+def test_streaming_a_model_again_reuses_its_program():
+    traces = []
+
+    def counted(model, x):
+        traces.append(x.shape)
+        return model.conv(x)
+
+    model = Model(counted, conv=causal())
+    jaxvae.stream(model, max_frames=9)(X)
+    before = len(traces)
+    jaxvae.stream(model, max_frames=9)(X)
+    assert len(traces) == before > 0

@@ -1,6 +1,5 @@
 """Compiles a user's model into a function that takes a clip chunk by chunk."""
 
-import functools
 from collections.abc import Callable
 from typing import Protocol
 
@@ -60,9 +59,7 @@ def stream(
         raise ValueError(f"model is a {type(model).__name__}, which cannot be called. Pass a module or a function.")
     if max_frames is not None and not (isinstance(max_frames, int) and max_frames > 0):
         raise ValueError(f"max_frames={max_frames!r} must be a whole number, at least 1.")
-    run = shard(
-        functools.partial(_step, max_frames=max_frames), mesh, split=split, implementation=implementation, remat=remat
-    )
+    run = shard(_step, mesh, split=split, implementation=implementation, remat=remat)
 
     def step(chunk: Frames, state: StreamState | None = None, *, last: bool = False) -> tuple[PyTree, StreamState]:
         if not isinstance(chunk, jax.Array | np.ndarray) or chunk.ndim != 5:
@@ -71,18 +68,19 @@ def stream(
                 f"{type(chunk).__name__} of shape {getattr(chunk, 'shape', None)}. For one frame, use x[:, i : i + 1]."
             )
         check_open(state)
-        return run(model, chunk, state, bool(last))
+        first = state is None or not state.started
+        return run(model, chunk, state, Step(first, bool(last), max_frames=max_frames))
 
     return step
 
 
 def _step(
-    model: Callable[..., PyTree], x: jax.Array, state: StreamState | None, last: bool, max_frames: int | None
+    model: Callable[..., PyTree], x: jax.Array, state: StreamState | None, step: Step
 ) -> tuple[PyTree, StreamState]:
     state = resume(state, StreamKind.of(name_of(model), "stream", x.shape, x.dtype, settings().layout))
     x = jnp.asarray(state.after_waiting(x))
     try:
-        y, layers = advance(model, x, state.layers, Step(not state.started, last, max_frames=max_frames))
+        y, layers = advance(model, x, state.layers, step)
     except TooFewFrames:
         return jax.tree.map(no_frames, long_traces(model, x, "")[0].result), StreamState(state.kind, waiting=x)
-    return y, StreamState(state.kind, None if last else layers, started=True, finished=last)
+    return y, StreamState(state.kind, None if step.last else layers, started=True, finished=step.last)
