@@ -25,7 +25,7 @@ from jaxvae.cli._options import (
     parse_size,
 )
 from jaxvae.cli._report import describe_mesh, long_progress, note, report, say_skipped, timed
-from jaxvae.cli._setup import load_model
+from jaxvae.cli._setup import join_job, load_model
 from jaxvae.planning import make_mesh
 from jaxvae.runtime.options import Options
 from jaxvae.video import LatentWriter, caching
@@ -70,7 +70,7 @@ def cache(
     inputs = list_sources(source, {"--start": start, "--fps": rate, "--clips": most_clips != 1})
     settings = caching.CacheSettings(sizes, float(start), frames, most_clips, rate, save_dtype)
     if distributed:
-        jax.distributed.initialize(shutdown_timeout_seconds=_WAIT_FOR_OTHERS)
+        join_job(shutdown_timeout_seconds=_WAIT_FOR_OTHERS)
     vae, axes, devices, read_weights = load_model(model, loading, running)
     if vae.is_framewise and running.chunk is not None:
         raise ValueError(f"--chunk has no effect here, since {vae.family} takes frames singly; use --batch")

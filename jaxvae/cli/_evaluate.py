@@ -24,7 +24,7 @@ from jaxvae.cli._options import (
     require_package,
 )
 from jaxvae.cli._report import report, timed
-from jaxvae.cli._setup import DIRECTIONS, load_model
+from jaxvae.cli._setup import DIRECTIONS, check_axes, load_model
 from jaxvae.cli._table import as_text, score_table
 from jaxvae.files import atomic_write
 from jaxvae.video import caching, check_round_trips
@@ -55,6 +55,8 @@ def evaluate(
     from jaxvae.cli._evaluation import Evaluation
 
     sizes, rate = tuple(sorted({parse_size(text) for text in size or []})), parse_rate(fps, "--fps")
+    if small := [f"{height}x{width}" for height, width in sizes if min(height, width) < metrics.SMALLEST_SIDE]:
+        raise ValueError(f"--size {small[0]} is too small; the scores need {metrics.SMALLEST_SIDE} pixels a side")
     inputs = list_sources(data, {"--start": start, "--fps": rate})
     settings, guard = caching.CacheSettings(sizes, float(start), frames, 1, rate), guard_for(data, overwrite)
     if vgg is not None and not lpips:
@@ -96,7 +98,8 @@ def evaluate(
 
 def _check_model(model: str, loading: LoadOptions, running: RunOptions) -> None:
     """Finds a mistake in the last model before the first has run. It reads no weights."""
-    vae = load_model(model, loading, running).vae
+    vae, axes, *_ = load_model(model, loading, running)
+    check_axes(vae, axes or {})
     running.check_effect(vae, DIRECTIONS)
     try:
         check_round_trips(vae)

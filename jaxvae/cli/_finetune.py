@@ -25,7 +25,7 @@ from jaxvae.cli._options import (
     require_package,
 )
 from jaxvae.cli._report import describe_mesh, long_progress, note, report, say, timed
-from jaxvae.cli._setup import is_out_of_memory, requested_devices
+from jaxvae.cli._setup import is_out_of_memory, join_job, requested_devices
 from jaxvae.cli._table import in_a_line
 from jaxvae.compilation.target import default_target
 from jaxvae.models import VAE
@@ -106,7 +106,7 @@ def finetune(
     settings = recipe.given()
     training.Recipe(**settings)  # Every option is checked before a download starts.
     if distributed:
-        jax.distributed.initialize()
+        join_job()
     chosen, vae = _mesh(mesh, devices), _load(model, loading, dtype)
     with timed() as timing, _watching() as watch, _explaining_failures():
         options: dict[str, Any] = {"mesh": chosen, "remat": remat, "save_every": save_every, "vgg": vgg or metrics.VGG}

@@ -109,7 +109,7 @@ def long_progress(label: str, total: int, unit: str, initial: int = 0) -> Iterat
                 bar.update(done - bar.n)
             elif (now := time.monotonic()) - said > _SECONDS_BETWEEN_LINES:
                 said, more = now, "".join(f", {name} {value}" for name, value in facts.items())
-                say(f"{done} of {total} done after {tqdm.format_interval(now - started)}{more}")
+                say(f"{label}: {done} of {total} done after {tqdm.format_interval(now - started)}{more}")
 
         yield show
 

@@ -5,9 +5,9 @@ import functools
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -47,16 +47,34 @@ def load_model(model: str, loading: LoadOptions, running: RunOptions) -> LoadedM
     return LoadedModel(vae, axes, devices, read_weights)
 
 
+def join_job(**options: Any) -> None:
+    """Joins a `jax.distributed` job, unless the caller of `main` has done that."""
+    if jax.distributed.is_initialized():
+        return
+    try:
+        jax.distributed.initialize(**options)
+    except (ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"--distributed could not join a job ({error}). On one machine, drop it; on a cluster that JAX does not "
+            "detect, call jax.distributed.initialize(...) first, and then jaxvae.cli.main([...])"
+        ) from error
+
+
+def check_axes(vae: VAE, axes: Mapping[str, int]) -> None:
+    """Refuses to split a dimension that one clip does not have for this model."""
+    absent = "time" if vae.is_framewise else "batch"
+    if axes.get(absent, 1) > 1:
+        reason = "takes frames singly, so use batch" if absent == "time" else "takes one clip, so use time"
+        raise ValueError(f"--mesh cannot split {absent} here: {vae.family} {reason}, height or width")
+
+
 def make_runner(loaded: LoadedModel, running: RunOptions, frames: int, clip: Clip) -> ClipRunner:
     """Places the model on a mesh that suits the clip."""
     vae, axes, devices, read_weights = loaded
     if axes is None:
         height, width = (math.ceil(side / vae.space_ratio) for side in (clip.height, clip.width))
         axes = choose_axes(frames if vae.is_framewise else 1, height, width, len(devices))
-    absent = "time" if vae.is_framewise else "batch"
-    if axes.get(absent, 1) > 1:
-        reason = "takes frames singly, so use batch" if absent == "time" else "takes one clip, so use time"
-        raise ValueError(f"--mesh cannot split {absent} here: {vae.family} {reason}, height or width")
+    check_axes(vae, axes)
     mesh = make_mesh(axes, devices)
     if mesh is not None:
         read_weights()

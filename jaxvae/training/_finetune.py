@@ -170,21 +170,23 @@ class _Loop:
     def _log(self, step: int, logs: Logs) -> None:
         values = {name: float(value) for name, value in jax.device_get(logs).items()}
         if bad := [name for name, value in values.items() if not math.isfinite(value)]:
-            raise self._diverged(step, "loss" if "loss" in bad else bad[0].replace("_", " "))
+            raise self._diverged(step, "loss" if "loss" in bad else bad[0].replace("_", " "), updates=step - 1)
         self.monitor.log(step, "train", values)
         self.watch(Progress(step, self.steps, values))
 
     def _score(self, step: int, state: State) -> metrics.Scores | None:
         copies = [np.asarray(self.trainer.round_trip(state, clip)) for clip in self.monitor.clips.values()]
         if not all(np.isfinite(copy).all() for copy in copies):
-            raise self._diverged(step, "result for a held-out file")
+            raise self._diverged(step, "result for a held-out file", updates=step)
         return self.monitor.score(step, copies)
 
-    def _diverged(self, step: int, what: str) -> FloatingPointError:
+    def _diverged(self, step: int, what: str, *, updates: int) -> FloatingPointError:
         kept = "There is no checkpoint yet; try a lower learning rate"
-        if done := self.folder.done:
+        if not updates:
+            kept = "No weight has changed yet, so check the model's weights and the loss, or try float32"
+        elif done := self.folder.done:
             kept = (
-                f"The checkpoint of step {done} is intact, and asking for {done} steps saves it as "
+                f"The checkpoint of step {done} is intact, and asking for steps={done} saves it as "
                 f"{self.folder.path / 'model'}; start a new run from that, with a lower learning rate"
             )
         return FloatingPointError(f"the {what} was not finite at step {step}. {kept}")

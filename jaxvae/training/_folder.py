@@ -3,6 +3,8 @@
 import dataclasses
 import hashlib
 import json
+import re
+import textwrap
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -23,6 +25,8 @@ from jaxvae.training._step import State
 _FIELDS = [field.name for field in dataclasses.fields(Recipe)]
 # What a run did whose recipe does not name these settings, where that is not their default.
 _UNNAMED = {"crop": "middle", "ema": 0.0, "steps_per_read": 1, "adversarial_start": 0}
+# Orbax takes a path for a glob pattern, and TensorStore takes a backslash for a slash and needs UTF-8.
+_MISREAD_IN_A_PATH = re.compile(r"\[[^/]+?\]|\*\*|\\|[\ud800-\udfff]")
 
 
 class RunFolder:
@@ -35,11 +39,16 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path, self._checkpoints = path, (path / "checkpoints").resolve()
+        if misread := _MISREAD_IN_A_PATH.search(self._checkpoints.as_posix()):
+            raise ValueError(
+                f"{self._checkpoints} has {misread[0]!r} in its path, so Orbax could not read its checkpoints back; "
+                "choose a folder whose whole path is UTF-8, with no square brackets, ** or backslashes"
+            )
         record = self._read("recipe.json")
         is_run = {"seed", "steps", "videos"} <= record.keys()
         if not is_run and path.exists() and (path.is_file() or any(path.glob("[!.]*"))):
             raise ValueError(f"{path} exists, and is neither an empty folder nor a run's; choose another name")
-        self.done = max(ocp.utils.checkpoint_steps(self._checkpoints), default=0) if self._checkpoints.exists() else 0
+        self.done = max(self._saved_steps(), default=0)
         if not self.done and (path / "model").exists():
             raise ValueError(f"{path} holds a model but no checkpoint to go on from; choose another folder")
         self.record = {**_UNNAMED, "warmup": record["steps"] // 20, **record} if self.done else {}
@@ -82,6 +91,8 @@ class RunFolder:
                     stack.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
                 except filelock.Timeout:
                     raise ValueError(f"another run is using {self.path}; stop it, or choose another folder") from None
+                if max(self._saved_steps(), default=0) != self.done:
+                    raise ValueError(f"another run wrote to {self.path} while this one was starting; start it again")
                 remove_abandoned_drafts(self.path)
             self.write("recipe.json", record)
             options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
@@ -91,7 +102,17 @@ class RunFolder:
             multihost_utils.sync_global_devices("jaxvae finetune")
 
     def restore(self, like: State) -> State:
-        parts = iter(self._manager.restore(self.done, args=ocp.args.StandardRestore(_used_parts(like))))
+        try:
+            parts = iter(self._manager.restore(self.done, args=ocp.args.StandardRestore(_used_parts(like))))
+        except (MemoryError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:  # Orbax raises errors of many classes, and this one too.
+            earlier = max((step for step in self._saved_steps() if step < self.done), default=0)
+            way_out = f"move it away to go on from step {earlier}" if earlier else "start again in another folder"
+            raise ValueError(
+                f"{self.path / 'checkpoints' / str(self.done)} is damaged or cannot be read "
+                f"({textwrap.shorten(str(error), 120)}); copy it again, or {way_out}"
+            ) from error
         return State(*(None if part is None else next(parts) for part in like))  # type: ignore[arg-type]
 
     def save(self, step: int, state: State) -> None:
@@ -113,6 +134,9 @@ class RunFolder:
         (self.path / "samples").mkdir(exist_ok=True)
         with atomic_write(self.path / "samples" / f"{step:06}.png") as draft:
             Image.fromarray(picture).save(draft, compress_level=1)
+
+    def _saved_steps(self) -> list[int]:
+        return ocp.utils.checkpoint_steps(self._checkpoints) if self._checkpoints.exists() else []
 
     def _read(self, name: str) -> dict[str, Any]:
         if not (file := self.path / name).is_file():

@@ -149,5 +149,7 @@ def test_refusals_come_before_any_work(refusal, model, data):
     assert "--overwrite" in refusal(*common, "--report=notes.html")
     assert "would overwrite the input" in refusal(*common, "--report", data / MARKUP, "--overwrite")
     assert "gone" in refusal(*common, "--model=./gone")
+    assert "--size 8x32 is too small" in refusal(*common, "--size=32x32", "--size=8x32")
+    assert "cannot split batch" in refusal(*common, "--mesh=batch=2")
     assert "--vgg has no effect" in refusal(*common, "--vgg=a")
     assert "--fps is for videos" in refusal("evaluate", data / MARKUP, "--model", model, "--fps=8")

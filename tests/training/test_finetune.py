@@ -13,6 +13,7 @@ import typing
 from pathlib import Path
 
 import filelock
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ import jaxvae
 from jaxvae.cli import main
 from jaxvae.cli._finetune import RecipeOptions
 from jaxvae.training import Recipe, finetune
+from jaxvae.training._folder import RunFolder
 from tests.training.test_step import flat, small_model
 from tests.video.clips import moving_pattern
 
@@ -71,7 +73,8 @@ def test_a_run_on_pictures_continues_to_the_weights_of_a_longer_one(pictures, tm
     assert (steps["train/mine"], steps["held_out/samples"]) == (list(range(1, 21)), [0, 10, 20])
     assert Image.open(tmp_path / "whole/samples/000020.png").size == (16, 32)
 
-    run = tmp_path / "parts"
+    run = tmp_path / "parts [ é #1? 50%20*"
+    slow_starter = RunFolder(run)
     finetune(vae, pictures, run, loss=loss, steps=7, **settings)
     continued = finetune(vae, pictures, run, loss=loss, steps=20)
     np.testing.assert_array_equal(flat(continued.model), flat(whole.model))
@@ -90,7 +93,23 @@ def test_a_run_on_pictures_continues_to_the_weights_of_a_longer_one(pictures, tm
             finetune(**{"vae": vae, "data": pictures, "run": run, "loss": loss} | changes)
     with filelock.FileLock(run / ".lock"), pytest.raises(ValueError, match="another run is using"):
         finetune(vae, pictures, run, loss=loss, steps=30)
+    with pytest.raises(ValueError, match="another run wrote"), slow_starter.opened({}):
+        pass
     assert (run / "recipe.json").read_text() == recipe
+
+    for file in (run / "checkpoints/20").rglob("d/*"):
+        os.truncate(file, 10)
+    with pytest.raises(ValueError, match=r"20 is damaged.*move it away to go on from step 10"):
+        finetune(vae, pictures, run, loss=loss)
+    (run / "checkpoints/20").rename(tmp_path / "damaged")
+    np.testing.assert_array_equal(flat(finetune(vae, pictures, run, loss=loss).model), flat(whole.model))
+
+
+@pytest.mark.parametrize("parent", ["photos [2024]", "a**", "a\\b", os.fsdecode(b"caf\xe9")], ids=ascii)
+def test_a_folder_whose_checkpoints_orbax_would_lose_is_refused(pictures, tmp_path, parent):
+    with pytest.raises(ValueError, match="could not read its checkpoints back"):
+        finetune(small_model(), pictures, tmp_path / parent / "run", **QUICK, steps=1)
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(pictures, tmp_path):
@@ -107,6 +126,23 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(pictures, tmp
     assert max(int(path.name) for path in (tmp_path / "checkpoints").iterdir()) == kept
     tuned = flat(finetune(vae, pictures, tmp_path, loss=loss, steps=kept).model)
     assert np.isfinite(tuned).all() and not np.array_equal(tuned, flat(vae))
+
+
+def test_a_model_that_is_broken_from_the_start_is_not_blamed_on_the_learning_rate(pictures, tmp_path):
+    with pytest.raises(FloatingPointError, match=r"step 0\. No weight has changed yet"):
+        finetune(jax.tree.map(lambda x: np.asarray(x) * np.nan, small_model()), pictures, tmp_path, **QUICK)
+
+
+@pytest.mark.parametrize("command", ["finetune", "cache"])
+def test_distributed_says_what_to_do_without_a_job_and_joins_only_once(folder, tmp_path, capsys, monkeypatch, command):
+    def no_cluster(**_):
+        raise ValueError("coordinator_address should be defined.")
+
+    monkeypatch.setattr(jax.distributed, "initialize", no_cluster)
+    words = [command, str(folder / "videos"), str(tmp_path / "out"), "--model=./gone", "--distributed"]
+    assert main(words) == 1 and "On one machine, drop it" in capsys.readouterr().err
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    assert main(words) == 1 and "gone does not exist" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
