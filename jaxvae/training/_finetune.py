@@ -105,9 +105,10 @@ def finetune(
     _check_model(vae)
     if save_every is not None and not is_count(save_every):
         raise ValueError(f"save_every={save_every!r} must be a whole number, at least 1")
-    recipe, folder, mesh = Recipe(**settings), RunFolder(Path(run)), _training_mesh(mesh)
-    inputs = caching.SourceFolder(Path(data))
-    if folder.path.resolve().is_relative_to(Path(data).resolve()):
+    data, run = (Path(os.path.expanduser(path)) for path in (data, run))  # As `save` does, which writes into `run`.
+    recipe, folder, mesh = Recipe(**settings), RunFolder(run), _training_mesh(mesh)
+    inputs = caching.SourceFolder(data)
+    if run.resolve().is_relative_to(data.resolve()):
         raise ValueError(f"{run} lies in {data}, where its samples would be taken for data; choose a folder outside it")
     loss_name = None if loss is None else getattr(loss, "__name__", type(loss).__name__)
     identity = {"model": name, "weights": weights_digest(vae), "loss": loss_name}

@@ -128,6 +128,16 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(pictures, tmp
     assert np.isfinite(tuned).all() and not np.array_equal(tuned, flat(vae))
 
 
+def test_a_tilde_is_the_home_folder_so_a_model_there_is_not_replaced(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match="neither an empty folder nor a run's"):
+        finetune(jaxvae.load("~/model"), folder / "videos", "~", frames=1, steps=1, **QUICK)
+    with pytest.raises(ValueError, match="would be taken for data"):
+        finetune(small_model(), "~/videos", "~/videos/run", **QUICK)
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_model_that_is_broken_from_the_start_is_not_blamed_on_the_learning_rate(pictures, tmp_path):
     with pytest.raises(FloatingPointError, match=r"step 0\. No weight has changed yet"):
         finetune(jax.tree.map(lambda x: np.asarray(x) * np.nan, small_model()), pictures, tmp_path, **QUICK)
