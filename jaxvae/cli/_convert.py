@@ -1,5 +1,6 @@
 """Implements `jaxvae convert`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +26,7 @@ def convert(
     json: Json = False,
 ) -> None:
     """Save any supported checkpoint as a diffusers folder, or as the single file that ComfyUI loads."""
+    target = Path(os.path.expanduser(target))  # As `save` does, so that the checks see what it will replace.
     is_file = target.suffix.lower() == ".safetensors" and not target.is_dir()
     for replaced in [target] if is_file else [target / "config.json", *target.glob("diffusion_pytorch_model*")]:
         if replaced.exists():

@@ -46,13 +46,15 @@ def test_writing_over_the_input_is_refused(refusal, clip, model, command):
         assert "would overwrite the input" in refusal(command, "in.mp4", target, "--model", model)
 
 
-def test_writing_over_the_model_is_refused(refusal, clip, model):
+def test_writing_over_the_model_is_refused(refusal, clip, model, monkeypatch):
     shutil.copytree(model, "pipeline/vae")
     weights = "pipeline/vae/diffusion_pytorch_model.safetensors"
     assert "would overwrite the input" in refusal("encode", clip, "pipeline/vae/config.json", "--model", "pipeline")
     for source in ("pipeline", "pipeline/vae", weights):
         assert "would overwrite the input" in refusal("encode", clip, weights, "--model", source)
         assert "would overwrite the input" in refusal("convert", source, "pipeline/vae", "--overwrite")
+    monkeypatch.setenv("HOME", os.getcwd())
+    assert "would overwrite the input" in refusal("convert", "pipeline", "~/pipeline/vae", "--overwrite")
 
 
 def test_no_command_writes_over_a_file_that_it_reads_under_another_name(refusal, clip, model):
