@@ -58,7 +58,8 @@ def _to_file(source: str, target: Path, loading: LoadOptions, dtype: str | None,
 
 
 def _to_folder(source: str, target: Path, loading: LoadOptions, dtype: str | None, overwrite: bool) -> VAE:
-    vae = checkpoints.load(source, **vars(loading), dtype="float32" if dtype is None else dtype)
+    vae, read_weights = loading.load_later(source, dtype="float32" if dtype is None else dtype)
+    read_weights()
     # No pipeline can use a folder whose config lacks the scaling. In that case, this raises an error that asks for it.
     vae.normalize(sample_latents(vae))
     checkpoints.save(vae, target, overwrite=overwrite)
