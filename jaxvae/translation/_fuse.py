@@ -5,7 +5,7 @@ import dataclasses
 import math
 import re
 
-from jaxvae.translation._operations import conv_call
+from jaxvae.translation._operations import BUT_ZEROS, conv_call
 from jaxvae.translation._program import Array, Call, Code, Program, Statement, leaves
 
 _SILU = "jax.nn.silu({0})"
@@ -77,7 +77,7 @@ def _fold_rms_norm(last: Statement, context: _Context) -> None:
     if len(shape) not in (4, 5) or not shape[-1].is_fixed or not last.operands:
         return
     x, epsilon, quotient = None, 0.0, context.sole_source(last.operands[0])
-    length = ("jnp.maximum({0}, 1e-12)", "jnp.linalg.vector_norm({0}, axis=-1, keepdims=True)")
+    length = ("jnp.where({0} < 1e-12, 1e-12, {0})", f"jnp.linalg.vector_norm({BUT_ZEROS}, axis=-1, keepdims=True)")
     if (found := _match(last, context, "{0} * #", "{0} / {1}", *length)) and quotient:
         x = found[0] if quotient.operands[0] is found[0] and math.isclose(found[1][0] ** 2, int(shape[-1])) else None
     for start in (("{0} * {1}", "jax.lax.rsqrt({0})"), ("{0} / {1}", "jnp.sqrt({0})")):

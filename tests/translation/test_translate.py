@@ -208,6 +208,29 @@ def test_what_cannot_be_exact_is_refused(module, message):
         jaxvae.translate(module, PICTURE)
 
 
+def _with_kinks(m, x):
+    """Rounded values, black pixels and still frames land exactly on these kinks."""
+    return (
+        *(x.clamp(-1, 1), x.clamp_min(0), x.clamp_max(0), x.clamp(1, -1), functional.hardtanh(x), x.abs()),
+        *(functional.leaky_relu(x, 0.2), m.prelu(x), x.norm(dim=1), x.norm(p=1, dim=1), x.std(1)),
+        torch.cdist(x.movedim(1, -1), torch.ones(3, 4)).sum(-1),
+    )
+
+
+def test_gradients_on_a_kink_are_pytorchs():
+    module = Apply(_with_kinks, prelu=nn.PReLU())
+    model = jaxvae.translate(module, PICTURE)
+    x = np.broadcast_to(np.float32([-2, -1, 0, 0.5, 1, 2])[:, None], (2, 2, 6, 4))
+    leaf = torch.tensor(x, requires_grad=True)
+    gradients = jax.jit(jax.jacrev(lambda x: [y.sum() for y in model(x)]))(x)
+    for actual, y in zip(gradients, module(leaf.movedim(-1, 1)), strict=True):
+        np.testing.assert_allclose(actual, torch.autograd.grad(y.sum(), leaf, retain_graph=True)[0], atol=1e-5)
+
+
+def test_a_hand_written_rms_norm_becomes_a_layer():
+    assert "nn.RMSNorm(4" in source_of(jaxvae.translate(Apply(lambda m, x: functional.normalize(x) * 2.0), PICTURE))
+
+
 class Shrink(nn.Module):
     def forward(self, x):
         return functional.hardshrink(x, 0.25)

@@ -42,7 +42,13 @@ def elementwise(template: str) -> Rule:
     return lambda b, a: pointwise(b, template, *a.values())
 
 
-_SAME_NAME = "abs ceil cos cosh exp exp2 expm1 floor isfinite isinf isnan log log10 log1p log2 logical_not sign sin"
+BUT_ZEROS = "jnp.where({0} == 0, 0, {0})"
+"""The same values, whose zeros get no gradient. That is PyTorch's choice for a length, where JAX's gives NaN or 1."""
+
+_AT_LEAST, _AT_MOST = "jnp.where({0} < {1}, {1}, {0})", "jnp.where({0} > {1}, {1}, {0})"
+"""A value on the bound keeps its whole gradient, as in PyTorch. `jnp.clip` would halve it."""
+
+_SAME_NAME = "ceil cos cosh exp exp2 expm1 floor isfinite isinf isnan log log10 log1p log2 logical_not sign sin"
 _SAME_NAME += " sinh sqrt square tan tanh trunc reciprocal"
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _ELEMENTWISE = {
@@ -53,19 +59,21 @@ _ELEMENTWISE = {
     **{name: f"{{0}} {sign} {{1}}" for name, sign in _COMPARISONS.items()},
     **dict.fromkeys(("__and__", "bitwise_and"), "{0} & {1}"),
     **dict.fromkeys(("__or__", "bitwise_or"), "{0} | {1}"),
+    "abs": f"jnp.abs({BUT_ZEROS})",
     "addcmul": "{0} + {3} * {1} * {2}",
     "atan2": "jnp.arctan2({0}, {1})",
     "bitwise_not": "~{0}",
     "celu": "jax.nn.celu({0}, {1})",
-    "clamp_max": "jnp.minimum({0}, {1})",
-    "clamp_min": "jnp.maximum({0}, {1})",
+    "clamp_max": _AT_MOST,
+    "clamp_min": _AT_LEAST,
     "detach": "jax.lax.stop_gradient({0})",
     "elu": "jax.nn.elu({0}, {1})",
     "erf": "jax.lax.erf({0})",
     "floor_divide": "{0} // {1}",
     "hardsigmoid": "jax.nn.hard_sigmoid({0})",
     "hardswish": "jax.nn.hard_swish({0})",
-    "leaky_relu": "jax.nn.leaky_relu({0}, {1})",
+    "hardtanh": "jnp.where({0} <= {1}, {1}, jnp.where({0} >= {2}, {2}, {0}))",
+    "leaky_relu": "jnp.where({0} > 0, {0}, {1} * {0})",
     "lerp": "{0} + {2} * ({1} - {0})",
     "nan_to_num": "jnp.nan_to_num({0}, nan={1} or 0.0, posinf={2}, neginf={3})",
     "neg": "-{0}",
@@ -73,7 +81,6 @@ _ELEMENTWISE = {
     "rsqrt": "jax.lax.rsqrt({0})",
     "softplus": "jnp.where({0} * {1} > {2}, {0}, jax.nn.softplus({0} * {1}) / {1})",
     "where": "jnp.where({0}, {1}, {2})",
-    **dict.fromkeys(("clamp", "clip", "hardtanh"), "jnp.clip({0}, {1}, {2})"),
 }
 OPERATIONS.update({f"aten.{name}": elementwise(template) for name, template in _ELEMENTWISE.items()})
 
@@ -119,6 +126,14 @@ def _div(b: Builder, a: Arguments) -> Tensor:
     return _scaled(b, "{0} / {1}", a.input, a.other, 1 / divisor if divisor else None)
 
 
+@rule("clamp clip")
+def _clamp(b: Builder, a: Arguments) -> Tensor:
+    x = a.input
+    for template, bound in ((_AT_LEAST, a.min), (_AT_MOST, a.max)):
+        x = x if bound is None else pointwise(b, template, x, bound)
+    return x
+
+
 @rule("pow")
 def _pow(b: Builder, a: Arguments) -> Tensor:
     return pointwise(b, "jnp.square({0})" if scalar(a.exponent) == 2 else "jnp.power({0}, {1})", a.input, a.exponent)
@@ -137,7 +152,7 @@ def _round(b: Builder, a: Arguments) -> Tensor:
 @rule("prelu")
 def _prelu(b: Builder, a: Arguments) -> Tensor:
     slope = reshape(b, a.weight, (product(a.weight.shape), *[Size.of(1)] * (a.input.ndim - 2)))
-    return pointwise(b, "jnp.where({0} >= 0, {0}, {1} * {0})", a.input, slope)
+    return pointwise(b, _ELEMENTWISE["leaky_relu"], a.input, slope)
 
 
 @rule("masked_fill")
@@ -226,7 +241,8 @@ rule("logsumexp")(_reduction("jax.nn.logsumexp({0}, {1})"))
 def _spread(name: str, *, with_mean: bool) -> Rule:
     def translate(b: Builder, a: Arguments) -> Any:
         correction, where = a.get("correction", int(a.get("unbiased", True))), (a.get("dim"), a.get("keepdim", False))
-        y = reduce(b, a.input, *where, f"{{0}}.{name}({{1}}{', ddof={2}' * bool(correction)})", correction)
+        y = reduce(b, a.input, *where, f"{{0}}.var({{1}}{', ddof={2}' * bool(correction)})", correction)
+        y = b.write(y, f"jnp.sqrt({BUT_ZEROS})", y) if name == "std" else y
         return [y, reduce(b, a.input, *where, "{0}.mean({1})")] if with_mean else y
 
     return translate
@@ -239,7 +255,7 @@ for _name in ("var", "std"):
 
 @rule("linalg_vector_norm")
 def _vector_norm(b: Builder, a: Arguments) -> Tensor:
-    template = "jnp.linalg.vector_norm({0}, {1}" + ", ord={2}" * (a.ord != 2) + ")"
+    template = f"jnp.linalg.vector_norm({BUT_ZEROS}, {{1}}" + ", ord={2}" * (a.ord != 2) + ")"
     return reduce(b, a.input, a.dim, a.keepdim, template, a.ord)
 
 

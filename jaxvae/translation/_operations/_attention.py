@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jaxvae.translation._builder import Builder, fixed
 from jaxvae.translation._errors import Unsupported
 from jaxvae.translation._layout import arrange, conform, isolate, plain, reshape
-from jaxvae.translation._operations._arithmetic import along, index_of, pointwise
+from jaxvae.translation._operations._arithmetic import BUT_ZEROS, along, index_of, pointwise
 from jaxvae.translation._operations._origins import Distances, Mask, Scores
 from jaxvae.translation._operations._table import Arguments, rule
 from jaxvae.translation._program import Call
@@ -160,8 +160,9 @@ def _paired(b: Builder, tensors: Sequence[Tensor], labels: Sequence[str], result
 
 @rule("cdist _cdist_forward")
 def _cdist(b: Builder, a: Arguments) -> Tensor:
-    template = "jnp.linalg.vector_norm({0}[..., None, :] - {1}[..., None, :, :], axis=-1, ord={2})"
-    y = Tensor.of(b.compute(b.shape, template, plain(b, a.x1), plain(b, a.x2), a.p))
+    vectors = plain(b, a.x1), plain(b, a.x2)
+    gaps = b.compute((*b.shape, a.x1.shape[-1]), "{0}[..., None, :] - {1}[..., None, :, :]", *vectors)
+    y = Tensor.of(b.compute(b.shape, f"jnp.linalg.vector_norm({BUT_ZEROS}, axis=-1, ord={{1}})", gaps, a.p))
     if a.p == 2 and a.x2.ndim == 2:
         y.array.origin = Distances(a.x1, a.x2)
     return y
