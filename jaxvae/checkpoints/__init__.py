@@ -36,7 +36,9 @@ from jaxvae.checkpoints._torch_changes import copy_paddings_to_flax as copy_padd
 from jaxvae.checkpoints._torch_changes import copy_paddings_to_torch as copy_paddings_to_torch
 from jaxvae.checkpoints._torch_changes import is_as_built as is_as_built
 from jaxvae.checkpoints._torch_changes import layer_changes as layer_changes
+from jaxvae.checkpoints._torch_modules import is_from_diffusers as is_from_diffusers
 from jaxvae.checkpoints._torch_modules import is_torch_module as is_torch_module
+from jaxvae.checkpoints._torch_modules import moment_names as moment_names
 from jaxvae.checkpoints._torch_modules import unwrap_autoencoder as unwrap_autoencoder
 from jaxvae.checkpoints._variables import MappedVariable as MappedVariable
 from jaxvae.checkpoints._variables import export_tensors as export_tensors

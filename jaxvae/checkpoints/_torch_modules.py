@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,17 +19,32 @@ def is_torch_module(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "named_modules")
 
 
+def is_from_diffusers(cls: type) -> bool:
+    return cls.__module__.startswith("diffusers.")
+
+
+def moment_names(names: Collection[str]) -> tuple[str | None, str | None]:
+    """Returns which of the names of a PyTorch encoder's results stand for the means and for the log-variances."""
+    mean, logvar = (
+        next((name for name in names if re.fullmatch(rf"(.*\.)?(z_|latent_)?({word})", name)), None)
+        for word in ("mean|mu", "log_?var(iance)?")
+    )
+    return mean, logvar
+
+
 def unwrap_autoencoder(module: TorchModule) -> tuple[TorchModule, type]:
     """Returns the autoencoder inside any wrappers, and the diffusers class that it is or derives from."""
     known = [name for name, family in by_class().items() if family.in_diffusers]
     for cls in type(module).__mro__:
-        if cls.__name__ in known:
-            return module, next(each for each in reversed(type(module).__mro__) if each.__name__ == cls.__name__)
+        # Research repositories have classes of the same names that compute something else.
+        if cls.__name__ in known and is_from_diffusers(cls):
+            return module, cls
     for name in WRAPPERS:
         if hasattr(module, name):
             return unwrap_autoencoder(getattr(module, name))
     raise NoFamily(
-        f"Got a {type(module).__name__}, but need one of diffusers' {', '.join(sorted(known))}. For a pipeline, pass "
+        f"Got a {type(module).__name__} of {type(module).__module__}, but need one of diffusers' own "
+        f"{', '.join(sorted(known))}. For a pipeline, pass "
         "pipe.vae. For another implementation of one of these, save its state_dict() and use jaxvae.load. For any "
         "other model, use jaxvae.translate, or write it in Flax and use jaxvae.checkpoints.load_state_dict."
     )

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxvae.checkpoints import TorchModule, is_torch_module, unwrap_autoencoder
+from jaxvae.checkpoints import TorchModule, is_torch_module, moment_names, unwrap_autoencoder
 from jaxvae.families import family_of
 from jaxvae.models import VAE
 from jaxvae.testing._arrays import named_outputs, to_numpy
@@ -117,9 +117,10 @@ def _torch_encode(latent_channels: int, module: TorchModule, x: Any) -> dict[str
     outputs = named_outputs(_torch_half(module, "encoder")(x), "encode")
     if not outputs:
         raise ValueError("The PyTorch encoder gives no tensor, alone, in a tuple or dict, or as mean and logvar.")
-    mean = outputs.pop(_find(outputs, "mean"))
+    mean_name, logvar_name = moment_names(outputs)
+    mean = outputs.pop(mean_name or next(iter(outputs)))
     if outputs:
-        logvar = outputs.pop(_find(outputs, "logvar"))
+        logvar = outputs.pop(logvar_name if logvar_name in outputs else next(iter(outputs)))
     else:
         mean, logvar = mean[:, :latent_channels], mean[:, latent_channels:]
     if not logvar.numel():
@@ -127,11 +128,6 @@ def _torch_encode(latent_channels: int, module: TorchModule, x: Any) -> dict[str
     is_shared = logvar.ndim == mean.ndim and logvar.shape[1] == 1
     logvar = logvar.expand(-1, *mean.shape[1:2], *logvar.shape[2:]) if is_shared else logvar
     return {"encode.mean": mean, "encode.logvar": logvar.clamp(-30, 20), **outputs}
-
-
-def _find(outputs: Mapping[str, Any], key: str) -> str:
-    """Returns the name of the output that has this key, or else of the first."""
-    return next((name for name in outputs if name.endswith(f".{key}")), next(iter(outputs)))
 
 
 def _torch_decode(module: TorchModule, *arguments: Any) -> dict[str, Any]:

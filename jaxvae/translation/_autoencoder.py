@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from flax import nnx
 
@@ -16,12 +17,13 @@ from jaxvae.runtime.config import Config
 from jaxvae.runtime.frames import FrameRatio, UniformFrames
 from jaxvae.runtime.options import float_dtype, precision_name
 from jaxvae.runtime.spec import Spec, Statistic
+from jaxvae.translation import _results
 from jaxvae.translation._diffusers import Recipe, diffusers_class, recipe_for
 from jaxvae.translation._errors import TranslationError
 from jaxvae.translation._export import Forward, plain_copy, working_copy
 from jaxvae.translation._source import Network
 from jaxvae.translation._translate import Job, Operations, Translator, example_tensor, warn_if_fixed
-from jaxvae.translation._verify import Reference
+from jaxvae.translation._verify import Reference, is_close
 from jaxvae.vae.inference import with_streaming
 
 _APPROXIMATIONS = ("use_tiling", "use_slicing", "use_framewise_encoding", "use_framewise_decoding")
@@ -40,32 +42,6 @@ class TranslatedVAE(VAE):
 
 def _has_channels(x: TorchTensor) -> bool:
     return bool(x.ndim > 3)
-
-
-def _moments(result: Any) -> TorchTensor:
-    """Returns what an encoder gives as one tensor: the means, and then any log-variances."""
-    import torch
-
-    if torch.is_tensor(result):
-        return result
-    for name in ("latent_dist", "parameters", "latents", "latent"):
-        if (part := getattr(result, name, None)) is not None and not callable(part):
-            return _moments(part)
-    parts = [result.mean, result.logvar] if hasattr(result, "logvar") else result
-    parts = list(parts.values()) if isinstance(parts, Mapping) else parts
-    if not isinstance(parts, list | tuple) or not parts:
-        raise TranslationError(
-            f"The encoder gives a {type(result).__name__}. It must give latents, (mean, logvar), or an object with "
-            "those attributes."
-        )
-    mean = _moments(parts[0])
-    has_variance = len(parts) == 2 and torch.is_tensor(parts[1]) and parts[1].is_floating_point()
-    return torch.cat(list(parts), 1) if has_variance and parts[1].shape == mean.shape else mean
-
-
-def _pixels(result: Any) -> TorchTensor:
-    result = getattr(result, "sample", result)
-    return _pixels(result[0]) if isinstance(result, list | tuple) else result
 
 
 def _own_recipe(module: TorchModule) -> Recipe:
@@ -97,7 +73,7 @@ class Halves:
         for layer, name in itertools.product(module.modules(), _APPROXIMATIONS):
             if name in vars(layer):
                 setattr(layer, name, False)
-        encode, decode = _then(recipe.encode, _moments), _then(recipe.decode, _pixels)
+        encode, decode = _then(recipe.encode, _results.moments), _then(recipe.decode, _results.pixels)
         return cls(Reference(module, encode, _has_channels), Reference(module, decode, _has_channels), recipe)
 
     def round_trip(self, x: TorchTensor) -> tuple[TorchTensor, TorchTensor]:
@@ -113,6 +89,28 @@ class Halves:
         raise TranslationError(
             f"The decoder takes neither all of the encoder's {width} channels nor the means among them: {errors[0]}"
         ) from errors[0]
+
+    def check_against_forward(self, x: TorchTensor, y: TorchTensor) -> None:
+        """Refuses bare networks between which the module's `forward` does more, as a quantiser or `quant_conv` does."""
+        import torch
+
+        class WithoutNoise(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+                result = fn(*args, **(kwargs or {}))
+                return result.zero_() if fn in (torch.randn, torch.randn_like, torch.Tensor.normal_) else result
+
+        module, results = self.encoder.module, []
+        if not (hasattr(module, "encode") and hasattr(module, "decode")):
+            # It may have no forward, or one that wants more arguments.
+            with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]), WithoutNoise():
+                results = jax.tree.leaves(dataclasses.replace(self.encoder, forward=lambda m, x: m(x)).run([x]))
+        pictures = [result for result in results if result.shape == y.shape and not result.equal(x)]
+        if pictures and not any(is_close(picture, y) for picture in pictures):
+            raise TranslationError(
+                f"This {type(module).__name__}'s forward gives other pixels than its encoder and then its decoder, so "
+                "it does more between or round them. Give it the methods encode and decode. For the two networks "
+                "alone, pass torch.nn.ModuleDict({'encoder': module.encoder, 'decoder': module.decoder})."
+            )
 
     def example(self) -> TorchTensor:
         """Finds small pixels that come back from a round trip at their own size."""
@@ -150,19 +148,21 @@ def translate_autoencoder(module: TorchModule, example: Any, numerics: Numerics,
     x = halves.example() if example is None else example_tensor(example, _has_channels)
     if x.ndim not in (4, 5):
         raise ValueError(f"The example has the shape {tuple(x.shape)}, but must be images or a video, channels-last.")
+    halves.encoder.check_takes([x])
     z, y = halves.round_trip(x)
     spec = _spec(module, halves, x, z, y, numerics)
+    halves.check_against_forward(x, y)
     ratios = (1, 1, *[spec.time_ratio] * spec.is_video, spec.space_ratio, spec.space_ratio)
     translator, jobs = Translator(halves.encoder.module, operations), {}
     for name, reference, tensor, read in (
-        ("Encode", halves.encoder, x, _moments),
-        ("Decode", halves.decoder, z, _pixels),
+        ("Encode", halves.encoder, x, _results.moments),
+        ("Decode", halves.decoder, z, _results.pixels),
     ):
         job = Job(reference, [tensor], ratios if tensor is x else ())
         network = translator.network(job, _then(halves.recipe.exported(name.lower()), read))
         jobs[name] = job, _without_loop(translator, job, network, name.lower(), read)
     encoder, decoder = translator.models(jobs, as_layers=False)
-    warn_if_fixed(translator.fixed_axes)
+    warn_if_fixed(translator.fixed_axes, stacklevel=4)
     _tie(encoder, decoder)
     stored = spec.dtype if numerics.get("param_dtype") is None else float_dtype("param_dtype", numerics["param_dtype"])
     for path, parameter in nnx.to_flat_state(nnx.state([encoder, decoder], nnx.Param)):

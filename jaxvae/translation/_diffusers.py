@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxvae.checkpoints import TorchModule, TorchTensor
+from jaxvae.checkpoints import TorchModule, TorchTensor, is_from_diffusers
 from jaxvae.translation._export import Forward
 
 
@@ -115,7 +115,7 @@ _RECIPES: Mapping[str, Callable[[TorchModule], Recipe]] = {
 def diffusers_class(module: TorchModule) -> str | None:
     """Returns the name of the module's class, if that is one of diffusers' own."""
     cls = type(module)
-    return cls.__name__ if cls.__module__.startswith("diffusers.") else None
+    return cls.__name__ if is_from_diffusers(cls) else None
 
 
 def recipe_for(module: TorchModule) -> Recipe | None:

@@ -100,13 +100,21 @@ class Export:
 
 
 def export(
-    module: TorchModule, forward: Forward, inputs: Sequence[TorchTensor], channels: Sequence[int | None]
+    module: TorchModule,
+    forward: Forward,
+    inputs: Sequence[TorchTensor],
+    channels: Sequence[int | None],
+    *,
+    one_sample: bool = False,
 ) -> Export:
-    """Exports `forward(module, *inputs)`, with every axis free but the one that `channels` gives for each input."""
+    """Exports `forward(module, *inputs)`, with every axis free but the one that `channels` gives for each input.
+
+    With `one_sample`, a batch of 1 is not free either.
+    """
     import torch
 
     run, exported = functools.partial(_export, module, forward, channels), None
-    if inputs[0].shape[:1] == (1,):  # An export takes every size of 1 for a constant.
+    if inputs[0].shape[:1] == (1,) and not one_sample:  # An export takes every size of 1 for a constant.
         with contextlib.suppress(TranslationError):  # The module may take only one sample. Any other fault comes again.
             exported = run([torch.cat([x, x]) if x.shape[:1] == (1,) else x.clone() for x in inputs])
             guards = exported.guards

@@ -67,12 +67,17 @@ class Guards:
     @classmethod
     def of(cls, shapes: list[list[Any]], stated: list[Any], example: Mapping[Any, int]) -> "Guards":
         """Sums up the `stated` guards, given the value of each symbol in the export."""
+        import sympy
+
         ranges = {s: _progression([g for g in stated if g.free_symbols == {s}], s, n) for s, n in example.items()}
         conditions = [g for g in stated if not (_holds_on if len(g.free_symbols) == 1 else is_implied)(g, ranges)]
         samples = _sample(ranges, conditions, {str(symbol): value for symbol, value in example.items()})
         for symbol, value in example.items():
             if len({sample[str(symbol)] for sample in samples}) == 1:  # It would be taken for a constant.
                 ranges[symbol] = range(value, value + 1)
+        # A guard that only fixed sizes could break says nothing more, and would hide which axis is at fault.
+        if fixed := {symbol: sympy.Integer(sizes[0]) for symbol, sizes in ranges.items() if len(sizes) == 1}:
+            conditions = [g for g in dict.fromkeys(g.xreplace(fixed) for g in conditions) if not is_implied(g, ranges)]
         return cls(shapes, ranges, conditions, samples, stated)
 
     def without(self, guards: Sequence[Any]) -> "Guards":

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import operator
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -200,7 +201,8 @@ class _Walk:
         module = type(self.exported.module.get_submodule(".".join(path))).__name__
         lines = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
         own = [(file, line) for file, line in lines if not re.search(r"[/\\](torch|jaxvae[/\\]translation)[/\\]", file)]
-        place = "".join(f", at line {line} of {file}" for file, line in (own or lines)[-1:])
+        theirs = [(file, line) for file, line in lines if os.path.dirname(file) != os.path.dirname(__file__)]
+        place = "".join(f", at line {line} of {file}" for file, line in (own or theirs)[-1:])
         advice = advice or f"Give it one with operations={{{_name(node)!r}: ...}}, or rewrite that line."
         return TranslationError(f"In {'.'.join(path) or 'the module'} ({module}){place}, {problem}. {advice}")
 

@@ -18,7 +18,7 @@ from jaxvae.checkpoints import CheckpointError, NoFamily, TorchModule, listing
 from jaxvae.families import Numerics
 from jaxvae.models import VAE
 from jaxvae.translation._autoencoder import translate_autoencoder
-from jaxvae.translation._translate import Operations, SourcePath, save_source
+from jaxvae.translation._translate import Operations, SourcePath, check_module, check_source, save_source
 
 
 def from_torch(
@@ -53,6 +53,9 @@ def from_torch(
     """
     numerics = Numerics(dtype=dtype, param_dtype=param_dtype, precision=precision)
     checkpoints.check_options(numerics, mesh)
+    check_source(source)
+    if isinstance(module, type):
+        check_module("from_torch", module)
     if source is None or not checkpoints.is_torch_module(module):
         try:
             return checkpoints.from_torch(module, mesh=mesh, **numerics)

@@ -10,6 +10,7 @@ import types
 from collections.abc import Mapping, Sequence
 
 from jaxvae.translation._classes import Classes
+from jaxvae.translation._export import Forward
 from jaxvae.translation._format import INDENT, WIDTH, constant_lines, tidy
 from jaxvae.translation._guards import Guards, python_code
 from jaxvae.translation._interpret import axis_names
@@ -44,6 +45,8 @@ class Network:
     guards: Guards
     axes: list[list[int]]
     """For each input, the dimension in PyTorch of each of its axes."""
+    forward: Forward
+    """What was exported."""
     singles: set[int] = dataclasses.field(default_factory=set)
     """The first input's axes that may also have a size of 1, which no export covers."""
 

@@ -1,6 +1,7 @@
 """Translates a PyTorch module: exports it, writes the source, runs that, loads the weights, and compares."""
 
 import dataclasses
+import itertools
 import linecache
 import math
 import os
@@ -46,6 +47,7 @@ def translate(module: TorchModule, x: Any, *, source: SourcePath = None, operati
         FileExistsError: `source` exists with other contents, which may be your edits.
     """
     check_module("translate", module)
+    check_source(source)
     arguments = x if isinstance(x, tuple) else (x,)
     moves = channel_rule(module)
     inputs = [example_tensor(each, moves) for each in arguments if hasattr(each, "shape")]
@@ -72,6 +74,12 @@ def source_of(model: nnx.Module) -> str:
     return "".join(linecache.getlines(str(sys.modules[name].__file__)))
 
 
+def check_source(source: SourcePath) -> None:
+    """Refuses a file in a folder that does not exist, before minutes are spent on its contents."""
+    if source is not None and not (folder := Path(os.path.expanduser(source)).parent).is_dir():
+        raise FileNotFoundError(f"source={os.fspath(source)!r} lies in {folder}, which is no folder. Make it first.")
+
+
 def save_source(model: nnx.Module, source: SourcePath) -> None:
     if source is None:
         return
@@ -83,6 +91,8 @@ def save_source(model: nnx.Module, source: SourcePath) -> None:
 
 
 def check_module(function: str, module: object) -> None:
+    if isinstance(module, type):
+        raise ValueError(f"{function} takes a torch.nn.Module first, but got the class {module.__name__}. Build one.")
     if not is_torch_module(module):
         raise ValueError(f"{function} takes a torch.nn.Module first, but got a {type(module).__name__}.")
 
@@ -110,12 +120,12 @@ def example_tensor(x: Any, moves: ChannelsFirst) -> TorchTensor:
     return tensor.movedim(-1, 1).contiguous() if moves(tensor) else tensor
 
 
-def warn_if_fixed(axes: Sequence[str]) -> None:
+def warn_if_fixed(axes: Sequence[str], stacklevel: int = 3) -> None:
     if axes:
         warnings.warn(
             f"PyTorch's code {' and '.join(dict.fromkeys(axes))}, as a loop over frames or len(x) does, so the "
             "translation takes no other. If a network runs inside such a loop, translate that network instead.",
-            stacklevel=3,
+            stacklevel=stacklevel,
         )
 
 
@@ -143,15 +153,10 @@ class Translator:
         self.fixed_axes: list[str] = []
         """A phrase for each axis that the examples left free, but the module's code does not."""
 
-    def network(self, job: Job, forward: Forward) -> Network:
+    def network(self, job: Job, forward: Forward, *, one_sample: bool = False) -> Network:
         """Exports `forward`, which is the job's own or claims to equal it, and writes its statements."""
         moves = job.reference.moves
-        try:
-            job.reference.run(job.inputs)
-        except Exception as error:
-            shapes = ", ".join(str(tuple(x.shape)) for x in job.inputs)
-            error.add_note(f"jaxvae was running the module on {shapes}. The example must be channels-last.")
-            raise
+        job.reference.check_takes(job.inputs)
         if functions := job.reference.custom_gradients(job.inputs):
             raise TranslationError(
                 f"The module calls {' and '.join(functions)}, a torch.autograd.Function. An export loses its backward, "
@@ -162,8 +167,9 @@ class Translator:
         channels = [
             own[-1] if x.is_floating_point() and x.ndim > 1 else None for x, own in zip(job.inputs, axes, strict=True)
         ]
-        exported = export(self.module, forward, job.inputs, channels)
-        network = Network(simplify(interpret(exported, self.weights, self.rules, moves)), exported.guards, axes)
+        exported = export(self.module, forward, job.inputs, channels, one_sample=one_sample)
+        program = simplify(interpret(exported, self.weights, self.rules, moves))
+        network = Network(program, exported.guards, axes, forward)
         network.singles = {
             axis for axis in (0, 1)[: 1 + (len(axes[0]) == 5)] if axes[0] and len(network.sizes(0, axis)[0]) > 1
         }
@@ -175,7 +181,11 @@ class Translator:
         claimed = {name: set(network.singles) for name, network in networks.items()}
         models = self._build(networks, as_layers)
         for model, (half, (job, network)) in zip(models, jobs.items(), strict=True):
-            _verify(model, job, network)
+            try:
+                _verify(model, job, network)
+            except _OneSampleDiffers:
+                again = self.network(job, network.forward, one_sample=True)
+                return self.models({**jobs, half: (job, again)}, as_layers=as_layers)
             shape, where = job.inputs[0].shape, f" in {half}" * (len(jobs) > 1)
             for axis, dim in enumerate(network.axes[0][: -1 if len(shape) > 1 else None]):
                 sizes, name = network.guards.allowed(0, dim), axis_name(axis, len(shape))
@@ -204,23 +214,31 @@ class Translator:
         return models
 
 
+class _OneSampleDiffers(Exception):
+    """The example has one sample, and the export of two does not hold for it."""
+
+
 def _verify(model: nnx.Module, job: Job, network: Network) -> None:
     """Raises unless the model agrees at two sizes. An axis may have a size of 1 only if it agrees there too."""
     guards, reference = network.guards, job.reference
     symbols = {axis: str(guards.shapes[0][network.axes[0][axis]]) for axis in network.singles}
     other = guards.shapes_at(other_sizes(guards, job.multiples))
+    is_doubled = guards.shapes_at(guards.samples[0])[0] != job.inputs[0].shape
     for inputs in (job.inputs, list(resized(job.inputs, other))):
         if difference := reference.difference(model, inputs):
+            if is_doubled and inputs is job.inputs:
+                raise _OneSampleDiffers
             raise TranslationError(
                 f"The translation of this {type(reference.module).__name__} is refused: for an input that PyTorch gets "
                 f"as {tuple(inputs[0].shape)}, {difference}. Either the module does something that an export does not "
                 "record, such as drawing random numbers, or a rule is at fault. Translate its submodules to find where."
             )
-    for axis, symbol in symbols.items():
-        if job.inputs[0].shape[network.axes[0][axis]] > 1:
-            sizes = {**guards.samples[0], **{symbols[each]: 1 for each in network.singles if each <= axis}, symbol: 1}
+    for count in (1, 2):
+        for axes in itertools.combinations(sorted(network.singles), count):
+            sizes = {**guards.samples[0], **{symbols[axis]: 1 for axis in axes}}
+            inputs = list(resized(job.inputs, guards.shapes_at(sizes)))
             try:
-                agrees = not reference.difference(model, list(resized(job.inputs, guards.shapes_at(sizes))))
+                agrees = inputs[0].shape == job.inputs[0].shape or not reference.difference(model, inputs)
             except Exception:  # Either model may refuse the size in any way.
                 agrees = False
-            network.singles -= set() if agrees else {axis}
+            network.singles -= set() if agrees else {axes[-1]}

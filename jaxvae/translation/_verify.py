@@ -12,6 +12,7 @@ from flax import nnx
 from jaxvae.checkpoints import TorchModule, TorchTensor
 from jaxvae.parallel import shard
 from jaxvae.parallel.mesh import Layout, using
+from jaxvae.translation._errors import TranslationError
 from jaxvae.translation._export import Forward, as_tree, working_copy
 from jaxvae.translation._guards import Guards
 from jaxvae.translation._interpret import ChannelsFirst
@@ -37,6 +38,19 @@ class Reference:
         tensors = [x.to(getattr(torch, dtype) if x.is_floating_point() else x.dtype, copy=True) for x in inputs]
         with torch.no_grad():
             return as_tree(self.forward(working_copy(self.module, dtype), *tensors))
+
+    def check_takes(self, inputs: Sequence[TorchTensor]) -> None:
+        """Refuses an example on which the module fails in PyTorch."""
+        try:
+            self.run(inputs)
+        except TranslationError:
+            raise
+        except Exception as error:  # The module's own code runs here, and may fail in any way.
+            given = " and ".join(f"{tuple(x.shape)} in {str(x.dtype).removeprefix('torch.')}" for x in inputs)
+            raise TranslationError(
+                f"This {type(self.module).__name__} fails in PyTorch on the example, which it gets as {given}: "
+                f"{error}\nThe example must be channels-last, with a batch axis and with floats for pixels."
+            ) from error
 
     def custom_gradients(self, inputs: Sequence[TorchTensor]) -> list[str]:
         """Returns the names of the `torch.autograd.Function`s that the result depends on."""
@@ -79,6 +93,10 @@ class Reference:
                 pass
         worst = max((error for error, limit in zip(errors, limits, strict=True) if not error <= limit), default=None)
         return None if worst is None else f"its result is off by {worst:.1e} of PyTorch's largest value"
+
+
+def is_close(actual: TorchTensor, expected: TorchTensor) -> bool:
+    return _error(actual.numpy(), expected.numpy()) <= _TOLERANCE
 
 
 def _error(actual: Any, expected: np.ndarray) -> float:

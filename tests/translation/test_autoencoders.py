@@ -1,5 +1,6 @@
 """`from_torch`, `load`, `save` and the commands on autoencoders that have no family."""
 
+import collections
 import importlib.util
 import json
 import runpy
@@ -18,6 +19,7 @@ from jaxvae.checkpoints import CheckpointError, load_state_dict
 from jaxvae.cli import main
 from jaxvae.testing import assert_parity
 from jaxvae.translation import TranslationError
+from jaxvae.translation._results import moments, pixels
 from jaxvae.video import read_video, write_video
 from tests import reference
 from tests.reference import assert_exact, random
@@ -87,6 +89,68 @@ def test_what_is_no_autoencoder_is_refused():
         jaxvae.from_torch(nn.Conv2d(3, 3, 1))
     with pytest.raises(TranslationError, match="comes back as"):
         jaxvae.from_torch(Framewise(), example=random(1, 3, 9, 12, 3))
+
+
+class AutoencoderKL(nn.Module):
+    """It has the name of one of diffusers' classes, as Stable Diffusion's original has, and names its results."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = nn.Conv2d(3, 4, 1), nn.Conv2d(2, 3, 1)
+
+    def encode(self, x):
+        mean, logvar = self.encoder(x).chunk(2, 1)
+        return {"log_var": logvar, "mu": mean}
+
+    def decode(self, z):
+        return {"sample": self.decoder(z)}
+
+
+def test_a_class_that_only_has_a_familys_name_is_translated():
+    module, x = AutoencoderKL(), random(2, 3, 5, 3)
+    vae = jaxvae.from_torch(module, example=random(1, 4, 6, 3))
+    assert_exact(vae.encode(x).mean, reference.from_torch(module.encode(reference.to_torch(x))["mu"]))
+    assert_parity(vae, module, x)
+
+
+MEAN, LOGVAR, LOSS = torch.zeros(1, 2, 3, 3), torch.ones(1, 2, 3, 3), torch.tensor(0.5)
+
+
+def test_an_encoders_results_are_read_by_name_or_as_a_pair():
+    named = {"loss": LOSS, "logvar": LOGVAR, "z": MEAN + 2, "mu": MEAN}
+    for result in (
+        (MEAN, LOGVAR),
+        named,
+        types.SimpleNamespace(**named),
+        collections.namedtuple("Result", named)(**named),
+    ):
+        assert torch.equal(moments(result), torch.cat([MEAN, LOGVAR], 1))
+    for result in ((MEAN, LOSS, None), {"z": MEAN, "indices": LOGVAR.long()}):
+        assert moments(result) is MEAN
+    for result in ({"mean": MEAN, "std": LOGVAR}, (MEAN, LOGVAR, MEAN)):
+        with pytest.raises(TranslationError, match="have the same shape"):
+            moments(result)
+    for read in (moments, pixels):
+        with pytest.raises(TranslationError, match="gives a NoneType"):
+            read(None)
+
+
+class BareNetworks(nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.encoder, self.between, self.decoder = nn.Conv2d(3, 4, 1), between, nn.Conv2d(2, 3, 1)
+
+    def forward(self, x):
+        mean, logvar = self.between(self.encoder(x)).chunk(2, 1)
+        return self.decoder(mean + torch.randn_like(mean) * (logvar / 2).exp()), mean
+
+
+def test_what_forward_does_between_bare_networks_is_not_dropped():
+    example = random(1, 4, 6, 3)
+    assert jaxvae.from_torch(BareNetworks(nn.Identity()), example=example).latent_channels == 2
+    for between in (nn.Conv2d(4, 4, 1), torch.round):
+        with pytest.raises(TranslationError, match="Give it the methods encode and decode"):
+            jaxvae.from_torch(BareNetworks(between), example=example)
 
 
 @pytest.fixture(scope="module")

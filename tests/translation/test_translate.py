@@ -133,6 +133,27 @@ def test_a_size_that_takes_another_branch_is_refused(forward, refused, taken):
         model(random(*refused))
 
 
+def test_a_branch_on_one_sample_can_be_had_with_such_an_example():
+    model = jaxvae.translate(Apply(BRANCHES["on one sample"][0]), PICTURE[:1])
+    assert_exact(model(random(1, 3, 5, 4)), random(1, 3, 5, 4) + 1)
+    with pytest.raises(ValueError, match="batch = 1"):
+        model(PICTURE)
+
+
+def test_one_frame_is_checked_with_one_sample_and_with_several():
+    module = Apply(lambda m, x: x + 1 if x.shape[0] > 1 and x.shape[2] == 1 else x - 1)
+    with pytest.raises(ValueError, match="time = 2, 3, 4"):
+        jaxvae.translate(module, random(1, 3, 4, 6, 2))(random(2, 1, 4, 6, 2))
+
+
+def test_the_error_names_an_axis_that_a_loop_fixes():
+    module = Apply(lambda m, x: torch.stack(x.unbind(2), 2) * (2 if x.shape[2] * x.shape[3] % 3 else 3))
+    with pytest.warns(UserWarning, match="fixes time at 3"):
+        model = jaxvae.translate(module, random(2, 3, 4, 6, 2))
+    with pytest.raises(ValueError, match="time = 3"):
+        model(random(2, 4, 4, 6, 2))
+
+
 LATE_CHANGES = {
     "a slice": lambda m, x: x[:, :, :3000] + 1,
     "a minimum": lambda m, x: x[:, :, : torch.sym_min(x.shape[2], 3000)] + 1,
@@ -268,11 +289,29 @@ def test_a_wrong_rule_is_caught_even_if_it_is_right_at_the_examples_size(templat
         ((nn.ReLU(), PICTURE[:0]), {}, "empty"),
         ((nn.ReLU(), PICTURE), {"operations": {"aten.relu": "jax.nn.relu({0})"}}, "must map names to rules"),
         ((nn.Conv2d(4, 4, 1, device="meta"), PICTURE), {}, "meta device"),
+        ((nn.ReLU, PICTURE), {}, "the class ReLU"),
+        ((nn.Conv2d(6, 4, 1), PICTURE), {}, r"(?s)gets as \(2, 4, 6, 8\).*must be channels-last"),
+        ((nn.ReLU(), PICTURE), {"operations": {"aten.relu": elementwise("{0} * {1}")}}, "its arguments are input"),
     ],
 )
 def test_bad_arguments(arguments, options, message):
     with pytest.raises(ValueError, match=message):
         jaxvae.translate(*arguments, **options)
+
+
+@pytest.mark.parametrize("make", [elementwise, in_torch_layout])
+def test_a_bad_template_is_refused(make):
+    make("sum(y for y in map(lambda z: abs(z), [{0}]))")
+    for template in ("jnp.abs({0}", "jnp.abs({x})", abs):
+        with pytest.raises(ValueError, match="one Python expression"):
+            make(template)
+    with pytest.raises(ValueError, match="uses torch"):
+        make("torch.abs({0})")
+
+
+def test_a_missing_folder_is_refused_before_the_work(tmp_path):
+    with pytest.raises(FileNotFoundError, match="is no folder"):
+        jaxvae.translate(Shrink(), PICTURE, source=tmp_path / "missing" / "model.py")
 
 
 NAMES = ['a"); raise SystemExit #', "two\nlines", "{0}{", "class", "chain", "__dunder", "né", "rngs", "it's\\"]

@@ -9,7 +9,7 @@ from jaxvae.translation._builder import Builder, Filled, scalar
 from jaxvae.translation._errors import Unsupported
 from jaxvae.translation._layout import broadcast, isolate, reshape, separate
 from jaxvae.translation._operations._origins import Broadcast, Mask, Scores
-from jaxvae.translation._operations._table import OPERATIONS, Arguments, Rule, rule
+from jaxvae.translation._operations._table import OPERATIONS, Arguments, Rule, rule, template_rule
 from jaxvae.translation._program import Array, Code
 from jaxvae.translation._sizes import Size, product
 from jaxvae.translation._tensor import Factor, Tensor, joined, size_of
@@ -39,7 +39,7 @@ def elementwise(template: str) -> Rule:
         template: JAX code, with `{0}`, `{1}` and so on for the operation's arguments in the order of its schema. It can
             use `jax`, `jnp`, `np`, `math`, `rearrange`, `nnx` and `nn`.
     """
-    return lambda b, a: pointwise(b, template, *a.values())
+    return template_rule(template, lambda b, a: pointwise(b, template, *a.values()))
 
 
 BUT_ZEROS = "jnp.where({0} == 0, 0, {0})"

@@ -9,7 +9,7 @@ from jaxvae.translation._builder import Builder
 from jaxvae.translation._errors import Unsupported
 from jaxvae.translation._layout import conform, isolate, plain, reshape, settle
 from jaxvae.translation._operations._origins import Broadcast
-from jaxvae.translation._operations._table import OPERATIONS, Arguments, Rule, rule
+from jaxvae.translation._operations._table import OPERATIONS, Arguments, Rule, rule, template_rule
 from jaxvae.translation._program import Array, Call
 from jaxvae.translation._rows import choose, concatenation, resample, without_time
 from jaxvae.translation._sizes import Size, product
@@ -267,7 +267,7 @@ def in_torch_layout(template: str) -> Rule:
             return Tensor.of(y)
         return [Tensor.of(b.compute(shape, "{0}[{1}]", y, index)) for index, shape in enumerate(b.shapes)]
 
-    return translate
+    return template_rule(template, translate)
 
 
 _IN_TORCH_LAYOUT = {

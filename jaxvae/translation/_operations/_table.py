@@ -1,10 +1,14 @@
 """Holds the rule for each of PyTorch's operations."""
 
+import ast
+import builtins
+import string
 import types
 from collections.abc import Callable
 from typing import Any
 
 from jaxvae.translation._builder import Builder
+from jaxvae.translation._errors import Unsupported
 
 
 class Arguments(types.SimpleNamespace):
@@ -23,6 +27,35 @@ Rule = Callable[[Builder, Arguments], Any]
 
 OPERATIONS: dict[str, Rule] = {}
 """The rules by name, such as `aten.add`, which also stands for all its overloads and for its form in place."""
+
+
+_IN_SCOPE = {"jax", "jnp", "np", "math", "rearrange", "nnx", "nn", "_", *vars(builtins)}
+
+
+def template_rule(template: str, write: Rule) -> Rule:
+    """Returns `write`, with clear errors for a mistake in the template that it fills."""
+    try:
+        fields = [int(field) for _, field, _, _ in string.Formatter().parse(template) if field is not None]
+        count = max(fields, default=-1) + 1
+        nodes = list(ast.walk(ast.parse(template.format(*"_" * count), mode="eval")))
+    except (SyntaxError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"The template {template!r} must be a string of one Python expression, with {{0}}, {{1}} and so on for "
+            f"the arguments: {error}"
+        ) from None
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    bound = {x.id for x in names if isinstance(x.ctx, ast.Store)} | {x.arg for x in nodes if isinstance(x, ast.arg)}
+    if unknown := sorted({x.id for x in names} - bound - _IN_SCOPE):
+        raise ValueError(
+            f"The template {template!r} uses {unknown[0]}, but can use only jax, jnp, np, math, rearrange, nnx and nn."
+        )
+
+    def translate(b: Builder, a: Arguments) -> Any:
+        if count > len(a.values()):
+            raise Unsupported(f"its template reads {{{count - 1}}}, but its arguments are {', '.join(vars(a))}")
+        return write(b, a)
+
+    return translate
 
 
 def rule(names: str) -> Callable[[Rule], Rule]:
