@@ -161,12 +161,20 @@ def _conversion(
     check_fits(model, tensors, source.where, _advice(tensors, wanted))
 
     def undo(values: Arrays) -> Arrays:
-        values = {name: values[name].reshape(tensor.shape) for name, tensor in tensors.items()}
+        values = {name: _widened(values[name].reshape(tensor.shape), tensor) for name, tensor in tensors.items()}
         for step in reversed(steps):
             values = step.undo(values)
         return values
 
     return Conversion(tensors, undo)
+
+
+def _widened(value: np.ndarray, source: LazyTensor) -> np.ndarray:
+    """Gives unchanged integers their upper bits back, which loading them into JAX's 32 bits cut off."""
+    if source.dtype != "int64" or value.dtype != np.int64:
+        return value
+    original = np.asarray(source)
+    return np.where(value == original.astype(np.int32), original, value)
 
 
 def _inner_names(

@@ -44,9 +44,9 @@ def unwrap_autoencoder(module: TorchModule) -> tuple[TorchModule, type]:
             return unwrap_autoencoder(getattr(module, name))
     raise NoFamily(
         f"Got a {type(module).__name__} of {type(module).__module__}, but need one of diffusers' own "
-        f"{', '.join(sorted(known))}. For a pipeline, pass "
-        "pipe.vae. For another implementation of one of these, save its state_dict() and use jaxvae.load. For any "
-        "other model, use jaxvae.translate, or write it in Flax and use jaxvae.checkpoints.load_state_dict."
+        f"{', '.join(sorted(known))}. For a pipeline, pass pipe.vae. For another implementation of one of these, save "
+        "its state_dict() and use jaxvae.load. For any other model, use jaxvae.translate, or write it in Flax and use "
+        "jaxvae.checkpoints.load_state_dict."
     )
 
 

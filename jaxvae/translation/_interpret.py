@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jaxvae.checkpoints import TorchModule
+from jaxvae.checkpoints import TorchModule, TorchTensor
 from jaxvae.translation._builder import Builder, constant
 from jaxvae.translation._errors import TranslationError, Unsupported
 from jaxvae.translation._export import HOLDER, Export
@@ -168,8 +168,11 @@ class _Walk:
     def _operand(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return list(map(self._operand, value))
+        if isinstance(value, Tensor) and value.array.path:
+            _check_integers(self.weights.tensors[".".join(value.array.path)])
         if not isinstance(value, _Known):
             return value
+        _check_integers(value.value)
         if value.value.numel() > _MOST_WRITTEN:
             raise Unsupported(
                 f"it reads a constant of {value.value.numel():,} entries, too many to write out. Make that a "
@@ -205,6 +208,13 @@ class _Walk:
         place = "".join(f", at line {line} of {file}" for file, line in (own or theirs)[-1:])
         advice = advice or f"Give it one with operations={{{_name(node)!r}: ...}}, or rewrite that line."
         return TranslationError(f"In {'.'.join(path) or 'the module'} ({module}){place}, {problem}. {advice}")
+
+
+def _check_integers(tensor: TorchTensor) -> None:
+    import torch
+
+    if tensor.dtype == torch.int64 and not tensor.int().long().equal(tensor):
+        raise Unsupported("it reads integers beyond JAX's 32 bits")
 
 
 def axis_names(guards: Any, inputs: Sequence[Array]) -> dict[Any, str]:

@@ -146,12 +146,12 @@ def test_one_frame_is_checked_with_one_sample_and_with_several():
         jaxvae.translate(module, random(1, 3, 4, 6, 2))(random(2, 1, 4, 6, 2))
 
 
-def test_the_error_names_an_axis_that_a_loop_fixes():
-    module = Apply(lambda m, x: torch.stack(x.unbind(2), 2) * (2 if x.shape[2] * x.shape[3] % 3 else 3))
+def test_the_error_names_an_axis_that_the_code_fixes():
+    module = Apply(lambda m, x: x + 1 if x.shape[2] // 2 * (x.shape[2] % 2) != 1 or x[0, 0].numel() % 3 else x - 1)
     with pytest.warns(UserWarning, match="fixes time at 3"):
         model = jaxvae.translate(module, random(2, 3, 4, 6, 2))
     with pytest.raises(ValueError, match="time = 3"):
-        model(random(2, 4, 4, 6, 2))
+        model(random(2, 4, 4, 5, 2))
 
 
 LATE_CHANGES = {
@@ -201,6 +201,16 @@ def test_a_loop_over_frames_fixes_the_length_and_says_so():
     assert_exact(model(x), in_torch(module, x))
     with pytest.raises(ValueError, match="time = 3"):
         model(random(2, 4, 4, 6, 2))
+
+
+def test_integers_beyond_32_bits_are_kept_if_unread_and_refused_if_read():
+    module = Apply(lambda m, x: x + 1)
+    module.register_buffer("mask", 2 ** torch.arange(40))
+    assert state_dict(jaxvae.translate(module, PICTURE), like=module)["mask"].tolist() == module.mask.tolist()
+    module = Apply(lambda m, x: torch.where(x > 9, m.mask[-1], 0))
+    module.register_buffer("mask", 2 ** torch.arange(40))
+    with pytest.raises(TranslationError, match="beyond JAX's 32 bits"):
+        jaxvae.translate(module, PICTURE)
 
 
 def _changes_a_buffer(module, x):
