@@ -74,7 +74,7 @@ def test_the_file_takes_the_weights_and_gives_them_back(causal):
 
 @pytest.mark.slow
 def test_the_file_runs_without_pytorch(causal):
-    code = "import sys; sys.modules['torch'] = None; from model import *; "
+    code = "import sys; sys.modules['torch'] = None; from flax import nnx; from model import Model; "
     code += "assert Model(nnx.Rngs(0))(__import__('numpy').ones((1, 2, 4, 4, 4))).shape == (1, 2, 2, 2, 16)"
     subprocess.run([sys.executable, "-c", f"import sys; sys.path += [{str(causal[2].parent)!r}]; {code}"], check=True)
 
