@@ -74,7 +74,7 @@ def test_the_file_takes_the_weights_and_gives_them_back(causal):
 
 @pytest.mark.slow
 def test_the_file_runs_without_pytorch(causal):
-    code = "import sys; sys.modules['torch'] = None; from model import *; "
+    code = "import sys; sys.modules['torch'] = None; from flax import nnx; from model import Model; "
     code += "assert Model(nnx.Rngs(0))(__import__('numpy').ones((1, 2, 4, 4, 4))).shape == (1, 2, 2, 2, 16)"
     subprocess.run([sys.executable, "-c", f"import sys; sys.path += [{str(causal[2].parent)!r}]; {code}"], check=True)
 
@@ -133,6 +133,27 @@ def test_a_size_that_takes_another_branch_is_refused(forward, refused, taken):
         model(random(*refused))
 
 
+def test_a_branch_on_one_sample_can_be_had_with_such_an_example():
+    model = jaxvae.translate(Apply(BRANCHES["on one sample"][0]), PICTURE[:1])
+    assert_exact(model(random(1, 3, 5, 4)), random(1, 3, 5, 4) + 1)
+    with pytest.raises(ValueError, match="batch = 1"):
+        model(PICTURE)
+
+
+def test_one_frame_is_checked_with_one_sample_and_with_several():
+    module = Apply(lambda m, x: x + 1 if x.shape[0] > 1 and x.shape[2] == 1 else x - 1)
+    with pytest.raises(ValueError, match="time = 2, 3, 4"):
+        jaxvae.translate(module, random(1, 3, 4, 6, 2))(random(2, 1, 4, 6, 2))
+
+
+def test_the_error_names_an_axis_that_the_code_fixes():
+    module = Apply(lambda m, x: x + 1 if x.shape[2] // 2 * (x.shape[2] % 2) != 1 or x[0, 0].numel() % 3 else x - 1)
+    with pytest.warns(UserWarning, match="fixes time at 3"):
+        model = jaxvae.translate(module, random(2, 3, 4, 6, 2))
+    with pytest.raises(ValueError, match="time = 3"):
+        model(random(2, 4, 4, 5, 2))
+
+
 LATE_CHANGES = {
     "a slice": lambda m, x: x[:, :, :3000] + 1,
     "a minimum": lambda m, x: x[:, :, : torch.sym_min(x.shape[2], 3000)] + 1,
@@ -182,6 +203,16 @@ def test_a_loop_over_frames_fixes_the_length_and_says_so():
         model(random(2, 4, 4, 6, 2))
 
 
+def test_integers_beyond_32_bits_are_kept_if_unread_and_refused_if_read():
+    module = Apply(lambda m, x: x + 1)
+    module.register_buffer("mask", 2 ** torch.arange(40))
+    assert state_dict(jaxvae.translate(module, PICTURE), like=module)["mask"].tolist() == module.mask.tolist()
+    module = Apply(lambda m, x: torch.where(x > 9, m.mask[-1], 0))
+    module.register_buffer("mask", 2 ** torch.arange(40))
+    with pytest.raises(TranslationError, match="beyond JAX's 32 bits"):
+        jaxvae.translate(module, PICTURE)
+
+
 def _changes_a_buffer(module, x):
     module.norm.running_mean += 1
     return x + module.norm.running_mean[:, None, None]
@@ -206,6 +237,29 @@ REFUSED = {
 def test_what_cannot_be_exact_is_refused(module, message):
     with pytest.raises(TranslationError, match=message):
         jaxvae.translate(module, PICTURE)
+
+
+def _with_kinks(m, x):
+    """Rounded values, black pixels and still frames land exactly on these kinks."""
+    return (
+        *(x.clamp(-1, 1), x.clamp_min(0), x.clamp_max(0), x.clamp(1, -1), functional.hardtanh(x), x.abs()),
+        *(functional.leaky_relu(x, 0.2), m.prelu(x), x.norm(dim=1), x.norm(p=1, dim=1), x.std(1)),
+        torch.cdist(x.movedim(1, -1), torch.ones(3, 4)).sum(-1),
+    )
+
+
+def test_gradients_on_a_kink_are_pytorchs():
+    module = Apply(_with_kinks, prelu=nn.PReLU())
+    model = jaxvae.translate(module, PICTURE)
+    x = np.broadcast_to(np.float32([-2, -1, 0, 0.5, 1, 2])[:, None], (2, 2, 6, 4))
+    leaf = torch.tensor(x, requires_grad=True)
+    gradients = jax.jit(jax.jacrev(lambda x: [y.sum() for y in model(x)]))(x)
+    for actual, y in zip(gradients, module(leaf.movedim(-1, 1)), strict=True):
+        np.testing.assert_allclose(actual, torch.autograd.grad(y.sum(), leaf, retain_graph=True)[0], atol=1e-5)
+
+
+def test_a_hand_written_rms_norm_becomes_a_layer():
+    assert "nn.RMSNorm(4" in source_of(jaxvae.translate(Apply(lambda m, x: functional.normalize(x) * 2.0), PICTURE))
 
 
 class Shrink(nn.Module):
@@ -245,11 +299,29 @@ def test_a_wrong_rule_is_caught_even_if_it_is_right_at_the_examples_size(templat
         ((nn.ReLU(), PICTURE[:0]), {}, "empty"),
         ((nn.ReLU(), PICTURE), {"operations": {"aten.relu": "jax.nn.relu({0})"}}, "must map names to rules"),
         ((nn.Conv2d(4, 4, 1, device="meta"), PICTURE), {}, "meta device"),
+        ((nn.ReLU, PICTURE), {}, "the class ReLU"),
+        ((nn.Conv2d(6, 4, 1), PICTURE), {}, r"(?s)gets as \(2, 4, 6, 8\).*must be channels-last"),
+        ((nn.ReLU(), PICTURE), {"operations": {"aten.relu": elementwise("{0} * {1}")}}, "its arguments are input"),
     ],
 )
 def test_bad_arguments(arguments, options, message):
     with pytest.raises(ValueError, match=message):
         jaxvae.translate(*arguments, **options)
+
+
+@pytest.mark.parametrize("make", [elementwise, in_torch_layout])
+def test_a_bad_template_is_refused(make):
+    make("sum(y for y in map(lambda z: abs(z), [{0}]))")
+    for template in ("jnp.abs({0}", "jnp.abs({x})", abs):
+        with pytest.raises(ValueError, match="one Python expression"):
+            make(template)
+    with pytest.raises(ValueError, match="uses torch"):
+        make("torch.abs({0})")
+
+
+def test_a_missing_folder_is_refused_before_the_work(tmp_path):
+    with pytest.raises(FileNotFoundError, match="is no folder"):
+        jaxvae.translate(Shrink(), PICTURE, source=tmp_path / "missing" / "model.py")
 
 
 NAMES = ['a"); raise SystemExit #', "two\nlines", "{0}{", "class", "chain", "__dunder", "né", "rngs", "it's\\"]
