@@ -197,6 +197,12 @@ class TestAFolder:
         expected = np.clip(torch_decode(module, torch_encode(module, x)), -1, 1)
         assert np.abs(read_video(tmp_path / "out.png")[0] - expected).max() < 1 / 127
 
+    @pytest.mark.slow
+    def test_convert_takes_it(self, folder, tmp_path):
+        assert main(["convert", str(folder), str(tmp_path / "out")]) == 0
+        saved = diffusers.VQModel.from_pretrained(tmp_path / "out").state_dict()
+        assert all(torch.equal(x, saved[name]) for name, x in small_vq_model().state_dict().items())
+
     def test_without_pytorch_the_error_says_what_to_install(self, folder, monkeypatch):
         monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
         with pytest.raises(CheckpointError, match=r"VQModel has no family.*pip install torch diffusers"):
