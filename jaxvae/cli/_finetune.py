@@ -24,7 +24,7 @@ from jaxvae.cli._options import (
     parse_size,
     require_package,
 )
-from jaxvae.cli._report import describe_mesh, long_progress, note, report, say, timed
+from jaxvae.cli._report import describe_mesh, long_progress, note, progress, report, say, timed
 from jaxvae.cli._setup import is_out_of_memory, join_job, requested_devices
 from jaxvae.cli._table import in_a_line
 from jaxvae.compilation.target import default_target
@@ -157,21 +157,22 @@ def _load(model: str, loading: LoadOptions, dtype: str | None) -> VAE:
 
 @contextmanager
 def _watching() -> Iterator[Callable[["Progress"], None]]:
-    with ExitStack() as stack:
+    with ExitStack() as stack, progress("finetune (checking the files and compiling)", 1, "start") as starting:
         show = None
 
-        def watch(progress: "Progress") -> None:
+        def watch(now: "Progress") -> None:
             nonlocal show
+            starting.close()
             if jax.process_index() != 0:
                 return
             if show is None:
-                show = stack.enter_context(long_progress("finetune", progress.steps, "step", progress.step))
-                if progress.step:
-                    say(f"resumed after step {progress.step}")
-            if progress.logs:
-                show(progress.step, loss=f"{progress.logs['loss']:.5f}")
-            if progress.scores:
-                say(f"step {progress.step}, held out: {in_a_line(progress.scores)}")
+                show = stack.enter_context(long_progress("finetune", now.steps, "step", now.step))
+                if now.step:
+                    say(f"resumed after step {now.step}")
+            if now.logs:
+                show(now.step, loss=f"{now.logs['loss']:.5f}")
+            if now.scores:
+                say(f"step {now.step}, held out: {in_a_line(now.scores)}")
 
         yield watch
 
