@@ -34,7 +34,7 @@ def working_copy(module: TorchModule, dtype: str = "float32") -> TorchModule:
             raise TranslationError("The module is on PyTorch's meta device. Load its weights, without offloading.")
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         wanted = getattr(torch, dtype) if tensor.is_floating_point() else tensor.dtype
-        value = tensor.detach().to("cpu", wanted, copy=not is_parameter)
+        value = tensor.detach().to("cpu", wanted, copy=not is_parameter or tensor.is_inference())
         memo[id(tensor)] = torch.nn.Parameter(value, requires_grad=False) if is_parameter else value
     return copy.deepcopy(module, memo).eval()
 

@@ -56,15 +56,15 @@ class Reference:
         """Returns the names of the `torch.autograd.Function`s that the result depends on."""
         import torch
 
-        module = working_copy(self.module)
-        tensors = [x.clone() for x in inputs]
-        for x in (*module.parameters(), *tensors):
-            x.requires_grad_(x.is_floating_point())
-        try:
-            with torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad():  # The caller's mode must not hide them.
+            module = working_copy(self.module)
+            tensors = [x.clone() for x in inputs]
+            for x in (*module.parameters(), *tensors):
+                x.requires_grad_(x.is_floating_point())
+            try:
                 results = jax.tree.leaves(as_tree(self.forward(module, *(x.clone() for x in tensors))))
-        except RuntimeError:  # PyTorch has no gradient for it, so none can differ.
-            return []
+            except RuntimeError:  # PyTorch has no gradient for it, so none can differ.
+                return []
         seen, waiting = set(), [x.grad_fn for x in results]
         while waiting:
             if (node := waiting.pop()) is not None and node not in seen:

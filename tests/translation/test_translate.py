@@ -239,12 +239,24 @@ def test_what_cannot_be_exact_is_refused(module, message):
         jaxvae.translate(module, PICTURE)
 
 
+def test_inference_mode_hides_no_gradient():
+    with torch.inference_mode():
+        module = Apply(lambda m, x: m.conv(x).clamp(0, 1), conv=nn.Conv2d(4, 4, 1))
+        assert "jnp.where" in source_of(jaxvae.translate(module, PICTURE))
+        module.fn = lambda m, x: Round.apply(m.conv(x))
+        with pytest.raises(TranslationError, match="calls Round"):
+            jaxvae.translate(module, PICTURE)
+    with pytest.raises(TranslationError, match="calls Round"):
+        jaxvae.translate(module, PICTURE)
+
+
 def _with_kinks(m, x):
     """Rounded values, black pixels and still frames land exactly on these kinks."""
     return (
         *(x.clamp(-1, 1), x.clamp_min(0), x.clamp_max(0), x.clamp(1, -1), functional.hardtanh(x), x.abs()),
         *(functional.leaky_relu(x, 0.2), m.prelu(x), x.norm(dim=1), x.norm(p=1, dim=1), x.std(1)),
         torch.cdist(x.movedim(1, -1), torch.ones(3, 4)).sum(-1),
+        x.clamp(torch.zeros_like(x), torch.ones_like(x)),
     )
 
 

@@ -45,8 +45,12 @@ def elementwise(template: str) -> Rule:
 BUT_ZEROS = "jnp.where({0} == 0, 0, {0})"
 """The same values, whose zeros get no gradient. That is PyTorch's choice for a length, where JAX's gives NaN or 1."""
 
-_AT_LEAST, _AT_MOST = "jnp.where({0} < {1}, {1}, {0})", "jnp.where({0} > {1}, {1}, {0})"
-"""A value on the bound keeps its whole gradient, as in PyTorch. `jnp.clip` would halve it."""
+_BOUNDS = {
+    1.0: ("jnp.where({0} < {1}, {1}, {0})", "jnp.where({0} > {1}, {1}, {0})"),
+    0.5: ("jnp.maximum({0}, {1})", "jnp.minimum({0}, {1})"),
+    0.0: ("jnp.where({0} <= {1}, {1}, {0})", "jnp.where({0} >= {1}, {1}, {0})"),
+}
+"""The code for a lower and an upper bound, by the share of its gradient that a value on the bound keeps."""
 
 _SAME_NAME = "ceil cos cosh exp exp2 expm1 floor isfinite isinf isnan log log10 log1p log2 logical_not sign sin"
 _SAME_NAME += " sinh sqrt square tan tanh trunc reciprocal"
@@ -64,8 +68,6 @@ _ELEMENTWISE = {
     "atan2": "jnp.arctan2({0}, {1})",
     "bitwise_not": "~{0}",
     "celu": "jax.nn.celu({0}, {1})",
-    "clamp_max": _AT_MOST,
-    "clamp_min": _AT_LEAST,
     "detach": "jax.lax.stop_gradient({0})",
     "elu": "jax.nn.elu({0}, {1})",
     "erf": "jax.lax.erf({0})",
@@ -126,10 +128,20 @@ def _div(b: Builder, a: Arguments) -> Tensor:
     return _scaled(b, "{0} / {1}", a.input, a.other, 1 / divisor if divisor else None)
 
 
-@rule("clamp clip")
+def _share_on_bound(*, is_tensor: bool) -> float:
+    """Asks the installed PyTorch for `clamp`'s gradient on a bound, since versions 2.13 and 2.14 differ in it."""
+    import torch
+
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        return float(torch.autograd.grad(x.clamp(min=torch.zeros_like(x) if is_tensor else 0), x)[0])
+
+
+@rule("clamp clip clamp_min clamp_max")
 def _clamp(b: Builder, a: Arguments) -> Tensor:
-    x = a.input
-    for template, bound in ((_AT_LEAST, a.min), (_AT_MOST, a.max)):
+    x, bounds = a.input, (a.get("min"), a.get("max"))
+    templates = _BOUNDS[_share_on_bound(is_tensor=any(isinstance(bound, Tensor) for bound in bounds))]
+    for template, bound in zip(templates, bounds, strict=True):
         x = x if bound is None else pointwise(b, template, x, bound)
     return x
 
