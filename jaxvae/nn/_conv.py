@@ -21,9 +21,8 @@ from jaxvae.nn._geometry import (
     per_dimension,
     window_refusal,
 )
-from jaxvae.nn._layer import Activations, FusedLayer, Prologue, State, Step, as_float, check_channels
+from jaxvae.nn._layer import Activations, FusedLayer, Prologue, State, Step, arithmetic, as_float, check_channels
 from jaxvae.nn._norm import RMSNorm
-from jaxvae.parallel.mesh import settings
 from jaxvae.parallel.windows import Window, convolve
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
@@ -119,9 +118,8 @@ class Conv(FusedLayer):
         x = inputs.activated if normed else inputs.raw
         assert x is not None
         check_channels(self, x, self.in_features)
-        dtype = self.dtype or (x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else self.kernel.dtype)
+        dtype, is_scaled = arithmetic(self.dtype, x, self.kernel.dtype)
         hints = inputs.hints if x.dtype == dtype and not normed else FusionHints()
-        is_scaled = settings().scales_to_float16 and self.dtype is None and dtype == jnp.float32
         check_streams(self, step)
         (time, rows, columns), last = self._windows_for(x.shape[1:4]), step.last
         if state is None and not step.first and time.stride == time.reach:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, TypeAlias, TypeGuard
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, PyTree, Shaped
 
 from jaxvae.kernels.conv.fusion_hints import FusionHints
 from jaxvae.kernels.norm import Norm
-from jaxvae.parallel.mesh import TIME, Placement, defensive_copy, has_settings, shard
+from jaxvae.parallel.mesh import TIME, Placement, defensive_copy, has_settings, settings, shard
 
 Video = Shaped[Array, "batch time height width channels"]
 NewVideo = Shaped[Array, "batch new_time new_height new_width new_channels"]
@@ -228,6 +229,13 @@ def add_shortcut(y: jax.Array, residual: jax.Array | None, step: Step) -> jax.Ar
 def as_float(x: jax.Array) -> jax.Array:
     """Converts integers and booleans to float32, so that a result in the input's dtype is not truncated."""
     return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(jnp.float32)
+
+
+def arithmetic(dtype: DTypeLike | None, x: jax.Array, param_dtype: DTypeLike) -> tuple[DTypeLike, bool]:
+    """Returns the dtype of a convolution's result, and whether it multiplies in scaled float16."""
+    if dtype is None and settings().scales_to_float16:
+        return jnp.float32, True
+    return dtype or (x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else param_dtype), False
 
 
 def check_channels(layer: Layer, x: jax.Array, channels: int) -> None:

@@ -15,7 +15,7 @@ from jaxvae.kernels.conv.fusion_hints import FusionHints
 from jaxvae.kernels.conv.problem import Weights
 from jaxvae.nn._fold import unfold
 from jaxvae.nn._geometry import Ints, Padding, check_groups, check_kernel_size, padding_pairs, per_dimension
-from jaxvae.nn._layer import Layer, NewVideo, State, Step, Video, check_channels, is_whole
+from jaxvae.nn._layer import Layer, NewVideo, State, Step, Video, arithmetic, check_channels, is_whole
 from jaxvae.nn._pad import crop, trim_front
 from jaxvae.parallel.mesh import TIME
 from jaxvae.parallel.windows import Window, convolve
@@ -116,10 +116,10 @@ class ConvTranspose(Layer):
 
     def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
         check_channels(self, x, self.in_features)
-        x = x.astype(self.dtype or (x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else self.kernel.dtype))
+        dtype, is_scaled = arithmetic(self.dtype, x, self.kernel.dtype)
         (time, rows, columns), (history, trimming) = self._cells, state or (None, None)
         result = convolve(
-            x,
+            x.astype(dtype),
             self._cell_weights(),
             (time.window, rows.window, columns.window),
             hints=FusionHints(),
@@ -127,6 +127,7 @@ class ConvTranspose(Layer):
             last=step.last,
             groups=self.feature_group_count,
             precision=self.precision or jax.default_matmul_precision.value,
+            scales_to_float16=is_scaled,
         )
         assert result.raw is not None
         y = unfold(result.raw, [cells.stride for cells in self._cells], "cthw")

@@ -59,8 +59,8 @@ class Spec:
 
     dtype: np.dtype = np.dtype(np.float32)  # noqa: RUF009
     precision: str | None = None
-    overflows_float16: bool = False
-    """Whether activations can pass float16's range. In float16, its convolutions then scale their operands."""
+    overflows_float16: bool = True
+    """Whether activations may pass float16's range. In float16, its convolutions then scale their operands."""
     encodes_in_float32: bool = False
     clamps: bool = False
     """Whether decoded pixels are clamped to [-1, 1]."""

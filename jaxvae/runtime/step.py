@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxvae.nn import Adapter, State, Step, is_plain_layer
+from jaxvae.nn import Adapter, Conv, ConvTranspose, State, Step, is_plain_layer
 from jaxvae.nn.streaming import check_streamable
-from jaxvae.parallel.mesh import TIME, constrain, using
+from jaxvae.parallel.mesh import TIME, constrain, settings, using
 from jaxvae.runtime.options import Direction
 from jaxvae.runtime.pixels import to_uint8
 from jaxvae.runtime.posterior import Posterior
@@ -47,7 +47,7 @@ class StepFunction:
         network = model.encoder if self.direction == "encode" else model.decoder
         x = constrain(x.astype(spec.dtype))
         is_scaled = spec.overflows_float16 and x.dtype == jnp.float16
-        if is_scaled or (spec.encodes_in_float32 and self.direction == "encode"):
+        if spec.encodes_in_float32 and self.direction == "encode":
             x = x.astype(jnp.float32)
         x = x if spec.is_video else x[:, None]
         timestep = None if timestep is None else jnp.repeat(timestep, self.copies)
@@ -70,8 +70,9 @@ def advance_any_network(
     """Does `Layer.advance` for a network that has only a `__call__`. An image model's does not see the axis of time."""
     adapter = jax.tree.map(lambda weight: weight, Adapter(network))  # A copy, whose layers may be changed.
     for _, layer in nnx.iter_modules(adapter):
+        is_scaled = settings().scales_to_float16 and isinstance(layer, Conv | ConvTranspose)
         # Left to itself, a layer of Flax's promotes to its weights' float32, and every later layer would follow.
-        if x.dtype.itemsize == 2 and vars(layer).get("dtype", x.dtype) is None:
+        if x.dtype.itemsize == 2 and not is_scaled and vars(layer).get("dtype", x.dtype) is None:
             setattr(layer, "dtype", x.dtype)  # noqa: B010
     before = _changing_state(adapter)
     y, state = adapter.advance(x if is_video else x.squeeze(TIME), state, step)

@@ -81,7 +81,7 @@ class VAE(nnx.Module):
             shift: `normalize(z)` is `(z - shift) * scale`. Each is a number, or one for each channel.
             scale: See `shift`.
             dtype: The dtype of the arithmetic and the results, in every layer that has no `dtype` of its own. The
-                weights stay as they are.
+                weights stay as they are. In float16, jaxvae's convolutions scale their operands and return float32.
             precision: "highest" makes float32 true float32 on accelerators.
         """
         _check_networks(encoder, decoder)

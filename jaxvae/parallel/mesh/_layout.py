@@ -89,7 +89,7 @@ class Settings:
     implementation: str | None = None
     remat: bool = False
     scales_to_float16: bool = False
-    """Whether convolutions multiply their float32 operands in scaled float16."""
+    """Whether convolutions multiply in scaled float16, and give float32."""
 
 
 # A user context is part of the key of JAX's tracing caches; a ContextVar would reuse stale traces.
