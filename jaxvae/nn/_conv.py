@@ -21,7 +21,17 @@ from jaxvae.nn._geometry import (
     per_dimension,
     window_refusal,
 )
-from jaxvae.nn._layer import Activations, FusedLayer, Prologue, State, Step, arithmetic, as_float, check_channels
+from jaxvae.nn._layer import (
+    Activations,
+    FusedLayer,
+    Prologue,
+    State,
+    Step,
+    add_shortcut,
+    arithmetic,
+    as_float,
+    check_channels,
+)
 from jaxvae.nn._norm import RMSNorm
 from jaxvae.parallel.windows import Window, convolve
 
@@ -119,6 +129,12 @@ class Conv(FusedLayer):
         assert x is not None
         check_channels(self, x, self.in_features)
         dtype, is_scaled = arithmetic(self.dtype, x, self.kernel.dtype)
+        # A kernel takes its operands in one dtype, so a shortcut or a norm's input that may not fit it stays outside.
+        if residual is not None and _may_overflow(residual, dtype):
+            y, state = self._fused(inputs, state, step, Prologue(), None, norm)
+            return Activations(add_shortcut(y.raw, residual, step)), state
+        if norm is not None and not normed and _may_overflow(x, dtype):
+            x, normed = norm._norm(x, norm._gain), True
         hints = inputs.hints if x.dtype == dtype and not normed else FusionHints()
         check_streams(self, step)
         (time, rows, columns), last = self._windows_for(x.shape[1:4]), step.last
@@ -253,3 +269,7 @@ class CausalConv(Conv):
             bias_init=bias_init,
             rngs=rngs,
         )
+
+
+def _may_overflow(x: jax.Array, dtype: DTypeLike) -> bool:
+    return jnp.dtype(dtype) == jnp.float16 and x.dtype != jnp.float16

@@ -90,6 +90,11 @@ class Spec:
     """The rows and columns of the patches that are moved into the channels before latents are normalised."""
 
     @property
+    def scales_to_float16(self) -> bool:
+        """Whether convolutions multiply in scaled float16, with float32 activations between them."""
+        return self.overflows_float16 and self.dtype == np.float16
+
+    @property
     def is_video(self) -> bool:
         return self.frames is not None
 

@@ -12,7 +12,7 @@ from flax import nnx
 
 from jaxvae.nn import Adapter, Conv, ConvTranspose, State, Step, is_plain_layer
 from jaxvae.nn.streaming import check_streamable
-from jaxvae.parallel.mesh import TIME, constrain, settings, using
+from jaxvae.parallel.mesh import TIME, constrain, using
 from jaxvae.runtime.options import Direction
 from jaxvae.runtime.pixels import to_uint8
 from jaxvae.runtime.posterior import Posterior
@@ -46,8 +46,8 @@ class StepFunction:
         spec, (model, timestep) = self.spec, shared
         network = model.encoder if self.direction == "encode" else model.decoder
         x = constrain(x.astype(spec.dtype))
-        is_scaled = spec.overflows_float16 and x.dtype == jnp.float16
-        if spec.encodes_in_float32 and self.direction == "encode":
+        is_scaled = spec.scales_to_float16
+        if is_scaled or (spec.encodes_in_float32 and self.direction == "encode"):
             x = x.astype(jnp.float32)
         x = x if spec.is_video else x[:, None]
         timestep = None if timestep is None else jnp.repeat(timestep, self.copies)
@@ -59,29 +59,31 @@ class StepFunction:
                     check_streamable(network)  # A family's layers may have been replaced since it was built.
                 y, state = network.advance(x, state, step)
             else:
-                y, state = advance_any_network(network, x, state, step, is_video=spec.is_video)
+                y, state = advance_any_network(network, x, state, step, spec)
         y = (y if spec.is_video else y.squeeze(TIME)).astype(spec.dtype)
         return jnp.clip(y, -1, 1) if self.clamps else y, None if last else jax.tree.map(constrain, state)
 
 
 def advance_any_network(
-    network: Callable[[jax.Array], jax.Array], x: jax.Array, state: State, step: Step, *, is_video: bool
+    network: Callable[[jax.Array], jax.Array], x: jax.Array, state: State, step: Step, spec: Spec
 ) -> tuple[jax.Array, State]:
     """Does `Layer.advance` for a network that has only a `__call__`. An image model's does not see the axis of time."""
     adapter = jax.tree.map(lambda weight: weight, Adapter(network))  # A copy, whose layers may be changed.
+    # A user who wrote Flax's layers gets them in float16. In a translation they stay in float32, and cannot overflow.
+    dtype = spec.dtype if spec.is_inferred else x.dtype
     for _, layer in nnx.iter_modules(adapter):
-        is_scaled = settings().scales_to_float16 and isinstance(layer, Conv | ConvTranspose)
+        is_scaled = spec.scales_to_float16 and isinstance(layer, Conv | ConvTranspose)
         # Left to itself, a layer of Flax's promotes to its weights' float32, and every later layer would follow.
-        if x.dtype.itemsize == 2 and not is_scaled and vars(layer).get("dtype", x.dtype) is None:
-            setattr(layer, "dtype", x.dtype)  # noqa: B010
+        if dtype.itemsize == 2 and not is_scaled and vars(layer).get("dtype", dtype) is None:
+            setattr(layer, "dtype", dtype)  # noqa: B010
     before = _changing_state(adapter)
-    y, state = adapter.advance(x if is_video else x.squeeze(TIME), state, step)
+    y, state = adapter.advance(x if spec.is_video else x.squeeze(TIME), state, step)
     if list(map(id, before)) != list(map(id, _changing_state(adapter))):
         raise ValueError(
             f"Calling this {type(network).__name__} changes its variables, as dropout and batch norms do in training, "
             "and a VAE's calls would lose the change. Call its eval() first, or train it through jaxvae.shard."
         )
-    return y if is_video else y[:, None], state
+    return y if spec.is_video else y[:, None], state
 
 
 def _changing_state(module: nnx.Module) -> list[jax.Array]:

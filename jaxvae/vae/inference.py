@@ -105,10 +105,12 @@ class _Probe:
 
     def _trace(self, frames: int, state: State, step: Step) -> tuple[jax.ShapeDtypeStruct, State]:
         def advance(network: Adapter, x: jax.Array, state: State) -> tuple[jax.Array, State]:
-            return advance_any_network(network.fn, x, state, step, is_video=self.spec.is_video)
+            return advance_any_network(network.fn, x, state, step, self.spec)
 
-        x = jax.ShapeDtypeStruct((1, frames, *self.size, self.channels), self.spec.dtype)
-        return jax.eval_shape(advance, self.network, x, state)
+        is_scaled = self.spec.scales_to_float16
+        x = jax.ShapeDtypeStruct((1, frames, *self.size, self.channels), "float32" if is_scaled else self.spec.dtype)
+        with using(scales_to_float16=is_scaled):
+            return jax.eval_shape(advance, self.network, x, state)
 
 
 def _decoders_sizes(probe: _Probe) -> Spec:

@@ -233,6 +233,15 @@ def test_a_change_to_a_live_module_carries_over_and_is_not_lost_by_saving(tmp_pa
         jaxvae.save(vae, tmp_path)
 
 
+def test_flaxs_layers_do_not_overflow_in_float16():
+    decoder = nn.Sequential(nn.Conv2d(2, 3, 3, padding=1), nn.BatchNorm2d(3)).eval()
+    decoder[0].weight.data *= 1e5
+    decoder[1].running_var *= 1e10
+    module, z = nn.ModuleDict({"encoder": nn.Conv2d(3, 2, 1), "decoder": decoder}).eval(), 8 * random(1, 4, 6, 2)
+    expected = jaxvae.from_torch(module).decode(z)
+    assert_exact(np.float32(jaxvae.from_torch(module, dtype="float16").decode(z)), expected, 2e-3)
+
+
 def test_a_weight_beyond_float16_is_refused():
     module = nn.ModuleDict({"encoder": nn.Conv2d(3, 2, 1), "decoder": nn.Conv2d(2, 3, 1)})
     module.decoder.bias.data[0] = 1e5

@@ -97,6 +97,24 @@ def test_flaxs_layers_and_those_with_a_dtype_keep_to_theirs():
     assert relative_error(y, expected) < 1e-2
 
 
+def test_a_loops_carry_keeps_its_dtype():
+    class Repeated(nnx.Module):
+        def __init__(self):
+            self.conv = nn.Conv(4, 4, (3, 3), rngs=nnx.Rngs(0))
+
+        def __call__(self, z):
+            return jax.lax.fori_loop(0, 2, lambda _, x: x + self.conv(x), z)
+
+    half, full = in_both_dtypes(Repeated())
+    assert relative_error(half.decode(Z), full.decode(Z)) < 2e-3
+
+
+def test_a_shortcut_is_not_narrowed_to_a_float16_layers_range():
+    x = 1e6 * random(1, 4, 4, 40)
+    norm, conv = rms_norm(), nn.Conv(40, 40, (3, 3), dtype="float16", rngs=nnx.Rngs(0))
+    np.testing.assert_allclose(nn.Residual(norm, conv)(x), x + conv(norm(x)), 1e-6, 1e-2)
+
+
 def test_on_a_t4_every_convolution_takes_float16(monkeypatch):
     monkeypatch.setattr(_entry, "_target", lambda *_: Target("gpu", (7, 5), 40))
     half, _ = in_both_dtypes(Decoder(rms_norm))
