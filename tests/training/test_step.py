@@ -71,6 +71,7 @@ def test_accumulation_gives_the_gradient_of_the_whole_batch_and_the_average_foll
     reference.assert_exact(flat(nnx.state(each.model(state))), 0.15 * average + 0.85 * flat(state.weights), 1e-6)
 
 
+@pytest.mark.slow
 def test_the_discriminator_waits_and_then_has_its_share_of_the_gradient():
     vae, x = small_model(), CLIPS[0] / np.float32(127.5) - 1
     each = trainer(vae, adversarial_weight=0.3, adversarial_start=1)
