@@ -134,7 +134,7 @@ class Conv(FusedLayer):
             y, state = self._fused(inputs, state, step, Prologue(), None, norm)
             return Activations(add_shortcut(y.raw, residual, step)), state
         if norm is not None and not normed and _may_overflow(x, dtype):
-            x, normed = norm._norm(x, norm._gain), True
+            x, normed = norm.advance(x, None, step)[0], True
         hints = inputs.hints if x.dtype == dtype and not normed else FusionHints()
         check_streams(self, step)
         (time, rows, columns), last = self._windows_for(x.shape[1:4]), step.last

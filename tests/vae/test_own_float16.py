@@ -115,6 +115,12 @@ def test_a_shortcut_is_not_narrowed_to_a_float16_layers_range():
     np.testing.assert_allclose(nn.Residual(norm, conv)(x), x + conv(norm(x)), 1e-6, 1e-2)
 
 
+def test_a_norm_before_a_float16_layer_does_not_truncate_integers():
+    x = np.int32(100 * random(1, 4, 4, 40))
+    norm, conv = rms_norm(), nn.Conv(40, 40, (3, 3), dtype="float16", rngs=nnx.Rngs(0))
+    assert relative_error(nn.Chain(norm, conv)(x), conv(norm(x))) < 2e-3
+
+
 def test_on_a_t4_every_convolution_takes_float16(monkeypatch):
     monkeypatch.setattr(_entry, "_target", lambda *_: Target("gpu", (7, 5), 40))
     half, _ = in_both_dtypes(Decoder(rms_norm))
