@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import itertools
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -120,6 +119,8 @@ class _SpreadTiles(Tiles):
 
 
 _AXES = 3
+_ROW_MULTIPLE = 8
+"""On a GPU, XLA pads a product's rows to a multiple of this, which would copy the tokens around every product."""
 
 
 class _Transformer(nn.Layer):
@@ -159,9 +160,12 @@ class _Transformer(nn.Layer):
     def advance(self, x: nn.Video, state: nn.State, step: nn.Step) -> tuple[nn.NewVideo, nn.State]:
         batch, *cells, _ = x.shape
         patches, wide = math.prod(cells), jnp.promote_types(x.dtype, jnp.float32)
-        # The registers and one token of zeros follow the patches. They take part in attention, and are dropped.
-        others = jnp.pad(self.register_tokens[...].astype(wide), ((0, 0), (0, 1), (0, 0)))[:, None, :, None]
-        step = dataclasses.replace(step, condition=self._rotary.tables(cells, others.shape[2]))
+        # The registers and one token of zeros follow the patches and are attended to. The padding after them is not.
+        length = patches + self.register_tokens.shape[1] + 1
+        padding = -length % _ROW_MULTIPLE
+        others = jnp.pad(self.register_tokens[...].astype(wide), ((0, 0), (0, 1 + padding), (0, 0)))[:, None, :, None]
+        positions = _Positions(*self._rotary.tables(cells, others.shape[2]), length)
+        step = dataclasses.replace(step, condition=positions)
         with splitting_tokens():
             tokens = self.proj_in(x.reshape(batch, 1, patches, 1, -1).astype(wide))
             tokens = constrain(jnp.concatenate([tokens, others.repeat(batch, 0)], 2))
@@ -176,13 +180,16 @@ def _run_block(block: nn.Chain, tokens: nn.Video, step: nn.Step) -> nn.Video:
     return block.advance(tokens, None, step)[0]
 
 
-class _RotaryTables(NamedTuple):
-    """The factors for each token and channel of a head, with which `x * cos + x[partner] * sin` rotates `x`."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Positions:
+    """The rotary factors for each token and channel of a head, and the number of tokens before the padding."""
 
     cos: np.ndarray
     sin: np.ndarray
+    length: int = dataclasses.field(metadata={"static": True})
 
-    def apply(self, x: jax.Array) -> jax.Array:
+    def rotate(self, x: jax.Array) -> jax.Array:
         half = self.sin.shape[-1] // 2
         first, second, rest = jnp.split(x, [half, 2 * half], -1)
         partners = jnp.concatenate([second, first, rest], -1)
@@ -197,14 +204,15 @@ class _Rotary:
     rotated: int
     theta: float
 
-    def tables(self, cells: list[int], others: int) -> _RotaryTables:
+    def tables(self, cells: list[int], others: int) -> tuple[np.ndarray, np.ndarray]:
         centres = np.meshgrid(*((2 * np.arange(size) + 1) / size - 1 for size in cells), indexing="ij")
         positions = np.pad(np.stack(centres, -1).reshape(-1, _AXES), ((0, others), (0, 0)))
         frequencies = self.theta ** -np.linspace(0, 1, self.rotated // (2 * _AXES), endpoint=False)
         angles = (2 * np.pi * positions[:, :, None] * frequencies).reshape(len(positions), -1)
         unrotated = np.ones((len(positions), self.head_width - self.rotated))
         cos_sin = np.hstack([np.cos(angles), np.cos(angles), unrotated]), np.hstack([-np.sin(angles), np.sin(angles)])
-        return _RotaryTables(*(table.astype(np.float32)[None, None, :, None] for table in cos_sin))
+        cos, sin = (table.astype(np.float32)[None, None, :, None] for table in cos_sin)
+        return cos, sin
 
 
 class _RotaryAttention(nn.Layer):
@@ -217,10 +225,11 @@ class _RotaryAttention(nn.Layer):
             wide = y.astype(x.dtype)
             # A rotation keeps lengths, so the norm may as well come after it.
             inverse_rms = lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
-            return (step.condition.apply(wide) * inverse_rms).astype(y.dtype)
+            return (step.condition.rotate(wide) * inverse_rms).astype(y.dtype)
 
         q, k, v = (to(x).reshape(*x.shape[:3], self.heads, -1) for to in (self.to_q, self.to_k, self.to_v))
-        return self.to_out(token_attention(rotated(q), rotated(k), v).reshape(x.shape)), None
+        y = token_attention(rotated(q), rotated(k), v, step.condition.length)
+        return self.to_out(y.reshape(x.shape)), None
 
 
 class _LayerScale(nn.Layer):

@@ -96,16 +96,17 @@ def splitting_tokens() -> contextlib.AbstractContextManager[None]:
     return using(layout=Layout((axes[BATCH], (), names, ()), (counts[BATCH], 1, math.prod(counts[TIME:]), 1)))
 
 
-def token_attention(q: TokenHeads, k: TokenHeads, v: TokenHeads) -> TokenHeads:
-    """Attends under `splitting_tokens`. Each device trades its tokens for a share of the heads, and back."""
+def token_attention(q: TokenHeads, k: TokenHeads, v: TokenHeads, length: int) -> TokenHeads:
+    """Attends to the first `length` tokens, under `splitting_tokens`.
+
+    Each device trades its tokens for a share of the heads, and back.
+    """
     names, target = settings().layout.axes[HEIGHT], settings().target
     tokens, heads = q.shape[HEIGHT], q.shape[WIDTH]
 
     def local(blocks: tuple[jax.Array, ...]) -> jax.Array:
-        by_heads = [
-            all_to_all(x, names, split_axis=WIDTH, concat_axis=HEIGHT, concat_size=tokens)[:, 0] for x in blocks
-        ]
-        y = attend_by_heads(by_heads[0], by_heads[1], by_heads[2], target)[:, None]
+        q, k, v = (all_to_all(x, names, split_axis=WIDTH, concat_axis=HEIGHT, concat_size=tokens)[:, 0] for x in blocks)
+        y = attend_by_heads(q, k[:, :length], v[:, :length], target)[:, None]
         return all_to_all(y, names, split_axis=HEIGHT, concat_axis=WIDTH, concat_size=heads)
 
     return strip_padding(per_device(local, (pad_to_blocks(q), pad_to_blocks(k), pad_to_blocks(v))), q.shape)
