@@ -1,5 +1,6 @@
 """Computes attention on one device without ever holding a large matrix of scores or a mask."""
 
+import functools
 import math
 
 import jax
@@ -126,10 +127,22 @@ def _attend_in_blocks(q: jax.Array, q_frames: jax.Array, key_blocks: PyTree) -> 
 
 
 def attend_by_heads(q: Heads, k: Heads, v: Heads, target: Target) -> Heads:
-    """Attends from every token to all, with many narrow heads, by cuDNN's fused kernel where that applies."""
-    batch, tokens, heads, channels = q.shape
+    """Attends from every query to all keys, with many narrow heads, by cuDNN's fused kernel where that applies."""
+    channels = q.shape[-1]
     fits = q.dtype.itemsize == 2 and channels % 8 == 0 and channels <= 128
-    if fits and target.capability >= (8, 0):
-        return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
+    return (_heads_by_cudnn if fits and target.capability >= (8, 0) else _heads_by_xla)(q, k, v)
+
+
+def _heads_by_xla(q: Heads, k: Heads, v: Heads) -> Heads:
+    batch, tokens, heads, channels = q.shape
     y = attention(*(jnp.swapaxes(x, 1, 2).reshape(batch * heads, -1, channels) for x in (q, k, v)))
     return jnp.swapaxes(y.reshape(batch, heads, tokens, channels), 1, 2)
+
+
+@jax.custom_jvp
+def _heads_by_cudnn(q: Heads, k: Heads, v: Heads) -> Heads:
+    return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
+
+
+# JAX's own derivative of cuDNN's kernel refuses odd lengths, and has no forward mode.
+_heads_by_cudnn.defjvp(functools.partial(jax.jvp, _heads_by_xla))

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxvae.compilation.target import Target, default_target
 from jaxvae.kernels import attention
 from tests.kernels.cases import assert_close
 
@@ -40,3 +41,28 @@ def test_a_large_frame_never_holds_its_score_matrix():
     frame = jax.ShapeDtypeStruct((1, 160 * 160, 64), "float32")
     memory = jax.jit(attention.attention).lower(frame, frame, frame).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4 * (160 * 160) ** 2 / 4
+
+
+@pytest.mark.parametrize("kernel", ["mock", pytest.param("cudnn", marks=pytest.mark.gpu)])
+def test_cudnns_heads_have_both_derivatives_at_an_odd_length(monkeypatch, kernel):
+    def by_formula(q, k, v):
+        return jax.vmap(lambda *head: dense(*head, None, None), 2, 2)(q, k, v)
+
+    def without_derivatives(q, k, v, implementation):
+        return jax.pure_callback(lambda y: y, q, by_formula(q, k, v))
+
+    target = Target("gpu", (9, 0), 132) if kernel == "mock" else default_target()
+    if kernel == "mock":
+        monkeypatch.setattr(jax.nn, "dot_product_attention", without_derivatives)
+    elif target.capability < (8, 0):
+        pytest.skip("needs a GPU of compute capability 8.0 or later")
+    rng = np.random.default_rng(0)
+    arrays = tuple(rng.standard_normal((2, count, 3, 16)).astype(np.float16) for count in (24, 21, 21))
+
+    def results(fn, arrays):
+        y, backward = jax.vjp(fn, *arrays)
+        return fn(*arrays), y, backward(y), jax.jvp(fn, arrays, arrays)[1]
+
+    ours = jax.jit(lambda x: results(lambda *x: attention.attend_by_heads(*x, target), x))(arrays)
+    expected = jax.jit(lambda x: results(by_formula, x))(tuple(x.astype(np.float32) for x in arrays))
+    jax.tree.map(lambda a, b: assert_close(a, b, 5e-3), ours, expected)
