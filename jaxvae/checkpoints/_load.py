@@ -89,5 +89,5 @@ def _unfilled(checkpoint: Checkpoint, numerics: Numerics, mesh: Mesh | None) -> 
         # A config that is only a little too large gets the list of what is missing.
         vae = abstract_model(config, most_tensors=2 * len(tensors) + 100, **numerics)
     check_fits(vae, tensors, checkpoint.where)
-    runs_in_float16 = vae.dtype == "float16" and not vae.spec.overflows_float16
+    runs_in_float16 = vae.dtype == "float16" and not vae.spec.scales_to_float16
     return vae, functools.cache(functools.partial(fill, vae, tensors, mesh, runs_in_float16=runs_in_float16))

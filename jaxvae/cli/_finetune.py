@@ -27,7 +27,6 @@ from jaxvae.cli._options import (
 from jaxvae.cli._report import describe_mesh, long_progress, note, progress, report, say, timed
 from jaxvae.cli._setup import is_out_of_memory, join_job, requested_devices
 from jaxvae.cli._table import in_a_line
-from jaxvae.compilation.target import default_target
 from jaxvae.models import VAE
 from jaxvae.planning import make_mesh
 
@@ -146,11 +145,7 @@ def _mesh(text: str | None, count: int | None) -> Mesh | None:
 
 
 def _load(model: str, loading: LoadOptions, dtype: str | None) -> VAE:
-    if dtype is None:  # Gradients would underflow in float16, so half precision means bfloat16 or nothing.
-        is_half = loading.load_later(model, dtype="auto")[0].dtype != "float32"
-        target = default_target()
-        dtype = "bfloat16" if is_half and (target.platform == "tpu" or target.capability >= (8, 0)) else "float32"
-    vae, read_weights = loading.load_later(model, dtype=dtype, param_dtype="float32")
+    vae, read_weights = loading.load_later(model, dtype=dtype or "auto", param_dtype="float32")
     read_weights()
     return vae
 

@@ -179,7 +179,7 @@ AUTOENCODER_KL = Family(
         musubi=(Musubi("z_image", "zi", "raw", fits=_may_be_flux), Musubi("flux_kontext", "fk", "normalized")),
         single_file=single_file,
     ),
-    overflows_float16=lambda config: config.force_upcast,
+    suits_bfloat16=lambda config: not config.force_upcast,
     tiles=_tiles,
 )
 FAMILIES = (AUTOENCODER_KL,)

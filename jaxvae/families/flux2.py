@@ -93,6 +93,6 @@ FLUX_2 = dataclasses.replace(
         ),
         single_file=_single_file,
     ),
-    overflows_float16=lambda config: True,  # FLUX.1's config says so, and nothing says otherwise of these weights.
+    suits_bfloat16=lambda config: False,  # FLUX.1's config says so, and nothing says otherwise of these weights.
 )
 FAMILIES = (FLUX_2,)

@@ -10,9 +10,8 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxvae.compilation.target import default_target
 from jaxvae.families.common.family import Family
-from jaxvae.runtime.options import float_dtype, precision_name
+from jaxvae.runtime.options import automatic_dtype, float_dtype, precision_name
 from jaxvae.vae.model import VAE
 
 # Modules that list their families in `FAMILIES`. Where a file fits several equally well, the first is taken.
@@ -82,9 +81,14 @@ def build(
     """
     family = family_for(config)
     complete = family.complete_config(config)
-    needs_range, precision = bool(family.overflows_float16(complete)), precision_name(precision)
+    precision = precision_name(precision)
     if is_auto := isinstance(dtype, str) and dtype == "auto":
-        dtype, precision = _fastest_accurate(needs_range, precision)
+        dtype, precision = automatic_dtype(
+            param_dtype,
+            precision,
+            is_convolutional=family.is_convolutional,
+            suits_bfloat16=family.suits_bfloat16(complete),
+        )
     dtype = float_dtype("dtype", dtype)
     spec, encoder, decoder, attributes = family.networks(complete, dtype, rngs)
     releases = " or ".join(map(repr, family.releases or [family.name] * bool(family.scaling)))
@@ -94,7 +98,7 @@ def build(
         config=complete,
         dtype=dtype,
         precision=precision,
-        overflows_float16=needs_range,
+        is_convolutional=family.is_convolutional,
         encodes_in_float32=is_auto and family.has_sensitive_encoder,
         is_framewise=family.is_framewise or not spec.is_video,
         tiles=family.tiles(complete),
@@ -110,19 +114,6 @@ def build(
         if parameter.ndim and (stored.itemsize > 2 or not keeps_float32):
             parameter.set_value(parameter[...].astype(stored))
     return vae
-
-
-def _fastest_accurate(needs_range: bool, precision: str | None) -> tuple[str, str | None]:
-    """Returns the dtype and the precision for "auto".
-
-    A model whose activations pass float16's range also loses too much in bfloat16: SDXL's latents move by a twentieth.
-    It takes float32, which a TPU would still multiply in bfloat16 unless it is asked for more. A caller who asks for
-    a higher precision gets float32 too.
-    """
-    target = default_target()
-    if not needs_range and precision in (None, "default"):
-        return target.fast_dtype, precision
-    return "float32", precision or ("high" if target.platform == "tpu" else None)
 
 
 def abstract_model(config: Mapping[str, Any], *, most_tensors: float = math.inf, **options: Unpack[Numerics]) -> VAE:

@@ -148,12 +148,15 @@ class Conv(FusedLayer):
             None if norm is None else norm._gain,
             following.gain,
         )
+        # Normed frames need no scaling, so a stream keeps them in half the memory.
+        is_narrow = is_scaled and (norm is not None or hints.bound is not None)
+        state_dtype = state.dtype if state is not None else jnp.float16 if is_narrow else dtype
         raw, activated, state, hints = convolve(
             x.astype(dtype),
             weights,
             (time, rows, columns),
             hints=hints if norm is None else hints._replace(bound=None),
-            history=state,
+            history=state.astype(dtype) if is_scaled and state is not None else state,
             last=last,
             residual=None if residual is None else as_float(residual),
             groups=self.feature_group_count,
@@ -168,6 +171,8 @@ class Conv(FusedLayer):
             precision=self.precision or jax.default_matmul_precision.value,
             scales_to_float16=is_scaled,
         )
+        if is_scaled and state is not None:
+            state = state.astype(state_dtype)
         return Activations(raw, activated, hints), state
 
     @property

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxvae.kernels.conv.fusion_hints import Affine, FusionHints, Moments, PerChannel, known_moments, lengths
+from jaxvae.kernels.conv.fusion_hints import Affine, FusionHints, Moments, PerChannel, Rescaled, known_moments, lengths
 from jaxvae.kernels.norm import Norm
 from jaxvae.nn._layer import (
     Activations,
@@ -177,6 +177,8 @@ class GroupNorm(FusedLayer):
         if factor.shape[TIME] > 1:
             return Normalized(y)
         peaks = (moments.peaks + jnp.abs(offset)) * jnp.abs(factor) + jnp.abs(bias)
+        if isinstance(source, Rescaled):
+            return Normalized(y, Affine(source.raw, source.scale * factor, bias - mean * factor), peaks)
         if isinstance(source, Affine) and not source.silu and source.modulation is None:  # The two steps make one.
             return Normalized(
                 y, Affine(source.raw, source.scale * factor, (source.shift - mean) * factor + bias), peaks

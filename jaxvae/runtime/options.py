@@ -11,8 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 from jaxtyping import ArrayLike
 
+from jaxvae.compilation.target import default_target
 from jaxvae.parallel.mesh import Split
 
 P = ParamSpec("P")
@@ -83,6 +85,24 @@ def float_dtype(name: str, value: Any) -> np.dtype:
     if dtype is None or dtype.name not in _DTYPES:
         raise ValueError(f"{name}={value!r} is not supported; choose one of {_DTYPES}.")
     return dtype
+
+
+def automatic_dtype(
+    param_dtype: DTypeLike | None, precision: str | None, *, is_convolutional: bool, suits_bfloat16: bool
+) -> tuple[str, str | None]:
+    """Returns the dtype and the precision that "auto" stands for on the default device.
+
+    Weights in float32 are taken as a sign of training, whose gradients would underflow in float16.
+    """
+    target, trains = default_target(), param_dtype is not None and float_dtype("param_dtype", param_dtype).itemsize > 2
+    if precision not in (None, "default"):
+        return "float32", precision
+    if target.capability and not trains and (is_convolutional or target.fast_dtype == "float16"):
+        return "float16", precision
+    if suits_bfloat16 and target.fast_dtype == "bfloat16":
+        return "bfloat16", precision
+    # A TPU would multiply float32 in bfloat16 unless it is asked for more.
+    return "float32", precision or ("high" if target.platform == "tpu" else None)
 
 
 def precision_name(value: Any) -> str | None:

@@ -59,8 +59,8 @@ class Spec:
 
     dtype: np.dtype = np.dtype(np.float32)  # noqa: RUF009
     precision: str | None = None
-    overflows_float16: bool = True
-    """Whether activations may pass float16's range. In float16, its convolutions then scale their operands."""
+    is_convolutional: bool = True
+    """Whether convolutions do the work. In float16, they then scale their operands so that nothing overflows."""
     encodes_in_float32: bool = False
     clamps: bool = False
     """Whether decoded pixels are clamped to [-1, 1]."""
@@ -92,7 +92,7 @@ class Spec:
     @property
     def scales_to_float16(self) -> bool:
         """Whether convolutions multiply in scaled float16, with float32 activations between them."""
-        return self.overflows_float16 and self.dtype == np.float16
+        return self.is_convolutional and self.dtype == np.float16
 
     @property
     def is_video(self) -> bool:

@@ -15,7 +15,7 @@ from jaxvae.families import Numerics
 from jaxvae.models import VAE
 from jaxvae.runtime.config import Config
 from jaxvae.runtime.frames import FrameRatio, UniformFrames
-from jaxvae.runtime.options import float_dtype, precision_name
+from jaxvae.runtime.options import automatic_dtype, float_dtype, precision_name
 from jaxvae.runtime.spec import Spec, Statistic
 from jaxvae.translation import _results
 from jaxvae.translation._diffusers import Recipe, diffusers_class, recipe_for
@@ -222,7 +222,10 @@ def _spec(
         )
     config, name = _fields(module), diffusers_class(module)
     is_saved = name and is_as_built(plain_copy(module))
-    is_auto = isinstance(numerics["dtype"], str) and numerics["dtype"] == "auto"
+    dtype, precision = numerics["dtype"], precision_name(numerics.get("precision"))
+    if isinstance(dtype, str) and dtype == "auto":
+        stored = numerics.get("param_dtype")
+        dtype, precision = automatic_dtype(stored, precision, is_convolutional=True, suits_bfloat16=False)
     shift, scale = _scaling(module, config, z.shape[1])
     return Spec(
         family=f"translated {type(module).__name__}",
@@ -233,8 +236,8 @@ def _spec(
         latent_channels=z.shape[1],
         pixel_channels=x.shape[1],
         decoded_channels=y.shape[1],
-        dtype=float_dtype("dtype", "float32" if is_auto else numerics["dtype"]),
-        precision=precision_name(numerics.get("precision")),
+        dtype=float_dtype("dtype", dtype),
+        precision=precision,
         shift=shift,
         scale=scale,
         scaling_hint="Its statistics are not one for each channel, so apply them as its pipeline does.",

@@ -43,7 +43,7 @@ def from_torch(
             `encoder` and `decoder`.
         example: For a translation, channels-last pixels that come back from a round trip at their own size. By default
             a few small sizes are tried.
-        dtype: The dtype of the arithmetic's operands and the results, as for `load`. A translation's "auto" is float32.
+        dtype: The dtype of the arithmetic's operands and the results, as for `load`.
         param_dtype: The dtype of the stored weights; by default `dtype`.
         precision: "highest" makes float32 true float32 on accelerators.
         mesh: Puts a copy of the weights on each of its devices.

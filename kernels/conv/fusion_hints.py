@@ -44,7 +44,14 @@ class Affine:
     silu: bool = dataclasses.field(default=True, metadata={"static": True})
 
 
-Source = Products | Affine
+class Rescaled(NamedTuple):
+    """A result that is kept in float16, as `raw * scale`."""
+
+    raw: Video
+    scale: Float[Array, "batch 1 1 1 1"]
+
+
+Source = Products | Affine | Rescaled
 
 
 @jax.tree_util.register_dataclass

@@ -24,6 +24,7 @@ from jaxtyping import Array, Float
 
 from jaxvae.kernels.conv.fusion_hints import lengths
 from jaxvae.kernels.conv.problem import Operands, Problem, Weights, finish
+from jaxvae.kernels.float16 import power_of_two
 
 # Interpolation points, beside infinity. These for F(4, 3) amplify rounding less than the customary ±1, ±2.
 _POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 2 / 3, -2 / 3, 1.5, -1.5)}
@@ -152,12 +153,6 @@ def cotangent_scale(m: int, length: jax.Array) -> jax.Array:
     """Returns the scale for the backward pass, whose input is mixed by Aᵀ and may be as small as a loss makes it."""
     growth = float(np.abs(transforms(m).outputs).sum(0).max())
     return power_of_two(_INPUT_BOUND, growth * length, least=2.0**-90)
-
-
-def power_of_two(bound: float, size: jax.Array, least: float = 2.0**-40) -> jax.Array:
-    """Returns the largest power of two that keeps `size` within `bound`."""
-    most = bound / jnp.maximum(jax.lax.stop_gradient(size), least)
-    return (most.view(jnp.int32) & 0x7F800000).view(jnp.float32)  # The exponent's bits; `frexp` is slow to compile.
 
 
 def transform_inputs(frames: jax.Array, m: int, scale: jax.Array, dtype: DTypeLike) -> list[jax.Array]:

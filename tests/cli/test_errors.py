@@ -236,10 +236,11 @@ def test_a_mistake_in_the_arguments_has_its_own_status(run):
     [
         (Target("cpu"), "wan2.1", "float32", None),
         (Target("tpu"), "wan2.1", "bfloat16", None),
-        (Target("gpu", (9, 0)), "wan2.1", "bfloat16", None),
+        (Target("gpu", (9, 0)), "wan2.1", "float16", None),
         (Target("gpu", (7, 5)), "wan2.1", "float16", None),
-        (Target("gpu", (9, 0)), "sdxl", "float32", None),
-        (Target("gpu", (7, 5)), "flux.1", "float32", None),
+        (Target("gpu", (9, 0)), "sdxl", "float16", None),
+        (Target("gpu", (7, 5)), "flux.1", "float16", None),
+        (Target("gpu", (9, 0)), "minimax-h3", "bfloat16", None),
         (Target("tpu"), "sdxl", "float32", "high"),
     ],
 )
@@ -247,6 +248,6 @@ def test_the_default_precision_is_the_fastest_that_the_model_is_right_in(
     monkeypatch, tmp_path, target, name, dtype, precision
 ):
     jaxvae.save(reference.random_model(name), tmp_path / "model")
-    monkeypatch.setattr("jaxvae.families.registry.default_target", lambda: target)
+    monkeypatch.setattr("jaxvae.runtime.options.default_target", lambda: target)
     vae = load_model(str(tmp_path / "model"), LoadOptions(), RunOptions()).vae
     assert (vae.dtype, vae.precision) == (dtype, precision)

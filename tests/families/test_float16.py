@@ -16,40 +16,59 @@ from tests.reference import mesh, random, relative_error
 
 
 @functools.cache
-def overflowing(name="sdxl", **fields):
-    """Its residual streams start near 1e4, and grow a thousandfold at each change of size."""
-    model = reference.torch_model(reference.config(name) | fields)
-    for path, weight in model.named_parameters():
-        if path.endswith("conv_in.weight") or re.search(r"samplers\.0\.conv\.weight", path):
-            weight *= 3e4 if "conv_in" in path else 1e3
+def overflowing(name="sdxl"):
+    """Its first layers and its blocks give values in the millions. Where no norm undoes that, its last layers do."""
+    model = reference.torch_model(reference.config(name))
+    has_shortcut_to_latents = name in ("dc-ae", "hunyuan-video-1.5")  # They would pass float16's range themselves.
+    for network in [model.decoder] if has_shortcut_to_latents else [model.encoder, model.decoder]:
+        convs = [weight for weight in network.parameters() if weight.ndim > 3]
+        convs[0] *= 1e6
+        for path, weight in network.named_parameters():
+            if re.search(r"\.conv[12]\.(conv\.)?weight", path) and name != "dc-ae":
+                weight *= 1e6
+        if name == "taesd":
+            convs[-1] *= 1e-6
     return model
 
 
+def in_float16(name="sdxl"):
+    return jaxvae.from_torch(overflowing(name), dtype="float16", param_dtype="float32")
+
+
+def slow(name, **axes):
+    return pytest.param(name, axes, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("name", "axes"),
     [
-        ("sdxl", {}),
-        ("flux.2", {}),
-        pytest.param("sdxl", {"mesh": {"batch": 2, "height": 2}}, id="an even mesh", marks=pytest.mark.slow),
-        pytest.param("sdxl", {"mesh": {"height": 3, "width": 2}}, id="an uneven mesh"),
+        ("sdxl", {"height": 3, "width": 2}),
+        slow("wan2.2", height=3),
+        *map(slow, ["flux.2", "cogvideox", "hunyuan-video", "hunyuan-video-1.5", "ltx-2", "dc-ae", "taesd"]),
     ],
+    ids=str,
 )
-def test_both_directions(name, options):
-    model, options = overflowing(name), {key: mesh(**axes) for key, axes in options.items()}
-    vae = jaxvae.from_torch(model, dtype="float16")
-    z, x = checks.inputs(vae, (2, 4, 6))
+def test_both_directions(name, axes):
+    model, vae, options = overflowing(name), in_float16(name), {"mesh": mesh(**axes)} if axes else {}
+    z, x = checks.inputs(vae, (2, 3, 4, 3) if vae.is_video else (2, 4, 6))
     y = vae.decode(z, **options)
     assert y.dtype == "float16" and relative_error(y, checks.decoded(model, z)) < 5e-3
     assert relative_error(vae.encode(x, **options).mean, checks.encoded(model, x)[0]) < 5e-3
 
 
-def test_without_force_upcast_nothing_is_scaled():
-    vae = jaxvae.from_torch(overflowing(force_upcast=False), dtype="float16")
-    assert not np.isfinite(vae.decode(8 * random(1, 4, 6, 4))).all()
+def test_a_stream_keeps_its_normed_frames_in_float16():
+    vae = in_float16("wan2.1")
+    z, _ = checks.inputs(vae, (2, 3, 4, 3))
+    first, state = vae.decode_step(z[:, :1])
+    assert sum(x.nbytes for x in jax.tree.leaves(state) if x.dtype == "float32") < sum(
+        x.nbytes for x in jax.tree.leaves(state) if x.dtype == "float16"
+    )
+    y = np.concatenate([first, vae.decode_step(z[:, 1:], state)[0]], 1)
+    assert relative_error(y, checks.decoded(overflowing("wan2.1"), z)) < 5e-3
 
 
 def test_a_damaged_sample_leaves_the_others_as_they_are():
-    vae, z = jaxvae.from_torch(overflowing(), dtype="float16"), random(2, 4, 6, 4)
+    vae, z = in_float16(), random(2, 4, 6, 4)
     expected = vae.decode(z)[1]
     z = np.stack([np.full_like(z[0], np.inf), z[1]])
     np.testing.assert_array_equal(vae.decode(z)[1], expected)

@@ -160,8 +160,10 @@ class Family:
 
     is_framewise: bool = False
     """Whether a video model was trained on single frames."""
-    overflows_float16: Callable[[Config], bool] = lambda config: False
-    """Whether its activations can pass float16's range. In float16, its convolutions then scale their operands."""
+    is_convolutional: bool = True
+    """Whether convolutions do its work, so that scaling their operands keeps float16 from overflowing."""
+    suits_bfloat16: Callable[[Config], bool] = lambda config: True
+    """Whether bfloat16 is accurate enough for `dtype="auto"` to choose it."""
     has_sensitive_encoder: bool = False
     """Whether its authors keep the encoder in float32 in a model of half precision, as `dtype="auto"` then does."""
     keeps_float32: Callable[[tuple[Any, ...]], bool] = lambda path: False

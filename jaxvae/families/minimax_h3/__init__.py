@@ -130,6 +130,7 @@ MINIMAX_H3 = Family(
     ranks=((r"\.(to_[qkv]|to_out\.0|ff\..*|proj_in|proj_out)\.weight$", 2),),
     scaling=Scaling(24, {"latents_mean": _MEAN, "latents_std": _STD}, encoder=_ENCODER),
     interop=Interop(comfyui="normalized"),
+    is_convolutional=False,
     has_sensitive_encoder=True,
     keeps_float32=lambda path: path[0] == "decoder" and not _GAINS.isdisjoint(path),
     pixel_scale=IMAGENET,

@@ -10,7 +10,7 @@ from einops.array_api import rearrange
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxvae.kernels.attention import attend_by_heads, attention
+from jaxvae.kernels.attention import attend_by_heads, attention, attention_in_float16
 from jaxvae.parallel.collectives._per_device import all_to_all
 from jaxvae.parallel.mesh import BATCH, HEIGHT, TIME, WIDTH, Layout, settings, using
 from jaxvae.parallel.windows import pad_to_blocks, per_device, strip_padding
@@ -60,7 +60,8 @@ def _attend(arrays: Sequence[jax.Array], frames: Sequence[jax.Array] = ()) -> ja
     """Attends within each frame; or, given the positions' frame numbers, causally within each sample."""
     entries = math.prod(arrays[0].shape[: 1 if frames else 2])
     flat = [x.reshape(entries, -1, x.shape[4]) for x in arrays]
-    return attention(*flat, *frames).reshape(arrays[0].shape)
+    attend = attention_in_float16 if settings().scales_to_float16 else attention
+    return attend(*flat, *frames).reshape(arrays[0].shape)
 
 
 def _attend_by_frames(q: jax.Array, k: jax.Array, v: jax.Array, shape: tuple[int, ...]) -> jax.Array:
