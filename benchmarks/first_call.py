@@ -1,6 +1,6 @@
 """Times what a user waits for in a new process with an empty compilation cache, on random weights.
 
-    python -m benchmarks.first_call [WORK[:BACK_END] ...] [--runs 3] [--cores 2] [--together] [--training] [--json FILE]
+    python -m benchmarks.first_call [WORK[:BACK_END] ...] [--runs 3] [--cores 2] [--together] [--checked] [--cached] ...
 
 A run makes the work's first call, then first calls at other lengths, then one with the picture turned on its side. It
 also times the warm call, whose speed and memory must not pay for these. The clock starts with the weights and the input
@@ -19,6 +19,7 @@ import multiprocessing
 import os
 import queue
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -57,10 +58,14 @@ def seconds(call: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def first_calls(work: Work, implementation: str | None, *, only_first: bool = False) -> Figures:
+def first_calls(work: Work, implementation: str | None, *, only_first: bool, checked: bool) -> Figures:
     import jax
     import numpy as np
 
+    from jaxvae.kernels.conv.table import BACK_ENDS
+
+    for back_end in BACK_ENDS if checked else ():
+        back_end.is_tested = lambda target: False
     vae = random_model(work.config, dtype=work.dtype)
     method = getattr(vae, work.direction)
 
@@ -107,20 +112,28 @@ def training(work: Work, implementation: str | None) -> Figures:
     return {"compiling a training step": seconds(lambda: jax.jit(jax.value_and_grad(loss)).lower(vae, x).compile())}
 
 
-def hold_to(cores: int | None, first: int = 0) -> None:
+def hold_to(cores: int | None, first: int = 0, cache: str | None = None) -> None:
     """Runs in the new process, before JAX starts its threads."""
-    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = str(cache is not None)
+    os.environ |= {"JAX_COMPILATION_CACHE_DIR": cache or "", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[first : first + cores])
 
 
-def in_a_new_process(cores: int, free: queue.SimpleQueue[int], measure: Callable[[], Figures]) -> Figures:
+def in_a_new_process(cores: int, free: queue.SimpleQueue[int], measure: Callable[[], Figures], cached: bool) -> Figures:
     """`free` holds the first of each group of cores that is not in use."""
     first, context = free.get(), multiprocessing.get_context("spawn")
-    try:
-        with concurrent.futures.ProcessPoolExecutor(1, context, hold_to, (cores, first)) as process:
+
+    def run(cache: str | None) -> Figures:
+        with concurrent.futures.ProcessPoolExecutor(1, context, hold_to, (cores, first, cache)) as process:
             return process.submit(measure).result()
+
+    try:
+        if not cached:
+            return run(None)
+        with tempfile.TemporaryDirectory() as cache:
+            return run(cache) | {f"again: {row}": value for row, value in run(cache).items()}
     finally:
         free.put(first)
 
@@ -132,6 +145,8 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, help="fresh processes for each work")
     parser.add_argument("--cores", type=int, default=len(cores), help="hold each process to so many")
     parser.add_argument("--together", action="store_true", help="as many runs at once as there are cores for")
+    parser.add_argument("--checked", action="store_true", help="force the check before first use, as on other GPUs")
+    parser.add_argument("--cached", action="store_true", help="fill JAX's cache, and time a second process too")
     parser.add_argument("--training", action="store_true", help="compile a training step of 17x256x256 instead")
     parser.add_argument("--json", type=Path, help="also write the results here")
     arguments = parser.parse_args()
@@ -144,13 +159,14 @@ def main() -> None:
     free: queue.SimpleQueue[int] = queue.SimpleQueue()
     for i in range(at_once):
         free.put(i * arguments.cores)
-    measure = training if arguments.training else functools.partial(first_calls, only_first=arguments.together)
+    calls = functools.partial(first_calls, only_first=arguments.together, checked=arguments.checked)
+    measure = training if arguments.training else calls
     results, started = {}, {}
     with concurrent.futures.ThreadPoolExecutor(at_once) as threads:
         for text in arguments.works:
             name, _, back_end = text.partition(":")
             one_run = functools.partial(measure, works[name], back_end or None)
-            in_turn = functools.partial(in_a_new_process, arguments.cores, free, one_run)
+            in_turn = functools.partial(in_a_new_process, arguments.cores, free, one_run, arguments.cached)
             started[text] = [threads.submit(in_turn) for _ in range(arguments.runs)]
         for text, futures in started.items():
             if errors := [error for future in futures if (error := future.exception())]:

@@ -142,10 +142,10 @@ class Program:
 
     @functools.cached_property
     def lowered(self) -> jax.stages.Lowered:
-        if self._entry is None:
-            return self._traced.lower()
-        lowered = self._traced.lower() if self._entry.found else self._lower_through_cache(self._entry.path)
-        assemble_when_compiled(lowered, self._target)
+        entry = self._entry
+        lowered = self._traced.lower() if entry is None or entry.found else self._lower_through_cache(entry.path)
+        if export_cache.folder():
+            assemble_when_compiled(lowered, self._target)
         return lowered
 
     def _lower_through_cache(self, path: Path) -> jax.stages.Lowered:

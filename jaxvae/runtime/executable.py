@@ -61,7 +61,7 @@ class Executable:
         self.result, self.state, self.weight_bytes = self._loop.result, self._loop.state, shared.bytes
         self._check(self.result)
         self._programs = [use.program for use in self.uses(with_state=False)]
-        for program in reversed(self._programs):  # The steady step has the kernels that compile longest.
+        for program in self._programs:  # The earlier ones compile while the steady step's many kernels are lowered.
             program.start()
 
     def run(self, model: FlatModel, timestep: Frames | None, x: Frames, state: State) -> tuple[Output, State]:

@@ -25,6 +25,8 @@ class BackEnd(abc.ABC):
     """The modules that lowering its kernels needs, if it has any."""
     xla_options: Mapping[str, bool | int] = MappingProxyType({})
     """XLA's options for the programs that jaxvae compiles itself."""
+    serves_all_sizes: bool = False
+    """Whether sizes are run-time arguments, so that a small trial can check the very kernels that a call needs."""
 
     def require(self, target: Target, dtype: DTypeLike) -> None:  # noqa: B027
         """Raises `Declined` where the back end does not apply, or `Unusable` if only a package stands in its way."""

@@ -1,6 +1,7 @@
 """Checks a back end against XLA before its first use, on a device or with versions that the project has not tested."""
 
 import concurrent.futures
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
@@ -10,10 +11,11 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxvae.compilation import export_cache
+from jaxvae.compilation.program import NO_AUTOTUNING
 from jaxvae.compilation.target import Target
 from jaxvae.kernels.conv.back_end import BackEnd, Choice
 from jaxvae.kernels.conv.fusion_hints import Affine, FusionHints, Moments
-from jaxvae.kernels.conv.problem import Operands, Problem, Weights, applies_relu
+from jaxvae.kernels.conv.problem import Method, Operands, Problem, Weights, applies_relu
 from jaxvae.kernels.conv.xla import XLA, XlaDirect
 from jaxvae.kernels.fallback import guard
 
@@ -22,13 +24,46 @@ _TOLERANCE = 0.01
 _BFLOAT16_TOLERANCE = 0.03
 """The allowed error in bfloat16, where two right results may differ by 0.008 of the largest value."""
 
+_passed: set[tuple[str, Target]] = set()
 
-def require_usable(back_end: BackEnd, target: Target, dtype: DTypeLike, *, always_check: bool = False) -> None:
-    """Raises `Declined` unless the back end applies, has not failed, and is either tested here or passes its trials."""
+
+def require_usable(
+    back_end: BackEnd, target: Target, dtype: DTypeLike, *, always_check: bool = False, by_method: bool = False
+) -> None:
+    """Raises `Declined` unless the back end applies, has not failed, and is either tested here or passes its trials.
+
+    A caller that goes `by_method` skips those trials, and calls `require_right` on each method instead.
+    """
     back_end.require(target, dtype)
     with guard(back_end.name, target, "its check against XLA"):
-        if always_check or not back_end.is_tested(target):
+        if always_check or not (by_method or back_end.is_tested(target)):
             _check(back_end, target, always_check)
+
+
+def require_right(back_end: BackEnd, method: Method) -> None:
+    """Raises `Unusable` if the first method of its kind fails on a small copy of its problem.
+
+    The trial compiles kernels that the call needs in any case. Other back ends have passed their own trials by now.
+    """
+    problem = method.problem
+    kind = f"{back_end.name}'s {type(method).__name__} in {jnp.dtype(problem.dtype)}, upsample={problem.upsample}"
+    if back_end.serves_all_sizes and (kind, problem.target) not in _passed and not back_end.is_tested(problem.target):
+        with guard(back_end.name, problem.target, "its check against XLA"):
+            run_trials(kind, problem.target, [functools.partial(run_trial, back_end, _shrunk(problem))], afresh=False)
+        _passed.add((kind, problem.target))
+
+
+def _shrunk(problem: Problem) -> Problem:
+    """Returns the same layer on one small sample, with a border of zeros."""
+    rows, columns = ((taps // 2, taps // 2) for taps in problem.taps[1:])
+    return dataclasses.replace(
+        problem,
+        positions=(1, min(problem.positions[1], 4), 12, 20),
+        padding=((0, 0), rows, columns),
+        halos=(0, 0),
+        has_interior=False,
+        keep_raw=True,
+    )
 
 
 @functools.cache
@@ -60,8 +95,9 @@ def run_trial(back_end: BackEnd, problem: Problem, device: jax.Device) -> None:
     method = back_end.plan(problem)
     assert method is not None
     arrays = jax.device_put(random_arrays(problem), device)
-    actual = jax.jit(Choice(back_end, method).solve)(*arrays)
-    expected = jax.jit(Choice(XLA, XlaDirect(problem)).solve)(*arrays)
+    choices = Choice(back_end, method), Choice(XLA, XlaDirect(problem))
+    options = {**back_end.xla_options, **NO_AUTOTUNING} if device.platform == "gpu" else None
+    actual, expected = jax.jit(lambda *xs: [choice.solve(*xs) for choice in choices], compiler_options=options)(*arrays)
     what, raw = f"a convolution of {problem.kernel_shape}", np.asarray(expected.raw, np.float32)
     compare(what, actual.raw, np.maximum(raw, 0) if applies_relu(method) else raw)
     if expected.history is not None:

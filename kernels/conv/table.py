@@ -40,7 +40,10 @@ def choose(problem: Problem, implementation: str | None = None) -> Choice:
     def plan(back_end: BackEnd) -> Choice:
         with guard(back_end.name, problem.target, "to load or plan its kernels"):
             method, gradient = back_end.plan(problem), backward.plan(back_end, problem)
-        return Choice(XLA, XLA.plan(problem), gradient) if method is None else Choice(back_end, method, gradient)
+        if method is None:
+            return Choice(XLA, XLA.plan(problem), gradient)
+        self_check.require_right(back_end, method)
+        return Choice(back_end, method, gradient)
 
     # A half-precision model may keep a projection in float32, which is no reason to refuse it the kernels.
     dtype = problem.dtype if problem.is_dense_3x3 or problem.is_half else problem.target.fast_dtype
@@ -49,7 +52,7 @@ def choose(problem: Problem, implementation: str | None = None) -> Choice:
 
 def _with_first_usable(use: Callable[[BackEnd], T], target: Target, dtype: DTypeLike, implementation: str | None) -> T:
     def attempt(back_end: BackEnd) -> T:
-        self_check.require_usable(back_end, target, dtype)
+        self_check.require_usable(back_end, target, dtype, by_method=back_end.serves_all_sizes)
         return use(back_end)
 
     offered = [back_end for back_end in BACK_ENDS if implementation is not None or back_end.is_default(target, dtype)]

@@ -112,18 +112,20 @@ def combine(matrix: np.ndarray, frames: Sequence[jax.Array]) -> list[jax.Array]:
 def pack(problem: Problem, tile: Tile, weights: Weights) -> Packed:
     wide = jnp.promote_types(problem.dtype, jnp.float32)
     filters = weights.kernel.astype(wide)
-    for axis, m in enumerate(tile):
-        if m:
-            mixing = jnp.expand_dims(transforms(m).filters.astype(wide).T, [d + 1 for d in range(5) if d != axis])
-            filters = functools.reduce(operator.add, map(operator.mul, mixing, jnp.split(filters, 3, axis)))
     input_scale, filter_scale = jnp.ones((), wide), jnp.ones(problem.out_channels, wide)
     if problem.is_half:
         if weights.gain is not None:
             input_scale = _input_scale(tile, math.sqrt(problem.in_channels) * jnp.abs(weights.gain.astype(wide)).max())
-        direct_axes = tuple(axis for axis, m in enumerate(tile) if not m)
-        sizes = jnp.linalg.norm(filters, axis=3).sum(direct_axes, keepdims=True)
-        filter_scale = power_of_two(_FILTER_BOUND, sizes.max((0, 1, 2)))
+        growth = math.prod(
+            float(np.linalg.norm(transforms(m).filters, axis=1).max()) if m else math.sqrt(taps)
+            for m, taps in zip(tile, filters.shape, strict=False)
+        )
+        filter_scale = power_of_two(_FILTER_BOUND, growth * jnp.sqrt(jnp.square(filters).sum((0, 1, 2, 3))))
         filters = filters * filter_scale.reshape(1, 1, 1, 1, -1)
+    for axis, m in enumerate(tile):
+        if m:
+            mixing = jnp.expand_dims(transforms(m).filters.astype(wide).T, [d + 1 for d in range(5) if d != axis])
+            filters = functools.reduce(operator.add, map(operator.mul, mixing, jnp.split(filters, 3, axis)))
     bias = jnp.zeros(problem.out_channels, wide) if weights.bias is None else weights.bias.astype(wide)
     gain = None if weights.gain is None else weights.gain.astype(wide)
     filters = filters.astype(jnp.float16 if problem.is_half else problem.dtype)

@@ -108,7 +108,9 @@ class XlaWinograd:
 
     def pack(self, weights: Weights) -> tuple[winograd.Packed, list[jax.Array]]:
         packed = winograd.pack(self.problem, (self.m, 0, 0), weights)
-        return packed, [_laid_out(self.problem, filters) for filters in jnp.split(packed.filters, self.m + 2)]
+        # The barrier keeps XLA from compiling a transpose for each product.
+        banks = lax.optimization_barrier(jax.vmap(lambda bank: _laid_out(self.problem, bank[None]))(packed.filters))
+        return packed, list(jnp.unstack(banks))
 
     def run(self, operands: Operands, packed: tuple[winograd.Packed, list[jax.Array]]) -> Result:
         problem, (weights, filters) = self.problem, packed

@@ -13,6 +13,7 @@ from jaxvae.compilation import export_cache, versions
 from jaxvae.compilation.target import Target, default_target
 from jaxvae.kernels.cat_pad import api as cat_pad
 from jaxvae.kernels.conv import back_end_for, choose, self_check, table
+from jaxvae.kernels.conv.problem import Problem
 from jaxvae.kernels.conv.tpu import TPU
 from jaxvae.kernels.conv.triton import TRITON
 from jaxvae.kernels.fallback import Unusable
@@ -45,6 +46,13 @@ class BrokenInListingTrials(Toy):
         raise AttributeError("no mangle_type")
 
 
+class CheckedByMethod(Toy):
+    serves_all_sizes = True
+
+    def trials(self, target):
+        raise AssertionError("The call's own layers are the trials.")
+
+
 @pytest.mark.parametrize(
     ("broken", "cause"),
     [
@@ -52,6 +60,7 @@ class BrokenInListingTrials(Toy):
         (BrokenInPlanning, "failed to load or plan its kernels .* ZeroDivisionError: no tile fits"),
         (BrokenInListingTrials, "failed its check against XLA .* AttributeError: no mangle_type"),
         (lambda: Toy(0.5), "failed its check against XLA .* is off by"),
+        (lambda: CheckedByMethod(0.5), "failed its check against XLA .* is off by"),
         (lambda: Toy(np.nan), "failed its check against XLA .* is off by nan"),
     ],
 )
@@ -86,6 +95,14 @@ def test_a_passed_check_is_kept_for_the_next_process_until_the_doctor_fails_it(m
     for options in {"always_check": True}, {}:
         with pytest.raises(Unusable, match="is off by"):
             in_a_new_process(Toy(0.5), **options)
+
+
+def test_a_method_is_checked_once_on_a_small_copy_of_the_first_layer_that_needs_it(monkeypatch):
+    toy = CheckedByMethod()
+    monkeypatch.setattr(table, "BACK_ENDS", (toy, *table.BACK_ENDS))
+    large = Problem((2, 16, 480, 832), (3, 3, 3, 5, 7), "float32", default_target())
+    assert [choose(large).back_end for _ in range(2)] == [toy, toy]
+    assert [problem.kernel_shape for problem in toy.planned if problem != large] == [large.kernel_shape]
 
 
 def test_a_named_back_end_raises_without_a_warning(monkeypatch, recwarn):

@@ -2,7 +2,6 @@
 
 import importlib
 from collections.abc import Sequence
-from types import MappingProxyType
 
 import jax
 import jax.numpy as jnp
@@ -16,21 +15,10 @@ from jaxvae.kernels.conv.triton import TRITON, GpuBackEnd
 from jaxvae.kernels.fallback import Declined, Unusable, guard, optional
 from jaxvae.kernels.norm import Norm
 
-_FEWER_CANDIDATES = {
-    "xla_gpu_enable_triton_gemm": False,
-    "xla_gpu_experimental_enable_fusion_autotuner": False,
-    "xla_gpu_blas_max_algorithms": 4,
-}
-"""Options that shorten XLA's autotuning, which would take longer than compiling all our kernels, for little work.
-
-Another version of XLA may not know them.
-"""
-
 
 class _Hopper(GpuBackEnd):
     name = "mosaic_gpu"
     modules = ("jaxvae.kernels.conv.hopper.methods", "jaxvae.compilation.triton_launch")
-    xla_options = MappingProxyType(_FEWER_CANDIDATES if versions.are_tested("jax") else {})
 
     def require(self, target: Target, dtype: DTypeLike) -> None:
         if target.architecture == "Hopper" and jnp.dtype(dtype).itemsize != 2:

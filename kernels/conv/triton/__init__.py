@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from types import MappingProxyType
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -19,9 +20,21 @@ _PACKAGES = ("triton", "jax-triton")
 MAX_CHANNELS = 4096
 """The widest layer that the kernels take, since one program holds all of a pixel's channels."""
 
+_FEWER_CANDIDATES = {
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_experimental_enable_fusion_autotuner": False,
+    "xla_gpu_blas_max_algorithms": 4,
+}
+"""Options that shorten XLA's autotuning, which would take longer than compiling all our kernels, for little work.
+
+Another version of XLA may not know them.
+"""
+
 
 class GpuBackEnd(BackEnd):
     """A back end with GPU kernels, which JAX cannot differentiate, and which use Winograd along time."""
+
+    xla_options = MappingProxyType(_FEWER_CANDIDATES if versions.are_tested("jax") else {})
 
     def gradient_reference(self, problem: Problem) -> Method:
         return XlaDirect(problem)
@@ -34,6 +47,7 @@ class GpuBackEnd(BackEnd):
 class _Triton(GpuBackEnd):
     name = "triton"
     modules = ("jaxvae.compilation.triton_launch",)
+    serves_all_sizes = True
 
     def require(self, target: Target, dtype: DTypeLike) -> None:
         if target.capability < (7, 5):
