@@ -17,6 +17,7 @@ from jax import lax
 from jaxvae import nn
 from jaxvae.families.common.blocks import Blocks, DropLeadIns, swiglu
 from jaxvae.families.common.family import Networks, scale_from_std
+from jaxvae.kernels.transformer.rotary import Rotary
 from jaxvae.parallel.collectives import splitting_tokens, token_attention
 from jaxvae.parallel.mesh import constrain
 from jaxvae.runtime.config import Config
@@ -132,7 +133,7 @@ class _Transformer(nn.Layer):
         hidden, rotated = int(config.decoder_ffn_mult * width), int(head_width * config.decoder_rope_dim_ratio)
         holds = 0 < rotated <= head_width and rotated % (2 * _AXES) == 0
         config.require("decoder_rope_dim_ratio", holds, "one that rotates a multiple of 6 of a head's channels")
-        self._rotary = _Rotary(head_width, rotated, config.decoder_rope_theta)
+        self._rotary = _Rotary(rotated, config.decoder_rope_theta)
 
         def linear(in_width: int, after: int) -> nn.Conv:
             return nn.Conv(in_width, after, (1, 1), dtype=dtype, rngs=rngs)
@@ -164,7 +165,7 @@ class _Transformer(nn.Layer):
         length = patches + self.register_tokens.shape[1] + 1
         padding = -length % _ROW_MULTIPLE
         others = jnp.pad(self.register_tokens[...].astype(wide), ((0, 0), (0, 1 + padding), (0, 0)))[:, None, :, None]
-        positions = _Positions(*self._rotary.tables(cells, others.shape[2]), length)
+        positions = _Positions(self._rotary.tables(cells, others.shape[2]), length)
         step = dataclasses.replace(step, condition=positions)
         with splitting_tokens():
             tokens = self.proj_in(x.reshape(batch, 1, patches, 1, -1).astype(wide))
@@ -183,52 +184,38 @@ def _run_block(block: nn.Chain, tokens: nn.Video, step: nn.Step) -> nn.Video:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Positions:
-    """The rotary factors for each token and channel of a head, and the number of tokens before the padding."""
+    """The tokens' rotations, and the number of tokens before the padding."""
 
-    cos: np.ndarray
-    sin: np.ndarray
+    rotary: Rotary
     length: int = dataclasses.field(metadata={"static": True})
-
-    def rotate(self, x: jax.Array) -> jax.Array:
-        half = self.sin.shape[-1] // 2
-        first, second, rest = jnp.split(x, [half, 2 * half], -1)
-        partners = jnp.concatenate([second, first, rest], -1)
-        return x * self.cos + partners * jnp.pad(self.sin, [(0, 0)] * 4 + [(0, rest.shape[-1])])
 
 
 @dataclasses.dataclass(frozen=True)
 class _Rotary:
     """Positions run from -1 to 1 across whatever the transformer is given. That is why tiles are part of the model."""
 
-    head_width: int
     rotated: int
     theta: float
 
-    def tables(self, cells: list[int], others: int) -> tuple[np.ndarray, np.ndarray]:
+    def tables(self, cells: list[int], others: int) -> Rotary:
         centres = np.meshgrid(*((2 * np.arange(size) + 1) / size - 1 for size in cells), indexing="ij")
         positions = np.pad(np.stack(centres, -1).reshape(-1, _AXES), ((0, others), (0, 0)))
         frequencies = self.theta ** -np.linspace(0, 1, self.rotated // (2 * _AXES), endpoint=False)
         angles = (2 * np.pi * positions[:, :, None] * frequencies).reshape(len(positions), -1)
-        unrotated = np.ones((len(positions), self.head_width - self.rotated))
-        cos_sin = np.hstack([np.cos(angles), np.cos(angles), unrotated]), np.hstack([-np.sin(angles), np.sin(angles)])
-        cos, sin = (table.astype(np.float32)[None, None, :, None] for table in cos_sin)
-        return cos, sin
+        return Rotary(np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32))
 
 
 class _RotaryAttention(nn.Layer):
     def __init__(self, *projections: nn.Conv, heads: int, epsilon: float) -> None:
         self.to_q, self.to_k, self.to_v, self.to_out = projections
-        self.heads, self.epsilon = heads, epsilon
+        self.heads, self.epsilon, self.dtype = heads, epsilon, self.to_q.dtype
 
     def advance(self, x: nn.Video, state: nn.State, step: nn.Step) -> tuple[nn.Video, nn.State]:
-        def rotated(y: jax.Array) -> jax.Array:
-            wide = y.astype(x.dtype)
-            # A rotation keeps lengths, so the norm may as well come after it.
-            inverse_rms = lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.epsilon)
-            return (step.condition.rotate(wide) * inverse_rms).astype(y.dtype)
-
-        q, k, v = (to(x).reshape(*x.shape[:3], self.heads, -1) for to in (self.to_q, self.to_k, self.to_v))
-        y = token_attention(rotated(q), rotated(k), v, step.condition.length)
+        projections = self.to_q, self.to_k, self.to_v
+        # If it saw one input, XLA would join the weights, and then copy the parts of the product out again.
+        inputs = lax.optimization_barrier([x.astype(self.dtype) for _ in projections])
+        q, k, v = (to(y).reshape(*x.shape[:3], self.heads, -1) for to, y in zip(projections, inputs, strict=True))
+        y = token_attention(q, k, v, step.condition.rotary, step.condition.length, self.epsilon)
         return self.to_out(y.reshape(x.shape)), None
 
 

@@ -10,7 +10,8 @@ from einops.array_api import rearrange
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxvae.kernels.attention import attend_by_heads, attention, attention_in_float16
+from jaxvae.kernels.attention import attention, attention_in_float16
+from jaxvae.kernels.transformer.rotary import Rotary, rotary_attention
 from jaxvae.parallel.collectives._per_device import all_to_all
 from jaxvae.parallel.mesh import BATCH, HEIGHT, TIME, WIDTH, Layout, settings, using
 from jaxvae.parallel.windows import pad_to_blocks, per_device, strip_padding
@@ -97,17 +98,19 @@ def splitting_tokens() -> contextlib.AbstractContextManager[None]:
     return using(layout=Layout((axes[BATCH], (), names, ()), (counts[BATCH], 1, math.prod(counts[TIME:]), 1)))
 
 
-def token_attention(q: TokenHeads, k: TokenHeads, v: TokenHeads, length: int) -> TokenHeads:
-    """Attends to the first `length` tokens, under `splitting_tokens`.
+def token_attention(
+    q: TokenHeads, k: TokenHeads, v: TokenHeads, rotary: Rotary, length: int, epsilon: float
+) -> TokenHeads:
+    """Does `rotary_attention` under `splitting_tokens`.
 
     Each device trades its tokens for a share of the heads, and back.
     """
-    names, target = settings().layout.axes[HEIGHT], settings().target
+    names, target, implementation = settings().layout.axes[HEIGHT], settings().target, settings().implementation
     tokens, heads = q.shape[HEIGHT], q.shape[WIDTH]
 
-    def local(blocks: tuple[jax.Array, ...]) -> jax.Array:
+    def local(blocks: tuple[jax.Array, ...], rotary: Rotary) -> jax.Array:
         q, k, v = (all_to_all(x, names, split_axis=WIDTH, concat_axis=HEIGHT, concat_size=tokens)[:, 0] for x in blocks)
-        y = attend_by_heads(q, k[:, :length], v[:, :length], target)[:, None]
+        y = rotary_attention(q, k, v, rotary, length, epsilon, target, implementation)[:, None]
         return all_to_all(y, names, split_axis=HEIGHT, concat_axis=WIDTH, concat_size=heads)
 
-    return strip_padding(per_device(local, (pad_to_blocks(q), pad_to_blocks(k), pad_to_blocks(v))), q.shape)
+    return strip_padding(per_device(local, (pad_to_blocks(q), pad_to_blocks(k), pad_to_blocks(v)), rotary), q.shape)
