@@ -7,6 +7,7 @@ from jaxvae.nn._block import Block
 from jaxvae.nn._chain import Chain, Residual
 from jaxvae.nn._check import CheckSize, at_least
 from jaxvae.nn._conv import CausalConv, Conv
+from jaxvae.nn._feed_forward import SwiGLU
 from jaxvae.nn._fold import AverageChannels as AverageChannels
 from jaxvae.nn._fold import Fold as Fold
 from jaxvae.nn._fold import Patchify as Patchify
@@ -57,6 +58,7 @@ __all__ = [
     "Residual",
     "Resize",
     "Step",
+    "SwiGLU",
     "TemporalAttention",
     "TemporalConv",
     "Upsample",

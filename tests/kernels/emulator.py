@@ -1,8 +1,8 @@
-"""Runs the Hopper convolutions' own source on NumPy, since JAX's interpreter cannot.
+"""Runs the Hopper kernels' own source on NumPy, since JAX's interpreter cannot.
 
 Warpgroups are threads. Loads land at once, while products and stores read their buffers as late as the kernel's waits
 allow, so a buffer that is reused too early gives wrong values. This checks addresses, counts and synchronisation; it
-knows nothing of layouts, swizzles or the compiler.
+knows nothing of layouts, swizzles or the compiler, and runs the members of a cluster apart.
 """
 
 import concurrent.futures
@@ -13,10 +13,13 @@ import types
 
 import jax
 import numpy as np
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxvae.kernels.conv.hopper import direct_kernel, pipeline, registers, transforms, winograd_kernel
+from jaxvae.kernels.transformer import gated_hopper
 
 _thread = threading.local()
+_planar_snake = jax.jit(plgpu.planar_snake, static_argnums=(1, 2, 3))
 
 
 class Ref:
@@ -67,7 +70,7 @@ class _Indexer:
         self.ref = ref
 
     def __getitem__(self, index):
-        steps, box = list(index) if isinstance(index, tuple) else [index], []
+        steps, box = list(index) if isinstance(index, tuple) else [] if index is ... else [index], []
         for side in self.ref.box:
             step = steps.pop(0) if steps and isinstance(side, range) else slice(None)
             if isinstance(step, range):
@@ -114,13 +117,19 @@ def _add_product(sums, window, filters):
     return sums
 
 
+def _wgmma(sums, left, right):
+    _thread.products.append([lambda: sums.write(sums.read() + left.read().astype("f4") @ right.read().astype("f4"))])
+
+
 def _end_products(sums):
     _drain(_thread.products, 0)
     return sums
 
 
-def _store(source, target, reduction_op=None, **_):
+def _store(source, target, reduction_op=None, commit_group=True):
     _thread.uncommitted.append(lambda: target.write(source.read() + (target.read() if reduction_op == "add" else 0)))
+    if commit_group:
+        _commit_stores()
 
 
 def _commit_stores():
@@ -142,21 +151,26 @@ def _union(box, matrix):
     return allocate
 
 
-def _kernel(body, *, out_type, scratch_types, grid, num_threads, **_):
+def _kernel(body, *, out_type, scratch_types, grid, num_threads, cluster=(1,), **_):
     def warpgroup(axes, refs):
         _thread.axes, _thread.products, _thread.stores, _thread.uncommitted = axes, [], [], []
         body(*refs)
 
     def launch(*inputs):
-        outputs = [np.full(t.shape, np.nan, t.dtype) for t in out_type]
-        for worker in range(math.prod(grid)):
-            refs = [Ref(np.asarray(x)) for x in (*inputs, *outputs)] + [allocate() for allocate in scratch_types]
+        outputs = jax.tree.map(lambda t: np.full(t.shape, np.nan, t.dtype), out_type)
+        for worker, member in np.ndindex(math.prod(grid), *cluster):
+            refs = [Ref(np.asarray(x)) for x in (*inputs, *jax.tree.leaves(outputs))]
+            refs += jax.tree.map(lambda allocate: allocate(), scratch_types)
             with concurrent.futures.ThreadPoolExecutor(num_threads) as pool:
-                axes = [{"worker": worker, "warpgroup": i} for i in range(num_threads)]
+                axes = [{"worker": worker, "cluster": member, "warpgroup": i} for i in range(num_threads)]
                 list(pool.map(warpgroup, axes, [refs] * num_threads))
-        return [jax.numpy.asarray(y) for y in outputs]
+        return jax.tree.map(jax.numpy.asarray, outputs)
 
     return launch
+
+
+def _barriers(num_arrivals, num_barriers, **_):
+    return lambda: _Names(at=[Barrier(num_arrivals) for _ in range(num_barriers)])
 
 
 def _ignored(*_, **__):
@@ -187,12 +201,13 @@ _MODULES = {
         ds=lambda start, size: range(int(start), int(start) + size),
         loop=lambda start, stop: lambda body: [body(i) for i in range(start, stop)],
         multiple_of=lambda x, _: x,
+        run_scoped=lambda body, *refs: body(*refs),
         when=lambda condition: lambda body: body() if condition else None,
     ),
     "plgpu": _Names(
-        Barrier=lambda num_arrivals, num_barriers: (
-            lambda: _Names(at=[Barrier(num_arrivals) for _ in range(num_barriers)])
-        ),
+        ACC=lambda shape, dtype: Ref(np.zeros(shape, dtype)),
+        Barrier=_barriers,
+        ClusterBarrier=_barriers,
         CompilerParams=_ignored,
         Layout=_Names(WGMMA=_Names(reduce=_ignored)),
         LoweringSemantics=_Names(Lane=None),
@@ -209,8 +224,10 @@ _MODULES = {
         kernel=_kernel,
         layout_cast=lambda x, _: x,
         load=lambda ref, **_: ref.read(),
+        planar_snake=lambda *arguments: map(int, _planar_snake(*arguments)),
         set_max_registers=_ignored,
         wait_smem_to_gmem=lambda keep, **_: _drain(_thread.stores, keep),
+        wgmma=_wgmma,
         wgmma_wait=lambda keep: _drain(_thread.products, keep),
     ),
 }
@@ -218,10 +235,10 @@ _MODULES = {
 
 
 def install(monkeypatch):
-    for module in direct_kernel, pipeline, registers, winograd_kernel:
+    for module in direct_kernel, pipeline, registers, winograd_kernel, gated_hopper:
         for name in _MODULES.keys() & vars(module).keys():
             monkeypatch.setattr(module, name, _MODULES[name])
     direct, winograd = direct_kernel.DirectKernel, winograd_kernel.WinogradKernel
-    for kernel, name in (direct, "_write"), (direct, "_add"), (winograd, "_write"):
+    for kernel, name in (direct, "_write"), (direct, "_add"), (winograd, "_write"), (gated_hopper, "_launch"):
         monkeypatch.setattr(kernel, name, inspect.unwrap(getattr(kernel, name)))
     monkeypatch.setattr(transforms, "fits", lambda _: False)

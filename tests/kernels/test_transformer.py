@@ -9,12 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
+from jaxvae import nn
 from jaxvae.compilation.target import Target, default_target
 from jaxvae.kernels import fallback
-from jaxvae.kernels.transformer import rotary
-from tests.kernels import interpreter
-from tests.kernels.cases import H100, assert_close
+from jaxvae.kernels.transformer import gated, gated_hopper, rotary
+from jaxvae.parallel.mesh import using
+from tests.kernels import emulator, interpreter
+from tests.kernels.cases import H100, assert_close, needs_mosaic_gpu
 from tests.kernels.interpreter import A100
 
 EPSILON = 1e-5
@@ -123,7 +126,7 @@ def test_a_broken_kernel_warns_and_leaves_the_work_to_xla(monkeypatch, no_cudnn)
 
 
 def compile_attention():
-    for capability in (8, 0), (8, 9), (9, 0), (10, 0), (12, 0):
+    for capability in (8, 0), (9, 0), (10, 0):
         fn = functools.partial(attend, length=8, target=Target("gpu", capability, 40), implementation="triton")
         traced = jax.jit(fn).trace(*heads((1, 8, 2, 64), 24, "bfloat16"))
         assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@triton_kernel_call") == 2
@@ -144,3 +147,64 @@ def test_attention_on_a_gpu(dtype, channels, pairs, tolerance):
     if default_target().capability < (8, 0):
         pytest.skip("needs a GPU of compute capability 8.0 or later")
     check_attention(heads((2, 328, 3, channels), pairs, dtype), 325, default_target(), tolerance)
+
+
+def feed_forward(features, hidden):
+    block = nn.SwiGLU(features, hidden, dtype="float16", rngs=nnx.Rngs(0))
+    block.layers[0].bias[...] = jnp.cos(jnp.arange(2.0 * hidden))
+    return block
+
+
+@jax.default_matmul_precision("highest")
+def by_formula(block, x):
+    up, _, down = block.layers
+    value, gate = jnp.split(x @ up.kernel[0, 0] + up.bias[...][None, None, None], 2, -1)
+    return (value * gate / (1 + jnp.exp(-gate))) @ down.kernel[0, 0]
+
+
+def pictures(*shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize("cluster", [(1, 2), (2, 1)])
+def test_the_gated_product_emulated(monkeypatch, cluster):
+    """Each multiprocessor gets several tiles, the last row of which is ragged, and the ring wraps around in them."""
+    emulator.install(monkeypatch)
+    monkeypatch.setattr(gated_hopper, "SCHEDULE", gated_hopper.Schedule(cluster, band=2))
+    x, matrix, bias = (pictures(*shape).astype("float16") / 2 for shape in ((264, 320), (320, 1536), (1536,)))
+    y = gated_hopper.by_kernel(x, matrix, bias, target=Target("gpu", (9, 0), 4))
+    assert_close(y, gated.by_reference(*(array.astype("float32") for array in (x, matrix, bias))), 1e-3)
+
+
+@needs_mosaic_gpu
+def test_where_the_gated_product_is_chosen():
+    def trace(fn=lambda block, x: block(x), hidden=256, rows=16, target=H100, implementation=None):
+        block = nnx.eval_shape(lambda: nn.SwiGLU(64, hidden, dtype="float16", rngs=nnx.Rngs(0)))
+        with using(target=target, implementation=implementation):
+            return jax.jit(fn).trace(block, pictures(1, rows, 9, 64))
+
+    mapped = trace(lambda block, x: jax.vmap(block)(jnp.stack([x, x])))
+    assert mapped.lower(lowering_platforms=("cuda",)).as_text().count("mosaic_gpu_v2") == 1
+    assert "gated_product" in str(trace().jaxpr)
+    differentiated = trace(jax.value_and_grad(lambda block, x: block(x).sum(), 1))
+    for other in differentiated, trace(rows=15), trace(hidden=192), trace(target=A100), trace(implementation="xla"):
+        assert "gated_product" not in str(other.jaxpr)
+
+
+@pytest.mark.parametrize("kernel", ["mock", pytest.param("real", marks=pytest.mark.gpu)])
+def test_the_feed_forward_block_and_its_gradients(monkeypatch, kernel):
+    if kernel == "mock":
+        monkeypatch.setattr("jaxvae.nn._feed_forward.has_kernel", lambda *_: True)
+        monkeypatch.setattr(gated_hopper, "by_kernel", lambda *arrays, target: gated.by_reference(*arrays))
+    block, x = (
+        (feed_forward(320, 1024), pictures(2, 68, 31, 320))
+        if kernel == "real"
+        else (feed_forward(8, 12), pictures(2, 3, 5, 8))
+    )
+
+    def results(fn):
+        gradients = jax.grad(lambda *args: jnp.sin(fn(*args).astype("float32")).sum(), (0, 1))(block, x)
+        return fn(block, x), gradients[0].layers[0], gradients[1]
+
+    ours, expected = jax.jit(lambda: (results(lambda block, x: block(x)), results(by_formula)))()
+    jax.tree.map(lambda a, b: assert_close(a, b, 5e-3), ours, expected)

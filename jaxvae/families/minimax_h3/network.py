@@ -15,7 +15,7 @@ from flax import nnx
 from jax import lax
 
 from jaxvae import nn
-from jaxvae.families.common.blocks import Blocks, DropLeadIns, swiglu
+from jaxvae.families.common.blocks import Blocks, DropLeadIns
 from jaxvae.families.common.family import Networks, scale_from_std
 from jaxvae.kernels.transformer.rotary import Rotary
 from jaxvae.parallel.collectives import splitting_tokens, token_attention
@@ -147,7 +147,7 @@ class _Transformer(nn.Layer):
                 ),
                 second=nn.Residual(
                     norm2=nn.RMSNorm(width, epsilon=epsilon),
-                    ff=nn.Chain(linear(width, 2 * hidden), swiglu, linear(hidden, width)),
+                    ff=nn.SwiGLU(width, hidden, dtype=dtype, rngs=rngs),
                     scale2=_LayerScale(width),
                 ),
             )
