@@ -5,8 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxvae import nn
 from jaxvae.compilation.target import Target, default_target
 from jaxvae.kernels import attention
+from jaxvae.parallel.mesh import using
 from tests.kernels.cases import assert_close
 
 
@@ -66,3 +68,27 @@ def test_cudnns_heads_have_both_derivatives_at_an_odd_length(monkeypatch, kernel
     ours = jax.jit(lambda x: results(lambda *x: attention.attend_by_heads(*x, target), x))(arrays)
     expected = jax.jit(lambda x: results(by_formula, x))(tuple(x.astype(np.float32) for x in arrays))
     jax.tree.map(lambda a, b: assert_close(a, b, 5e-3), ours, expected)
+
+
+@pytest.mark.parametrize("kernel", ["mock", pytest.param("cudnn", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("over", "causal"), [("frame", False), ("clip", False), ("clip", True)])
+def test_many_heads_without_a_mask_are_fused(monkeypatch, kernel, over, causal):
+    calls, library = [], jax.nn.dot_product_attention
+
+    def counted(q, k, v, implementation):
+        calls.append(implementation)
+        if kernel == "mock":
+            return library(*(x.astype("float32") for x in (q, k, v))).astype(q.dtype)
+        return library(q, k, v, implementation=implementation)
+
+    def attend(target, dtype):
+        with using(target=target):
+            return jax.jit(lambda x: nn.attend(*x.astype(dtype), num_heads=2, over=over, causal=causal))(arrays)
+
+    target = Target("gpu", (9, 0), 132) if kernel == "mock" else default_target()
+    if target.capability < (8, 0):
+        pytest.skip("needs a GPU of compute capability 8.0 or later")
+    monkeypatch.setattr(jax.nn, "dot_product_attention", counted)
+    arrays = np.random.default_rng(0).standard_normal((3, 1, 2, 23, 23, 32), np.float32)
+    assert_close(attend(target, "float16"), attend(Target("cpu"), "float32"), 5e-3)
+    assert calls == ([] if causal else ["cudnn"])

@@ -168,11 +168,11 @@ def pictures(*shape):
 
 @pytest.mark.parametrize("cluster", [(1, 2), (2, 1)])
 def test_the_gated_product_emulated(monkeypatch, cluster):
-    """Each multiprocessor gets several tiles, the last row of which is ragged, and the ring wraps around in them."""
+    """Each multiprocessor gets several tiles, the last row of which is ragged, and the ring wraps around."""
     emulator.install(monkeypatch)
     monkeypatch.setattr(gated_hopper, "SCHEDULE", gated_hopper.Schedule(cluster, band=2))
-    x, matrix, bias = (pictures(*shape).astype("float16") / 2 for shape in ((264, 320), (320, 1536), (1536,)))
-    y = gated_hopper.by_kernel(x, matrix, bias, target=Target("gpu", (9, 0), 4))
+    x, matrix, bias = (pictures(*shape).astype("float16") / 2 for shape in ((136, 192), (192, 1024), (1024,)))
+    y = gated_hopper.by_kernel(x, matrix, bias, target=Target("gpu", (9, 0), 2))
     assert_close(y, gated.by_reference(*(array.astype("float32") for array in (x, matrix, bias))), 1e-3)
 
 

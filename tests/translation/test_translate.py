@@ -349,3 +349,17 @@ def test_names_and_strings_stay_data(name):
     assert_exact(model(PICTURE)[name], reference.from_torch(inner(reference.to_torch(PICTURE))))
     assert state_dict(model).keys() == module.state_dict().keys()
     assert_passes_ruff(source_of(model))
+
+
+def test_a_transformer_with_registers_attends_by_nn_attend():
+    def forward(m, x):
+        tokens = torch.cat([x.flatten(2).mT, m.registers.expand(x.shape[0], -1, -1)], 1)
+        q, k, v = m.qkv(tokens).unflatten(2, (3, 2, 2)).permute(2, 0, 3, 1, 4)
+        y = functional.scaled_dot_product_attention(q, k, v, scale=0.4).transpose(1, 2).flatten(2)
+        return y[:, :-3].mT.reshape(x.shape)
+
+    torch.manual_seed(0)
+    module = Apply(forward, qkv=nn.Linear(4, 12), registers=nn.Parameter(torch.randn(1, 3, 4)))
+    model, x = jaxvae.translate(module, PICTURE), random(1, 5, 4, 4)
+    assert "nn.attend(" in source_of(model)
+    assert_exact(jaxvae.shard(model, reference.mesh(height=2, width=2))(x), in_torch(module, x))

@@ -10,13 +10,18 @@ from einops.array_api import rearrange
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxvae.kernels.attention import attention, attention_in_float16
+from jaxvae.kernels.attention import attend_by_heads, attention, attention_in_float16
 from jaxvae.kernels.transformer.rotary import Rotary, rotary_attention
 from jaxvae.parallel.collectives._per_device import all_to_all
 from jaxvae.parallel.mesh import BATCH, HEIGHT, TIME, WIDTH, Layout, settings, using
 from jaxvae.parallel.windows import pad_to_blocks, per_device, strip_padding
 
 TokenHeads = Float[Array, "batch 1 tokens heads channels"]
+
+_FUSED_KEYS = 512
+"""The keys from which a fused kernel for many heads is worth compiling."""
+_MAX_FUSED_ENTRIES = 2**16 - 1
+"""The most programs along the second and third axes of a GPU's grid."""
 
 
 def frame_attention(
@@ -32,15 +37,18 @@ def frame_attention(
     # in all. Frames that do not go round would leave devices idle, so one head makes only an even trade.
     # Several heads count as that many times the frames, and always trade, so that no device holds a whole picture.
     by_frames = devices > 1 if heads > 1 else devices > 2 and frames % devices == 0
+    hides_nothing = isinstance(start, int) and start >= key_shape[TIME] - 1
 
     def local(blocks: Sequence[jax.Array], start: jax.Array) -> jax.Array:
         q, k, v = (rearrange(x, "b t h w (heads c) -> (heads b) t h w c", heads=heads) for x in blocks)
         if causal:
-            y = _attend_causally(q, k, v, key_shape, start)
+            k, v = (_gather(x, key_shape, HEIGHT, WIDTH, TIME) for x in (k, v))
+            clips = [x.reshape(len(x), 1, -1, 1, x.shape[4]) for x in (q, k, v)]
+            y = _attend(clips, heads, () if hides_nothing else _frame_numbers(q, k, start)).reshape(q.shape)
         elif by_frames:
-            y = _attend_by_frames(q, k, v, shape)
+            y = _attend_by_frames(q, k, v, heads, shape)
         else:
-            y = _attend((q, _gather(k, shape, HEIGHT, WIDTH), _gather(v, shape, HEIGHT, WIDTH)))
+            y = _attend((q, _gather(k, shape, HEIGHT, WIDTH), _gather(v, shape, HEIGHT, WIDTH)), heads)
         return rearrange(y, "(heads b) t h w c -> b t h w (heads c)", heads=heads)
 
     return strip_padding(
@@ -57,35 +65,36 @@ def _gather(x: jax.Array, shape: tuple[int, ...], *dimensions: int) -> jax.Array
     return x
 
 
-def _attend(arrays: Sequence[jax.Array], frames: Sequence[jax.Array] = ()) -> jax.Array:
-    """Attends within each frame; or, given the positions' frame numbers, causally within each sample."""
-    entries = math.prod(arrays[0].shape[: 1 if frames else 2])
-    flat = [x.reshape(entries, -1, x.shape[4]) for x in arrays]
-    attend = attention_in_float16 if settings().scales_to_float16 else attention
-    return attend(*flat, *frames).reshape(arrays[0].shape)
+def _attend(arrays: Sequence[jax.Array], heads: int, frames: Sequence[jax.Array] = ()) -> jax.Array:
+    """Attends within each picture, causally if given its positions' frame numbers. The heads lie along the batch."""
+    q, k, v = (x.reshape(math.prod(x.shape[:2]), -1, x.shape[4]) for x in arrays)
+    if settings().scales_to_float16:
+        y = attention_in_float16(q, k, v, *frames)
+    elif heads > 1 and not frames and k.shape[1] >= _FUSED_KEYS and len(k) <= _MAX_FUSED_ENTRIES:
+        y = attend_by_heads(q[:, :, None], k[:, :, None], v[:, :, None], settings().target)
+    else:
+        y = attention(q, k, v, *frames)
+    return y.reshape(arrays[0].shape)
 
 
-def _attend_by_frames(q: jax.Array, k: jax.Array, v: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+def _attend_by_frames(q: jax.Array, k: jax.Array, v: jax.Array, heads: int, shape: tuple[int, ...]) -> jax.Array:
     x, trades = jnp.concatenate([q, k, v], 4).reshape(1, -1, *q.shape[2:4], 3 * q.shape[4]), []
     for dimension in (HEIGHT, WIDTH):
         if names := settings().layout.axes[dimension]:
             trades.append((dimension, names, x.shape[TIME]))
             x = all_to_all(x, names, split_axis=TIME, concat_axis=dimension, concat_size=shape[dimension])
-    y = _attend(jnp.split(x, 3, 4))
+    y = _attend(jnp.split(x, 3, 4), heads)
     for dimension, names, frames in reversed(trades):
         y = all_to_all(y, names, split_axis=dimension, concat_axis=TIME, concat_size=frames)
     return y.reshape(q.shape)
 
 
-def _attend_causally(q: jax.Array, k: jax.Array, v: jax.Array, shape: tuple[int, ...], start: jax.Array) -> jax.Array:
-    k, v = (_gather(x, shape, HEIGHT, WIDTH, TIME) for x in (k, v))
+def _frame_numbers(q: jax.Array, k: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the frame of each of this device's queries, and of each of a whole clip's keys."""
     names = settings().layout.axes[TIME]
     first = start + (lax.axis_index(names) * q.shape[TIME] if names else 0)
-
-    def frame_numbers(x: jax.Array) -> jax.Array:
-        return lax.broadcasted_iota(jnp.int32, x.shape[1:4], 0).ravel()
-
-    return _attend((q, k, v), (first + frame_numbers(q), frame_numbers(k)))
+    q_frames, k_frames = (lax.broadcasted_iota(jnp.int32, x.shape[1:4], 0).ravel() for x in (q, k))
+    return first + q_frames, k_frames
 
 
 def splitting_tokens() -> contextlib.AbstractContextManager[None]:

@@ -41,6 +41,19 @@ def _attend(b: Builder, q: Tensor, k: Tensor, v: Tensor, scale: float, *, causal
     return b.write(q, f"nn.attend({{0}}, {{1}}, {{2}}{', {3}' * bool(rest)})", q, k, v, rest)
 
 
+def _attend_to_tokens(b: Builder, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor | None:
+    """Writes a transformer's attention on (batch, heads, tokens, channels) as `nn.attend`, on a column of tokens."""
+    if q.ndim != 4 or not q.shape == k.shape == v.shape or not (q.shape[1].is_fixed and q.shape[3].is_fixed):
+        return None
+    batch, heads, tokens, channels = q.shape
+    column, order = (batch, tokens, Size.of(1), product([heads, channels])), [0, 2, 1, 3]
+    queries, keys, values = (plain(b, reshape(b, x.permuted(order), column)) for x in (q, k, v))
+    if not math.isclose(factor := scale * math.sqrt(int(channels)), 1):
+        queries = b.write(queries, "{0} * {1}", queries, factor)
+    y = b.compute(column, "nn.attend({0}, {1}, {2}, num_heads={3})", queries, keys, values, int(heads))
+    return reshape(b, Tensor.of(y), (batch, tokens, heads, channels)).permuted(order)
+
+
 @rule("scaled_dot_product_attention")
 def _scaled_dot_product_attention(b: Builder, a: Arguments) -> Tensor:
     if a.dropout_p or a.enable_gqa:
@@ -49,6 +62,8 @@ def _scaled_dot_product_attention(b: Builder, a: Arguments) -> Tensor:
     is_boolean = a.attn_mask is not None and b.operand_dtypes[3] == "bool"
     causal = a.is_causal or Mask.of(a.attn_mask) == Mask("past" if is_boolean else "-inf")
     if (a.attn_mask is None or causal) and (y := _attend(b, a.query, a.key, a.value, scale, causal=causal)):
+        return y
+    if a.attn_mask is None and not causal and (y := _attend_to_tokens(b, a.query, a.key, a.value, scale)):
         return y
     q, k, v = (plain(b, x) for x in (a.query, a.key, a.value))
     shape = (*b.shape[:-1], k.shape[-2])
