@@ -53,9 +53,8 @@ class SwiGLU(Chain):
     def advance(self, x: Video, state: State, step: Step) -> tuple[NewVideo, State]:
         up, _, down = self.layers
         gated = _by_kernel(up, x) if type(up) is Conv else None  # A layer in its place, such as LoRA, may do more.
-        if gated is None:
-            return super().advance(x, state, step)
-        return feed(down, gated, None, step)[0], None
+        y, _ = super().advance(x, None, step) if gated is None else feed(down, gated, None, step)
+        return y, None
 
 
 def _by_kernel(up: Conv, x: Video) -> Video | None:

@@ -29,7 +29,7 @@ class Kernel(NamedTuple):
         if back_end_for(target, dtype, implementation) not in (self.back_end, HOPPER):
             return False
         with optional(self.back_end.name):
-            self_check.require_usable(self.back_end, target, dtype)
+            self_check.require_usable(self.back_end, target, dtype, by_method=True)  # It has a trial of its own.
             with optional(self.name), guard(self.name, target, "its check against XLA"):
                 _check(self, target)
                 return True
