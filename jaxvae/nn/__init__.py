@@ -19,6 +19,7 @@ from jaxvae.nn._fold import fold as fold
 from jaxvae.nn._fold import unfold as unfold
 from jaxvae.nn._functions import attend, convolve, resize, rms_norm_with
 from jaxvae.nn._layer import Activations as Activations
+from jaxvae.nn._layer import Epilogue as Epilogue
 from jaxvae.nn._layer import Layer, Step
 from jaxvae.nn._layer import NewVideo as NewVideo
 from jaxvae.nn._layer import State as State

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import jax
 from flax import nnx
 
-from jaxvae.nn._layer import INTERCEPTOR, Layer, NewVideo, State, Step, Video, is_plain_layer, is_whole
+from jaxvae.kernels.conv.pointwise import swiglu
+from jaxvae.nn._layer import INTERCEPTOR, Epilogue, Layer, NewVideo, State, Step, Video, is_plain_layer, is_whole
 from jaxvae.nn.streaming import advance
 from jaxvae.parallel.mesh import partial_as_module, refuse_frozen_weights
 
@@ -34,6 +35,11 @@ class Adapter(Layer):
     @property
     def _takes_anything(self) -> bool:
         return True
+
+    def _as_epilogue(self) -> Epilogue | None:
+        if type(self) is not Adapter:  # A subclass may do more.
+            return None
+        return Epilogue("silu") if self.fn is jax.nn.silu else Epilogue("swiglu") if self.fn is swiglu else None
 
 
 def as_layer(layer: LayerLike) -> Layer:

@@ -9,7 +9,19 @@ from jaxtyping import PyTree
 
 from jaxvae.nn._adapter import Adapter, LayerLike, as_layer
 from jaxvae.nn._conv import Conv
-from jaxvae.nn._layer import Activations, FusedLayer, Layer, Prologue, State, Step, add_shortcut, feed, fuses, is_whole
+from jaxvae.nn._layer import (
+    Activations,
+    Epilogue,
+    FusedLayer,
+    Layer,
+    Prologue,
+    State,
+    Step,
+    add_shortcut,
+    feed,
+    fuses,
+    is_whole,
+)
 from jaxvae.nn._norm import RMSNorm
 from jaxvae.parallel.mesh import TIME, settings
 from jaxvae.parallel.windows import delay, held_frames
@@ -19,8 +31,8 @@ class Chain(FusedLayer):
     """Applies layers in the order given: first the positional ones, then the named ones.
 
     Any function or module will do as a layer: it sees images as 4-D arrays, and may change the rank. A convolution's
-    kernel may absorb an `RMSNorm` next to it, even across nested chains, as well as a `jax.nn.relu` after it and the
-    addition that ends a `Residual`.
+    kernel may absorb an `RMSNorm` next to it, even across nested chains, as well as a `jax.nn.relu` or
+    `jax.nn.silu` after it and the addition that ends a `Residual`.
 
     Args:
         *layers: Layers that are kept in the list `.layers`.
@@ -55,7 +67,7 @@ class Chain(FusedLayer):
                     links[-1] = _Link(key, layer, norm)
                 else:
                     links.append(_Link(key, layer))
-        return links
+        return _with_epilogues(_with_silus_before(links))
 
     @property
     def _lag(self) -> int | None:
@@ -151,11 +163,17 @@ def _aligned_frames(branches: Sequence[jax.Array], held: State, *, last: bool) -
 
 
 class _Link(NamedTuple):
-    """One link of a chain: a layer, or a convolution with the norm before it."""
+    """One link of a chain: a layer, or a convolution with the norm or SiLU before it and the epilogue after it."""
 
     name: str
     layer: Any
     norm: RMSNorm | None = None
+    silu_before: bool = False
+    epilogue: Epilogue | None = None
+
+    @property
+    def is_convolution(self) -> bool:
+        return isinstance(self.layer, Conv) and fuses(self.layer)
 
     @property
     def is_relu(self) -> bool:
@@ -175,8 +193,36 @@ class _Link(NamedTuple):
         if self.is_relu:
             y = jax.nn.relu(x.raw) if x.activated is None else x.activated
             return Activations(add_shortcut(y, residual, step)), None
-        options = {} if self.norm is None else {"norm": self.norm}
-        return self.layer._feed(x, state, step, following, residual, **options)
+        options = {"norm": self.norm, "silu_before": self.silu_before, "epilogue": self.epilogue}
+        return self.layer._feed(x, state, step, following, residual, **(options if self.is_convolution else {}))
+
+
+def _with_silus_before(links: list[_Link]) -> list[_Link]:
+    """Gives a 2-D depthwise convolution the SiLU before it. Its kernel waits for memory, and has time for that."""
+    joined: list[_Link] = []
+    for link in links:
+        conv, before = link.layer, joined[-1].layer._as_epilogue() if joined else None
+        is_depthwise = (
+            link.is_convolution and len(conv.kernel_size) == 2 and conv.feature_group_count == conv.in_features
+        )
+        if is_depthwise and link.norm is None and before is not None and before.function == "silu":
+            joined[-1] = link._replace(silu_before=True)
+        else:
+            joined.append(link)
+    return joined
+
+
+def _with_epilogues(links: list[_Link]) -> list[_Link]:
+    """Gives each convolution the pointwise layer after it. Only one of the two can have a bias."""
+    joined: list[_Link] = []
+    for link in links:
+        is_free = joined and joined[-1].is_convolution and joined[-1].epilogue is None
+        epilogue = link.layer._as_epilogue() if is_free else None
+        if epilogue is not None and (epilogue.bias is None or joined[-1].layer.bias is None):
+            joined[-1] = joined[-1]._replace(epilogue=epilogue)
+        else:
+            joined.append(link)
+    return joined
 
 
 def _rematerialised(fn: Callable[..., PyTree], module: nnx.Module, *args: PyTree) -> PyTree:

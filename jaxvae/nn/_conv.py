@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxvae.kernels.conv.fusion_hints import FusionHints
+from jaxvae.kernels.conv.pointwise import Pointwise
 from jaxvae.kernels.conv.problem import Weights
 from jaxvae.nn._geometry import (
     Ints,
@@ -23,6 +24,7 @@ from jaxvae.nn._geometry import (
 )
 from jaxvae.nn._layer import (
     Activations,
+    Epilogue,
     FusedLayer,
     Prologue,
     State,
@@ -123,6 +125,8 @@ class Conv(FusedLayer):
         following: Prologue,
         residual: jax.Array | None,
         norm: RMSNorm | None = None,
+        silu_before: bool = False,
+        epilogue: Epilogue | None = None,
     ) -> tuple[Activations, State]:
         normed = norm is not None and inputs.activated is not None
         x = inputs.activated if normed else inputs.raw
@@ -130,12 +134,18 @@ class Conv(FusedLayer):
         check_channels(self, x, self.in_features)
         dtype, is_scaled = arithmetic(self.dtype, x, self.kernel.dtype)
         # A kernel takes its operands in one dtype, so a shortcut or a norm's input that may not fit it stays outside.
-        if residual is not None and _may_overflow(residual, dtype):
-            y, state = self._fused(inputs, state, step, Prologue(), None, norm)
+        # So does the shortcut after an activation, which may be of any shape that broadcasts.
+        if residual is not None and (_may_overflow(residual, dtype) or (epilogue and epilogue.gain is None)):
+            y, state = self._fused(inputs, state, step, Prologue(), None, norm, silu_before, epilogue)
             return Activations(add_shortcut(y.raw, residual, step)), state
+        if silu_before and x.dtype != dtype:
+            x, silu_before = jax.nn.silu(x), False
+            inputs = Activations(x)
+        pointwise = Pointwise(silu_before, epilogue and epilogue.function)
+        following = following if pointwise == Pointwise() else Prologue()
         if norm is not None and not normed and _may_overflow(x, dtype):
             x, normed = norm.advance(x, None, step)[0], True
-        hints = inputs.hints if x.dtype == dtype and not normed else FusionHints()
+        hints = inputs.hints if x.dtype == dtype and not (normed or silu_before) else FusionHints()
         check_streams(self, step)
         (time, rows, columns), last = self._windows_for(x.shape[1:4]), step.last
         if state is None and not step.first and time.stride == time.reach:
@@ -148,11 +158,14 @@ class Conv(FusedLayer):
             None if norm is None else norm._gain,
             following.gain,
         )
+        if epilogue is not None and epilogue.gain is not None:
+            weights = weights._replace(bias=epilogue.bias, next_gain=epilogue.gain)
         raw, activated, state, hints = convolve(
             x.astype(dtype),
             weights,
             (time, rows, columns),
             hints=hints if norm is None else hints._replace(bound=None),
+            pointwise=pointwise,
             history=state,
             last=last,
             residual=None if residual is None else as_float(residual),

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias, TypeGuard
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -81,6 +81,14 @@ class Prologue(NamedTuple):
     is_relu: bool = False
 
 
+class Epilogue(NamedTuple):
+    """Describes a pointwise layer in full, so that the convolution before it can take its place."""
+
+    function: Literal["silu", "swiglu"] | Norm
+    gain: jax.Array | None = None
+    bias: jax.Array | None = None
+
+
 class Layer(nnx.Module):
     """The base class of layers on channels-last videos. `layer(x)` takes a whole clip, and `advance` a chunk.
 
@@ -133,6 +141,9 @@ class Layer(nnx.Module):
     def _prologue(self) -> Prologue:
         return Prologue()
 
+    def _as_epilogue(self) -> Epilogue | None:
+        return None
+
     def _fused(
         self, inputs: Activations, state: State, step: Step, following: Prologue, residual: jax.Array | None
     ) -> tuple[Activations, State]:
@@ -147,7 +158,7 @@ class Layer(nnx.Module):
         step: Step,
         following: Prologue,
         residual: jax.Array | None,
-        **options: "Layer",
+        **options: Any,
     ) -> tuple[Activations, State]:
         """Calls `_fused`, but first deals with images and with chunks of no frames, which that need not expect."""
         run = self._fused if fuses(self) else functools.partial(Layer._fused, self)

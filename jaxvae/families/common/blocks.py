@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Callable, Mapping
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jaxvae.families.common.checkpoint import Substitutions
+from jaxvae.kernels.conv.pointwise import swiglu as swiglu
 from jaxvae.nn import Chain, Conv, Layer, Residual, State, Step
 from jaxvae.parallel.mesh import TIME
 from jaxvae.parallel.windows import take
@@ -31,12 +31,6 @@ ACTIVATIONS: Mapping[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": lambda x: jax.nn.gelu(x, approximate=False),
 }
 """The activations, by the names that diffusers' configs give them."""
-
-
-def swiglu(x: jax.Array) -> jax.Array:
-    """Gates the first half of the channels by the second, with a single rounding."""
-    value, gate = jnp.split(x.astype(jnp.promote_types(x.dtype, jnp.float32)), 2, -1)
-    return (value * jax.nn.silu(gate)).astype(x.dtype)
 
 
 def wrapped_convs(*others: str) -> tuple[str, str]:

@@ -1,17 +1,17 @@
 """DC-AE's network. Each change of size or width has a weightless shortcut, and learns only a correction to it."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
 
 from jaxvae import nn
 from jaxvae.families.common.blocks import ACTIVATIONS, swiglu
 from jaxvae.families.common.family import Networks, usual_spec
+from jaxvae.families.dc_ae.attention import MultiscaleAttention
+from jaxvae.kernels.conv.pointwise import shifted_norm
 from jaxvae.runtime.config import Config
 
 CONVOLUTIONAL, ATTENTIVE = "ResBlock", "EfficientViTBlock"
@@ -105,7 +105,7 @@ def _blocks(config: Config, stage: _DCStage, rngs: nnx.Rngs) -> list[nn.Layer]:
         )
 
     def attentive() -> nn.Layer:
-        heads = _LinearAttention(width, config.attention_head_dim, stage.scales, rngs)
+        heads = MultiscaleAttention(width, config.attention_head_dim, stage.scales, rngs)
         to_out = nn.Conv(heads.out_features, width, (1, 1), use_bias=False, rngs=rngs)
         return nn.Chain(
             attn=nn.Residual(heads=heads, to_out=to_out, norm_out=norm()),
@@ -143,60 +143,21 @@ def _stages(config: Config, half: str) -> list[_DCStage]:
 
 
 _NORM_EPSILON = 1e-5
-_ATTENTION_EPSILON = 1e-15
-
-
-class _LinearAttention(nn.Layer):
-    """Attention with `relu(q) . relu(k)` for a score, over the whole picture, at several scales side by side.
-
-    Without a softmax, keys and values can be summed over all positions before they meet a query. On a mesh that sum is
-    the only traffic. diffusers forms the scores of a small picture instead, which differs only in rounding.
-    """
-
-    def __init__(self, width: int, head_width: int, scales: Sequence[int], rngs: nnx.Rngs) -> None:
-        heads = width // head_width
-        inner = heads * head_width
-        self.head_width, self.out_features = head_width, inner * (1 + len(scales))
-
-        def conv(in_width: int, after: int, size: int, groups: int = 1) -> nn.Conv:
-            return nn.Conv(in_width, after, (size, size), feature_group_count=groups, use_bias=False, rngs=rngs)
-
-        def blur(size: int) -> nn.Chain:
-            all_three = 3 * inner
-            return nn.Chain(
-                proj_in=conv(all_three, all_three, size, groups=all_three),
-                proj_out=conv(all_three, all_three, 1, groups=3 * heads),
-            )
-
-        self.to_q, self.to_k, self.to_v = (conv(width, inner, 1) for _ in range(3))
-        self.to_qkv_multiscale = nnx.List(map(blur, scales))
-
-    def advance(self, x: nn.Video, state: nn.State, step: nn.Step) -> tuple[nn.NewVideo, nn.State]:
-        joined = jnp.concatenate([self.to_q(x), self.to_k(x), self.to_v(x)], -1)
-        scales = [joined, *(blur(joined) for blur in self.to_qkv_multiscale)]
-        return jnp.concatenate([self._attend(scale) for scale in scales], -1), None
-
-    def _attend(self, joined: nn.Video) -> nn.NewVideo:
-        """Attends within each head, which takes its query, key and value from adjacent channels of `joined`."""
-        positions, wide = joined.shape[:4], jnp.promote_types(joined.dtype, jnp.float32)
-        q, k, v = jnp.split(joined.reshape(*positions, -1, 3 * self.head_width), 3, -1)
-        q, k = jax.nn.relu(q).astype(wide), jax.nn.relu(k)
-        memory = jnp.einsum("bthwnk,bthwnv->btnkv", k, v, preferred_element_type=wide)
-        score_sums = (q * k.sum((2, 3), wide, keepdims=True)).sum(-1, keepdims=True)
-        y = jnp.einsum("bthwnk,btnkv->bthwnv", q, memory) / (score_sums + _ATTENTION_EPSILON)
-        return y.astype(joined.dtype).reshape(*positions, -1)
 
 
 class _ShiftedRMSNorm(nn.RMSNorm):
-    """An RMS norm with a bias. A convolution cannot absorb it, since the bias would reach the padding."""
+    """An RMS norm with a bias. The convolution after it cannot absorb it, since the bias would reach the padding."""
 
     def __init__(self, width: int) -> None:
         super().__init__(width, epsilon=_NORM_EPSILON)
         self.bias = nnx.Param(jnp.zeros(width, jnp.float32))
 
     def advance(self, x: nn.Video, state: nn.State, step: nn.Step) -> tuple[nn.Video, nn.State]:
-        y, _ = super().advance(x.astype(jnp.promote_types(x.dtype, jnp.float32)), state, step)
-        return (y + lax.broadcast_to_rank(self.bias[...].astype(y.dtype), y.ndim)).astype(x.dtype), None
+        return shifted_norm(self._norm, x, self._gain, self.bias[...]), None
+
+    def _as_epilogue(self) -> nn.Epilogue | None:
+        is_plain = type(self) is _ShiftedRMSNorm  # A subclass may do more.
+        return nn.Epilogue(self._norm, self._gain, self.bias[...]) if is_plain else None
 
 
 class _FrozenBatchNorm(nnx.BatchNorm):

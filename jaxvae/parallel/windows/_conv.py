@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from jaxvae.kernels.conv import choose
+from jaxvae.kernels.conv.fused import fuse
 from jaxvae.kernels.conv.fusion_hints import Affine, FusionHints, Interior, known_relu
+from jaxvae.kernels.conv.pointwise import Pointwise
 from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, activate, applies_relu, join
 from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, settings
 from jaxvae.parallel.windows._blocks import pad_to_blocks, per_device, split_axis, strip_padding
@@ -23,6 +25,7 @@ def convolve(
     windows: tuple[Window, Window, Window],
     *,
     hints: FusionHints,
+    pointwise: Pointwise = Pointwise(),  # noqa: B008
     history: jax.Array | None = None,
     last: bool = True,
     residual: jax.Array | None = None,
@@ -73,10 +76,13 @@ def convolve(
         None if any(count > 1 for count in layout.counts[TIME:]) else _border(windows),
     )
     if not time.out_size:
-        empty = jnp.zeros((*exchange.out_shape(x, rows, columns), problem.out_channels), x.dtype)
+        empty = jnp.zeros(
+            (*exchange.out_shape(x, rows, columns), pointwise.out_channels(problem.out_channels)), x.dtype
+        )
         return Result(empty, None, per_device(exchange.history_only, (pad_to_blocks(x), history), weights.gain))
 
     choice = choose(problem if exchange.in_place else exchange.normed_problem, settings().implementation)
+    fused = fuse(choice, pointwise, settings().implementation)
     scale = 2 if problem.upsample else 1
     shape = exchange.out_shape(x, rows, columns)
     if residual is not None:
@@ -93,7 +99,7 @@ def convolve(
         x, history, residual, hints = videos
         operands, next_history = exchange.operands(x, history, weights.gain)
         hints = hints._replace(interior=exchange.interior(x, history, weights.gain))
-        result = choice.run(operands._replace(residual=residual, hints=hints), weights, packed)
+        result = fused.run(operands._replace(residual=residual, hints=hints), weights, packed)
         if exchange.kernel_updates_history(operands):
             return result
         if (
@@ -106,7 +112,7 @@ def convolve(
             result = result._replace(raw=videos[0], activated=videos[1])
         return result._replace(history=next_history)
 
-    result = per_device(local, (blocks, history, residual, _for_each_device(hints)), weights, choice.pack(weights))
+    result = per_device(local, (blocks, history, residual, _for_each_device(hints)), weights, fused.pack(weights))
     raw, activated = (None if y is None else strip_padding(y, shape) for y in result[:2])
     if raw is not None and applies_relu(choice.method):
         activated = known_relu(raw)

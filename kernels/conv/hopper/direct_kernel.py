@@ -1,4 +1,4 @@
-"""The direct convolution for Hopper, whose epilogue applies bias, residual and the next norm or ReLU.
+"""The direct convolution for Hopper, whose epilogue applies bias, residual and the next norm or activation.
 
 TMA adds the result to the residual, in place. Where the kernel needs that sum itself, the residual instead goes through
 the same ring buffers as the input, and is added by multiplying it with an identity.
@@ -6,7 +6,7 @@ the same ring buffers as the input, and is added by multiplying it with an ident
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 from jaxvae.compilation.in_place import can_update_in_place, fenced
 from jaxvae.compilation.kernel_export import exported_kernel
 from jaxvae.kernels.conv.hopper.pipeline import CONSUMERS, Filters, LoadCounts, Pipeline, Rings, Tile, split
-from jaxvae.kernels.conv.hopper.registers import normalize, per_channel
+from jaxvae.kernels.conv.hopper.registers import normalize, per_channel, silu_of_twice, zeros
 from jaxvae.kernels.conv.hopper.wgmma import WINDOW
 from jaxvae.kernels.conv.problem import Operands
 from jaxvae.kernels.norm import Norm
@@ -33,6 +33,8 @@ class DirectKernel(Pipeline):
     keep_raw: bool = True
     fuses_relu: bool = False
     adds: bool = False
+    after: Literal["silu"] | Norm | None = None
+    """What the sums go through before they meet the residual. The bias follows a norm."""
 
     def pack(self, kernel: jax.Array, bias: Any = None, next_gain: Any = None) -> Filters:
         depth, channels = self.conv.depth, self.tiles.channels
@@ -42,9 +44,16 @@ class DirectKernel(Pipeline):
     def __call__(self, operands: Operands, filters: Filters) -> tuple[jax.Array | None, jax.Array | None]:
         """Returns `raw` and `activated`. Halos must be one row each, and channel counts multiples of 8."""
         residual, needs_sum = operands.residual, self.next_norm is not None or self.fuses_relu
-        if residual is None or needs_sum or residual.dtype != operands.x.dtype or not can_update_in_place(residual):
-            return self._write(operands, filters)
-        return self._add(operands._replace(residual=None), filters, residual), None
+        if (
+            residual is not None
+            and not needs_sum
+            and residual.dtype == operands.x.dtype
+            and can_update_in_place(residual)
+        ):
+            return self._add(operands._replace(residual=None), filters, residual), None
+        if residual is not None and self.after is not None:
+            return self._write(operands._replace(residual=None), filters)[0] + residual, None
+        return self._write(operands, filters)
 
     @exported_kernel
     def _write(self, operands: Operands, filters: Filters) -> tuple[jax.Array | None, jax.Array | None]:
@@ -108,12 +117,26 @@ class DirectKernel(Pipeline):
             self._loads_before(tile, operands, filters),
             rings.vectors.buffer(tile.done),
         )
-        sums = self.convolve(per_channel(plgpu.Layout.WGMMA, vectors.at[0], self.half), tile, before, rings)
+        if isinstance(self.after, Norm):
+            sums = zeros(plgpu.Layout.WGMMA, self.half)
+        else:
+            sums = per_channel(plgpu.Layout.WGMMA, vectors.at[0], self.half)
+        sums = self.convolve(sums, tile, before, rings)
         if parts:
             sums = self.multiply(sums, convolved, rings, parts, (1, 1), 0)
-        self._store(sums, tile, vectors.at[1], outputs, staging)
+        self._store(sums, tile, vectors, outputs, staging)
 
-    def _store(self, sums: jax.Array, tile: Tile, next_gain: Any, outputs: Any, staging: Any) -> None:
+    def _raw(self, sums: jax.Array, vectors: Any) -> jax.Array:
+        if isinstance(self.after, Norm):
+            y = normalize(
+                self.after, sums, per_channel(plgpu.Layout.WGMMA, vectors.at[1], sums.shape), plgpu.Layout.WGMMA
+            )
+            return y + per_channel(plgpu.Layout.WGMMA, vectors.at[0], sums.shape)
+        if self.after == "silu":
+            return silu_of_twice(0.5 * sums)
+        return jnp.maximum(sums, 0.0) if self.fuses_relu else sums
+
+    def _store(self, sums: jax.Array, tile: Tile, vectors: Any, outputs: Any, staging: Any) -> None:
         """Sends this warpgroup's half of a tile out through shared memory."""
         (box, matrix), (row, column) = staging, self.corner()
         strips, rows, _, strip = box.shape[1:]
@@ -138,9 +161,9 @@ class DirectKernel(Pipeline):
 
         def finish(piece: jax.Array, waiting: list[jax.Array]) -> list[jax.Array]:
             if self.keep_raw:
-                send(jnp.maximum(waiting[0], 0.0) if self.fuses_relu else waiting[0], 0, piece)
+                send(self._raw(waiting[0], vectors), 0, piece)
             if self.next_norm is not None:
-                gain = per_channel(plgpu.Layout.WGMMA, next_gain, waiting[0].shape)
+                gain = per_channel(plgpu.Layout.WGMMA, vectors.at[1], waiting[0].shape)
                 send(normalize(self.next_norm, waiting[0], gain, plgpu.Layout.WGMMA), len(outputs) - 1, piece)
             # Registers cannot be indexed, so the pieces move up. Unrolling instead makes compiling far slower.
             return waiting[1:] + waiting[-1:]

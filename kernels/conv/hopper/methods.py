@@ -16,6 +16,7 @@ from jaxvae.kernels.conv.hopper.direct_kernel import DirectKernel
 from jaxvae.kernels.conv.hopper.narrow import HopperNarrow, Projected
 from jaxvae.kernels.conv.hopper.pipeline import Filters
 from jaxvae.kernels.conv.hopper.tiles import MEMORY_BYTES_PER_CYCLE, ConvShape, choose_tiles
+from jaxvae.kernels.conv.pointwise import Pointwise
 from jaxvae.kernels.conv.problem import (
     Method,
     Operands,
@@ -30,6 +31,7 @@ from jaxvae.kernels.conv.problem import (
     stacked_kernel,
     widen,
 )
+from jaxvae.kernels.norm import Norm
 
 LAUNCH_CYCLES = 8000
 
@@ -87,6 +89,16 @@ class HopperDirect:
     def fuses_relu(self) -> bool:
         return self.kernel.fuses_relu
 
+    def absorbing(self, pointwise: Pointwise) -> "HopperDirect | None":
+        """Returns a method that also applies these layers, if its epilogue can and that is the quicker way."""
+        problem, conv, after = self.problem, self.kernel.conv, pointwise.after
+        if problem.minor or pointwise.silu_before or after == "swiglu":
+            return None
+        tiles, _ = choose_tiles(conv, isinstance(after, Norm))
+        if isinstance(after, Norm) and not tiles.channels == conv.out_channels == problem.out_channels:
+            return None
+        return dataclasses.replace(self, kernel=DirectKernel(conv, tiles, problem.origin, after=after))
+
     def pack(self, weights: Weights) -> tuple[Filters, PyTree]:
         kernel = weights.kernel[None]
         if self.problem.upsample:
@@ -94,7 +106,8 @@ class HopperDirect:
             kernel = jnp.moveaxis(kernel.reshape(*kernel.shape[:4], 4, -1), 4, 0)
         channels = self.kernel.conv.out_channels
         kernel = widen(kernel.astype(self.problem.dtype), channels)
-        next_gain = None if self.kernel.next_norm is None else weights.next_gain
+        has_norm = self.kernel.next_norm is not None or isinstance(self.kernel.after, Norm)
+        next_gain = weights.next_gain if has_norm else None
         return self.kernel.pack(kernel, widen(weights.bias, channels), next_gain), weights.gain
 
     def run(self, operands: Operands, packed: tuple[Filters, PyTree]) -> Result:

@@ -1,0 +1,54 @@
+"""DC-AE's multiscale linear attention."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxvae import nn
+from jaxvae.kernels.linear_attention import LinearAttention, Scale
+from jaxvae.parallel.mesh import HEIGHT, WIDTH, settings
+from jaxvae.parallel.windows import pad_to_blocks, per_device, strip_padding
+
+
+class MultiscaleAttention(nn.Layer):
+    """Attention with `relu(q) . relu(k)` for a score, over the whole picture, at several scales side by side.
+
+    Without a softmax, keys and values can be summed over all positions before they meet a query. On a mesh that sum is
+    the only traffic. diffusers forms the scores of a small picture instead, which differs only in rounding.
+    """
+
+    def __init__(self, width: int, head_width: int, scales: Sequence[int], rngs: nnx.Rngs) -> None:
+        heads = width // head_width
+        inner = heads * head_width
+        self.head_width, self.out_features = head_width, inner * (1 + len(scales))
+
+        def conv(in_width: int, after: int, size: int, groups: int = 1) -> nn.Conv:
+            return nn.Conv(in_width, after, (size, size), feature_group_count=groups, use_bias=False, rngs=rngs)
+
+        def blur(size: int) -> nn.Chain:
+            all_three = 3 * inner
+            return nn.Chain(
+                proj_in=conv(all_three, all_three, size, groups=all_three),
+                proj_out=conv(all_three, all_three, 1, groups=3 * heads),
+            )
+
+        self.to_q, self.to_k, self.to_v = (conv(width, inner, 1) for _ in range(3))
+        self.to_qkv_multiscale = nnx.List(map(blur, scales))
+
+    def advance(self, x: nn.Video, state: nn.State, step: nn.Step) -> tuple[nn.NewVideo, nn.State]:
+        joined = nn.convolve(x, jnp.concatenate([conv.kernel[...] for conv in (self.to_q, self.to_k, self.to_v)], -1))
+        videos = [pad_to_blocks(y) for y in (joined, *(blur.proj_in(joined) for blur in self.to_qkv_multiscale))]
+        mixings = [None, *(blur.proj_out.kernel[0, 0].astype(joined.dtype) for blur in self.to_qkv_multiscale)]
+        attention = LinearAttention.of(joined, self.head_width, settings().target, settings().implementation)
+
+        def summarize(videos: list[jax.Array], mixings: list[jax.Array | None]) -> list[jax.Array]:
+            return [attention.summarize(scale) for scale in map(Scale, videos, mixings)]
+
+        def attend(blocks: tuple[list[jax.Array], list[jax.Array]], mixings: list[jax.Array | None]) -> jax.Array:
+            return attention.attend(list(map(Scale, blocks[0], mixings)), blocks[1])
+
+        shares = per_device(summarize, videos, mixings)
+        summaries = [jnp.broadcast_to(share.sum((HEIGHT, WIDTH), keepdims=True), share.shape) for share in shares]
+        return strip_padding(per_device(attend, (videos, summaries), mixings), x.shape), None
