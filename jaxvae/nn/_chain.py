@@ -218,7 +218,7 @@ def _with_epilogues(links: list[_Link]) -> list[_Link]:
     for link in links:
         is_free = joined and joined[-1].is_convolution and joined[-1].epilogue is None
         epilogue = link.layer._as_epilogue() if is_free else None
-        if epilogue is not None and (epilogue.bias is None or joined[-1].layer.bias is None):
+        if epilogue is not None and (epilogue.norm_weights is None or joined[-1].layer.bias is None):
             joined[-1] = joined[-1]._replace(epilogue=epilogue)
         else:
             joined.append(link)

@@ -135,7 +135,7 @@ class Conv(FusedLayer):
         dtype, is_scaled = arithmetic(self.dtype, x, self.kernel.dtype)
         # A kernel takes its operands in one dtype, so a shortcut or a norm's input that may not fit it stays outside.
         # So does the shortcut after an activation, which may be of any shape that broadcasts.
-        if residual is not None and (_may_overflow(residual, dtype) or (epilogue and epilogue.gain is None)):
+        if residual is not None and (_may_overflow(residual, dtype) or (epilogue and epilogue.norm_weights is None)):
             y, state = self._fused(inputs, state, step, Prologue(), None, norm, silu_before, epilogue)
             return Activations(add_shortcut(y.raw, residual, step)), state
         if silu_before and x.dtype != dtype:
@@ -158,8 +158,8 @@ class Conv(FusedLayer):
             None if norm is None else norm._gain,
             following.gain,
         )
-        if epilogue is not None and epilogue.gain is not None:
-            weights = weights._replace(bias=epilogue.bias, next_gain=epilogue.gain)
+        if epilogue is not None and epilogue.norm_weights is not None:
+            weights = weights._replace(next_gain=epilogue.norm_weights[0][...], bias=epilogue.norm_weights[1][...])
         raw, activated, state, hints = convolve(
             x.astype(dtype),
             weights,

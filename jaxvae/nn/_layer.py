@@ -85,8 +85,8 @@ class Epilogue(NamedTuple):
     """Describes a pointwise layer in full, so that the convolution before it can take its place."""
 
     function: Literal["silu", "swiglu"] | Norm
-    gain: jax.Array | None = None
-    bias: jax.Array | None = None
+    norm_weights: tuple[nnx.Variable, nnx.Variable] | None = None
+    """A norm's gain and bias."""
 
 
 class Layer(nnx.Module):

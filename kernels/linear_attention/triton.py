@@ -64,7 +64,7 @@ def _arguments(target: Target, scale: Scale, config: HeadConfig) -> tuple[tuple[
     x, mixing = scale
     frames, pixels, heads = math.prod(x.shape[:2]), math.prod(x.shape[2:4]), x.shape[4] // (3 * config.head_width)
     shares = math.ceil(config.programs_per_core * target.cores / (frames * heads))
-    steps = math.ceil(pixels / (shares * config.block_pixels))
+    steps = max(math.ceil(pixels / (shares * config.block_pixels)), config.stages)
     inputs = {"x": x, "mixing": x if mixing is None else mixing, "mixes": int(mixing is not None)}
     grid = heads * math.ceil(pixels / (steps * config.block_pixels)), frames
     return grid, inputs | {"pixels": pixels, "heads": heads, "steps": steps}

@@ -1,6 +1,7 @@
 """The check before first use, on GPUs where it is all that has ever run: what it reaches, and what it catches."""
 
 import dataclasses
+import importlib
 
 import jax
 import pytest
@@ -82,6 +83,15 @@ def test_wrong_moments_are_caught(in_triton, moment, monkeypatch):
     spoil(monkeypatch, moment)
     with pytest.raises(ArithmeticError, match=f"one of the {moment} of a convolution"):
         self_check.run_trial(TRITON, small_trial(KINDS["upsample"]), jax.devices()[0])
+
+
+@pytest.mark.parametrize("module", ["conv.triton.depthwise", "linear_attention.triton"])
+def test_a_kernel_with_a_check_of_its_own_passes_it_only_if_it_is_right(in_triton, module, monkeypatch):
+    trial, device = importlib.import_module(f"jaxvae.kernels.{module}").trial, jax.devices()[0]
+    trial(A100, device)
+    spoil(monkeypatch, "out")
+    with pytest.raises(ArithmeticError, match="is off by"):
+        trial(A100, device)
 
 
 def spoil(monkeypatch, output):

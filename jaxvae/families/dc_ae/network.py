@@ -156,8 +156,9 @@ class _ShiftedRMSNorm(nn.RMSNorm):
         return shifted_norm(self._norm, x, self._gain, self.bias[...]), None
 
     def _as_epilogue(self) -> nn.Epilogue | None:
-        is_plain = type(self) is _ShiftedRMSNorm  # A subclass may do more.
-        return nn.Epilogue(self._norm, self._gain, self.bias[...]) if is_plain else None
+        if type(self) is not _ShiftedRMSNorm or self.scale is None:  # A subclass may do more.
+            return None
+        return nn.Epilogue(self._norm, (self.scale, self.bias))
 
 
 class _FrozenBatchNorm(nnx.BatchNorm):

@@ -20,7 +20,7 @@ from jaxvae.compilation.kernel_export import exported_kernel
 from jaxvae.kernels.conv.hopper.pipeline import CONSUMERS, Filters, LoadCounts, Pipeline, Rings, Tile, split
 from jaxvae.kernels.conv.hopper.registers import normalize, per_channel, silu_of_twice, zeros
 from jaxvae.kernels.conv.hopper.wgmma import WINDOW
-from jaxvae.kernels.conv.problem import Operands
+from jaxvae.kernels.conv.problem import Operands, finish
 from jaxvae.kernels.norm import Norm
 
 _PIECE = 64
@@ -52,7 +52,8 @@ class DirectKernel(Pipeline):
         ):
             return self._add(operands._replace(residual=None), filters, residual), None
         if residual is not None and self.after is not None:
-            return self._write(operands._replace(residual=None), filters)[0] + residual, None
+            y, _ = self._write(operands._replace(residual=None), filters)
+            return finish(y, None, residual, y.dtype), None
         return self._write(operands, filters)
 
     @exported_kernel
@@ -159,7 +160,7 @@ class DirectKernel(Pipeline):
                     plgpu.copy_smem_to_gmem(*ends, commit_group=False, reduction_op="add" if self.adds else None)
                 plgpu.commit_smem_to_gmem_group()
 
-        def finish(piece: jax.Array, waiting: list[jax.Array]) -> list[jax.Array]:
+        def send_piece(piece: jax.Array, waiting: list[jax.Array]) -> list[jax.Array]:
             if self.keep_raw:
                 send(self._raw(waiting[0], vectors), 0, piece)
             if self.next_norm is not None:
@@ -168,4 +169,4 @@ class DirectKernel(Pipeline):
             # Registers cannot be indexed, so the pieces move up. Unrolling instead makes compiling far slower.
             return waiting[1:] + waiting[-1:]
 
-        lax.fori_loop(0, len(pieces), finish, pieces)
+        lax.fori_loop(0, len(pieces), send_piece, pieces)

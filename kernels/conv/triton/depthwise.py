@@ -19,7 +19,7 @@ from jaxvae.kernels.conv import self_check
 from jaxvae.kernels.conv.pointwise import Pointwise, swiglu
 from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, finish, next_history, stacked
 from jaxvae.kernels.conv.triton.blocks import WARP, frame_at, silu_of_twice
-from jaxvae.kernels.conv.triton.tile_kernels import _unstack
+from jaxvae.kernels.conv.triton.tile_kernels import unstack
 from jaxvae.kernels.conv.xla import XlaDirect
 
 _PROGRAMS_PER_CORE = 16
@@ -152,7 +152,7 @@ def _start(
     tap, weights, sums = tl.arange(0, 8)[None, None, :], (), ()
     for i in tl.static_range(config.taps):
         row = tl.load(filters + (i * config.taps + tap) * channels, is_channel & (tap < config.taps), other=0)
-        weights += (_unstack(row.to(tl.float32)),)
+        weights += (unstack(row.to(tl.float32)),)
     weights += (tl.load(bias, is_channel & (has_bias != 0), other=0).to(tl.float32),)
     for _ in tl.static_range((config.taps - 1) * config.columns):
         sums += (tl.zeros(is_channel.shape, tl.float32),)
@@ -165,7 +165,7 @@ def _add_row(row: tl.tensor, weights: tl.tuple, sums: tl.tuple, config: tl.const
     row = row.to(tl.float32)
     if config.silu_before:
         row = silu_of_twice(0.5 * row)
-    pixels, finished, unfinished = _unstack(row), (), ()
+    pixels, finished, unfinished = unstack(row), (), ()
     for i in tl.static_range(config.taps):
         for column in tl.static_range(config.columns):
             total = weights[config.taps] if i == 0 else sums[(i - 1) * config.columns + column]

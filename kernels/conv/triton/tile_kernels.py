@@ -80,13 +80,13 @@ def transform_tiles(
     earlier = tl.load(history + channel + pixels * channels, exists & (channel < channels), other=0) * shrink
     if start + 2 > 0:
         earlier += _activated(video, place, start, 2, config)
-    window = _unstack(_mix_columns(config.across_inputs, earlier))
+    window = unstack(_mix_columns(config.across_inputs, earlier))
 
     for step in tl.range(stretch, disable_licm=True):  # Addresses that were hoisted would take too many registers.
         tile = first + step
         if tile < tiles:
             lines = _activated(video, place, tile * config.m + 2 - front, config.m, config)
-            fresh = _unstack(_mix_columns(config.across_inputs, lines))
+            fresh = unstack(_mix_columns(config.across_inputs, lines))
             offsets, is_product = _products(place, tile, tiles, across, column_tile, tl.num_programs(2), config)
             tl.store(out + channel + offsets, _mix(config.input_transform, window + fresh), is_product)
             window = (fresh[config.m - 2], fresh[config.m - 1])
@@ -148,7 +148,7 @@ def finish_tiles(
             out_offsets, inside = pixels * channels, exists & is_channel
             skips = tl.load(residual + channel + out_offsets, inside & (adds != 0), other=0)
 
-            lines = _mix(config.output_transform, _unstack(parts.to(tl.float32)))
+            lines = _mix(config.output_transform, unstack(parts.to(tl.float32)))
             y = _mix_columns(config.across_outputs, lines)
             rounded = (y * scale + bias + skips.to(tl.float32)).to(out.dtype.element_ty)
             tl.store(out + channel + out_offsets, rounded, inside)
@@ -208,7 +208,7 @@ def _mix(transform: tl.constexpr, parts: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _unstack(block: tl.tensor) -> tl.tuple:
+def unstack(block: tl.tensor) -> tl.tuple:
     """Splits a block along its last axis, which has up to eight entries."""
     parts = (block,)
     for _ in tl.static_range(3):
@@ -223,4 +223,4 @@ def _unstack(block: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _mix_columns(transform: tl.constexpr, block: tl.tensor) -> tl.tensor:
-    return _mix(transform, _unstack(block.permute(0, 2, 1))).permute(0, 2, 1)
+    return _mix(transform, unstack(block.permute(0, 2, 1))).permute(0, 2, 1)
