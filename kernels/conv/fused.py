@@ -11,7 +11,7 @@ from jaxvae.compilation.autodiff import differentiated_as, opaque, with_gradient
 from jaxvae.kernels.conv import triton_check
 from jaxvae.kernels.conv.back_end import Choice
 from jaxvae.kernels.conv.pointwise import Pointwise, shifted_norm, swiglu
-from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights, finish
+from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights
 from jaxvae.kernels.norm import Norm
 
 _DEPTHWISE = "jaxvae.kernels.conv.triton.depthwise"
@@ -64,7 +64,7 @@ class Fused:
             y = shifted_norm(after, y, weights.next_gain, weights.bias)
         elif after is not None:
             y = swiglu(y) if after == "swiglu" else jax.nn.silu(y)
-        return Result(finish(y, None, operands.residual, y.dtype), None, history)
+        return Result(y if operands.residual is None else (y + operands.residual).astype(y.dtype), None, history)
 
 
 def fuse(plain: Choice, pointwise: Pointwise, implementation: str | None = None) -> Choice | Fused:

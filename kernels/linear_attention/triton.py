@@ -73,14 +73,14 @@ def _arguments(target: Target, scale: Scale, config: HeadConfig) -> tuple[tuple[
 def trial(target: Target, device: jax.Device) -> None:
     """Raises an `ArithmeticError` unless attention over random arrays agrees with XLA's."""
     width, rng = SUMMARIZING.head_width, np.random.default_rng(0)
-    x, mixing = (rng.standard_normal((*shape, 6 * width)).astype(np.float16) for shape in ((1, 1, 7, 9), (width,)))
+    x, mixing = rng.standard_normal((1, 1, 7, 9, 6 * width)), rng.standard_normal((width, 6 * width)) / math.sqrt(width)
 
     def both(scales: list[Scale]) -> tuple[jax.Array, jax.Array]:
         ours = attend(target, width, scales, [summarize(target, width, scale) for scale in scales])
         return ours, reference.attend(width, scales, [reference.summarize(width, scale) for scale in scales])
 
-    scales = jax.device_put([Scale(x), Scale(x, mixing / math.sqrt(width))], device)
-    self_check.compare("linear attention", *jax.jit(both)(scales))
+    video, kernel = jax.device_put((np.float16(x), np.float16(mixing)), device)
+    self_check.compare("linear attention", *jax.jit(both)([Scale(video), Scale(video, kernel)]))
 
 
 @triton.jit

@@ -20,22 +20,10 @@ class MultiscaleAttention(nn.Layer):
     """
 
     def __init__(self, width: int, head_width: int, scales: Sequence[int], rngs: nnx.Rngs) -> None:
-        heads = width // head_width
-        inner = heads * head_width
+        inner = width // head_width * head_width
         self.head_width, self.out_features = head_width, inner * (1 + len(scales))
-
-        def conv(in_width: int, after: int, size: int, groups: int = 1) -> nn.Conv:
-            return nn.Conv(in_width, after, (size, size), feature_group_count=groups, use_bias=False, rngs=rngs)
-
-        def blur(size: int) -> nn.Chain:
-            all_three = 3 * inner
-            return nn.Chain(
-                proj_in=conv(all_three, all_three, size, groups=all_three),
-                proj_out=conv(all_three, all_three, 1, groups=3 * heads),
-            )
-
-        self.to_q, self.to_k, self.to_v = (conv(width, inner, 1) for _ in range(3))
-        self.to_qkv_multiscale = nnx.List(map(blur, scales))
+        self.to_q, self.to_k, self.to_v = (nn.Conv(width, inner, (1, 1), use_bias=False, rngs=rngs) for _ in range(3))
+        self.to_qkv_multiscale = nnx.List(_Blur(3 * inner, size, head_width, rngs) for size in scales)
 
     def advance(self, x: nn.Video, state: nn.State, step: nn.Step) -> tuple[nn.NewVideo, nn.State]:
         joined = nn.convolve(x, jnp.concatenate([conv.kernel[...] for conv in (self.to_q, self.to_k, self.to_v)], -1))
@@ -52,3 +40,13 @@ class MultiscaleAttention(nn.Layer):
         shares = per_device(summarize, videos, mixings)
         summaries = [jnp.broadcast_to(share.sum((HEIGHT, WIDTH), keepdims=True), share.shape) for share in shares]
         return strip_padding(per_device(attend, (videos, summaries), mixings), x.shape), None
+
+
+class _Blur(nnx.Module):
+    """The two convolutions that make a coarser scale. The attention applies the second as it reads."""
+
+    def __init__(self, width: int, size: int, head_width: int, rngs: nnx.Rngs) -> None:
+        self.proj_in = nn.Conv(width, width, (size, size), feature_group_count=width, use_bias=False, rngs=rngs)
+        self.proj_out = nn.Conv(
+            width, width, (1, 1), feature_group_count=width // head_width, use_bias=False, rngs=rngs
+        )
