@@ -188,6 +188,7 @@ def test_a_block_on_a_gpu(kind):
 
 
 def compile_for(capability):
+    """A T4 leaves the attention to XLA."""
     target = Target("gpu", divmod(capability, 10), 40)
     x = np.zeros((1, 1, 8, 8, 192), target.fast_dtype)
 

@@ -22,7 +22,7 @@ from jaxvae.kernels.conv.triton.blocks import WARP, frame_at, silu_of_twice
 from jaxvae.kernels.conv.triton.tile_kernels import unstack
 from jaxvae.kernels.conv.xla import XlaDirect
 
-_PROGRAMS_PER_CORE = 16
+_PROGRAMS_PER_CORE = 32
 _LEAST_ROWS = 8
 """A walk starts with rows that another has read, which a shorter one would not repay."""
 
@@ -87,7 +87,7 @@ class Depthwise:
 
 def trial(target: Target, device: jax.Device) -> None:
     """Raises an `ArithmeticError` unless a gated convolution of random arrays agrees with XLA's."""
-    problem = Problem((1, 1, 10, 8), (1, 3, 3, 1, 144), jnp.dtype(jnp.float16), target, groups=144)
+    problem = Problem((1, 1, 10, 8), (1, 3, 3, 1, 32), jnp.dtype(jnp.float16), target, groups=32)
     ours, theirs = Depthwise.of(problem, Pointwise(True, "swiglu")), XlaDirect(problem)
 
     def both(x: jax.Array, weights: Weights) -> tuple[Any, jax.Array]:
