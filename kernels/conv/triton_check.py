@@ -18,7 +18,7 @@ def may_run(name: str, module: str, target: Target, dtype: DTypeLike, implementa
     if back_end_for(target, dtype, implementation) not in (HOPPER, TRITON):
         return False
     with optional(TRITON.name):
-        self_check.require_usable(TRITON, target, dtype)
+        self_check.require_usable(TRITON, target, dtype, by_method=True)
         with optional(name), guard(name, target, "its check against XLA"):
             importlib.import_module(module)
             if not TRITON.is_tested(target):
