@@ -70,8 +70,9 @@ class Fused:
 def fuse(plain: Choice, pointwise: Pointwise, implementation: str | None = None) -> Choice | Fused:
     """Adds the pointwise layers to a choice. A depthwise convolution gets its kernel here, with or without them."""
     problem = plain.method.problem
+    dtype = "float16" if problem.scales_to_float16 else problem.dtype
     if _suits_depthwise(problem, pointwise) and triton_check.may_run(
-        "depthwise", _DEPTHWISE, problem.target, problem.dtype, implementation
+        "depthwise", _DEPTHWISE, problem.target, dtype, implementation
     ):
         from jaxvae.kernels.conv.triton.depthwise import Depthwise  # Triton takes a while to import.
 
@@ -90,4 +91,6 @@ def _suits_depthwise(problem: Problem, pointwise: Pointwise) -> bool:
     # The kernel counts a picture's elements, with its border, in 32 bits.
     fits = math.prod((height + 8, width + 8, channels)) < 2**31 and max(batch * frames, height) <= _MAX_GRID
     has_shape = problem.taps in ((1, 3, 3), (1, 5, 5))
-    return problem.is_half and is_depthwise and has_shape and is_plain and has_no_norm and fits
+    # Its arithmetic is float32, so a float16 model's activations can reach it unscaled.
+    is_half = problem.is_half or problem.scales_to_float16
+    return is_half and is_depthwise and has_shape and is_plain and has_no_norm and fits

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from jaxvae.compilation.autodiff import opaque, with_gradient_of
@@ -29,11 +30,17 @@ class LinearAttention:
     """The GPU on which the kernels run, or None for the reference."""
 
     @classmethod
-    def of(cls, x: jax.Array, head_width: int, target: Target, implementation: str | None) -> "LinearAttention":
-        """Takes the kernels in half precision from the A100 on, where Triton uses tensor cores."""
+    def of(
+        cls, x: jax.Array, head_width: int, target: Target, implementation: str | None, *, scaled: bool = False
+    ) -> "LinearAttention":
+        """Takes the kernels in half precision from the A100 on, where Triton uses tensor cores.
+
+        A `scaled` float16 model has float32 activations, which they multiply in TensorFloat-32.
+        """
+        dtype = jnp.dtype(jnp.float16) if scaled else x.dtype
         fits = math.prod(x.shape[2:]) < 2**30 and math.prod(x.shape[:2]) < 2**16
-        suits = head_width == _HEAD_WIDTH and x.dtype.itemsize == 2 and target.capability >= (8, 0) and fits
-        runs = suits and triton_check.may_run("linear attention", _KERNELS, target, x.dtype, implementation)
+        suits = head_width == _HEAD_WIDTH and dtype.itemsize == 2 and target.capability >= (8, 0) and fits
+        runs = suits and triton_check.may_run("linear attention", _KERNELS, target, dtype, implementation)
         return cls(head_width, target if runs else None)
 
     def summarize(self, scale: Scale) -> Summary:

@@ -33,13 +33,18 @@ class HeadConfig:
     programs_per_core: int = 8
     epsilon: float = reference.EPSILON
 
+    def fitted(self, head_width: int, x: jax.Array) -> "HeadConfig":
+        """Returns the config for an input. In float32, only the smallest block fits a warp's registers."""
+        pixels = self.block_pixels if x.dtype.itemsize == 2 else 16
+        return dataclasses.replace(self, head_width=head_width, block_pixels=pixels)
+
 
 SUMMARIZING = HeadConfig()
 ATTENDING = HeadConfig(programs_per_core=12)
 
 
 def summarize(target: Target, head_width: int, scale: Scale) -> Summary:
-    config = dataclasses.replace(SUMMARIZING, head_width=head_width)
+    config = SUMMARIZING.fitted(head_width, scale.x)
     grid, inputs = _arguments(target, scale, config)
     size = inputs["heads"] * (head_width + 1) * head_width
     parts = jax.ShapeDtypeStruct((*scale.x.shape[:2], grid[0] // inputs["heads"], 1, size), jnp.float32)
@@ -49,7 +54,8 @@ def summarize(target: Target, head_width: int, scale: Scale) -> Summary:
 
 def attend(target: Target, head_width: int, scales: Sequence[Scale], summaries: Sequence[Summary]) -> jax.Array:
     """Launches a kernel for each scale. The first makes the result, and the others fill in their channels."""
-    config, x = dataclasses.replace(ATTENDING, head_width=head_width), scales[0].x
+    x = scales[0].x
+    config = ATTENDING.fitted(head_width, x)
     shape, y = jax.ShapeDtypeStruct((*x.shape[:4], len(scales) * x.shape[4] // 3), x.dtype), x
     for index, (scale, summary) in enumerate(zip(scales, summaries, strict=True)):
         grid, inputs = _arguments(target, scale, config)
@@ -99,9 +105,9 @@ def summarize_keys(
 
     for step in tl.range(steps, num_stages=config.stages):
         pixel = (share * steps + step) * config.block_pixels + tl.arange(0, config.block_pixels)[:, None]
-        k = tl.load(x + pixel * channels, pixel < pixels, other=0)
-        v = tl.load(x + (pixel * channels + width), pixel < pixels, other=0)
-        k = _relu(tl.dot(key_mixing, tl.trans(k))).to(v.dtype)
+        k = _operand(tl.load(x + pixel * channels, pixel < pixels, other=0))
+        v = _operand(tl.load(x + (pixel * channels + width), pixel < pixels, other=0))
+        k = _operand(_relu(tl.dot(key_mixing, tl.trans(k))).to(v.dtype))
         memory, keys = tl.dot(k, v, memory), keys + k.to(tl.float32)
 
     value_mixing = _matrix(mixing, mixes, 3 * head + 2, channels, width).to(tl.float32)
@@ -126,12 +132,12 @@ def attend_queries(
     out = frame_at(out, frame, tl.cast(pixels, tl.int64) * out_channels) + (scale * heads + head) * width + channel
     summary = frame_at(summary, frame * heads + head, (width + 1) * width)
     query_mixing, keys = _matrix(mixing, mixes, 3 * head, channels, width), tl.load(summary + width * width + channel)
-    memory = _nearest_tf32(tl.load(summary + tl.arange(0, width)[:, None] * width + channel))
+    memory = _operand(tl.load(summary + tl.arange(0, width)[:, None] * width + channel))
 
     for step in tl.range(steps, num_stages=config.stages):
         pixel = (share * steps + step) * config.block_pixels + tl.arange(0, config.block_pixels)[:, None]
-        q = tl.load(x + pixel * channels, pixel < pixels, other=0)
-        q = _relu(tl.dot(q, query_mixing)).to(q.dtype).to(tl.float32)
+        q = _operand(tl.load(x + pixel * channels, pixel < pixels, other=0))
+        q = _operand(_relu(tl.dot(q, query_mixing)).to(q.dtype)).to(tl.float32)
         y = tl.dot(q, memory, input_precision="tf32") * (1 / (tl.sum(q * keys, 1, keep_dims=True) + config.epsilon))
         tl.store(frame_at(out, pixel, out_channels), y, pixel < pixels)
 
@@ -141,14 +147,15 @@ def _matrix(mixing: tl.tensor, mixes: tl.tensor, run: tl.tensor, channels: tl.te
     """Loads the mixing of one run of channels. With none it returns the identity, so one kernel serves every scale."""
     row, column = tl.arange(0, width)[:, None], tl.arange(0, width)[None, :]
     matrix = tl.load(mixing + row * channels + run * width + column, mixes != 0, other=0)
-    return tl.where((row == column) & (mixes == 0), 1, matrix)
+    return _operand(tl.where((row == column) & (mixes == 0), 1, matrix))
 
 
 @triton.jit
-def _nearest_tf32(x: tl.tensor) -> tl.tensor:
-    """Rounds to TensorFloat-32, to which the tensor cores would truncate."""
-    rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-    return tl.where(x == x, rounded, x)
+def _operand(x: tl.tensor) -> tl.tensor:
+    """Rounds float32 to TensorFloat-32, to which the tensor cores would truncate it."""
+    if x.dtype == tl.float32:
+        x = tl.where(x == x, ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True), x)
+    return x
 
 
 @triton.jit

@@ -36,7 +36,7 @@ def draw(*shape, scale=1.0):
 
 
 def silu(x):
-    return x / (1 + np.exp(-x))
+    return x * (0.5 + 0.5 * np.tanh(x / 2))
 
 
 def gate(x):
@@ -69,6 +69,20 @@ def test_depthwise(in_triton, size, taps, halo, pointwise):
     y = sum(picture[:, :, i : i + height, j : j + width] * kernel[0, i, j, 0] for i, j in np.ndindex(taps, taps))
     after = {"swiglu": gate, "silu": silu, None: np.asarray}[pointwise.after]
     assert_close(actual, after(y if halo else y + bias), 2.0**-11)
+
+
+def test_a_scaled_float16_models_activations_keep_float32s_range(in_triton):
+    x, kernel = 1e6 * np.float32(draw(1, 1, 3, 2, 192)), draw(1, 3, 3, 1, 192)
+    problem = Problem(x.shape[:4], kernel.shape, x.dtype, A100, groups=192, scales_to_float16=True)
+    fused, attention = fuse(choose(problem), GATED), LinearAttention.of(x, 32, A100, None, scaled=True)
+    assert fused.kernel is not None and attention.target is not None
+    y = fused.solve(Operands(x), Weights(kernel)).raw
+    picture = silu(np.pad(np.float64(x), [(0, 0), (0, 0), (1, 1), (1, 1), (0, 0)]))
+    assert_close(
+        y, gate(sum(picture[:, :, i : i + 3, j : j + 2] * kernel[0, i, j, 0] for i, j in np.ndindex(3, 3))), 1e-5
+    )
+    scales = [Scale(x, np.float32(draw(32, 192)))]
+    assert_close(attend(attention, scales), attend(LinearAttention(32), scales), TOLERANCE["float16"])
 
 
 @pytest.mark.parametrize(("after", "residual"), [("silu", None), (RMS, np.float16), (RMS, np.float32)])

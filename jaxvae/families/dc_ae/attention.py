@@ -29,7 +29,10 @@ class MultiscaleAttention(nn.Layer):
         joined = nn.convolve(x, jnp.concatenate([conv.kernel[...] for conv in (self.to_q, self.to_k, self.to_v)], -1))
         videos = [pad_to_blocks(y) for y in (joined, *(blur.proj_in(joined) for blur in self.to_qkv_multiscale))]
         mixings = [None, *(blur.proj_out.kernel[0, 0].astype(joined.dtype) for blur in self.to_qkv_multiscale)]
-        attention = LinearAttention.of(joined, self.head_width, settings().target, settings().implementation)
+        now = settings()
+        attention = LinearAttention.of(
+            joined, self.head_width, now.target, now.implementation, scaled=now.scales_to_float16
+        )
 
         def summarize(videos: list[jax.Array], mixings: list[jax.Array | None]) -> list[jax.Array]:
             return [attention.summarize(scale) for scale in map(Scale, videos, mixings)]
