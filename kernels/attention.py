@@ -78,7 +78,8 @@ def attention_in_float16(q: jax.Array, k: jax.Array, v: jax.Array, *frames: jax.
     def in_float16(q: jax.Array, k: jax.Array, v: jax.Array, *frames: jax.Array) -> jax.Array:
         scales = [power_of_two(PEAK, peak(x)) for x in (q, k, v)]
         q, k, v = ((x * scale).astype(jnp.float16) for x, scale in zip((q, k, v), scales, strict=True))
-        return attention(q, k, v, *frames, factors=(1 / (scales[0] * scales[1])).ravel()) / scales[2]
+        q_frames, k_frames = frames or (None, None)
+        return attention(q, k, v, q_frames, k_frames, (1 / (scales[0] * scales[1])).ravel()) / scales[2]
 
     return with_gradient_of(attention, in_float16, q, k, v, *frames)
 

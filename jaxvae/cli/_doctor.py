@@ -23,7 +23,7 @@ from jaxvae.cli._report import report
 from jaxvae.compilation import versions
 from jaxvae.compilation.target import Target, default_target
 from jaxvae.families.wan import WAN_2_1
-from jaxvae.kernels.conv.diagnosis import Verdict, diagnose
+from jaxvae.kernels.diagnosis import Verdict, diagnose
 from jaxvae.models import VAE, build
 from jaxvae.planning import format_bytes
 

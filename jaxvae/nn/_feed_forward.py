@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jaxvae.kernels.transformer.gated import gated_product, has_kernel, swiglu
+from jaxvae.kernels.conv.pointwise import swiglu
+from jaxvae.kernels.transformer.gated import gated_product, has_kernel
 from jaxvae.nn._chain import Chain
 from jaxvae.nn._conv import Conv
 from jaxvae.nn._layer import NewVideo, State, Step, Video, arithmetic, check_channels, feed

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib
 import math
 from collections.abc import Sequence
 
@@ -12,11 +11,10 @@ from jaxtyping import PyTree
 
 from jaxvae.compilation.autodiff import opaque, with_gradient_of
 from jaxvae.compilation.target import Target
-from jaxvae.kernels.conv import triton_check
 from jaxvae.kernels.linear_attention import reference
 from jaxvae.kernels.linear_attention.reference import Scale, Summary
+from jaxvae.kernels.table import LINEAR_ATTENTION
 
-_KERNELS = "jaxvae.kernels.linear_attention.triton"
 _HEAD_WIDTH = 32
 """The width of the heads that the kernels are tested for, which is that of every published model."""
 
@@ -39,8 +37,8 @@ class LinearAttention:
         """
         dtype = jnp.dtype(jnp.float16) if scaled else x.dtype
         fits = math.prod(x.shape[2:]) < 2**30 and math.prod(x.shape[:2]) < 2**16
-        suits = head_width == _HEAD_WIDTH and dtype.itemsize == 2 and target.capability >= (8, 0) and fits
-        runs = suits and triton_check.may_run("linear attention", _KERNELS, target, dtype, implementation)
+        suits = head_width == _HEAD_WIDTH and dtype.itemsize == 2 and fits
+        runs = suits and LINEAR_ATTENTION.is_usable(target, dtype, implementation)
         return cls(head_width, target if runs else None)
 
     def summarize(self, scale: Scale) -> Summary:
@@ -55,5 +53,7 @@ class LinearAttention:
         plain = functools.partial(getattr(reference, step), self.head_width)
         if self.target is None:
             return plain(*arrays)
-        kernel = functools.partial(getattr(importlib.import_module(_KERNELS), step), self.target, self.head_width)
+        from jaxvae.kernels.linear_attention import triton  # Triton takes a while to import.
+
+        kernel = functools.partial(getattr(triton, step), self.target, self.head_width)
         return with_gradient_of(plain, opaque(kernel), *arrays)

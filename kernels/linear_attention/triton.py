@@ -76,9 +76,9 @@ def _arguments(target: Target, scale: Scale, config: HeadConfig) -> tuple[tuple[
     return grid, inputs | {"pixels": pixels, "heads": heads, "steps": steps}
 
 
-def trial(target: Target, device: jax.Device) -> None:
+def trial(device: jax.Device) -> None:
     """Raises an `ArithmeticError` unless attention over random arrays agrees with XLA's."""
-    width, rng = SUMMARIZING.head_width, np.random.default_rng(0)
+    target, width, rng = Target.of(device), SUMMARIZING.head_width, np.random.default_rng(0)
     x, mixing = rng.standard_normal((1, 1, 7, 9, 6 * width)), rng.standard_normal((width, 6 * width)) / math.sqrt(width)
 
     def both(scales: list[Scale]) -> tuple[jax.Array, jax.Array]:

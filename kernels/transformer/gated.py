@@ -12,8 +12,8 @@ from jaxtyping import Array, Float
 from jaxvae.compilation.autodiff import differentiated_as, opaque, with_gradient_of
 from jaxvae.compilation.target import Target
 from jaxvae.kernels.conv import self_check
-from jaxvae.kernels.conv.hopper import HOPPER
-from jaxvae.kernels.transformer.selection import Kernel
+from jaxvae.kernels.conv.pointwise import swiglu
+from jaxvae.kernels.table import GATED_PRODUCT
 
 Tokens = Float[Array, "tokens channels"]
 Matrix = Float[Array, "channels 2*hidden"]
@@ -21,19 +21,12 @@ Bias = Float[Array, " 2*hidden"]
 Hidden = Float[Array, "tokens hidden"]
 
 
-def swiglu(x: jax.Array) -> jax.Array:
-    """Gates the first half of the channels by the second, with a single rounding."""
-    value, gate = jnp.split(x.astype(jnp.promote_types(x.dtype, jnp.float32)), 2, -1)
-    return (value * jax.nn.silu(gate)).astype(x.dtype)
-
-
 def has_kernel(
     tokens: int, shape: tuple[int, ...], dtype: DTypeLike, target: Target, implementation: str | None
 ) -> bool:
     """Returns whether `gated_product` takes so many tokens and a matrix of this shape."""
     fits = tokens >= 128 and tokens % 8 == 0 and shape[0] % 64 == 0 and shape[1] % 512 == 0
-    applies = target.architecture == "Hopper" and jnp.dtype(dtype).itemsize == 2
-    return fits and applies and _KERNEL.is_usable(target, dtype, implementation)
+    return fits and jnp.dtype(dtype).itemsize == 2 and GATED_PRODUCT.is_usable(target, dtype, implementation)
 
 
 def gated_product(x: Tokens, matrix: Matrix, bias: Bias, target: Target) -> Hidden:
@@ -48,13 +41,10 @@ def by_reference(x: Tokens, matrix: Matrix, bias: Bias) -> Hidden:
     return swiglu(x @ matrix + lax.broadcast_to_rank(bias, 2)).astype(x.dtype)
 
 
-def _trial(device: jax.Device) -> None:
+def trial(device: jax.Device) -> None:
     from jaxvae.kernels.transformer.gated_hopper import by_kernel
 
     rng, shapes = np.random.default_rng(0), ((2**12 + 8, 320), (320, 2048), (2048,))
     arrays = jax.device_put([rng.uniform(-0.5, 0.5, shape).astype(np.float16) for shape in shapes], device)
     actual = jax.jit(functools.partial(by_kernel, target=Target.of(device)))(*arrays)
     self_check.compare("a gated product", actual, jax.jit(by_reference)(*arrays))
-
-
-_KERNEL = Kernel("gated product", HOPPER, "jaxvae.kernels.transformer.gated_hopper", _trial)

@@ -13,8 +13,7 @@ from jaxvae.compilation.autodiff import opaque, with_gradient_of
 from jaxvae.compilation.target import Target
 from jaxvae.kernels.attention import Heads, attend_by_heads
 from jaxvae.kernels.conv import self_check
-from jaxvae.kernels.conv.triton import TRITON
-from jaxvae.kernels.transformer.selection import Kernel
+from jaxvae.kernels.table import ROTARY_ATTENTION
 
 _HEAD_WIDTHS = (16, 32, 64)
 """The widths that the kernel takes. With wider heads, the exponential of a score could overflow float16."""
@@ -46,7 +45,7 @@ def rotary_attention(
 ) -> Heads:
     """Attends from every token to the first `length`, after an RMS norm without a gain and `rotary` on `q` and `k`."""
     reference = functools.partial(by_reference, length=length, epsilon=epsilon, target=target)
-    if not (_fits(q, target) and _KERNEL.is_usable(target, q.dtype, implementation)):
+    if not (_fits(q) and ROTARY_ATTENTION.is_usable(target, q.dtype, implementation)):
         return reference(q, k, v, rotary)
     from jaxvae.kernels.transformer.rotary_triton import by_kernel
 
@@ -63,12 +62,11 @@ def by_reference(q: Heads, k: Heads, v: Heads, rotary: Rotary, *, length: int, e
     return attend_by_heads(embedded(q), embedded(k)[:, :length], v[:, :length], target)
 
 
-def _fits(q: Heads, target: Target) -> bool:
-    has_matrix_units = q.dtype.itemsize == 2 and target.capability >= (8, 0)  # Triton does not use older GPUs'.
-    return has_matrix_units and q.shape[3] in _HEAD_WIDTHS and 0 < q.size < 2**31 and len(q) <= _MAX_GRID
+def _fits(q: Heads) -> bool:
+    return q.dtype.itemsize == 2 and q.shape[3] in _HEAD_WIDTHS and 0 < q.size < 2**31 and len(q) <= _MAX_GRID
 
 
-def _trial(device: jax.Device) -> None:
+def trial(device: jax.Device) -> None:
     from jaxvae.kernels.transformer.rotary_triton import by_kernel
 
     rng = np.random.default_rng(0)
@@ -79,6 +77,3 @@ def _trial(device: jax.Device) -> None:
         for fn, target in ((by_kernel, Target.of(device)), (by_reference, Target("gpu")))  # The second spares cuDNN.
     )
     self_check.compare("rotary attention", actual, expected)
-
-
-_KERNEL = Kernel("rotary attention", TRITON, "jaxvae.kernels.transformer.rotary_triton", _trial)

@@ -7,8 +7,8 @@ from flax import nnx
 import jaxvae
 from jaxvae.compilation.target import Target, default_target
 from jaxvae.kernels.conv import back_end_for, table
-from jaxvae.kernels.conv.diagnosis import diagnose
 from jaxvae.kernels.conv.reference import REFERENCE
+from jaxvae.kernels.diagnosis import diagnose
 from tests.kernels import suite
 from tests.kernels.toy import Toy
 

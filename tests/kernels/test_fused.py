@@ -12,12 +12,13 @@ from flax import nnx
 import jaxvae
 from jaxvae import nn
 from jaxvae.compilation.target import Target, default_target
+from jaxvae.families.dc_ae.attention import MultiscaleAttention
 from jaxvae.families.dc_ae.network import _blocks, _DCStage
-from jaxvae.kernels.conv import choose, triton_check
-from jaxvae.kernels.conv.fused import fuse
+from jaxvae.kernels.conv import choose
 from jaxvae.kernels.conv.hopper import methods
 from jaxvae.kernels.conv.pointwise import Pointwise, swiglu
 from jaxvae.kernels.conv.problem import Operands, Problem, Weights
+from jaxvae.kernels.fused_conv import fuse
 from jaxvae.kernels.linear_attention import LinearAttention, Scale
 from jaxvae.kernels.norm import Norm
 from jaxvae.parallel.mesh import _entry
@@ -140,7 +141,7 @@ def test_kernels_that_fail_their_check_are_left_out(in_triton, monkeypatch):
         raise ArithmeticError("it is off")
 
     monkeypatch.setattr("jaxvae.kernels.fallback._faults", {})
-    monkeypatch.setattr(triton_check, "_check", fail)
+    monkeypatch.setattr("jaxvae.kernels.table._check", fail)
     with pytest.warns(RuntimeWarning, match="'linear attention' back end is not used.*it is off"):
         assert LinearAttention.of(draw(1, 1, 2, 2, 96), 32, A100, None).target is None
 
@@ -162,6 +163,16 @@ def test_a_chain_gives_what_its_layers_give_one_by_one():
     ]
     expected = pool(x) + silu(third(gate(second(silu(first(x))))))
     reference.assert_exact(jaxvae.shard(block, reference.mesh(height=2))(x), expected)
+
+
+def test_attention_calls_the_layers_that_replace_its_projections():
+    ours, doubled = (MultiscaleAttention(4, 2, (3,), nnx.Rngs(0)) for _ in range(2))
+    ours.to_v = nn.Chain(ours.to_v, lambda y: 2 * y)
+    ours.to_qkv_multiscale[0].proj_out = nn.Chain(ours.to_qkv_multiscale[0].proj_out, lambda y: -y)
+    doubled.to_v.kernel[...] *= 2
+    doubled.to_qkv_multiscale[0].proj_out.kernel[...] *= -1
+    x = reference.random(1, 3, 2, 4)
+    reference.assert_exact(jaxvae.shard(ours)(x), jaxvae.shard(doubled)(x))
 
 
 def check_a_block(kind, width, size, dtype, mesh=None):

@@ -93,10 +93,10 @@ def test_the_trial_of_attention_passes_and_can_fail(in_triton, monkeypatch):
     from jaxvae.kernels.transformer import rotary_triton
 
     monkeypatch.setattr(Target, "of", lambda _: A100)
-    rotary._trial(jax.devices()[0])
+    rotary.trial(jax.devices()[0])
     monkeypatch.setattr(rotary_triton, "by_kernel", lambda q, *_, **__: q)
     with pytest.raises(ArithmeticError, match="rotary attention is off"):
-        rotary._trial(jax.devices()[0])
+        rotary.trial(jax.devices()[0])
 
 
 @needs_triton
@@ -120,7 +120,7 @@ def test_where_the_attention_kernel_is_chosen(no_cudnn, target, dtype, channels,
 def test_a_broken_kernel_warns_and_leaves_the_work_to_xla(monkeypatch, no_cudnn):
     monkeypatch.setattr(fallback, "_faults", {})
     monkeypatch.setattr(fallback, "_warned", set())
-    monkeypatch.setattr(rotary, "_KERNEL", rotary._KERNEL._replace(module="no_such_module"))
+    monkeypatch.setattr(rotary, "ROTARY_ATTENTION", rotary.ROTARY_ATTENTION._replace(module="no_such_module"))
     with pytest.warns(RuntimeWarning, match="'rotary attention' back end is not used"):
         check_attention(heads((1, 8, 2, 16), 6), 7, A100, 2e-3)
 

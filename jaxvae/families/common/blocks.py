@@ -7,7 +7,6 @@ import jax
 from flax import nnx
 
 from jaxvae.families.common.checkpoint import Substitutions
-from jaxvae.kernels.conv.pointwise import swiglu as swiglu
 from jaxvae.nn import Chain, Conv, Layer, Residual, State, Step
 from jaxvae.parallel.mesh import TIME
 from jaxvae.parallel.windows import take

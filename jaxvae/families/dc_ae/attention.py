@@ -26,9 +26,13 @@ class MultiscaleAttention(nn.Layer):
         self.to_qkv_multiscale = nnx.List(_Blur(3 * inner, size, head_width, rngs) for size in scales)
 
     def advance(self, x: nn.Video, state: nn.State, step: nn.Step) -> tuple[nn.NewVideo, nn.State]:
-        joined = nn.convolve(x, jnp.concatenate([conv.kernel[...] for conv in (self.to_q, self.to_k, self.to_v)], -1))
-        videos = [pad_to_blocks(y) for y in (joined, *(blur.proj_in(joined) for blur in self.to_qkv_multiscale))]
-        mixings = [None, *(blur.proj_out.kernel[0, 0].astype(joined.dtype) for blur in self.to_qkv_multiscale)]
+        projections = self.to_q, self.to_k, self.to_v
+        if all(map(_is_only_its_kernel, projections)):
+            joined = nn.convolve(x, jnp.concatenate([conv.kernel[...] for conv in projections], -1))
+        else:
+            joined = jnp.concatenate([projection(x) for projection in projections], -1)
+        scales = [Scale(joined), *(blur(joined) for blur in self.to_qkv_multiscale)]
+        videos, mixings = [pad_to_blocks(scale.x) for scale in scales], [scale.mixing for scale in scales]
         now = settings()
         attention = LinearAttention.of(
             joined, self.head_width, now.target, now.implementation, scaled=now.scales_to_float16
@@ -53,3 +57,14 @@ class _Blur(nnx.Module):
         self.proj_out = nn.Conv(
             width, width, (1, 1), feature_group_count=width // head_width, use_bias=False, rngs=rngs
         )
+
+    def __call__(self, x: nn.Video) -> Scale:
+        y = self.proj_in(x)
+        if _is_only_its_kernel(self.proj_out):
+            return Scale(y, self.proj_out.kernel[0, 0].astype(y.dtype))
+        return Scale(self.proj_out(y))
+
+
+def _is_only_its_kernel(layer: nn.Conv) -> bool:
+    """Returns False for a layer that a user has put in a projection's place, such as LoRA, which may do more."""
+    return type(layer) is nn.Conv and layer.bias is None and layer.kernel_size == (1, 1)

@@ -8,10 +8,10 @@ import numpy as np
 from flax import nnx
 
 from jaxvae import nn
-from jaxvae.families.common.blocks import ACTIVATIONS, swiglu
+from jaxvae.families.common.blocks import ACTIVATIONS
 from jaxvae.families.common.family import Networks, usual_spec
 from jaxvae.families.dc_ae.attention import MultiscaleAttention
-from jaxvae.kernels.conv.pointwise import shifted_norm
+from jaxvae.kernels.conv.pointwise import shifted_norm, swiglu
 from jaxvae.runtime.config import Config
 
 CONVOLUTIONAL, ATTENTIVE = "ResBlock", "EfficientViTBlock"

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from jaxvae.kernels.conv import choose
-from jaxvae.kernels.conv.fused import fuse
 from jaxvae.kernels.conv.fusion_hints import Affine, FusionHints, Interior, known_relu
 from jaxvae.kernels.conv.pointwise import Pointwise
 from jaxvae.kernels.conv.problem import Operands, Problem, Result, Weights, activate, applies_relu, join
+from jaxvae.kernels.fused_conv import fuse
 from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, settings
 from jaxvae.parallel.windows._blocks import pad_to_blocks, per_device, split_axis, strip_padding
 from jaxvae.parallel.windows._halo import fetch, fetch_together, to_first_device, whole_window, window_parts

@@ -85,9 +85,9 @@ class Depthwise:
         return Result(finish(y, None, operands.residual, x.dtype), None, next_history(operands.history, operands.x))
 
 
-def trial(target: Target, device: jax.Device) -> None:
+def trial(device: jax.Device) -> None:
     """Raises an `ArithmeticError` unless a gated convolution of random arrays agrees with XLA's."""
-    problem = Problem((1, 1, 10, 8), (1, 3, 3, 1, 32), jnp.dtype(jnp.float16), target, groups=32)
+    problem = Problem((1, 1, 10, 8), (1, 3, 3, 1, 32), jnp.dtype(jnp.float16), Target.of(device), groups=32)
     ours, theirs = Depthwise.of(problem, Pointwise(True, "swiglu")), XlaDirect(problem)
 
     def both(x: jax.Array, weights: Weights) -> tuple[Any, jax.Array]:

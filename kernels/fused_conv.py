@@ -8,13 +8,12 @@ import jax
 from jaxtyping import PyTree
 
 from jaxvae.compilation.autodiff import differentiated_as, opaque, with_gradient_of
-from jaxvae.kernels.conv import triton_check
 from jaxvae.kernels.conv.back_end import Choice
 from jaxvae.kernels.conv.pointwise import Pointwise, shifted_norm, swiglu
 from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights
 from jaxvae.kernels.norm import Norm
+from jaxvae.kernels.table import DEPTHWISE
 
-_DEPTHWISE = "jaxvae.kernels.conv.triton.depthwise"
 _MAX_GRID = 2**16 - 1
 """The most programs along the second and third axes of a grid."""
 
@@ -71,9 +70,7 @@ def fuse(plain: Choice, pointwise: Pointwise, implementation: str | None = None)
     """Adds the pointwise layers to a choice. A depthwise convolution gets its kernel here, with or without them."""
     problem = plain.method.problem
     dtype = "float16" if problem.scales_to_float16 else problem.dtype
-    if _suits_depthwise(problem, pointwise) and triton_check.may_run(
-        "depthwise", _DEPTHWISE, problem.target, dtype, implementation
-    ):
+    if _suits_depthwise(problem, pointwise) and DEPTHWISE.is_usable(problem.target, dtype, implementation):
         from jaxvae.kernels.conv.triton.depthwise import Depthwise  # Triton takes a while to import.
 
         return Fused(plain, pointwise, Depthwise.of(problem, pointwise))

@@ -9,6 +9,7 @@ from jaxvae.kernels.conv import backward, self_check, table
 from jaxvae.kernels.conv.back_end import BackEnd
 from jaxvae.kernels.conv.problem import Problem
 from jaxvae.kernels.fallback import Declined, Unusable
+from jaxvae.kernels.table import KERNELS
 
 
 class Verdict(NamedTuple):
@@ -25,6 +26,9 @@ def diagnose(target: Target, dtype: DTypeLike) -> list[Verdict]:
     for back_end in table.BACK_ENDS:
         try:
             self_check.require_usable(back_end, target, dtype, always_check=True)
+            for kernel in KERNELS:
+                if kernel.back_end is back_end and target.capability >= kernel.least_capability:
+                    kernel.require_right(target, always_check=True)
             detail = _check_backward_pass(back_end, target, dtype)
         except Declined as reason:
             verdicts.append(

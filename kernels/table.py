@@ -1,0 +1,60 @@
+"""Lists the kernels that only some models need. Each follows the convolution's back end, and has a check of its own."""
+
+import functools
+import importlib
+import pkgutil
+from typing import NamedTuple
+
+from jax.typing import DTypeLike
+
+from jaxvae.compilation.target import Target
+from jaxvae.kernels.conv import BackEnd, back_end_for, self_check
+from jaxvae.kernels.conv.hopper import HOPPER
+from jaxvae.kernels.conv.triton import TRITON
+from jaxvae.kernels.fallback import guard, optional
+
+
+class Kernel(NamedTuple):
+    """A kernel that runs under its own back end, and under Hopper's, which borrows Triton's kernels."""
+
+    name: str
+    back_end: BackEnd
+    least_capability: tuple[int, int]
+    module: str
+    """The module of `jaxvae.kernels` that holds it, which takes a while to import."""
+    checked_by: str
+    """The module whose `trial(device)` raises an error unless the kernel agrees with its reference."""
+
+    def is_usable(self, target: Target, dtype: DTypeLike, implementation: str | None) -> bool:
+        """Returns whether the kernel may run, and warns once if it is broken."""
+        if target.capability < self.least_capability:
+            return False
+        if back_end_for(target, dtype, implementation) not in (self.back_end, HOPPER):
+            return False
+        with optional(self.back_end.name):
+            self_check.require_usable(self.back_end, target, dtype, by_method=True)
+            with optional(self.name):
+                self.require_right(target)
+                return True
+        return False
+
+    def require_right(self, target: Target, *, always_check: bool = False) -> None:
+        """Raises `Unusable` unless the kernel imports, and is either tested here or passes its trial."""
+        with guard(self.name, target, "its check against XLA"):
+            importlib.import_module(f"jaxvae.kernels.{self.module}")
+            if always_check or not self.back_end.is_tested(target):
+                _check(self, target, always_check)
+
+
+@functools.cache
+def _check(kernel: Kernel, target: Target, afresh: bool) -> None:
+    trial = pkgutil.resolve_name(f"jaxvae.kernels.{kernel.checked_by}:trial")
+    self_check.run_trials(kernel.name, target, [trial], afresh=afresh)
+
+
+# Triton uses tensor cores from compute capability 8.0 on.
+DEPTHWISE = Kernel("depthwise", TRITON, (7, 5), "conv.triton.depthwise", "conv.triton.depthwise")
+LINEAR_ATTENTION = Kernel("linear attention", TRITON, (8, 0), "linear_attention.triton", "linear_attention.triton")
+ROTARY_ATTENTION = Kernel("rotary attention", TRITON, (8, 0), "transformer.rotary_triton", "transformer.rotary")
+GATED_PRODUCT = Kernel("gated product", HOPPER, (9, 0), "transformer.gated_hopper", "transformer.gated")
+KERNELS = DEPTHWISE, LINEAR_ATTENTION, ROTARY_ATTENTION, GATED_PRODUCT
