@@ -21,7 +21,7 @@ from jax import lax
 from jaxtyping import PyTree
 
 from jaxvae.kernels.conv.fusion_hints import Affine, FusionHints, Moments, PerChannel, Rescaled, Video
-from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights
+from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights, next_history
 from jaxvae.kernels.float16 import PEAK, peak, power_of_two
 from jaxvae.kernels.norm import Norm
 
@@ -85,12 +85,12 @@ class Scaled:
     def run(self, operands: Operands, packed: _Packed) -> Result:
         problem = self.problem
         if problem.norm is not None or problem.bounded:
-            halves, input_scale = self._after_a_norm(operands, packed.gain), jnp.ones((len(operands.x), 1, 1, 1, 1))
+            inner = self.multiply.run(self._after_a_norm(operands, packed.gain), packed.filters)
+            input_scale = jnp.ones((len(operands.x), 1, 1, 1, 1), jnp.float32)
+            history = None if inner.history is None else inner.history.astype(jnp.float32)
         else:
             halves, input_scale = _by_their_peak(operands)
-        inner = self.multiply.run(halves, packed.filters)
-        input_scale = input_scale.astype(jnp.float32)
-        history = None if inner.history is None else inner.history.astype(jnp.float32) / input_scale
+            inner, history = self.multiply.run(halves, packed.filters), next_history(operands.history, operands.x)
         activated = None if inner.activated is None else inner.activated.astype(jnp.float32)
         if inner.raw is None:
             return Result(None, activated, history)

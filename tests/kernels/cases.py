@@ -227,12 +227,15 @@ def check_scaled_choice(case, choice, size):
     assert result.raw.dtype == "float32"
     for actual, wanted in zip(np.float64(result.raw), np.float64(expected.raw), strict=True):
         assert_close(actual / abs(wanted).max(), wanted / abs(wanted).max(), TOLERANCE["float16"])
-    if expected.history is not None:
-        assert_close(result.history, expected.history, 1e-5)
+    if expected.history is not None:  # Normed frames are kept in float16.
+        is_normed = choice.method.problem.norm is not None or choice.method.problem.bounded
+        assert_close(result.history, expected.history, TOLERANCE["float16" if is_normed else "float32"])
     if choice.method.problem.needs_moments:
         source = result.hints.source
         assert source.raw.dtype == "float16"
-        np.testing.assert_allclose(source.raw * source.scale + source.shift, result.raw, 1e-5, 1e-6 * size)
+        np.testing.assert_allclose(
+            source.raw * source.scale + getattr(source, "shift", 0), result.raw, 1e-5, 1e-6 * size
+        )
         moments = Moments.of(result.raw)
         assert_close(result.hints.moments.sums, moments.sums, 1e-3)
         assert_close(result.hints.moments.squares / moments.squares, np.ones(moments.squares.shape), 1e-3)

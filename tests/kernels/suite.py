@@ -21,6 +21,8 @@ SCALED = {
     "onto a residual": case(2, 1, 5, 7, 8, 8, time_taps=1, residual=True, source="affine", **cases.AFTER_GROUP_NORM),
     "measured": case(2, 2, 3, 5, 4, 3, residual=True, upsample=True, halos=(1, 1)),
     "with an rms norm": SMALL["fused"],
+    "with a border": case(2, 3, 3, 5, 4, 3, norm=NORM, lead=1, border="reflect"),
+    "measured, with a border": case(2, 3, 3, 5, 4, 3, lead=1, border="replicate"),
 }
 
 
@@ -94,7 +96,17 @@ class AtFullWidth:
     def test_keeps_bfloat16s_range(self, back_end, name, gain):
         cases.check(CASES[name], choice_of(back_end, CASES[name], "bfloat16"), "bfloat16", gain=gain)
 
-    @pytest.mark.parametrize("name", ["wide picture", "picture after a group norm", "upsample onto a residual"])
+    @pytest.mark.parametrize(
+        "name",
+        [
+            "wide picture",
+            "picture after a group norm",
+            "upsample onto a residual",
+            "winograd with halos",
+            "winograd combined, reflected",
+            "winograd combined when modulated",
+        ],
+    )
     def test_scaled_float16_keeps_float32s_range(self, back_end, name):
         choice_of(back_end, CASES[name], "float16")
         cases.check_scaled(CASES[name], back_end.name, 1e6)

@@ -17,7 +17,7 @@ from jaxvae.kernels import fallback
 from jaxvae.kernels.transformer import gated, gated_hopper, rotary
 from jaxvae.parallel.mesh import using
 from tests.kernels import emulator, interpreter
-from tests.kernels.cases import H100, assert_close, needs_mosaic_gpu
+from tests.kernels.cases import H100, assert_close, needs_mosaic_gpu, skip_without_hopper
 from tests.kernels.interpreter import A100
 
 EPSILON = 1e-5
@@ -193,7 +193,9 @@ def test_where_the_gated_product_is_chosen():
 
 @pytest.mark.parametrize("kernel", ["mock", pytest.param("real", marks=pytest.mark.gpu)])
 def test_the_feed_forward_block_and_its_gradients(monkeypatch, kernel):
-    if kernel == "mock":
+    if kernel == "real":
+        skip_without_hopper()
+    else:
         monkeypatch.setattr("jaxvae.nn._feed_forward.has_kernel", lambda *_: True)
         monkeypatch.setattr(gated_hopper, "by_kernel", lambda *arrays, target: gated.by_reference(*arrays))
     block, x = (

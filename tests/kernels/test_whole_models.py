@@ -1,6 +1,7 @@
 """Whole models through the GPU back ends: on a GPU at the published widths, and in Triton's interpreter."""
 
 import copy
+import dataclasses
 import functools
 
 import jax
@@ -11,7 +12,7 @@ from flax import nnx
 import jaxvae
 from jaxvae.compilation.target import default_target
 from jaxvae.kernels.conv import Choice, back_end_for, backward
-from jaxvae.kernels.conv.fusion_hints import Affine, Products
+from jaxvae.kernels.conv.fusion_hints import Affine, Products, Rescaled
 from jaxvae.parallel.mesh import _entry
 from tests import reference
 from tests.kernels import interpreter
@@ -79,28 +80,42 @@ def test_error_is_no_larger_than_diffusers_in_bfloat16(name, direction):
     assert max(errors.values()) <= relative_error(theirs, truth), errors
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["wan2.1", "hunyuan-video"])
+def test_float16_is_several_times_as_accurate_as_diffusers_in_bfloat16(name):
+    implementations = applicable_back_ends()
+    model = reference.torch_model(reference.config(name, published=True))
+    vae = jaxvae.from_torch(model, dtype="float16")
+    z = awkward_input(vae, "decode")
+    truth, theirs = in_diffusers(model, "decode", z)
+    errors = {name: relative_error(ours(vae, "decode", z, name), truth) for name in implementations}
+    assert 4 * max(errors.values()) <= relative_error(theirs, truth), errors
+
+
 @functools.cache
-def narrow_model(name):
-    """Just wide enough for Winograd."""
+def narrow_model(name, is_scaled):
+    """Just wide enough for Winograd. Unscaled float16 stands in for bfloat16, which the interpreter lacks."""
     widths = {
         "wan2.1": {"base_dim": 64, "dim_mult": [1, 1], "temperal_downsample": [True], "num_res_blocks": 0},
         "cogvideox": {"block_out_channels": [64, 8, 8], "layers_per_block": 1},
     }
     vae = jaxvae.models.build(reference.config(name) | widths[name], dtype="float16", rngs=nnx.Rngs(0))
     vae.decoder.conv_out.kernel[...] *= 0.1  # A clamp would turn a rounding into a different gradient.
-    return vae
+    return jaxvae.VAE(vae.encoder, vae.decoder, spec=dataclasses.replace(vae.spec, is_convolutional=is_scaled))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "latents", "axes", "source"),
+    ("name", "latents", "axes", "source", "is_scaled"),
     [
-        ("wan2.1", (1, 3, 1, 2), None, Products),
-        ("wan2.1", (1, 3, 3, 1), {"height": 2}, None),
-        ("cogvideox", (1, 3, 2, 1), {"height": 2}, Affine),
+        ("wan2.1", (1, 3, 1, 2), None, Products, False),
+        ("wan2.1", (1, 3, 3, 1), {"height": 2}, Rescaled, True),
+        ("cogvideox", (1, 3, 2, 1), {"height": 2}, Affine, True),
     ],
 )
-def test_a_decoder_and_its_gradient_in_tritons_interpreter(in_triton, monkeypatch, name, latents, axes, source):
+def test_a_decoder_and_its_gradient_in_tritons_interpreter(
+    in_triton, monkeypatch, name, latents, axes, source, is_scaled
+):
     monkeypatch.setattr(_entry, "_target", lambda *_: interpreter.A100)
     monkeypatch.setattr(backward, "plan", lambda *_: None)  # A model's backward kernels take minutes to interpret.
     sources, run = set(), Choice.run
@@ -110,7 +125,7 @@ def test_a_decoder_and_its_gradient_in_tritons_interpreter(in_triton, monkeypatc
         return run(choice, operands, *rest)
 
     monkeypatch.setattr(Choice, "run", spy)
-    vae = narrow_model(name)
+    vae = narrow_model(name, is_scaled)
     z = reference.random(*latents, vae.latent_channels)
 
     def decode(**options):
@@ -118,7 +133,7 @@ def test_a_decoder_and_its_gradient_in_tritons_interpreter(in_triton, monkeypatc
         return np.float32(y), np.float32(pull_back(np.ones_like(y))[0])
 
     actual = decode(mesh=axes and reference.mesh(**axes))
-    assert ("triton", source or type(None)) in sources
+    assert ("triton", source) in sources
     for a, b in zip(actual, decode(implementation="reference"), strict=True):
         assert relative_error(a, b) < 1e-2
 
