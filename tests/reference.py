@@ -260,6 +260,11 @@ def with_tiles(vae, tiles):
     return copy
 
 
+def unscaled(vae):
+    """The model in plain float16, which takes bfloat16's path through the kernels and rounds less."""
+    return jaxvae.VAE(vae.encoder, vae.decoder, spec=dataclasses.replace(vae.spec, is_convolutional=False))
+
+
 @jax.jit
 def in_two_steps(network, x):
     """A causal network on a clip's first frame and then on the rest, which takes no part of the runtime."""

@@ -358,7 +358,9 @@ def test_a_whole_models_gradient_on_a_card(name):
         def loss(vae, x):
             return (vae.decode(vae.encode(x, **options).mean, **options).astype("float32") * x).sum()
 
-        return np.concatenate([np.ravel(y) for y in jax.tree.leaves(untuned(jax.grad(loss))(vae, x))])
+        return np.concatenate(
+            [np.ravel(y) for y in jax.tree.leaves(untuned(jax.grad(loss))(reference.unscaled(vae), x))]
+        )
 
     with jax.default_matmul_precision("highest"):
         expected = gradient("float32", implementation="reference")

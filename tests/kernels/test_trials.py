@@ -88,10 +88,11 @@ def test_wrong_moments_are_caught(in_triton, moment, monkeypatch):
 @pytest.mark.parametrize("module", ["conv.triton.depthwise", "linear_attention.triton"])
 def test_a_kernel_with_a_check_of_its_own_passes_it_only_if_it_is_right(in_triton, module, monkeypatch):
     trial, device = importlib.import_module(f"jaxvae.kernels.{module}").trial, jax.devices()[0]
-    trial(A100, device)
+    monkeypatch.setattr(self_check.Target, "of", lambda _: A100)
+    trial(device)
     spoil(monkeypatch, "out")
     with pytest.raises(ArithmeticError, match="is off by"):
-        trial(A100, device)
+        trial(device)
 
 
 def spoil(monkeypatch, output):

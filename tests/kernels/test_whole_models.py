@@ -1,7 +1,6 @@
 """Whole models through the GPU back ends: on a GPU at the published widths, and in Triton's interpreter."""
 
 import copy
-import dataclasses
 import functools
 
 import jax
@@ -94,14 +93,14 @@ def test_float16_is_several_times_as_accurate_as_diffusers_in_bfloat16(name):
 
 @functools.cache
 def narrow_model(name, is_scaled):
-    """Just wide enough for Winograd. Unscaled float16 stands in for bfloat16, which the interpreter lacks."""
+    """Just wide enough for Winograd."""
     widths = {
         "wan2.1": {"base_dim": 64, "dim_mult": [1, 1], "temperal_downsample": [True], "num_res_blocks": 0},
         "cogvideox": {"block_out_channels": [64, 8, 8], "layers_per_block": 1},
     }
     vae = jaxvae.models.build(reference.config(name) | widths[name], dtype="float16", rngs=nnx.Rngs(0))
     vae.decoder.conv_out.kernel[...] *= 0.1  # A clamp would turn a rounding into a different gradient.
-    return jaxvae.VAE(vae.encoder, vae.decoder, spec=dataclasses.replace(vae.spec, is_convolutional=is_scaled))
+    return vae if is_scaled else reference.unscaled(vae)
 
 
 @pytest.mark.slow
