@@ -3,7 +3,7 @@
 Any back end's float16 method does the multiplying. Its result is kept in range in one of two ways:
 
 - After an RMS norm, whose gain bounds the input, one scale for the whole layer follows from the weights alone. The
-  method then applies the norms and the bias as it would in plain float16, since such a norm ignores its input's scale.
+  method then adds the bias as it would in plain float16. It applies the norm too, if that ignores its input's scale.
 - Otherwise each filter is scaled until the magnitudes of its weights add up to at most 1, so that no result is larger
   than the largest input. The input is scaled by its measured peak, unless a group norm has just bounded it.
 
@@ -36,15 +36,14 @@ def reads_latents(problem: Problem) -> bool:
 
 def in_float16(problem: Problem) -> Problem:
     """Returns the part of a problem that is left to a back end."""
-    norms_result = problem.norm is not None and _ignores_scale(problem.next_norm) and not problem.keep_raw
     return dataclasses.replace(
         problem,
         dtype=jnp.dtype(jnp.float16),
         scales_to_float16=False,
         normed=problem.norm is not None and (problem.normed or not _ignores_scale(problem.norm)),
-        next_norm=problem.next_norm if norms_result else None,
-        next_kernel_shape=problem.next_kernel_shape if norms_result else None,
-        keep_raw=not norms_result,
+        next_norm=None,
+        next_kernel_shape=None,
+        keep_raw=True,
         fuses_relu=False,
     )
 
@@ -79,7 +78,7 @@ class Scaled:
         largest_gain = jnp.maximum(jnp.abs(weights.gain.astype(jnp.float32)).max(), 1)
         window = math.sqrt(math.prod(self.problem.taps) * self.problem.in_channels) * largest_gain
         scale = power_of_two(PEAK, (window * jnp.sqrt(jnp.square(kernel).sum(axes)) + jnp.abs(bias)).max())
-        filters = self.multiply.pack(weights._replace(kernel=kernel * scale, bias=bias * scale))
+        filters = self.multiply.pack(Weights(kernel * scale, bias * scale, weights.gain))
         return _Packed(filters, (1 / scale).reshape(1, 1, 1, 1, 1), None, weights.gain)
 
     def run(self, operands: Operands, packed: _Packed) -> Result:
@@ -91,13 +90,11 @@ class Scaled:
         else:
             halves, input_scale = _by_their_peak(operands)
             inner, history = self.multiply.run(halves, packed.filters), next_history(operands.history, operands.x)
-        activated = None if inner.activated is None else inner.activated.astype(jnp.float32)
-        if inner.raw is None:
-            return Result(None, activated, history)
+        assert inner.raw is not None
         scale, bias = packed.scale / input_scale, packed.bias
         source = Rescaled(inner.raw, scale) if bias is None else Affine(inner.raw, scale, bias, silu=False)
         y, hints = self._finish(source, inner.hints.moments, operands.residual)
-        return Result(y, activated, history, hints)
+        return Result(y, None, history, hints)
 
     def _after_a_norm(self, operands: Operands, gain: jax.Array | None) -> Operands:
         """Converts operands that a norm has bounded, or is about to."""

@@ -23,6 +23,7 @@ _TOLERANCE = 0.01
 """The allowed error, as a share of the largest value: ten times float16's rounding, and far below any real fault."""
 _BFLOAT16_TOLERANCE = 0.03
 """The allowed error in bfloat16, where two right results may differ by 0.008 of the largest value."""
+_TRIAL_SIZE = 12, 20
 
 _passed: set[tuple[str, Target]] = set()
 
@@ -58,7 +59,7 @@ def _shrunk(problem: Problem) -> Problem:
     rows, columns = ((taps // 2, taps // 2) for taps in problem.taps[1:])
     return dataclasses.replace(
         problem,
-        positions=(1, min(problem.positions[1], 4), 12, 20),
+        positions=(1, min(problem.positions[1], 4), *_TRIAL_SIZE),
         padding=((0, 0), rows, columns),
         halos=(0, 0),
         has_interior=False,

@@ -7,11 +7,12 @@ import jax
 import pytest
 
 from jaxvae.compilation.target import Target
-from jaxvae.kernels.conv import self_check
+from jaxvae.kernels.conv import choose, self_check
 from jaxvae.kernels.conv.back_end import Choice
 from jaxvae.kernels.conv.hopper import HOPPER
 from jaxvae.kernels.conv.triton import TRITON
 from tests.kernels import cases, interpreter
+from tests.kernels.cases import CASES
 from tests.kernels.interpreter import A100
 
 pytestmark = pytest.mark.skipif(not interpreter.has_triton, reason="needs Triton and jax-triton")
@@ -93,6 +94,19 @@ def test_a_kernel_with_a_check_of_its_own_passes_it_only_if_it_is_right(in_trito
     spoil(monkeypatch, "out")
     with pytest.raises(ArithmeticError, match="is off by"):
         trial(device)
+
+
+@pytest.mark.parametrize("name", ["winograd with halos", "upsample, replicated", "narrow with halos"])
+def test_a_calls_own_layer_is_checked_on_a_small_copy(in_triton, no_known_faults, name, monkeypatch):
+    problem = dataclasses.replace(CASES[name].problem("float16", A100), kernel_shape=(3, 3, 3, 64, 64))
+    problem = dataclasses.replace(problem, kernel_shape=(3, 3, 3, 32, 3)) if "narrow" in name else problem
+    monkeypatch.setattr(self_check.Target, "of", lambda _: A100)
+    monkeypatch.setattr(self_check, "_TRIAL_SIZE", (2, 3))
+    assert choose(problem, "triton").back_end is TRITON
+    self_check._passed.clear()
+    spoil(monkeypatch, "out0")
+    with pytest.raises(ValueError, match=r"failed its check against XLA.* is off by"):
+        choose(problem, "triton")
 
 
 def spoil(monkeypatch, output):
