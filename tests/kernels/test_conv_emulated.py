@@ -1,10 +1,13 @@
 """The Hopper convolution's addressing and synchronisation, with no GPU."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 
 from jaxvae.compilation.target import Target
+from jaxvae.kernels.conv import scaled
 from jaxvae.kernels.conv.fusion_hints import known_relu
 from jaxvae.kernels.conv.hopper import methods
 from tests.kernels import cases, emulator, interpreter
@@ -51,6 +54,21 @@ def test_matches_the_reference(monkeypatch, name):
     for actual, wanted in zip(result[:3], expected[:3], strict=True):
         if actual is not None:
             assert_close(actual, wanted, TOLERANCE["float16"])
+
+
+@pytest.mark.parametrize("name", ["fused", "winograd combined with halos"])
+def test_scaled_float16_keeps_float32s_range(monkeypatch, name):
+    problem = dataclasses.replace(CASES[name].problem("float32", SMALL_GPU), scales_to_float16=True, keep_raw=False)
+    (operands, weights), half = CASES[name].arrays("float32"), scaled.in_float16(problem)
+    operands = operands._replace(x=1e6 * operands.x, residual=1e6 * operands.residual)
+    weights = weights._replace(kernel=1e6 * weights.kernel, bias=1e6 * weights.bias)
+    expected = cases.truth(CASES[name], operands, weights).raw
+    emulator.install(monkeypatch)
+    inner = methods.HopperWinograd.of(half, 4, combines=True) if "winograd" in name else methods.plan(half)
+    method = scaled.Scaled(problem, inner)
+    result = method.run(operands, jax.jit(method.pack)(weights))
+    assert result.activated is None
+    assert_close(result.raw, expected, TOLERANCE["float16"])
 
 
 @pytest.mark.skipif(not interpreter.has_triton, reason="needs Triton and jax-triton")
