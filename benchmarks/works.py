@@ -6,6 +6,7 @@ from typing import Any
 
 DEFAULT: Mapping[str, Mapping[str, Any]] = {"default": {}}
 BACK_ENDS = {**DEFAULT, "triton": {"implementation": "triton"}, "xla": {"implementation": "xla"}}
+WITH_FLOAT16 = {**BACK_ENDS, "float16": {"dtype": "float16"}}
 MODELS = {
     "wan2.1": "Wan 2.1",
     "wan2.2": "Wan 2.2",
@@ -70,12 +71,12 @@ WORKS = {
     "ltx-video": Work("ltx-video", "decode", (121, 512, 768)),
     "ltx-2": Work("ltx-2", "decode", (121, 512, 768)),
     "qwen-image": Work("qwen-image", "decode", (1, 1328, 1328)),
-    "flux.1": Work("flux.1", "decode", (1024, 1024), variants={**BACK_ENDS, "float16": {"dtype": "float16"}}),
+    "flux.1": Work("flux.1", "decode", (1024, 1024), variants=WITH_FLOAT16),
     "flux.2": Work("flux.2", "decode", (1024, 1024)),
     "qwen-image-2.1": Work("qwen-image-2.1", "decode", (1, 1024, 1024)),
-    "taesd": Work("taesd", "decode", (1024, 1024)),
+    "taesd": Work("taesd", "decode", (1024, 1024), variants=WITH_FLOAT16),
     "taehv": Work("taehv", "decode", (81, 480, 832), compare=False),
-    "dc-ae": Work("dc-ae", "decode", (1024, 1024)),
+    "dc-ae": Work("dc-ae", "decode", (1024, 1024), variants=WITH_FLOAT16),
     "minimax-h3": Work("minimax-h3", "decode", (22, 768, 1344), variants=DEFAULT, drawn_on="cuda"),
     "hunyuan-video": Work("hunyuan-video", "decode", (17, 480, 832)),
     "hunyuan-video-large": Work("hunyuan-video", "decode", (153, 480, 832), variants=DEFAULT, compare=False),

@@ -64,7 +64,7 @@ class StepPrograms:
                 self.prepare = site.replicated.program("prepare_weights", prepare, [weights], entry=entries[0])
             arguments = weights, site.replicated.signature(self.prepare and self.prepare.results), x, state
             name, donated = ("steady_step", 3) if is_hoisted else ("lone_step", None)
-            options = {"donated": donated, "gpu_options": back_end.xla_options, "entry": entries[-1]}
+            options = {"donated": donated, "gpu_options": back_end.xla_options(site.place.target), "entry": entries[-1]}
             self.step = site.program(name, run, arguments, **options)
         if has_faults():  # A later process would run the fallback with no word of why.
             for program in filter(None, (self.prepare, self.step)):

@@ -4,7 +4,6 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 
 import jax
 from jax import lax
@@ -23,8 +22,6 @@ class BackEnd(abc.ABC):
     """The value of `implementation` that selects it."""
     modules: tuple[str, ...] = ()
     """The modules that lowering its kernels needs, if it has any."""
-    xla_options: Mapping[str, bool | int] = MappingProxyType({})
-    """XLA's options for the programs that jaxvae compiles itself."""
     serves_all_sizes: bool = False
     """Whether sizes are run-time arguments, so that a small trial can check the very kernels that a call needs."""
 
@@ -42,6 +39,10 @@ class BackEnd(abc.ABC):
     def gradient_reference(self, problem: Problem) -> Method | None:
         """Returns the method that JAX differentiates in place of its kernels, or None if JAX can differentiate them."""
         return None
+
+    def xla_options(self, target: Target) -> Mapping[str, bool | int]:
+        """Returns XLA's options for the programs that jaxvae compiles itself."""
+        return {}
 
     def chunk(self, pixels: int) -> int:
         """Returns how many latent frames a step should take, if each stands for so many pixels on a device."""

@@ -97,7 +97,7 @@ def run_trial(back_end: BackEnd, problem: Problem, device: jax.Device) -> None:
     assert method is not None
     arrays = jax.device_put(random_arrays(problem), device)
     choices = Choice(back_end, method), Choice(XLA, XlaDirect(problem))
-    options = {**back_end.xla_options, **NO_AUTOTUNING} if device.platform == "gpu" else None
+    options = {**back_end.xla_options(problem.target), **NO_AUTOTUNING} if device.platform == "gpu" else None
     actual, expected = jax.jit(lambda *xs: [choice.solve(*xs) for choice in choices], compiler_options=options)(*arrays)
     what, raw = f"a convolution of {problem.kernel_shape}", np.asarray(expected.raw, np.float32)
     compare(what, actual.raw, np.maximum(raw, 0) if applies_relu(method) else raw)

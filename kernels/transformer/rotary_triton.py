@@ -21,24 +21,20 @@ from jaxvae.kernels.attention import Heads
 
 
 @dataclasses.dataclass(frozen=True)
-class Blocks:
-    """How the two kernels cut up their work."""
+class _Config:
+    """The config of both kernels. Two or more programs fit a multiprocessor, so that one multiplies as another sums."""
 
+    channels: int
+    pairs: int
+    epsilon: float
     queries: int = 128
     keys: int = 64
     """The keys in one step of the loop."""
-    warps: int = 8
+    warps: int = 4
     stages: int = 3
     """The steps whose loads are in flight."""
     pass_rows: int = 32
     """The rows, each one head of one token, that a program of the pass over the keys takes."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _Config(Blocks):
-    channels: int
-    pairs: int
-    epsilon: float
 
     @property
     def run(self) -> int:
@@ -116,23 +112,18 @@ def attend_to_keys(
     tl.store(place, sums * (1 / total)[:, None], token[:, None] < tokens)
 
 
-def blocks_for(target: Target) -> Blocks:
-    """Returns blocks of which two or more programs fit a multiprocessor, so that one multiplies as another sums."""
-    return Blocks() if target.architecture == "Hopper" else Blocks(warps=4)
-
-
 def by_kernel(
     q: Heads, k: Heads, v: Heads, rotary: Sequence[ArrayLike], *, length: int, epsilon: float, target: Target
 ) -> Heads:
     (batch, tokens, heads, channels), (cos, sin) = q.shape, map(jnp.asarray, rotary)
-    config = _Config(**vars(blocks_for(target)), channels=channels, pairs=cos.shape[1], epsilon=epsilon)
+    config = _Config(channels=channels, pairs=cos.shape[1], epsilon=epsilon)
 
-    def run(kernel: Any, grid: tuple[int, ...], config: _Config, **inputs: jax.Array | int) -> Heads:
+    def run(kernel: Any, grid: tuple[int, ...], **inputs: jax.Array | int) -> Heads:
         inputs.update(cos=cos, sin=sin, tokens=tokens, heads=heads)
         outputs = {"out": jax.ShapeDtypeStruct(q.shape, q.dtype)}
         return launch(kernel, target, grid, inputs, outputs, config=config)["out"]
 
     rows = batch * tokens * heads
-    k = run(embed_keys, (math.ceil(rows / config.pass_rows),), dataclasses.replace(config, warps=4), k=k, rows=rows)
+    k = run(embed_keys, (math.ceil(rows / config.pass_rows),), k=k, rows=rows)
     grid = math.ceil(tokens / config.queries) * heads, batch
-    return run(attend_to_keys, grid, config, q=q, k=k, v=v, length=length)
+    return run(attend_to_keys, grid, q=q, k=k, v=v, length=length)

@@ -1,8 +1,7 @@
 """The back end for any NVIDIA GPU, in which cuDNN multiplies between a prologue and an epilogue in Triton."""
 
 import functools
-from collections.abc import Sequence
-from types import MappingProxyType
+from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -30,11 +29,18 @@ _FEWER_CANDIDATES = {
 Another version of XLA may not know them.
 """
 
+_BY_HEURISTICS = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_experimental_enable_conv_fusion": True}
+"""Options under which XLA times no candidates, and takes the plan that cuDNN's graph interface ranks first.
+
+With the first alone, XLA asks an older interface, whose choices cost Wan a tenth of its speed.
+"""
+
 
 class GpuBackEnd(BackEnd):
     """A back end with GPU kernels, which JAX cannot differentiate, and which use Winograd along time."""
 
-    xla_options = MappingProxyType(_FEWER_CANDIDATES if versions.are_tested("jax") else {})
+    def xla_options(self, target: Target) -> Mapping[str, bool | int]:
+        return _FEWER_CANDIDATES if versions.are_tested("jax") else {}
 
     def gradient_reference(self, problem: Problem) -> Method:
         return XlaDirect(problem)
@@ -61,6 +67,11 @@ class _Triton(GpuBackEnd):
     def is_default(self, target: Target, dtype: DTypeLike) -> bool:
         """Leaves float32 out, which gets no Winograd on a GPU and so would pay the larger chunk's memory for little."""
         return jnp.dtype(dtype).itemsize == 2
+
+    def xla_options(self, target: Target) -> Mapping[str, bool | int]:
+        """Keeps autotuning before Ampere, for which cuDNN's graph interface has few kernels."""
+        options = super().xla_options(target)
+        return {**options, **_BY_HEURISTICS} if options and target.capability >= (8, 0) else options
 
     def plan(self, problem: Problem) -> Method | None:
         if not problem.is_dense_3x3 or max(problem.in_channels, problem.out_channels) > MAX_CHANNELS:
