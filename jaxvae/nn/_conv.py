@@ -35,6 +35,7 @@ from jaxvae.nn._layer import (
     check_channels,
 )
 from jaxvae.nn._norm import RMSNorm
+from jaxvae.parallel.mesh import settings
 from jaxvae.parallel.windows import Window, convolve
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
@@ -160,8 +161,8 @@ class Conv(FusedLayer):
         )
         if epilogue is not None and epilogue.norm_weights is not None:
             weights = weights._replace(next_gain=epilogue.norm_weights[0][...], bias=epilogue.norm_weights[1][...])
-        # Normed frames need no scaling, so a stream keeps them in half the memory.
-        is_narrow = is_scaled and (norm is not None or hints.bound is not None)
+        # Normed frames need no scaling, so a stream keeps them in half the memory. Their gradients would underflow.
+        is_narrow = is_scaled and settings().is_host_driven and (norm is not None or hints.bound is not None)
         state_dtype = state.dtype if state is not None else jnp.float16 if is_narrow else dtype
         raw, activated, state, hints = convolve(
             x.astype(dtype),

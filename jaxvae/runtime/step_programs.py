@@ -47,7 +47,8 @@ class StepPrograms:
         halves: list[Hoisted] = []
 
         def advance(arrays: list[jax.Array], x: jax.Array, state: State) -> tuple[jax.Array, State]:
-            return step(Shared(*jax.tree.unflatten(shared.structure, arrays)), x, state, first, last)
+            with using(is_host_driven=True):
+                return step(Shared(*jax.tree.unflatten(shared.structure, arrays)), x, state, first, last)
 
         def prepare(arrays: list[jax.Array]) -> list[jax.Array]:
             examples = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), (x.tree, state.tree))

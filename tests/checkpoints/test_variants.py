@@ -70,11 +70,18 @@ def test_they_are_inferred_from_shapes(name, changes):
     assert {name: config[name] for name in changes} == changes
 
 
-@pytest.mark.parametrize("param_dtype", [None, "float32"])
-def test_weights_that_overflow_float16(tmp_path, param_dtype):
+def test_weights_that_overflow_float16(tmp_path):
     weights = {name: tensor.clone() for name, tensor in reference.tiny("wan2.1")[0].state_dict().items()}
     weights["decoder.conv_in.bias"][1] = -70_000
     save_file(weights, tmp_path / "vae.safetensors")
     with pytest.raises(ValueError, match=r"decoder\.conv_in\.bias holds a value of size 70000.*bfloat16"):
-        jaxvae.load(tmp_path / "vae.safetensors", dtype="float16", param_dtype=param_dtype)
-    assert np.isfinite(jaxvae.load(tmp_path / "vae.safetensors", dtype="bfloat16").decoder.conv_in.bias[...]).all()
+        jaxvae.load(tmp_path / "vae.safetensors", dtype="float16")
+    for numerics in {"dtype": "bfloat16"}, {"dtype": "float16", "param_dtype": "float32"}:
+        assert np.isfinite(jaxvae.load(tmp_path / "vae.safetensors", **numerics).decoder.conv_in.bias[...]).all()
+
+
+def test_a_transformers_weights_must_fit_float16_however_they_are_stored():
+    model = reference.torch_model(reference.config("minimax-h3"))
+    next(model.decoder.proj_out.parameters()).view(-1)[0] = 70_000
+    with pytest.raises(ValueError, match=r"holds a value of size 70000.*bfloat16"):
+        jaxvae.from_torch(model, dtype="float16", param_dtype="float32")

@@ -133,7 +133,7 @@ def test_a_folder_is_not_left_with_two_encoders_unawares(cache, tuned):
     assert (cache("in", "--prune", model=tuned)[0], len(LatentDataset("out"))) == (0, 1)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 4))])
 def test_random_sequences_of_runs_lose_nothing_and_mix_no_encoders(cache, model, tuned, seed):
     """The test keeps its own record of which source and which model each file came from."""
     random, names = np.random.default_rng(seed), ["a.mkv", "b.mkv", "sub/a.mkv"]

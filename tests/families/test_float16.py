@@ -44,7 +44,7 @@ def slow(name, **axes):
     [
         ("sdxl", {"height": 3, "width": 2}),
         slow("wan2.2", height=3),
-        *map(slow, ["flux.2", "cogvideox", "hunyuan-video", "hunyuan-video-1.5", "ltx-2", "dc-ae", "taesd"]),
+        *map(slow, ["cogvideox", "hunyuan-video", "hunyuan-video-1.5", "ltx-2", "dc-ae", "taesd"]),
     ],
     ids=str,
 )

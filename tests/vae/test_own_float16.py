@@ -75,6 +75,20 @@ def test_on_a_mesh_and_under_grad(axes):
         assert relative_error(actual, expected) < 5e-3
 
 
+def test_small_gradients_cross_chunks_without_underflow():
+    rngs = nnx.Rngs(0)
+    first, second, third = (nn.CausalConv(4, 4, (3, 1, 1), rngs=rngs) for _ in range(3))
+    decoder = nn.Chain(first, nn.RMSNorm(4, silu=True), second, lambda x: 1e-3 * x, third)
+
+    @jax.jit
+    @jax.grad
+    def gradient(vae):
+        return vae.decode(Z, chunk=1).astype("float32").sum() * 2.0**-14
+
+    actual, expected = (gradient(vae).decoder.layers[0].kernel[...] for vae in in_both_dtypes(decoder))
+    assert relative_error(actual, expected) < 2e-3
+
+
 def test_flaxs_layers_and_those_with_a_dtype_keep_to_theirs():
     rngs, seen = nnx.Rngs(0), {}
 

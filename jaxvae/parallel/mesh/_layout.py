@@ -90,6 +90,8 @@ class Settings:
     remat: bool = False
     scales_to_float16: bool = False
     """Whether convolutions multiply in scaled float16, and give float32."""
+    is_host_driven: bool = False
+    """Whether the step is a program of its own, through which no gradient will flow."""
 
 
 # A user context is part of the key of JAX's tracing caches; a ContextVar would reuse stale traces.
