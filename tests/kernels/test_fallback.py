@@ -141,6 +141,14 @@ def test_a_gpu_that_misses_its_kernels_for_a_version_says_so(monkeypatch, recwar
     assert repr(TRITON.name) in triton and "triton==3.6.0 jax-triton==0.3.1" in triton
 
 
+def test_cudnns_graph_interface_is_left_out_for_a_t4_and_for_a_gpu_that_is_absent(monkeypatch):
+    t4, option = Target("gpu", (7, 5), 40), "xla_gpu_experimental_enable_conv_fusion"
+    monkeypatch.setattr(versions, "are_tested", lambda *_: True)
+    for here, target, is_used in (H100, H100, True), (t4, t4, False), (Target("cpu"), H100, False):
+        monkeypatch.setattr(Target, "of", lambda _, here=here: here)
+        assert (option in TRITON.xla_options(target)) == is_used
+
+
 def test_the_tpu_back_end_is_checked_on_a_tpu(monkeypatch):
     from jaxvae.kernels.conv.tpu import Strips
 

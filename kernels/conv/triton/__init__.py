@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
@@ -69,9 +70,9 @@ class _Triton(GpuBackEnd):
         return jnp.dtype(dtype).itemsize == 2
 
     def xla_options(self, target: Target) -> Mapping[str, bool | int]:
-        """Keeps autotuning before Ampere, for which cuDNN's graph interface has few kernels."""
-        options = super().xla_options(target)
-        return {**options, **_BY_HEURISTICS} if options and target.capability >= (8, 0) else options
+        """Uses cuDNN's graph interface from Ampere on, unless the GPU is absent, where XLA would find no plan."""
+        options, is_here = super().xla_options(target), target in map(Target.of, jax.local_devices())
+        return {**options, **_BY_HEURISTICS} if options and is_here and target.capability >= (8, 0) else options
 
     def plan(self, problem: Problem) -> Method | None:
         if not problem.is_dense_3x3 or max(problem.in_channels, problem.out_channels) > MAX_CHANNELS:
