@@ -8,14 +8,12 @@ import jax
 from jaxtyping import PyTree
 
 from jaxvae.compilation.autodiff import differentiated_as, opaque, with_gradient_of
+from jaxvae.compilation.target import MAX_GRID
 from jaxvae.kernels.conv.back_end import Choice
 from jaxvae.kernels.conv.pointwise import Pointwise, shifted_norm, swiglu
 from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights
 from jaxvae.kernels.norm import Norm
 from jaxvae.kernels.table import DEPTHWISE
-
-_MAX_GRID = 2**16 - 1
-"""The most programs along the second and third axes of a grid."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +84,7 @@ def _suits_depthwise(problem: Problem, pointwise: Pointwise) -> bool:
     is_plain = problem.strides == problem.dilation == (1, 1, 1) and problem.padding[0] == (0, 0)
     has_no_norm = problem.norm is None and not isinstance(pointwise.after, Norm)
     # The kernel counts a picture's elements, with its border, in 32 bits.
-    fits = math.prod((height + 8, width + 8, channels)) < 2**31 and max(batch * frames, height) <= _MAX_GRID
+    fits = math.prod((height + 8, width + 8, channels)) < 2**31 and max(batch * frames, height) <= MAX_GRID
     has_shape = problem.taps in ((1, 3, 3), (1, 5, 5))
     # Its arithmetic is float32, so a float16 model's activations can reach it unscaled.
     is_half = problem.is_half or problem.scales_to_float16

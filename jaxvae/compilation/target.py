@@ -6,6 +6,9 @@ from typing import Any
 
 import jax
 
+MAX_GRID = 2**16 - 1
+"""The most programs along the second and third axes of a GPU's grid."""
+
 _ARCHITECTURES = (
     ((10, 0), "Blackwell"),
     ((9, 0), "Hopper"),

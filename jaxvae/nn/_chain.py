@@ -62,11 +62,11 @@ class Chain(FusedLayer):
                 key = f"{name}.{i}" if isinstance(member, nnx.List) else name
                 layer = layer if isinstance(layer, Layer) else as_layer(layer)  # It may have been assigned later.
                 norm = links[-1].layer if links else None
-                width = layer.in_features if isinstance(layer, Conv) and fuses(layer) else None
-                if type(norm) is RMSNorm and norm.num_features == width:
-                    links[-1] = _Link(key, layer, norm)
+                link = _Link(key, layer)
+                if link.is_convolution and type(norm) is RMSNorm and norm.num_features == link.layer.in_features:
+                    links[-1] = link._replace(norm=norm)
                 else:
-                    links.append(_Link(key, layer))
+                    links.append(link)
         return _with_epilogues(_with_silus_before(links))
 
     @property

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from jaxvae.compilation.autodiff import opaque, with_gradient_of
-from jaxvae.compilation.target import Target
+from jaxvae.compilation.target import MAX_GRID, Target
 from jaxvae.kernels.linear_attention import reference
 from jaxvae.kernels.linear_attention.reference import Scale, Summary
 from jaxvae.kernels.table import LINEAR_ATTENTION
@@ -36,7 +36,7 @@ class LinearAttention:
         A `scaled` float16 model has float32 activations, which they multiply in TensorFloat-32.
         """
         dtype = jnp.dtype(jnp.float16) if scaled else x.dtype
-        fits = math.prod(x.shape[2:]) < 2**30 and math.prod(x.shape[:2]) < 2**16
+        fits = math.prod(x.shape[2:]) < 2**30 and math.prod(x.shape[:2]) <= MAX_GRID
         suits = head_width == _HEAD_WIDTH and dtype.itemsize == 2 and fits
         runs = suits and LINEAR_ATTENTION.is_usable(target, dtype, implementation)
         return cls(head_width, target if runs else None)

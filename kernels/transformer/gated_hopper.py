@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxvae.compilation.kernel_export import exported_kernel
 from jaxvae.compilation.target import Target
-from jaxvae.kernels.conv.hopper.pipeline import CONSUMERS, Ring, split
+from jaxvae.kernels.conv.hopper.pipeline import CONSUMERS, PIPELINE_PARAMS, Ring, split
 from jaxvae.kernels.conv.hopper.registers import load_as, silu_of_twice
 
 _ROWS, _COLUMNS, _DEPTH = 64, 128, 64
@@ -117,9 +117,7 @@ def _launch(settings: tuple[Schedule, int], x: jax.Array, matrix: jax.Array, bia
         cluster_names=("cluster",),
         num_threads=CONSUMERS + 1,
         thread_name="warpgroup",
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True, reduction_scratch_bytes=0, lowering_semantics=plgpu.LoweringSemantics.Lane
-        ),
+        compiler_params=PIPELINE_PARAMS,
     )(x, matrix, bias)
 
 

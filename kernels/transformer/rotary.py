@@ -10,14 +10,13 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxvae.compilation.autodiff import opaque, with_gradient_of
-from jaxvae.compilation.target import Target
+from jaxvae.compilation.target import MAX_GRID, Target
 from jaxvae.kernels.attention import Heads, attend_by_heads
 from jaxvae.kernels.conv import self_check
 from jaxvae.kernels.table import ROTARY_ATTENTION
 
 _HEAD_WIDTHS = (16, 32, 64)
 """The widths that the kernel takes. With wider heads, the exponential of a score could overflow float16."""
-_MAX_GRID = 2**16 - 1
 
 
 class Rotary(NamedTuple):
@@ -63,7 +62,7 @@ def by_reference(q: Heads, k: Heads, v: Heads, rotary: Rotary, *, length: int, e
 
 
 def _fits(q: Heads) -> bool:
-    return q.dtype.itemsize == 2 and q.shape[3] in _HEAD_WIDTHS and 0 < q.size < 2**31 and len(q) <= _MAX_GRID
+    return q.dtype.itemsize == 2 and q.shape[3] in _HEAD_WIDTHS and 0 < q.size < 2**31 and len(q) <= MAX_GRID
 
 
 def trial(device: jax.Device) -> None:

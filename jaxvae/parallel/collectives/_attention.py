@@ -10,6 +10,7 @@ from einops.array_api import rearrange
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxvae.compilation.target import MAX_GRID
 from jaxvae.kernels.attention import attend_by_heads, attention, attention_in_float16
 from jaxvae.kernels.transformer.rotary import Rotary, rotary_attention
 from jaxvae.parallel.collectives._per_device import all_to_all
@@ -20,8 +21,6 @@ TokenHeads = Float[Array, "batch 1 tokens heads channels"]
 
 _FUSED_KEYS = 512
 """The keys from which a fused kernel for many heads is worth compiling."""
-_MAX_FUSED_ENTRIES = 2**16 - 1
-"""The most programs along the second and third axes of a GPU's grid."""
 
 
 def frame_attention(
@@ -70,7 +69,7 @@ def _attend(arrays: Sequence[jax.Array], heads: int, frames: Sequence[jax.Array]
     q, k, v = (x.reshape(math.prod(x.shape[:2]), -1, x.shape[4]) for x in arrays)
     if settings().scales_to_float16:
         y = attention_in_float16(q, k, v, *frames)
-    elif heads > 1 and not frames and k.shape[1] >= _FUSED_KEYS and len(k) <= _MAX_FUSED_ENTRIES:
+    elif heads > 1 and not frames and k.shape[1] >= _FUSED_KEYS and len(k) <= MAX_GRID:
         y = attend_by_heads(q[:, :, None], k[:, :, None], v[:, :, None], settings().target)
     else:
         y = attention(q, k, v, *frames)

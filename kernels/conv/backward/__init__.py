@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from jaxvae.compilation.target import Target
+from jaxvae.compilation.target import MAX_GRID, Target
 from jaxvae.kernels.conv import self_check
 from jaxvae.kernels.conv.back_end import BackEnd, Choice
 from jaxvae.kernels.conv.fusion_hints import Video
@@ -23,8 +23,6 @@ from jaxvae.kernels.norm import Norm
 _NAME = "backward"
 _LARGE = 2**35
 """The multiplications from which a layer gains more by faster kernels of its own than compiling them costs."""
-_MAX_GRID = 2**16 - 1
-"""The most programs along the second and third axes of a grid."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +73,7 @@ def _covers(problem: Problem) -> bool:
     windows = zip(sides, problem.strides[1:], problem.taps[1:], strict=True)
     reach = problem.taps[0] * math.prod(size * stride + taps for size, stride, taps in windows) * (channels + 7)
     fits = channels <= MAX_CHANNELS and max(reach, 2 * math.prod(problem.kernel_shape)) < 2**31
-    return is_plain and has_matrix_units and fits and batch * (2 * frames + problem.taps[0]) <= _MAX_GRID
+    return is_plain and has_matrix_units and fits and batch * (2 * frames + problem.taps[0]) <= MAX_GRID
 
 
 def require_usable(back_end: BackEnd, target: Target, *, always_check: bool = False) -> None:

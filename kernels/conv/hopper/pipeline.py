@@ -27,6 +27,9 @@ from jaxvae.kernels.conv.hopper.wgmma import WINDOW
 from jaxvae.kernels.conv.problem import Operands, count_frames, join, widen
 
 CONSUMERS = 2
+PIPELINE_PARAMS = plgpu.CompilerParams(
+    approx_math=True, reduction_scratch_bytes=0, lowering_semantics=plgpu.LoweringSemantics.Lane
+)
 
 
 class Ring(NamedTuple):
@@ -193,9 +196,7 @@ class Pipeline(abc.ABC):
             grid_names=("worker",),
             num_threads=CONSUMERS + 1,
             thread_name="warpgroup",
-            compiler_params=plgpu.CompilerParams(
-                approx_math=True, reduction_scratch_bytes=0, lowering_semantics=plgpu.LoweringSemantics.Lane
-            ),
+            compiler_params=PIPELINE_PARAMS,
         )(*leaves)
 
     def load_convolution(
