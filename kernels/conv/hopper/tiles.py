@@ -13,6 +13,7 @@ _L2_BYTES_PER_CYCLE = 32
 _EPILOGUE_CYCLES_PER_REGISTER = 12
 _SHARED_MEMORY = 227 * 1024 - 4 * 1024  # less barriers, alignment and the compiler's scratch
 _ACCUMULATOR_REGISTERS = 192  # of the 232 that each thread of the two multiplying warpgroups gets
+LAUNCH_CYCLES = 8000
 MEMORY_BYTES_PER_CYCLE = 1700
 """The bandwidth of the whole GPU, at the clock that it holds under load."""
 
@@ -136,3 +137,9 @@ def _cycles(conv: ConvShape, tiles: TileShape) -> float:
     convolution = conv.patches * (max(multiply, load) + 0.2 * load) + pixels * n / 256 * _EPILOGUE_CYCLES_PER_REGISTER
     tile = conv.convolutions * (convolution + 500)
     return math.ceil(math.prod(tiles.counts(conv)) / conv.cores) * tile
+
+
+def pass_cycles(problem: Problem, frames: float, channels: int) -> float:
+    """Estimates the cycles of a launch that reads and writes so many frames in all."""
+    batch, _, height, width = problem.positions
+    return LAUNCH_CYCLES + 2 * batch * frames * height * width * channels / MEMORY_BYTES_PER_CYCLE

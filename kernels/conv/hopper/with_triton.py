@@ -9,9 +9,10 @@ from jaxtyping import PyTree
 from jaxvae.kernels.conv import winograd
 from jaxvae.kernels.conv.fusion_hints import FusionHints
 from jaxvae.kernels.conv.hopper import methods
+from jaxvae.kernels.conv.hopper.along_time import HopperWinograd
 from jaxvae.kernels.conv.hopper.direct_kernel import DirectKernel
 from jaxvae.kernels.conv.hopper.pipeline import Filters
-from jaxvae.kernels.conv.hopper.tiles import MEMORY_BYTES_PER_CYCLE, ConvShape, choose_tiles
+from jaxvae.kernels.conv.hopper.tiles import LAUNCH_CYCLES, MEMORY_BYTES_PER_CYCLE, ConvShape, choose_tiles
 from jaxvae.kernels.conv.problem import Method, Operands, Problem, Result, Weights
 from jaxvae.kernels.conv.triton import epilogue, prologue
 from jaxvae.kernels.conv.triton.direct import ImplicitGemm
@@ -45,10 +46,10 @@ def plan(problem: Problem) -> Method:
 
 def _two_axes(problem: Problem, rival: Method) -> TwoAxes | None:
     tiling = WinogradTiles.of(problem)
-    if tiling is None or problem.minor or not isinstance(rival, methods.HopperDirect | methods.HopperWinograd):
+    if tiling is None or problem.minor or not isinstance(rival, methods.HopperDirect | HopperWinograd):
         return None
     multiply, cycles = HopperRows.of(problem, tiling) if tiling.is_video else _matrices(problem, tiling)
-    cycles += 3 * methods.LAUNCH_CYCLES + moved_bytes(problem, tiling) / MEMORY_BYTES_PER_CYCLE
+    cycles += 3 * LAUNCH_CYCLES + moved_bytes(problem, tiling) / MEMORY_BYTES_PER_CYCLE
     measuring = 2 * math.prod(problem.positions) * problem.out_channels if problem.needs_moments else 0
     filters_outweigh = not tiling.is_video and tiling.products * problem.out_channels > math.prod(problem.positions)
     share = _WORTH_KEEPING if filters_outweigh else _WORTH_COMPILING
@@ -68,7 +69,7 @@ class WithPrologue:
 
     def run(self, operands: Operands, packed: tuple[PyTree, jax.Array | None]) -> Result:
         method, (inner, gain) = self.method, packed
-        if not isinstance(method, methods.HopperWinograd):
+        if not isinstance(method, HopperWinograd):
             (picture,), history = prologue.prepare(self.problem, operands, gain)
             return method.run(Operands(picture, residual=operands.residual), inner)._replace(history=history)
         weights = winograd.for_operands((method.m, 0, 0), inner[1], operands)
