@@ -33,4 +33,4 @@ def no_known_faults(monkeypatch):
     monkeypatch.setattr("jaxvae.kernels.fallback._faults", {})
     monkeypatch.setattr("jaxvae.kernels.fallback._warned", set())
     self_check._check.cache_clear()
-    self_check._passed.clear()
+    self_check._method_trials.clear()

@@ -13,7 +13,7 @@ from jaxvae.compilation.jax_internals import clear_traces
 from jaxvae.compilation.kernel_export import lowering_soon
 from jaxvae.compilation.persistent_cache import are_steps_exported
 from jaxvae.compilation.program import Program, Signature, WeakCache, cache_entries
-from jaxvae.kernels.conv import back_end_for
+from jaxvae.kernels.conv import back_end_for, self_check
 from jaxvae.kernels.fallback import has_faults
 from jaxvae.nn import State
 from jaxvae.parallel.mesh import using
@@ -84,7 +84,7 @@ def step_programs(
     if (programs := _in_use.get(key)) is None:
         if next(_made) % KEPT_STEPS == 0:
             clear_traces()
-        programs = _in_use.setdefault(key, StepPrograms(*key))
+        programs = _in_use.setdefault(key, self_check.beside_trials(lambda: StepPrograms(*key)))
     keep(programs)
     return programs
 

@@ -1,9 +1,12 @@
 """Checks a back end against XLA before its first use, on a device or with versions that the project has not tested."""
 
 import concurrent.futures
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,13 +22,16 @@ from jaxvae.kernels.conv.problem import Method, Operands, Problem, Weights, appl
 from jaxvae.kernels.conv.xla import XLA, XlaDirect
 from jaxvae.kernels.fallback import guard
 
+T = TypeVar("T")
+
 _TOLERANCE = 0.01
 """The allowed error, as a share of the largest value: ten times float16's rounding, and far below any real fault."""
 _BFLOAT16_TOLERANCE = 0.03
 """The allowed error in bfloat16, where two right results may differ by 0.008 of the largest value."""
 _TRIAL_SIZE = 12, 20
 
-_passed: set[tuple[str, Target]] = set()
+_method_trials: dict[tuple[str, Target], Future[None]] = {}
+_awaited_later = contextvars.ContextVar[list[Future[None]] | None]("awaited_later", default=None)
 
 
 def require_usable(
@@ -46,12 +52,40 @@ def require_right(back_end: BackEnd, method: Method) -> None:
 
     The trial compiles kernels that the call needs in any case. Other back ends have passed their own trials by now.
     """
-    problem = method.problem
+    problem, target = method.problem, method.problem.target
+    if not back_end.serves_all_sizes or back_end.is_tested(target):
+        return
     kind = f"{back_end.name}'s {type(method).__name__} in {jnp.dtype(problem.dtype)}, upsample={problem.upsample}"
-    if back_end.serves_all_sizes and (kind, problem.target) not in _passed and not back_end.is_tested(problem.target):
-        with guard(back_end.name, problem.target, "its check against XLA"):
-            run_trials(kind, problem.target, [functools.partial(run_trial, back_end, _shrunk(problem))], afresh=False)
-        _passed.add((kind, problem.target))
+    if (kind, target) not in _method_trials:
+        thread = concurrent.futures.ThreadPoolExecutor(1, "jaxvae-check")
+        trials = [functools.partial(run_trial, back_end, _shrunk(problem))]
+        _method_trials[kind, target] = thread.submit(run_trials, kind, target, trials, afresh=False)
+        thread.shutdown(wait=False)
+    if (later := _awaited_later.get()) is not None:
+        later.append(_method_trials[kind, target])
+        return
+    with guard(back_end.name, target, "its check against XLA"):
+        _method_trials[kind, target].result()
+
+
+def beside_trials(trace: Callable[[], T]) -> T:
+    """Returns `trace()`, during which `require_right` does not wait, so that its trials run side by side.
+
+    If one fails, every trace is dropped, and `trace` runs again to meet that failure where it can fall back.
+    """
+    trials: list[Future[None]] = []
+    token = _awaited_later.set(trials)
+    try:
+        result = trace()
+        if not any(map(Future.exception, trials)):
+            return result
+    except Exception:
+        if not any(map(Future.exception, trials)):
+            raise
+    finally:
+        _awaited_later.reset(token)
+    jax.clear_caches()
+    return trace()
 
 
 def _shrunk(problem: Problem) -> Problem:

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import threading
 
 import jax
 import numpy as np
@@ -61,6 +62,7 @@ class CheckedByMethod(Toy):
         (BrokenInListingTrials, "failed its check against XLA .* AttributeError: no mangle_type"),
         (lambda: Toy(0.5), "failed its check against XLA .* is off by"),
         (lambda: CheckedByMethod(0.5), "failed its check against XLA .* is off by"),
+        (lambda: CheckedByMethod("no number"), "failed its check against XLA .* TypeError"),
         (lambda: Toy(np.nan), "failed its check against XLA .* is off by nan"),
     ],
 )
@@ -103,6 +105,15 @@ def test_a_method_is_checked_once_on_a_small_copy_of_the_first_layer_that_needs_
     large = Problem((2, 16, 480, 832), (3, 3, 3, 5, 7), "float32", default_target())
     assert [choose(large).back_end for _ in range(2)] == [toy, toy]
     assert [problem.kernel_shape for problem in toy.planned if problem != large] == [large.kernel_shape]
+
+
+def test_a_calls_trials_run_side_by_side(monkeypatch):
+    both, rngs = threading.Barrier(2, timeout=30), nnx.Rngs(0)
+    monkeypatch.setattr(table, "BACK_ENDS", (CheckedByMethod(), *table.BACK_ENDS))
+    monkeypatch.setattr(self_check, "run_trial", lambda *_: both.wait())
+    layers = (jaxvae.nn.Conv(2, 2, (3, 3), upsample=upsample, rngs=rngs) for upsample in (False, True))
+    jaxvae.VAE(None, jaxvae.nn.Chain(*layers), latent_channels=2).decode(X, implementation="toy")
+    assert len(self_check._method_trials) == 2 and not both.broken
 
 
 def test_a_named_back_end_raises_without_a_warning(monkeypatch, recwarn):
