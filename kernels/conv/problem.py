@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.lax import Precision
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PyTree
 
@@ -23,6 +24,8 @@ from jaxvae.kernels.norm import Norm
 
 Triple = tuple[int, int, int]
 Padding = tuple[tuple[int, int], ...]
+
+_TF32_PRECISIONS = None, "default", "high", "bfloat16", "tensorfloat32", Precision.DEFAULT, Precision.HIGH
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,6 +105,11 @@ class Problem:
     @property
     def is_half(self) -> bool:
         return jnp.dtype(self.dtype).itemsize == 2
+
+    @property
+    def allows_tf32(self) -> bool:
+        """Whether `precision` lets a GPU round float32 operands to the 10 bits of TensorFloat-32."""
+        return self.precision in _TF32_PRECISIONS
 
     @property
     def is_dense(self) -> bool:

@@ -21,7 +21,7 @@ def kernels_in(fn, *args):
     [
         (Target("cpu"), "bfloat16", "needs a Hopper GPU .* not a CPU"),
         (Target("gpu", (8, 0), 108), "bfloat16", r"not a GPU of compute capability 8.0 \(Ampere\)"),
-        (H100, "float32", "not float32"),
+        (H100, "float64", "not float64"),
     ],
 )
 def test_declines_with_a_reason(target, dtype, reason):

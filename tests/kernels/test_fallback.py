@@ -145,7 +145,7 @@ def test_a_triton_that_cannot_be_imported_costs_only_its_own_kernels(unimportabl
 def test_a_gpu_that_misses_its_kernels_for_a_version_says_so(monkeypatch, recwarn):
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 1))
     monkeypatch.setattr(versions, "installed", lambda package: None)
-    assert back_end_for(H100, "float32").name == "xla" and not recwarn
+    assert back_end_for(Target("gpu", (8, 0), 108), "float32").name == "xla" and not recwarn
     assert [back_end_for(H100, "bfloat16").name for _ in range(2)] == ["xla", "xla"]
     hopper, triton = (str(warning.message) for warning in recwarn)
     assert "'mosaic_gpu'" in hopper and 'pip install "jax[cuda13]==0.11.2"' in hopper

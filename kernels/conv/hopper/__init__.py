@@ -21,16 +21,19 @@ class _Hopper(GpuBackEnd):
     modules = ("jaxvae.kernels.conv.hopper.methods", "jaxvae.compilation.triton_launch")
 
     def require(self, target: Target, dtype: DTypeLike) -> None:
-        if target.architecture == "Hopper" and jnp.dtype(dtype).itemsize != 2:
-            raise Declined(f"multiplies bfloat16 or float16, not {jnp.dtype(dtype)}")
+        if target.architecture == "Hopper" and jnp.dtype(dtype).name not in ("bfloat16", "float16", "float32"):
+            raise Declined(f"takes bfloat16, float16 or float32, not {jnp.dtype(dtype)}")
         require_mosaic_gpu(target)
 
     def plan(self, problem: Problem) -> Method | None:
         if not problem.is_dense_3x3:
             return None
+        # In float32, a cheap layer is not worth a kernel of its own, and Triton has none that serves all sizes.
+        if not problem.is_half and (problem.is_cheap or not problem.allows_tf32):
+            return None
         from jaxvae.kernels.conv.hopper import methods  # Pallas takes a while to import.
 
-        if not _has_triton(problem.target):
+        if not (problem.is_half and _has_triton(problem.target)):
             return methods.plan(problem)
         from jaxvae.kernels.conv.hopper import with_triton
 
@@ -44,7 +47,8 @@ class _Hopper(GpuBackEnd):
         projected = Problem((1, 2, 24, 40), (3, 3, 3, 96, 3), half, target, norm=Norm())
         # Only this back end launches Triton's kernel for moments, so Triton's own trials miss it.
         measured = Problem((1, 1, 24, 40), (1, 3, 3, 64, 64), half, target, needs_moments=True)
-        return direct, winograd, projected, measured
+        in_float32 = Problem((2, 1, 24, 40), (1, 3, 3, 64, 96), jnp.dtype(jnp.float32), target, norm=Norm())
+        return direct, winograd, projected, measured, in_float32
 
     def is_tested(self, target: Target) -> bool:
         return versions.are_tested("jax") and (TRITON.is_tested(target) or not _has_triton(target))

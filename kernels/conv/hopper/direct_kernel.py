@@ -36,7 +36,8 @@ class DirectKernel(Pipeline):
     after: Literal["silu"] | Norm | None = None
     """What the sums go through before they meet the residual. The bias follows a norm."""
 
-    def pack(self, kernel: jax.Array, bias: Any = None, next_gain: Any = None) -> Filters:
+    def pack(self, kernel: jax.Array, bias: Any = None, next_gain: Any = None, gain: Any = None) -> Filters:
+        """Lays the weights out. Only float32 needs the `gain` of the norm before, which bounds the input."""
         depth, channels = self.conv.depth, self.tiles.channels
         identity = jnp.eye(channels, channels + -channels % depth, dtype=kernel.dtype).reshape(channels, -1, depth)
         return self.lay_out(kernel, bias, next_gain)._replace(extra=identity.swapaxes(0, 1))
@@ -47,18 +48,18 @@ class DirectKernel(Pipeline):
         if (
             residual is not None
             and not needs_sum
-            and residual.dtype == operands.x.dtype
+            and residual.dtype == self._result_dtype(operands)
             and can_update_in_place(residual)
         ):
             return self._add(operands._replace(residual=None), filters, residual), None
-        if residual is not None and self.after is not None:
+        if residual is not None and (self.after is not None or self.conv.float32):
             y, _ = self._write(operands._replace(residual=None), filters)
             return finish(y, None, residual, y.dtype), None
         return self._write(operands, filters)
 
     @exported_kernel
     def _write(self, operands: Operands, filters: Filters) -> tuple[jax.Array | None, jax.Array | None]:
-        conv, dtype = self.conv, operands.x.dtype
+        conv, dtype = self.conv, self._result_dtype(operands)
         batch, frames, height, width = conv.positions
         if operands.residual is not None:
             operands = operands._replace(residual=operands.residual.reshape(self._view))
@@ -75,6 +76,9 @@ class DirectKernel(Pipeline):
         adding.launch("causal_conv", operands, filters, [out], self._staging(residual.dtype))
         return jax.freeze(out).reshape(residual.shape)
 
+    def _result_dtype(self, operands: Operands) -> DTypeLike:
+        return jnp.dtype(jnp.float32) if self.conv.float32 else operands.x.dtype
+
     @property
     def _view(self) -> tuple[int, ...]:
         """The shape in which the kernel sees a result, where each phase of an upsampling is a box for TMA."""
@@ -83,7 +87,8 @@ class DirectKernel(Pipeline):
 
     def _staging(self, dtype: DTypeLike) -> Any:
         strip = math.gcd(self.tiles.channels, 32)
-        return self.staging((2 * CONSUMERS, self.tiles.store_channels // strip), _PIECE // WINDOW, strip, dtype)
+        count = 2 * CONSUMERS, self.tiles.store_channels(self.conv) // strip
+        return self.staging(count, _PIECE // WINDOW, strip, dtype)
 
     def _loads_before(self, tile: Tile, operands: Operands, filters: Filters) -> tuple[LoadCounts, LoadCounts, int]:
         """Counts the loads before this tile's convolution, those before its residual, and those of the residual."""
@@ -118,7 +123,7 @@ class DirectKernel(Pipeline):
             self._loads_before(tile, operands, filters),
             rings.vectors.buffer(tile.done),
         )
-        if isinstance(self.after, Norm):
+        if isinstance(self.after, Norm) or self.conv.float32:
             sums = zeros(plgpu.Layout.WGMMA, self.half)
         else:
             sums = per_channel(plgpu.Layout.WGMMA, vectors.at[0], self.half)
@@ -144,6 +149,14 @@ class DirectKernel(Pipeline):
         pieces = [sums[first : first + _PIECE] for first in range(0, len(sums), _PIECE)]
         groups = range(0, self.tiles.channels, strips * strip)
 
+        def strip_of(y: jax.Array, first: int) -> jax.Array:
+            y = y[:, first : first + strip]
+            if not self.conv.float32:
+                return y
+            # The scaling is undone strip by strip, since whole vectors would not fit in the registers.
+            bias, scale = (per_channel(plgpu.Layout.WGMMA, vectors.at[i, pl.ds(first, strip)], y.shape) for i in (0, 1))
+            return y * scale + bias
+
         def send(y: jax.Array, output: int, piece: jax.Array) -> None:
             y = y.astype(matrix.dtype)
             for group, first in enumerate(groups):
@@ -152,7 +165,7 @@ class DirectKernel(Pipeline):
                 slot = 2 * lax.axis_index("warpgroup") + lax.rem(sent, 2)
                 plgpu.wait_smem_to_gmem(1, wait_read_only=True)
                 for i in range(strips):
-                    matrix[slot, i] = y[:, first + i * strip : first + (i + 1) * strip]
+                    matrix[slot, i] = strip_of(y, first + i * strip)
                 plgpu.commit_smem()
                 for i in range(strips):
                     region = self._region(tile, (row + piece * rows, column, first + i * strip), box.shape[2:])

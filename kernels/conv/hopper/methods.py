@@ -8,6 +8,7 @@ from jaxtyping import PyTree
 from jaxvae.kernels.conv import upsampling, winograd
 from jaxvae.kernels.conv.hopper.along_time import HopperWinograd
 from jaxvae.kernels.conv.hopper.direct_kernel import DirectKernel
+from jaxvae.kernels.conv.hopper.float32 import kernel_for
 from jaxvae.kernels.conv.hopper.narrow import HopperNarrow, Projected
 from jaxvae.kernels.conv.hopper.pipeline import Filters
 from jaxvae.kernels.conv.hopper.tiles import ConvShape, choose_tiles, pass_cycles
@@ -34,6 +35,8 @@ def plan(problem: Problem) -> Method:
         return Projected(problem, narrow) if Projected.suits(problem) else narrow
     if Stacked.suits(problem):
         return Stacked.of(problem)
+    if not problem.is_half:  # Winograd and the epilogue's quick SiLU would each add to the error of TensorFloat-32.
+        return HopperDirect.of(dataclasses.replace(problem, fuses_relu=False), wants_norm=False)
     wants_norm = problem.next_norm is not None and not problem.minor and not _follower_norms_for_free(problem)
     candidates: list[HopperDirect | HopperWinograd] = [HopperDirect.of(problem, wants_norm=wants_norm)]
     if (m := winograd.frames_per_tile(problem)) and problem.in_channels % 32 == problem.out_channels % 32 == 0:
@@ -69,7 +72,7 @@ class HopperDirect:
         tiles, cycles = choose_tiles(conv, fusable)
         fused = fusable and tiles.channels == conv.out_channels
         next_norm, keep_raw = (problem.next_norm, problem.keep_raw) if fused else (None, True)
-        kernel = DirectKernel(
+        kernel = kernel_for(conv)(
             conv, tiles, problem.origin, next_norm, keep_raw, problem.fuses_relu and not problem.minor
         )
         # The history is copied out of the input, and a norm that nobody has applied takes a pass.
@@ -84,7 +87,7 @@ class HopperDirect:
     def absorbing(self, pointwise: Pointwise) -> "HopperDirect | None":
         """Returns a method that also applies these layers, if its epilogue can and that is the quicker way."""
         problem, conv, after = self.problem, self.kernel.conv, pointwise.after
-        if problem.minor or pointwise.silu_before or after == "swiglu":
+        if problem.minor or conv.float32 or pointwise.silu_before or after == "swiglu":
             return None
         tiles, _ = choose_tiles(conv, isinstance(after, Norm))
         if isinstance(after, Norm) and not tiles.channels == conv.out_channels == problem.out_channels:
@@ -100,7 +103,7 @@ class HopperDirect:
         kernel = widen(kernel.astype(self.problem.dtype), channels)
         has_norm = self.kernel.next_norm is not None or isinstance(self.kernel.after, Norm)
         next_gain = weights.next_gain if has_norm else None
-        return self.kernel.pack(kernel, widen(weights.bias, channels), next_gain), weights.gain
+        return self.kernel.pack(kernel, widen(weights.bias, channels), next_gain, weights.gain), weights.gain
 
     def run(self, operands: Operands, packed: tuple[Filters, PyTree]) -> Result:
         conv, (filters, gain) = self.kernel.conv, packed

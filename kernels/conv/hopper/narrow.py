@@ -14,6 +14,7 @@ from jaxtyping import PyTree
 from jaxvae.compilation.in_place import can_update_in_place, fenced
 from jaxvae.compilation.kernel_export import exported_kernel
 from jaxvae.kernels.conv.hopper.direct_kernel import DirectKernel
+from jaxvae.kernels.conv.hopper.float32 import kernel_for
 from jaxvae.kernels.conv.hopper.pipeline import Filters, as_matrix
 from jaxvae.kernels.conv.hopper.registers import PASS_PARAMS, load_as, normalize, per_channel, store_scattered
 from jaxvae.kernels.conv.hopper.tiles import ConvShape, choose_tiles
@@ -50,11 +51,12 @@ class HopperNarrow:
             dataclasses.replace(problem, kernel_shape=(*problem.kernel_shape[:4], 3 * problem.out_channels))
         )
         conv = dataclasses.replace(conv, positions=positions, taps=(problem.taps[0], 3, 1))
-        return cls(problem, DirectKernel(conv, choose_tiles(conv, False)[0], (problem.origin[0], 0)))
+        return cls(problem, kernel_for(conv)(conv, choose_tiles(conv, False)[0], (problem.origin[0], 0)))
 
     def pack(self, weights: Weights) -> tuple[Filters, PyTree, PyTree]:
         kernel = jnp.concatenate(jnp.split(weights.kernel.astype(self.problem.dtype), 3, 2), 4)
-        return self.kernel.pack(widen(kernel[None], self.kernel.conv.out_channels)), weights.bias, weights.gain
+        filters = self.kernel.pack(widen(kernel[None], self.kernel.conv.out_channels), gain=weights.gain)
+        return filters, weights.bias, weights.gain
 
     def run(self, operands: Operands, packed: tuple[Filters, PyTree, PyTree]) -> Result:
         problem, (filters, bias, gain) = self.problem, packed
@@ -78,7 +80,7 @@ class Projected:
     @staticmethod
     def suits(problem: Problem) -> bool:
         has_to_norm = problem.norm is not None and not problem.normed
-        return has_to_norm and problem.taps[0] == 3 and 9 * problem.out_channels <= _PLANES
+        return problem.is_half and has_to_norm and problem.taps[0] == 3 and 9 * problem.out_channels <= _PLANES
 
     def pack(self, weights: Weights) -> tuple[jax.Array, PyTree]:
         kernel = jnp.moveaxis(weights.kernel, 3, 1).reshape(3, self.problem.in_channels, -1)

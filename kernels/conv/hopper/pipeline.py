@@ -69,7 +69,7 @@ class Filters(NamedTuple):
     kernel: jax.Array
     """The weights, as (block of channels, load, row tap and channel, depth)."""
     vectors: jax.Array
-    """Two numbers for each channel, such as its bias, as (block of channels, 2, channel)."""
+    """Two numbers for each channel, such as its bias, as ([sample,] block of channels, 2, channel)."""
     extra: Any = None
 
 
@@ -164,7 +164,8 @@ class Pipeline(abc.ABC):
             worker, warpgroup = lax.axis_index("worker"), lax.axis_index("warpgroup")
 
             def produce(tile: Tile) -> None:
-                plgpu.copy_gmem_to_smem(filters.vectors.at[tile.block], *rings.vectors.acquire(tile.done))
+                index = (tile.sample, tile.block) if self.conv.float32 else tile.block
+                plgpu.copy_gmem_to_smem(filters.vectors.at[index], *rings.vectors.acquire(tile.done))
                 self.produce(tile, rings, operands, filters)
 
             def consume(tile: Tile) -> None:
@@ -322,9 +323,12 @@ def split(index: Any, count: int) -> tuple[Any, Any]:
 
 
 def _as_box(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.SwizzleTransform(2 * shape[-1]),))
+    return plgpu.SMEM(shape, dtype, transforms=(_swizzle(shape, dtype),))
 
 
 def as_matrix(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    transforms = plgpu.TilingTransform((8, shape[-1])), plgpu.SwizzleTransform(2 * shape[-1])
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, shape[-1])), _swizzle(shape, dtype)))
+
+
+def _swizzle(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    return plgpu.SwizzleTransform(jnp.dtype(dtype).itemsize * shape[-1])

@@ -35,6 +35,8 @@ class ConvShape:
     combines: bool = False
     """Whether one tile takes all the banks, and combines their products into frames."""
     halos: bool = False
+    float32: bool = False
+    """Whether the result is float32, and the operands have been scaled into float16."""
 
     @classmethod
     def of(cls, problem: Problem) -> "ConvShape":
@@ -42,9 +44,8 @@ class ConvShape:
         inputs, outputs = problem.in_channels, problem.out_channels
         inputs += -inputs % 8
         outputs += -outputs % (16 if outputs <= 256 else 32)  # A tile can span up to 256.
-        return cls(
-            problem.positions, problem.taps, inputs, outputs, problem.target.cores, halos=problem.halos == (1, 1)
-        )
+        shape = problem.positions, problem.taps, inputs, outputs, problem.target.cores
+        return cls(*shape, halos=problem.halos == (1, 1), float32=not problem.is_half)
 
     @property
     def depth(self) -> int:
@@ -69,10 +70,9 @@ class TileShape(NamedTuple):
     patch_slots: int = 0
     filter_slots: int = 0
 
-    @property
-    def store_channels(self) -> int:
-        """The channels that go out through shared memory at a time."""
-        return next(n for n in (96, 64, 32, 48, 16) if self.channels % n == 0)
+    def store_channels(self, conv: ConvShape) -> int:
+        """Returns the channels that go out through shared memory at a time."""
+        return next(n for n in ((32, 16) if conv.float32 else (96, 64, 32, 48, 16)) if self.channels % n == 0)
 
     def patch(self, conv: ConvShape) -> tuple[int, int]:
         """Returns the rows and columns of the tile with its border. TMA needs each row to start on 128 bytes."""
@@ -112,9 +112,9 @@ def _candidates(conv: ConvShape) -> Iterator[TileShape]:
 def _with_rings(conv: ConvShape, tiles: TileShape) -> list[TileShape]:
     """Returns `tiles` with the deepest ring buffers that fit, if any are deep enough to keep the consumers busy."""
     patch, filters = _load_bytes(conv, tiles)
-    staging = 2 * tiles.rows * tiles.columns * tiles.channels if conv.combines else 4 * 64 * tiles.store_channels
+    staging = 2 * tiles.rows * tiles.columns * tiles.channels if conv.combines else 4 * 64 * tiles.store_channels(conv)
     for filter_slots in 6, 5, 4, 3:
-        room = _SHARED_MEMORY - 2 * staging - 16 * tiles.channels - filter_slots * filters
+        room = _SHARED_MEMORY - (4 if conv.float32 else 2) * staging - 16 * tiles.channels - filter_slots * filters
         # Ideally the patches that the filters in flight belong to, and the one that is being read.
         patch_slots = min(room // patch, 1 + math.ceil(filter_slots / conv.taps[2]))
         if patch_slots >= max(2, filter_slots / (conv.taps[2] + 1) + 0.5):
