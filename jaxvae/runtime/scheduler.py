@@ -183,4 +183,4 @@ class Scheduler:
     def _back_ends_chunk(self) -> int:
         call = self.call
         back_end = back_end_for(call.place.target, call.spec.dtype, call.implementation)
-        return 1 if call.remat else back_end.chunk(call.spec.time_ratio * self._frame_pixels())
+        return 1 if call.remat else back_end.chunk(call.spec.time_ratio * self._frame_pixels(), call.spec.dtype)

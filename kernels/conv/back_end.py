@@ -44,7 +44,7 @@ class BackEnd(abc.ABC):
         """Returns XLA's options for the programs that jaxvae compiles itself."""
         return {}
 
-    def chunk(self, pixels: int) -> int:
+    def chunk(self, pixels: int, dtype: DTypeLike) -> int:
         """Returns how many latent frames a step should take, if each stands for so many pixels on a device."""
         return 1
 

@@ -39,7 +39,7 @@ class Toy(BackEnd):
     def gradient_reference(self, problem):
         return Reference(problem)
 
-    def chunk(self, pixels):
+    def chunk(self, pixels, dtype):
         return 2
 
     def trials(self, target):

@@ -46,8 +46,10 @@ class GpuBackEnd(BackEnd):
     def gradient_reference(self, problem: Problem) -> Method:
         return XlaDirect(problem)
 
-    def chunk(self, pixels: int) -> int:
+    def chunk(self, pixels: int, dtype: DTypeLike) -> int:
         """Returns up to 4, since Winograd needs several frames at the latents' rate, and memory limits how many."""
+        if jnp.dtype(dtype).itemsize > 2:  # float32 gets no Winograd.
+            return 1
         return 4 if 4 * pixels <= 2**22 else 2 if 2 * pixels <= 2**23 else 1
 
 
@@ -66,7 +68,7 @@ class _Triton(GpuBackEnd):
             raise Unusable(f"needs {' and '.join(missing)} to be installed. {versions.remedy('gpu', *missing)}")
 
     def is_default(self, target: Target, dtype: DTypeLike) -> bool:
-        """Leaves float32 out, which gets no Winograd on a GPU and so would pay the larger chunk's memory for little."""
+        """Leaves float32 out, which gets no Winograd on a GPU, and whose products would be cuDNN's as with XLA."""
         return jnp.dtype(dtype).itemsize == 2
 
     def xla_options(self, target: Target) -> Mapping[str, bool | int]:
