@@ -93,7 +93,7 @@ class Scaled:
         assert inner.raw is not None
         scale, bias = packed.scale / input_scale, packed.bias
         source = Rescaled(inner.raw, scale) if bias is None else Affine(inner.raw, scale, bias, silu=False)
-        y, hints = self._finish(source, inner.hints.moments, operands.residual)
+        y, hints = self._finish(source, inner.hints.moments, operands)
         return Result(y, None, history, hints)
 
     def _after_a_norm(self, operands: Operands, gain: jax.Array | None) -> Operands:
@@ -117,28 +117,40 @@ class Scaled:
         return Operands(convert(operands.x, problem.normed), *map(_half, operands[1:4]))._replace(hints=hints)
 
     def _finish(
-        self, source: Rescaled | Affine, of_raw: Moments | None, residual: Video | None
+        self, source: Rescaled | Affine, of_raw: Moments | None, operands: Operands
     ) -> tuple[Video, FusionHints]:
         """Adds the residual, and leaves the sum in float16 if a norm is to read it, which halves the bytes moved."""
-        problem, y = self.problem, _widened(source)
+        problem, y, residual = self.problem, _widened(source), operands.residual
         if residual is None:
             moments = _moments_of(source, of_raw or Moments.of(source.raw)) if problem.needs_moments else None
             return y, FusionHints(source, moments=moments)
         y = y + residual
-        if problem.needs_moments:
-            moments = Moments.of(y)
-            source = _rescaled(y, moments.peaks.max(4, keepdims=True))
-            return _widened(source), FusionHints(source, moments=moments)
-        if problem.next_norm is None:
+        if not problem.needs_moments and problem.next_norm is None:
             return y, FusionHints()
-        source = _rescaled(y, PEAK * source.scale + peak(residual) if isinstance(source, Rescaled) else peak(y))
-        return _widened(source), FusionHints(source)
+        source = _rescaled(y, _bound(source, operands) + peak(residual))
+        return _widened(source), FusionHints(source, moments=Moments.of(y) if problem.needs_moments else None)
+
+
+def _bound(y: Rescaled | Affine, operands: Operands) -> PerChannel:
+    """Bounds a convolution's result without reading it. float16 has the range to spare for a bound that is loose."""
+    if isinstance(y, Rescaled):
+        return PEAK * y.scale
+    largest: jax.Array | float = PEAK
+    if operands.hints.bound is not None:
+        others = [peak(video) for video in _inputs(operands)[1:] if video is not None]
+        largest = jnp.stack([operands.hints.bound, *others]).max(0)
+    return (largest * y.scale + jnp.abs(y.shift)).max(4, keepdims=True)
+
+
+def _inputs(operands: Operands) -> tuple[PyTree, ...]:
+    """Returns the new frames, and then whatever else the kernel reads."""
+    interior = operands.hints.interior
+    return operands[:4] if interior is None else (interior.x, interior.history)
 
 
 def _by_their_peak(operands: Operands) -> tuple[Operands, PerChannel]:
     """Converts operands that nothing bounds, and returns them with the factor that they were scaled by."""
-    source, interior = operands.hints.source, operands.hints.interior
-    videos = operands[:4] if interior is None else (interior.x, interior.history)
+    source, interior, videos = operands.hints.source, operands.hints.interior, _inputs(operands)
     if isinstance(source, Rescaled) and all(video is None for video in videos[1:]):
         scale, x = 1 / source.scale, source.raw
     else:

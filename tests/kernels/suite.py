@@ -1,5 +1,7 @@
 """What every back end of the convolution must pass. `test_back_ends.py` runs it for each entry of the table."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -69,6 +71,16 @@ class Anywhere:
     def test_scaled_float16_keeps_float32s_range(self, back_end, name):
         choice_of(back_end, SCALED[name], "float16")
         cases.check_scaled(SCALED[name], back_end.name, 1e6)
+
+    def test_scaled_float16_has_room_for_the_largest_sum_that_a_history_can_give(self, back_end):
+        one = case(1, 1, 5, 7, 8, 8, residual=True, source="affine", **cases.AFTER_GROUP_NORM)
+        choice_of(back_end, one, "float16")
+        problem = dataclasses.replace(one.problem("float32", default_target()), scales_to_float16=True)
+        operands, weights = one.arrays("float32")
+        operands = operands._replace(history=np.full_like(operands.history, 1e4))
+        weights = weights._replace(kernel=abs(weights.kernel))
+        actual = cases.solve(choose(problem, back_end.name))(operands, weights).raw
+        cases.assert_close(actual, cases.truth(one, operands, weights).raw, cases.TOLERANCE["float16"])
 
     def test_gradients_inside_shard_map(self, back_end):
         check_gradients(back_end, SMALL["halos"])
