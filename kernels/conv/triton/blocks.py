@@ -81,11 +81,16 @@ def per_channel(ref: tl.tensor, channel: tl.tensor, inside: tl.tensor) -> tl.ten
 
 @triton.jit
 def combine(transform: tl.constexpr, row: tl.constexpr, blocks: tl.tuple) -> tl.tensor:
-    """Computes one row of `transform @ blocks`."""
-    total = tl.zeros(blocks[0].shape, tl.float32)
+    """Computes one row of `transform @ blocks`. It starts from a term with no factor, which spares an instruction."""
+    terms = ()  # type: tl.tuple
     for i in tl.static_range(len(transform[row])):
-        if transform[row][i] != 0:
-            total += transform[row][i] * blocks[i]
+        if transform[row][i] == 1:
+            terms = (blocks[i],) + terms  # noqa: RUF005
+        elif transform[row][i] != 0:
+            terms += (transform[row][i] * blocks[i],)
+    total = terms[0]
+    for i in tl.static_range(1, len(terms)):
+        total += terms[i]
     return total
 
 
