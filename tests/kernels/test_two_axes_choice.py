@@ -26,3 +26,8 @@ def test_a_large_picture_and_the_triton_back_end_spare_the_memory():
 
 def test_no_array_passes_32_bits():
     assert not takes_two_axes(case(1, 8, 368, 640, 512, 256, norm=NORM))
+
+
+def test_a_small_wide_layer_needs_enough_pixels_to_pay_for_its_filters():
+    assert takes_two_axes(case(1, 2, 44, 80, 1024, 1024, norm=NORM))
+    assert not takes_two_axes(case(1, 2, 30, 52, 1024, 1024, norm=NORM))

@@ -91,7 +91,8 @@ def moved_bytes(problem: Problem, tiling: WinogradTiles) -> float:
     history = 4 * positions / tiling.length if tiling.is_video else 0
     joining = 2 * positions + history if problem.is_joined else 0
     measuring = positions if winograd.is_measured(problem) else 0
-    filters = 2 * tiling.products * (3 if tiling.is_video else 1) * inputs * outputs
+    # They are written and read. A video's rival reads half as many of its own, which is taken off.
+    filters = (3 * 1.5 if tiling.is_video else 2) * tiling.products * inputs * outputs
     before = measuring + positions + history + joining + tiling.positions
     after = tiling.positions + 1.5 * positions
     return 2 * (before * inputs + after * outputs + filters)
