@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -72,14 +73,16 @@ def attention(
     return lax.map(one_sample, (q, k, v, factors))
 
 
-def attention_in_float16(q: jax.Array, k: jax.Array, v: jax.Array, *frames: jax.Array) -> jax.Array:
+def attention_in_float16(
+    q: jax.Array, k: jax.Array, v: jax.Array, *frames: jax.Array, attend: Callable[..., jax.Array] = attention
+) -> jax.Array:
     """Does `attention` on float32 arrays, with operands scaled into float16's range. Derivatives stay in float32."""
 
     def in_float16(q: jax.Array, k: jax.Array, v: jax.Array, *frames: jax.Array) -> jax.Array:
         scales = [power_of_two(PEAK, peak(x)) for x in (q, k, v)]
         q, k, v = ((x * scale).astype(jnp.float16) for x, scale in zip((q, k, v), scales, strict=True))
         q_frames, k_frames = frames or (None, None)
-        return attention(q, k, v, q_frames, k_frames, (1 / (scales[0] * scales[1])).ravel()) / scales[2]
+        return attend(q, k, v, q_frames, k_frames, (1 / (scales[0] * scales[1])).ravel()) / scales[2]
 
     return with_gradient_of(attention, in_float16, q, k, v, *frames)
 

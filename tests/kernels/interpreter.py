@@ -23,7 +23,7 @@ A100 = Target("gpu", (8, 0), 108)
 has_triton = all(map(importlib.util.find_spec, ("triton", "jax_triton")))
 is_on = has_triton and os.environ.get("TRITON_INTERPRET") == "1"
 
-_TYPES = {"float32": "*fp32", "float16": "*fp16"}
+_TYPES = {"float32": "*fp32", "float16": "*fp16", "int32": "*i32"}
 _one_at_a_time = threading.Lock()
 
 

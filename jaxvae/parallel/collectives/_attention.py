@@ -1,6 +1,7 @@
 """Attention over the positions of a sharded video, and over the tokens of a transformer inside a video model."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Sequence
 
@@ -11,7 +12,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxvae.compilation.target import MAX_GRID
-from jaxvae.kernels.attention import attend_by_heads, attention, attention_in_float16
+from jaxvae.kernels.attention import attend_by_heads, attention_in_float16
+from jaxvae.kernels.long_attention import long_attention
 from jaxvae.kernels.transformer.rotary import Rotary, rotary_attention
 from jaxvae.parallel.collectives._per_device import all_to_all
 from jaxvae.parallel.mesh import BATCH, HEIGHT, TIME, WIDTH, Layout, settings, using
@@ -67,12 +69,13 @@ def _gather(x: jax.Array, shape: tuple[int, ...], *dimensions: int) -> jax.Array
 def _attend(arrays: Sequence[jax.Array], heads: int, frames: Sequence[jax.Array] = ()) -> jax.Array:
     """Attends within each picture, causally if given its positions' frame numbers. The heads lie along the batch."""
     q, k, v = (x.reshape(math.prod(x.shape[:2]), -1, x.shape[4]) for x in arrays)
+    attend = functools.partial(long_attention, target=settings().target, implementation=settings().implementation)
     if settings().scales_to_float16:
-        y = attention_in_float16(q, k, v, *frames)
+        y = attention_in_float16(q, k, v, *frames, attend=attend)
     elif heads > 1 and not frames and k.shape[1] >= _FUSED_KEYS and len(k) <= MAX_GRID:
         y = attend_by_heads(q[:, :, None], k[:, :, None], v[:, :, None], settings().target)
     else:
-        y = attention(q, k, v, *frames)
+        y = attend(q, k, v, *frames)
     return y.reshape(arrays[0].shape)
 
 
