@@ -120,6 +120,12 @@ class Problem:
         """Whether this is the geometry that the kernels are written for, which does nearly all of a model's work."""
         return self.is_dense and self.taps[1:] == (3, 3) and self.padding[0] == (0, 0)
 
+    @property
+    def is_strided_3x3x3(self) -> bool:
+        """Whether this is the geometry by which some encoders shrink a video."""
+        is_plain = self.dilation == (1, 1, 1) and self.groups == 1 and self.padding[0] == (0, 0)
+        return is_plain and self.taps == (3, 3, 3) and max(self.strides) > 1
+
 
 class Weights(NamedTuple):
     kernel: Float[Array, "time_taps row_taps column_taps in_channels_per_group out_channels"]

@@ -56,6 +56,7 @@ def require_right(back_end: BackEnd, method: Method) -> None:
     if not back_end.serves_all_sizes or back_end.is_tested(target):
         return
     kind = f"{back_end.name}'s {type(method).__name__} in {jnp.dtype(problem.dtype)}, upsample={problem.upsample}"
+    kind += "" if problem.is_dense else ", strided"
     if (kind, target) not in _method_trials:
         thread = concurrent.futures.ThreadPoolExecutor(1, "jaxvae-check")
         trials = [functools.partial(run_trial, back_end, _shrunk(problem))]
@@ -153,7 +154,7 @@ def compare(what: str, actual: ArrayLike, expected: ArrayLike) -> None:
 
 def random_arrays(problem: Problem) -> tuple[Operands, Weights]:
     rng = np.random.default_rng(0)
-    batch, frames, height, width = problem.positions
+    batch, (frames, height, width) = problem.positions[0], np.multiply(problem.positions[1:], problem.strides)
     inputs, outputs, past = problem.in_channels, problem.out_channels, problem.taps[0] - 1
 
     def draw(*shape: int, scale: float = 1.0) -> jax.Array:

@@ -73,7 +73,7 @@ def convolve(
         rows if fetched[1] else None,
         columns if fetched[2] else None,
         () if last else stream.unfinished,
-        None if any(count > 1 for count in layout.counts[TIME:]) else _border(windows),
+        None if any(count > 1 for count in layout.counts[TIME:]) else _border(problem, windows),
     )
     if not time.out_size:
         empty = jnp.zeros(
@@ -134,10 +134,11 @@ def _for_each_device(hints: FusionHints) -> FusionHints:
     return hints._replace(source=source, bound=None if hints.bound is None else pad_to_blocks(repeat(hints.bound)))
 
 
-def _border(windows: tuple[Window, Window, Window]) -> str | None:
+def _border(problem: Problem, windows: tuple[Window, Window, Window]) -> str | None:
     """Returns the padding mode, if the windows have a border of one pixel that a kernel can make."""
     rows, columns = windows[1:]
-    return rows.mode if rows == columns and rows.padding == (1, 1) and rows.mode != "circular" else None
+    paddings = ((1, 1), (0, 1)) if problem.is_strided_3x3x3 else ((1, 1),) if problem.is_dense_3x3 else ()
+    return rows.mode if rows == columns and rows.padding in paddings and rows.mode != "circular" else None
 
 
 def _single_frame(weights: Weights, window: Window) -> tuple[Weights, Window]:
@@ -180,7 +181,7 @@ class _HaloExchange:
     @property
     def has_interior(self) -> bool:
         """Whether the copy only adds what a kernel can make as it reads: a border, and repeats of the last frame."""
-        if self.in_place or self.border is None or self.problem.minor or not self.problem.is_dense_3x3:
+        if self.in_place or self.border is None or self.problem.minor:
             return False
         only_repeats = self.time.body is None and set(self.time.after[0]) <= {self.time.block - 1}
         return self.time.block > 0 and only_repeats and not self._is_padded_past_reach

@@ -26,6 +26,8 @@ class _Hopper(GpuBackEnd):
         require_mosaic_gpu(target)
 
     def plan(self, problem: Problem) -> Method | None:
+        if problem.is_strided_3x3x3 and problem.is_half and _has_triton(problem.target):
+            return TRITON.plan(problem)
         if not problem.is_dense_3x3:
             return None
         # In float32, a cheap layer is not worth a kernel of its own, and Triton has none that serves all sizes.

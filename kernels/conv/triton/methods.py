@@ -18,6 +18,8 @@ _TWO_AXES_CHANNELS = {False: 256, True: 384}
 
 def plan(problem: Problem) -> Method | None:
     """Chooses Winograd over two axes for a wide layer; else XLA's method, with our passes in place of its copies."""
+    if not problem.is_dense:
+        return direct.ImplicitGemm(problem) if direct.ImplicitGemm.spares_stacking(problem) else None
     if direct.ImplicitGemm.suits(problem):
         return direct.ImplicitGemm(problem)
     if problem.minor:
