@@ -10,7 +10,16 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxvae.kernels.conv.fusion_hints import Affine, FusionHints, Moments, PerChannel, Rescaled, known_moments, lengths
+from jaxvae.kernels.conv.fusion_hints import (
+    Affine,
+    FusionHints,
+    Modulation,
+    Moments,
+    PerChannel,
+    Rescaled,
+    known_moments,
+    lengths,
+)
 from jaxvae.kernels.norm import Norm
 from jaxvae.nn._layer import (
     Activations,
@@ -24,7 +33,7 @@ from jaxvae.nn._layer import (
     as_float,
     check_channels,
 )
-from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, constrain
+from jaxvae.parallel.mesh import HEIGHT, TIME, WIDTH, constrain, settings
 from jaxvae.parallel.windows import centre
 
 
@@ -174,9 +183,12 @@ class GroupNorm(FusedLayer):
         variance = jnp.maximum(mean_square - offset * offset, 0)
         mean, factor = estimate + offset, lax.rsqrt(variance + self.epsilon) * scale
         y = (x.astype(wide) - mean) * factor + bias
-        if factor.shape[TIME] > 1:
-            return Normalized(y)
         peaks = (moments.peaks + jnp.abs(offset)) * jnp.abs(factor) + jnp.abs(bias)
+        if factor.shape[TIME] > 1:  # Each frame's scale and shift are a modulation of one pixel for each device.
+            shape = (*x.shape[:HEIGHT], *settings().layout.counts[HEIGHT:], x.shape[4])
+            ones = jnp.ones((len(x), 1, 1, 1, x.shape[4]), wide)
+            modulation = Modulation(jnp.broadcast_to(factor, shape), jnp.broadcast_to(bias - mean * factor, shape))
+            return Normalized(y, Affine(x, ones, 0 * ones, modulation), peaks.max(TIME, keepdims=True))
         if isinstance(source, Rescaled):
             return Normalized(y, Affine(source.raw, source.scale * factor, bias - mean * factor), peaks)
         if isinstance(source, Affine) and not source.silu and source.modulation is None:  # The two steps make one.
