@@ -33,7 +33,7 @@ def lower(capability):
     with warnings.catch_warnings(), mock.patch.object(Target, "of", lambda _: target):
         warnings.filterwarnings("error", "jaxvae's")
         warnings.filterwarnings("ignore", "jaxvae's .* needs JAX 0.11.2")
-        with mock.patch("jaxvae.kernels.conv.self_check.run_trials"):  # They need the GPU.
+        with mock.patch("jaxvae.kernels.conv.self_check._run_trials"):  # They need the GPU.
             name = back_end_for(target, vae.dtype).name
             text = jax.jit(lambda vae, z: vae.decode(z)).trace(vae, z).lower(lowering_platforms=("cuda",)).as_text()
     assert name == ("mosaic_gpu" if has_mosaic else "triton"), name

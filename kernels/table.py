@@ -1,6 +1,5 @@
 """Lists the kernels that only some models need. Each follows the convolution's back end, and has a check of its own."""
 
-import functools
 import importlib
 import pkgutil
 from typing import NamedTuple
@@ -43,13 +42,8 @@ class Kernel(NamedTuple):
         with guard(self.name, target, "its check against XLA"):
             importlib.import_module(f"jaxvae.kernels.{self.module}")
             if always_check or not self.back_end.is_tested(target):
-                _check(self, target, always_check)
-
-
-@functools.cache
-def _check(kernel: Kernel, target: Target, afresh: bool) -> None:
-    trial = pkgutil.resolve_name(f"jaxvae.kernels.{kernel.checked_by}:trial")
-    self_check.run_trials(kernel.name, target, [trial], afresh=afresh)
+                trial = f"jaxvae.kernels.{self.checked_by}:trial"
+                self_check.require_passed(self.name, target, lambda: [pkgutil.resolve_name(trial)], always_check)
 
 
 # Triton uses tensor cores from compute capability 8.0 on.

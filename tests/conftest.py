@@ -28,9 +28,6 @@ def pytest_collection_finish():
 @pytest.fixture
 def no_known_faults(monkeypatch):
     """Forgets which back ends have failed and been warned of, and keeps this test's faults from the others."""
-    from jaxvae.kernels.conv import self_check
-
     monkeypatch.setattr("jaxvae.kernels.fallback._faults", {})
     monkeypatch.setattr("jaxvae.kernels.fallback._warned", set())
-    self_check._check.cache_clear()
-    self_check._method_trials.clear()
+    monkeypatch.setattr("jaxvae.kernels.conv.self_check._checks", {})

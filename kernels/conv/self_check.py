@@ -30,7 +30,9 @@ _BFLOAT16_TOLERANCE = 0.03
 """The allowed error in bfloat16, where two right results may differ by 0.008 of the largest value."""
 _TRIAL_SIZE = 12, 20
 
-_method_trials: dict[tuple[str, Target], Future[None]] = {}
+Trial = Callable[[jax.Device], None]
+
+_checks: dict[tuple[str, Target], Future[None]] = {}
 _awaited_later = contextvars.ContextVar[list[Future[None]] | None]("awaited_later", default=None)
 
 
@@ -44,7 +46,7 @@ def require_usable(
     back_end.require(target, dtype)
     with guard(back_end.name, target, "its check against XLA"):
         if always_check or not (by_method or back_end.is_tested(target)):
-            _check(back_end, target, always_check)
+            require_passed(back_end.name, target, lambda: _trials(back_end, back_end.trials(target)), always_check)
 
 
 def require_right(back_end: BackEnd, method: Method) -> None:
@@ -57,20 +59,24 @@ def require_right(back_end: BackEnd, method: Method) -> None:
         return
     kind = f"{back_end.name}'s {type(method).__name__} in {jnp.dtype(problem.dtype)}, upsample={problem.upsample}"
     kind += "" if problem.is_dense else ", strided"
-    if (kind, target) not in _method_trials:
-        thread = concurrent.futures.ThreadPoolExecutor(1, "jaxvae-check")
-        trials = [functools.partial(run_trial, back_end, _shrunk(problem))]
-        _method_trials[kind, target] = thread.submit(run_trials, kind, target, trials, afresh=False)
-        thread.shutdown(wait=False)
-    if (later := _awaited_later.get()) is not None:
-        later.append(_method_trials[kind, target])
-        return
     with guard(back_end.name, target, "its check against XLA"):
-        _method_trials[kind, target].result()
+        require_passed(kind, target, lambda: _trials(back_end, [_shrunk(problem)]))
+
+
+def require_passed(name: str, target: Target, trials: Callable[[], Sequence[Trial]], afresh: bool = False) -> None:
+    """Raises the first error of the trials. They run once under each name, unless they are wanted `afresh`."""
+    if afresh or (name, target) not in _checks:
+        thread = concurrent.futures.ThreadPoolExecutor(1, "jaxvae-check")
+        _checks[name, target] = thread.submit(_run_trials, name, target, trials(), afresh)
+        thread.shutdown(wait=False)
+    if (later := _awaited_later.get()) is None:
+        _checks[name, target].result()
+    else:
+        later.append(_checks[name, target])
 
 
 def beside_trials(trace: Callable[[], T]) -> T:
-    """Returns `trace()`, during which `require_right` does not wait, so that its trials run side by side.
+    """Returns `trace()`, during which `require_passed` does not wait, so that all trials run side by side.
 
     If one fails, every trace is dropped, and `trace` runs again to meet that failure where it can fall back.
     """
@@ -102,13 +108,11 @@ def _shrunk(problem: Problem) -> Problem:
     )
 
 
-@functools.cache
-def _check(back_end: BackEnd, target: Target, afresh: bool) -> None:
-    trials = [functools.partial(run_trial, back_end, problem) for problem in back_end.trials(target)]
-    run_trials(back_end.name, target, trials, afresh=afresh)
+def _trials(back_end: BackEnd, problems: Sequence[Problem]) -> list[Trial]:
+    return [functools.partial(run_trial, back_end, problem) for problem in problems]
 
 
-def run_trials(name: str, target: Target, trials: Sequence[Callable[[jax.Device], None]], *, afresh: bool) -> None:
+def _run_trials(name: str, target: Target, trials: Sequence[Trial], afresh: bool) -> None:
     """Runs the trials side by side on a device of the target's kind, and raises the first error among them.
 
     The disk cache keeps a pass under `name`, which spares later processes the trials unless they want them `afresh`.

@@ -236,9 +236,6 @@ def test_a_residual_block_split_by_height_with_remat(launched, monkeypatch):
 def unproven(monkeypatch, no_known_faults):
     """Makes this machine's device pass for a GPU on which the kernels have never run."""
     monkeypatch.setattr(self_check.Target, "of", lambda _: A100)
-    backward._check.cache_clear()
-    yield
-    backward._check.cache_clear()
 
 
 def test_the_trials_reach_every_kernel(launched, unproven, monkeypatch):
@@ -256,7 +253,7 @@ def test_faulty_kernels_are_found_at_the_first_gradient_and_not_used(monkeypatch
     one = case(1, 1, 1, 2, 3, 2, norm=NORM)
     problem, arrays = one.problem("float16", A100), one.arrays("float16")
     with_kernels(problem)(*arrays)
-    assert backward._check.cache_info().currsize == 0
+    assert ("gradients of triton", A100) not in self_check._checks
     with pytest.warns(RuntimeWarning, match="'backward' .* the check of its gradients .* the gradient of the x"):
         check(with_kernels(problem), problem, arrays)
 

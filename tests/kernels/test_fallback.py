@@ -86,6 +86,7 @@ def test_a_broken_back_end_gives_one_warning_and_the_right_result(monkeypatch, b
 def test_a_passed_check_is_kept_for_the_next_process_until_the_doctor_fails_it(monkeypatch, tmp_path):
     def in_a_new_process(toy, **options):
         monkeypatch.setattr("jaxvae.kernels.fallback._faults", {})
+        self_check._checks.clear()
         self_check.require_usable(toy, default_target(), "float16", **options)
         return len(toy.planned)
 
@@ -108,12 +109,12 @@ def test_a_method_is_checked_once_on_a_small_copy_of_the_first_layer_that_needs_
 
 
 def test_a_calls_trials_run_side_by_side(monkeypatch):
-    both, rngs = threading.Barrier(2, timeout=30), nnx.Rngs(0)
+    both, turns, rngs = threading.Barrier(2, timeout=30), [], nnx.Rngs(0)
     monkeypatch.setattr(table, "BACK_ENDS", (CheckedByMethod(), *table.BACK_ENDS))
-    monkeypatch.setattr(self_check, "run_trial", lambda *_: both.wait())
+    monkeypatch.setattr(self_check, "run_trial", lambda *_: turns.append(both.wait()))
     layers = (jaxvae.nn.Conv(2, 2, (3, 3), upsample=upsample, rngs=rngs) for upsample in (False, True))
     jaxvae.VAE(None, jaxvae.nn.Chain(*layers), latent_channels=2).decode(X, implementation="toy")
-    assert len(self_check._method_trials) == 2 and not both.broken
+    assert sorted(turns) == [0, 1]
 
 
 def test_a_named_back_end_raises_without_a_warning(monkeypatch, recwarn):

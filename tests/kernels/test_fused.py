@@ -141,7 +141,7 @@ def test_kernels_that_fail_their_check_are_left_out(in_triton, monkeypatch):
         raise ArithmeticError("it is off")
 
     monkeypatch.setattr("jaxvae.kernels.fallback._faults", {})
-    monkeypatch.setattr("jaxvae.kernels.table._check", fail)
+    monkeypatch.setattr("jaxvae.kernels.conv.self_check.require_passed", fail)
     with pytest.warns(RuntimeWarning, match="'linear attention' back end is not used.*it is off"):
         assert LinearAttention.of(draw(1, 1, 2, 2, 96), 32, A100, None).target is None
 

@@ -103,7 +103,7 @@ def test_a_calls_own_layer_is_checked_on_a_small_copy(in_triton, no_known_faults
     monkeypatch.setattr(self_check.Target, "of", lambda _: A100)
     monkeypatch.setattr(self_check, "_TRIAL_SIZE", (2, 3))
     assert choose(problem, "triton").back_end is TRITON
-    self_check._method_trials.clear()
+    self_check._checks.clear()
     spoil(monkeypatch, "out0")
     with pytest.raises(ValueError, match=r"failed its check against XLA.* is off by"):
         choose(problem, "triton")

@@ -31,7 +31,7 @@ def scheduler(monkeypatch):
         return Scheduler(Call(spec, direction, (1, *shape[2:]), place, **options))
 
     monkeypatch.setattr(jax, "__version_info__", max(jax.__version_info__, (0, 11, 2)))
-    monkeypatch.setattr("jaxvae.kernels.conv.self_check.run_trials", lambda *_, **__: None)
+    monkeypatch.setattr("jaxvae.kernels.conv.self_check._run_trials", lambda *_, **__: None)
     return scheduler
 
 

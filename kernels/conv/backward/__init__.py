@@ -81,19 +81,18 @@ def require_usable(back_end: BackEnd, target: Target, *, always_check: bool = Fa
     with guard(_NAME, target, "the check of its gradients"):
         importlib.import_module("jaxvae.kernels.conv.backward.gradient")
         if always_check or not back_end.is_tested(target):
-            _check(back_end, target, always_check)
+            name = f"gradients of {back_end.name}"
+            self_check.require_passed(name, target, lambda: _trials(back_end, target), always_check)
 
 
-@functools.cache
-def _check(back_end: BackEnd, target: Target, afresh: bool) -> None:
-    """Raises an error unless every kernel of the backward pass agrees with JAX's own gradient on a small problem."""
+def _trials(back_end: BackEnd, target: Target) -> list[self_check.Trial]:
+    """Returns trials that compare every kernel of the backward pass with JAX's own gradient on a small problem."""
     half = jnp.dtype(jnp.float16)
     trials = [
         BackwardKernels(Problem((1, 4, 12, 20), (3, 3, 3, width, width), half, target, norm=Norm()), back_end, is_large)
         for width, is_large in ((96, True), (128, False))
     ]
-    runs = [functools.partial(_try, kernels) for kernels in trials]
-    self_check.run_trials(f"gradients of {back_end.name}", target, runs, afresh=afresh)
+    return [functools.partial(_try, kernels) for kernels in trials]
 
 
 def _try(kernels: BackwardKernels, device: jax.Device) -> None:
