@@ -49,7 +49,7 @@ class Kernel(NamedTuple):
 # Triton uses tensor cores from compute capability 8.0 on.
 DEPTHWISE = Kernel("depthwise", TRITON, (7, 5), "conv.triton.depthwise", "conv.triton.depthwise")
 LINEAR_ATTENTION = Kernel("linear attention", TRITON, (8, 0), "linear_attention.triton", "linear_attention.triton")
-LONG_ATTENTION = Kernel("long attention", TRITON, (8, 0), "long_attention.triton", "long_attention.api")
+LONG_ATTENTION = Kernel("long attention", TRITON, (9, 0), "long_attention.triton", "long_attention.api")
 ROTARY_ATTENTION = Kernel("rotary attention", TRITON, (8, 0), "transformer.rotary_triton", "transformer.rotary")
 GATED_PRODUCT = Kernel("gated product", HOPPER, (9, 0), "transformer.gated_hopper", "transformer.gated")
 KERNELS = DEPTHWISE, LINEAR_ATTENTION, LONG_ATTENTION, ROTARY_ATTENTION, GATED_PRODUCT

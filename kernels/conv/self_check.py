@@ -4,6 +4,7 @@ import concurrent.futures
 import contextvars
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
@@ -33,6 +34,8 @@ _TRIAL_SIZE = 12, 20
 Trial = Callable[[jax.Device], None]
 
 _checks: dict[tuple[str, Target], Future[None]] = {}
+_running = threading.Lock()
+"""cuDNN captures a stream to load a plan, which fails if another thread waits for the whole GPU meanwhile."""
 _awaited_later = contextvars.ContextVar[list[Future[None]] | None]("awaited_later", default=None)
 
 
@@ -137,7 +140,10 @@ def run_trial(back_end: BackEnd, problem: Problem, device: jax.Device) -> None:
     arrays = jax.device_put(random_arrays(problem), device)
     choices = Choice(back_end, method), Choice(XLA, XlaDirect(problem))
     options = {**back_end.xla_options(problem.target), **NO_AUTOTUNING} if device.platform == "gpu" else None
-    actual, expected = jax.jit(lambda *xs: [choice.solve(*xs) for choice in choices], compiler_options=options)(*arrays)
+    both = jax.jit(lambda *xs: [choice.solve(*xs) for choice in choices]).lower(*arrays).compile(options)
+    with _running:
+        actual, expected = jax.device_get(both(*arrays))
+        del both
     what, raw = f"a convolution of {problem.kernel_shape}", np.asarray(expected.raw, np.float32)
     compare(what, actual.raw, np.maximum(raw, 0) if applies_relu(method) else raw)
     if expected.history is not None:

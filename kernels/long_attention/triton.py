@@ -27,25 +27,16 @@ _EXPONENT_RANGE = 40
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiles:
+class _Config:
     """A program multiplies (queries, depth) by (depth, columns), with `stages` loads in flight."""
 
-    queries: int = 128
+    channels: int
+    queries: int
+    stages: int
+    warps: int
     columns: int = 128
-    """The keys of a tile in the first kernel, and its channels in the second."""
-    depth: int = 32
-    stages: int = 4
-    warps: int = 8
-
-
-_HOPPER_TILES = Tiles(depth=64, stages=3, warps=4), Tiles(queries=256, depth=64)
-"""Two programs of the first kernel fit a multiprocessor, so that one multiplies as the other takes exponentials."""
-
-
-@dataclasses.dataclass(frozen=True)
-class _Config(Tiles):
-    channels: int = 0
-    tile_keys: int = 0
+    """The keys of a tile, and the channels of a program of the second kernel."""
+    depth: int = 64
     span: int = _SPAN
 
 
@@ -99,14 +90,14 @@ def average_values(
     first, queries = tl.program_id(1) * config.queries, tl.num_programs(1) * config.queries
     query, depth = first + tl.arange(0, config.queries)[:, None], tl.arange(0, config.depth)
     channel = tl.program_id(0) * config.columns + tl.arange(0, config.columns)[None, :]
-    weights += query * config.tile_keys + depth[None, :]
-    steps: tl.constexpr = config.tile_keys // config.depth
-    tiles = tl.cdiv(_seen_by_span(visible, first, config), config.tile_keys)
+    weights += query * config.columns + depth[None, :]
+    steps: tl.constexpr = config.columns // config.depth
+    tiles = tl.cdiv(_seen_by_span(visible, first, config), config.columns)
 
     y = tl.zeros((config.queries, config.columns), tl.float32)
     for step in tl.range(tiles * steps, num_stages=config.stages):
         row, key = step // steps * queries, tl.minimum(step * config.depth + depth, keys - 1)[:, None]
-        block = tl.load(weights + (row * config.tile_keys + step % steps * config.depth))
+        block = tl.load(weights + (row * config.columns + step % steps * config.depth))
         drop = tl.load(drops + row + query)
         y = tl.dot(block, tl.load(v + key * config.channels + channel), y)
         if step % steps == steps - 1:
@@ -130,10 +121,8 @@ def attend(
 ) -> jax.Array:
     """Does `attention`, on as many queries at a time as give each multiprocessor one program of the second kernel."""
     (batch, queries, channels), keys = q.shape, k.shape[1]
-    first, second = (
-        _Config(**dataclasses.asdict(tiles), channels=channels, tile_keys=_tiles(target)[0].columns)
-        for tiles in _tiles(target)
-    )
+    # Two programs of the first kernel fit a multiprocessor, so that one multiplies as the other takes exponentials.
+    first, second = _Config(channels, queries=128, stages=3, warps=4), _Config(channels, queries=256, stages=4, warps=8)
     slices, key_tiles = channels // second.columns, math.ceil(keys / first.columns)
     spans = max(1, min(target.cores // slices * second.queries, _MAX_WEIGHTS // keys) // _SPAN)
     blocks = math.ceil(queries / (spans * _SPAN))
@@ -164,7 +153,3 @@ def attend(
         return lax.map(lambda rows: one_block(*rows, *sample[1:]), (sample[0], visible))
 
     return lax.map(one_sample, (q, k, v, scales)).reshape(batch, -1, channels)[:, :queries]
-
-
-def _tiles(target: Target) -> tuple[Tiles, Tiles]:
-    return _HOPPER_TILES if target.architecture == "Hopper" else (Tiles(), Tiles())

@@ -30,17 +30,17 @@ def applicable_back_ends():
     return names or pytest.skip("needs a GPU on which the kernels run")
 
 
-def in_diffusers(model, direction, x):
-    """Its result in true float32, and in bfloat16."""
+def in_diffusers(model, direction, x, rounding="bfloat16"):
+    """Its result in true float32, and in bfloat16 or in its default float32, which is TensorFloat-32."""
     import torch
 
     torch.cuda.set_per_process_memory_fraction(0.2)  # cuDNN takes what it can, and other tests share the GPU.
     results, model = [], copy.deepcopy(model)
-    for dtype in torch.float32, torch.bfloat16:
+    for dtype in torch.float32, getattr(torch, rounding):
         tensor = reference.to_torch(x)
         tensor = reference.their_pixels(model, tensor) if direction == "encode" else tensor
         tensor, model = tensor.contiguous().to("cuda", dtype), model.to("cuda", dtype)
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=bool(results)):
             condition = reference.default_condition(model, tensor) if direction == "decode" else ()
             y = getattr(model, direction)(tensor, *condition, return_dict=False)[0]
         y = y if torch.is_tensor(y) else y.mode()
@@ -89,6 +89,19 @@ def test_float16_is_several_times_as_accurate_as_diffusers_in_bfloat16(name):
     truth, theirs = in_diffusers(model, "decode", z)
     errors = {name: relative_error(ours(vae, "decode", z, name), truth) for name in implementations}
     assert 4 * max(errors.values()) <= relative_error(theirs, truth), errors
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["wan2.1", "flux.1"])
+def test_float32_is_about_as_accurate_as_diffusers_in_float32(name):
+    applicable_back_ends()
+    model = reference.torch_model(reference.config(name, published=True))
+    vae = jaxvae.from_torch(model)
+    z = awkward_input(vae, "decode")
+    truth, theirs = in_diffusers(model, "decode", z, "float32")
+    error, their_error = relative_error(ours(vae, "decode", z, None), truth), relative_error(theirs, truth)
+    print(f"{name} in float32: {error:.2e}; diffusers: {their_error:.2e}")
+    assert error <= 1.15 * their_error
 
 
 @functools.cache
