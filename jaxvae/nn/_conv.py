@@ -136,7 +136,7 @@ class Conv(FusedLayer):
         dtype, is_scaled = arithmetic(self.dtype, x, self.kernel.dtype)
         # A kernel takes its operands in one dtype, so a shortcut or a norm's input that may not fit it stays outside.
         # So does the shortcut after an activation, which may be of any shape that broadcasts.
-        if residual is not None and (_may_overflow(residual, dtype) or (epilogue and epilogue.norm_weights is None)):
+        if residual is not None and (_is_wider(residual, dtype) or (epilogue and epilogue.norm_weights is None)):
             y, state = self._fused(inputs, state, step, Prologue(), None, norm, silu_before, epilogue)
             return Activations(add_shortcut(y.raw, residual, step)), state
         if silu_before and x.dtype != dtype:
@@ -288,6 +288,10 @@ class CausalConv(Conv):
             bias_init=bias_init,
             rngs=rngs,
         )
+
+
+def _is_wider(x: jax.Array, dtype: DTypeLike) -> bool:
+    return jnp.promote_types(as_float(x).dtype, dtype) != dtype
 
 
 def _may_overflow(x: jax.Array, dtype: DTypeLike) -> bool:

@@ -84,3 +84,11 @@ def test_group_norm_for_each_frame(dtype, tolerance):
     compiled = jax.jit(jaxvae.shard(norm, mesh)).lower(x).compile()
     assert_exact(np.float32(compiled(x)), expected, tolerance)
     assert max(moved.size for moved in collectives(compiled)) <= 2 * 2 * 6
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_narrower_convolution_does_not_round_the_shortcut(dtype):
+    conv, x = nn.Conv(4, 4, (3, 3), dtype=dtype, rngs=nnx.Rngs(0)), 100 + noise(1, 3, 5, 4)
+    y = nn.Residual(conv)(x)
+    assert y.dtype == "float32"
+    np.testing.assert_array_equal(y, conv(x) + x)
