@@ -16,7 +16,10 @@ from jaxvae.testing._patterns import scaled
 from jaxvae.testing._torch_reference import HALF, coarsest, dtype_name
 
 # Beside convolutions, the parts of a diffusers autoencoder whose output is the same thing in both libraries.
-_BLOCK = re.compile(r".*\.(?:(?:resnets|attentions|down_blocks|up_blocks)\.\d+|mid_block)")
+_BLOCK = re.compile(
+    r".*\.(?:(?:resnets|attentions|down_blocks|up_blocks)\.\d+|mid_block"
+    r"|(?:down|up)_blocks\.\d+\.\d+(?:\.attn|\.conv_out)?)"  # DC-AE's, which end in their norms.
+)
 
 _WEIGHTLESS = (
     (nn.MaxPool, "MaxPool"),

@@ -76,6 +76,13 @@ def test_wrong_arithmetic_is_traced_to_its_block_from_a_mesh(pair):
     assert (report.first_difference, report.weights) == ("encoder.mid_block.attentions.0", ())
 
 
+@pytest.mark.slow
+def test_a_wrong_norm_of_dc_ae_is_traced_to_the_block_that_it_ends():
+    model, vae = reference.tiny("dc-ae")
+    with model.decoder.up_blocks[1][0].attn.norm_out.register_forward_hook(lambda _module, _inputs, y: y * 1.1):
+        assert compare(vae, model).first_difference == "decoder.up_blocks.1.0.attn"
+
+
 def assert_all_blocks_match(errors, model, half=""):
     residual_blocks = {name for name, module in model.named_modules() if hasattr(module, "conv2")}
     assert {name for name in residual_blocks if name.startswith(half)} <= errors.keys()
