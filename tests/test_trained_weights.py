@@ -174,14 +174,20 @@ SIZES_AND_BACK_ENDS = pytest.mark.parametrize(
 
 @SIZES_AND_BACK_ENDS
 def test_sdxls_decoder_in_bfloat16_is_as_accurate_as_diffusers(size, implementation):
+    """All of a flat area rounds the same way, up or down by chance, so flat pictures are judged together."""
     require(implementation, "bfloat16")
     source = os.environ.get("JAXVAE_SDXL", SDXL)
-    z, truth = torch_round_trip(source, photograph(*size))
-    y = jaxvae.load(source, dtype="bfloat16").decode(z, implementation=implementation)
-    rounded = torch_round_trip(source, None, torch.bfloat16, z)[1]
-    error, their_error = (reference.relative_error(each, truth) for each in (y, rounded))
-    print(f"{implementation}: {error:.2e} from float32; diffusers in bfloat16: {their_error:.2e}")
-    assert y.dtype == "bfloat16" and error <= their_error
+    vae = jaxvae.load(source, dtype="bfloat16")
+    pictures, text = {"a photograph": photograph(*size)}, lettering(*size)
+    if implementation != "xla":  # On a CPU the two libraries are level on these, and either may be the nearer.
+        pictures["flat pictures"] = np.concatenate([text, -text, np.ones_like(text), -np.ones_like(text)])
+    for name, x in pictures.items():
+        z, truth = torch_round_trip(source, x)
+        y = np.concatenate([vae.decode(one[None], implementation=implementation) for one in z])
+        rounded = torch_round_trip(source, None, torch.bfloat16, z)[1]
+        error, their_error = (reference.relative_error(each, truth) for each in (y, rounded))
+        print(f"{implementation}, {name}: {error:.2e} from float32; diffusers in bfloat16: {their_error:.2e}")
+        assert y.dtype == "bfloat16" and error <= their_error, name
 
 
 @SIZES_AND_BACK_ENDS
