@@ -1,9 +1,11 @@
 """Measures one work, in jaxvae and in diffusers. JAX and PyTorch are imported late, in the work's own process."""
 
+import concurrent.futures
+import contextlib
 import copy
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from benchmarks.works import Work
@@ -46,6 +48,7 @@ class Bench:
         self.checked_in, self.checked_out = (frames, latents) if work.direction == "encode" else (latents, frames)
         self._on_device: dict[str, tuple[Any, Any]] = {}
         self._working_bytes: dict[str, int] = {}
+        self._compiled_peer: Any = None
 
     def _ours(self, variant: str) -> tuple[Any, Any, dict[str, Any]]:
         """The model, the input and the options of a call."""
@@ -103,20 +106,72 @@ class Bench:
             row["profile"] = kernel_times(call)[:10]
         return row, y
 
-    def diffusers(self, *, timed: bool, compiled: bool) -> tuple[Row, Any, Any]:
+    def compile_peer(self) -> None:
+        """Compiles diffusers' network, which other works may do at the same time."""
+        import torch
+
+        model = self._peer(self.work.dtype)
+        layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+        for weight in model.parameters():
+            weight.data = weight.data.to(memory_format=layouts.get(weight.ndim, torch.preserve_format))
+        (model.encoder if self.work.direction == "encode" else model.decoder).compile(dynamic=False)
+        self._compiled_peer = model
+
+        def first_call() -> None:
+            with self._compiled_call(model, benchmark=False) as call, contextlib.suppress(torch.OutOfMemoryError):
+                call()  # If memory runs out beside the other works, the rest compiles in this one's turn.
+
+        # PyTorch keeps cuDNN's plans for each thread, so the timed calls choose theirs anew, on a quiet device.
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            thread.submit(first_call).result()
+        torch.cuda.empty_cache()
+
+    def diffusers(self, *, timed: bool) -> tuple[Row, Any, Any]:
         """Its figures, its eager result, and the result in true float32."""
         import torch
 
         from tests import reference
 
-        model = copy.deepcopy(self.model).to("cuda" if self.on_gpu else "cpu")
-        x, encodes = reference.to_torch(self.x).contiguous().to(model.device), self.work.direction == "encode"
-        x = reference.their_pixels(model, x) if encodes else x
-
         def as_ours(y: Any) -> Any:
-            return reference.from_torch(y if encodes else reference.our_pixels(model, y))
+            return reference.from_torch(y if self.work.direction == "encode" else reference.our_pixels(model, y))
 
-        def call(x: Any) -> Any:
+        model = self._peer("float32")
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            truth = as_ours(self._peers_call(model, "float32", self.checked_in)())
+        model = reference.cast(model, getattr(torch, self.work.dtype))
+        call = self._peers_call(model, self.work.dtype, None if timed else self.checked_in)
+        y = as_ours(call()[:, :, : self.checked_out])
+        if not timed:
+            return {}, y, truth
+        if self.on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        row = {"diffusers_seconds": median_seconds(call)}
+        compiled, self._compiled_peer = self._compiled_peer, None
+        if self.on_gpu:
+            others = sum(weight.nbytes for weight in compiled.parameters()) if compiled else 0
+            row["diffusers_peak_gib"] = (torch.cuda.max_memory_allocated() - others) / 2**30
+        if compiled:
+            with self._compiled_call(compiled, benchmark=True) as call:
+                call()
+                row["compiled_seconds"] = median_seconds(call)
+        return row, y, truth
+
+    def _peer(self, dtype: str) -> Any:
+        import torch
+
+        from tests import reference
+
+        return reference.cast(copy.deepcopy(self.model), getattr(torch, dtype)).to("cuda" if self.on_gpu else "cpu")
+
+    def _peers_call(self, model: Any, dtype: str, frames: int | None = None) -> Callable[[], Any]:
+        import torch
+
+        from tests import reference
+
+        x, encodes = reference.to_torch(self.x).contiguous().to(model.device), self.work.direction == "encode"
+        x = (reference.their_pixels(model, x) if encodes else x)[:, :, :frames].to(getattr(torch, dtype))
+
+        def call() -> Any:
             condition = () if encodes else reference.default_condition(model, x)
             y = getattr(model, self.work.direction)(x, *condition, return_dict=False)[0]
             y = y if torch.is_tensor(y) else y.mean
@@ -124,28 +179,15 @@ class Bench:
                 torch.cuda.synchronize()
             return y
 
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            truth = as_ours(call(x[:, :, : self.checked_in]))
-        dtype = getattr(torch, self.work.dtype)
-        model, x = reference.cast(model, dtype), x.to(dtype)
-        y = as_ours(call(x if timed else x[:, :, : self.checked_in])[:, :, : self.checked_out])
-        if not timed:
-            return {}, y, truth
-        if self.on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        row = {"diffusers_seconds": median_seconds(lambda: call(x))}
-        if self.on_gpu:
-            row["diffusers_peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
-        if compiled:
-            layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
-            for weight in model.parameters():
-                weight.data = weight.data.to(memory_format=layouts.get(weight.ndim, torch.preserve_format))
-            (model.encoder if encodes else model.decoder).compile(dynamic=False)
-            # A causal model compiles anew for its first chunks, and past the limit PyTorch would run it eagerly.
-            with (
-                torch.backends.cudnn.flags(enabled=True, benchmark=True),
-                torch._dynamo.config.patch(recompile_limit=64),
-            ):
-                call(x)
-                row["compiled_seconds"] = median_seconds(lambda: call(x))
-        return row, y, truth
+        return call
+
+    @contextlib.contextmanager
+    def _compiled_call(self, model: Any, *, benchmark: bool) -> Iterator[Callable[[], Any]]:
+        import torch
+
+        # A causal model compiles anew for its first chunks, and past the limit PyTorch would run it eagerly.
+        with (
+            torch.backends.cudnn.flags(enabled=True, benchmark=benchmark),
+            torch._dynamo.config.patch(recompile_limit=64),
+        ):
+            yield self._peers_call(model, self.work.dtype)

@@ -22,7 +22,7 @@ from typing import Any
 
 from benchmarks.bench import Bench, Row
 from benchmarks.publish import publish
-from benchmarks.works import CPU_WORKS, WORKS
+from benchmarks.works import ALSO_PUBLISHED, CPU_WORKS, WORKS
 
 
 def judged(row: Row, dtype: str) -> Row:
@@ -40,7 +40,7 @@ def measure(name: str, variants: list[str], bench: Bench, arguments: argparse.Na
     theirs, y, truth = {}, None, None
     try:
         if bench.work.compare:
-            theirs, y, truth = bench.diffusers(timed=arguments.peer != "none", compiled=arguments.peer == "compiled")
+            theirs, y, truth = bench.diffusers(timed=arguments.peer != "none")
     except RuntimeError as error:  # Such as running out of memory, which need not cost our own figures.
         yield {"work": f"{name} diffusers", "failure": f"{str(error)[:200]}\n"}
     torch.cuda.empty_cache()  # diffusers goes first because PyTorch gives its memory back, which JAX does not.
@@ -58,11 +58,15 @@ def worker(name: str, variants: list[str], arguments: argparse.Namespace, pipe: 
     """Sends None when it is ready, waits for its turn, and then sends each row as it is measured."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     os.environ["JAXVAE_WORKERS"] = "0"  # The works are lowered side by side as it is.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+    work = (WORKS | CPU_WORKS)[name]
+    # In float32, XLA's autotuning takes all the memory that it may, and JAX never gives that back.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.25" if work.dtype == "float32" else "0.95")
     try:
-        bench = Bench((WORKS | CPU_WORKS)[name])
+        bench = Bench(work)
         for variant in variants:
             bench.compile(variant)
+        if arguments.peer == "compiled" and work.compare:
+            bench.compile_peer()
         pipe.send(None)
         pipe.recv()
         for row in measure(name, variants, bench, arguments):
@@ -138,6 +142,7 @@ def main() -> None:
         if name not in works:
             parser.error(f"unknown work {name!r}; choose from {list(works)}")
         variants = listed.split(",") if listed else list(works[name].variants)
+        variants = ["default", *ALSO_PUBLISHED.get(name, ())] if arguments.publish else variants
         if unknown := set(variants) - set(works[name].variants):
             parser.error(f"{name} has no variants {sorted(unknown)}; choose from {list(works[name].variants)}")
         chosen.append((name, variants))

@@ -87,4 +87,7 @@ WORKS |= {
     if name in WORKS
 }
 
+ALSO_PUBLISHED = {"wan2.1-480p": ("triton", "float16", "step"), "flux.1": ("triton", "float16")}
+"""The variants that the manual shows, beside each work's default."""
+
 CPU_WORKS = {"wan2.1-cpu": Work("wan2.1", "decode", (17, 96, 128), variants=DEFAULT, dtype="float32")}
