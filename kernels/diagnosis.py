@@ -27,7 +27,7 @@ def diagnose(target: Target, dtype: DTypeLike) -> list[Verdict]:
         try:
             self_check.require_usable(back_end, target, dtype, always_check=True)
             for kernel in KERNELS:
-                if kernel.back_end is back_end and target.capability >= kernel.least_capability:
+                if kernel.back_end is back_end and kernel.suits(target):
                     kernel.require_right(target, always_check=True)
             detail = _check_backward_pass(back_end, target, dtype)
         except Declined as reason:

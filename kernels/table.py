@@ -23,12 +23,16 @@ class Kernel(NamedTuple):
     """The module of `jaxvae.kernels` that holds it, which takes a while to import."""
     checked_by: str
     """The module whose `trial(device)` raises an error unless the kernel agrees with its reference."""
+    hopper_only: bool = False
+    """Whether only Hopper's back end uses it, even if it is written in Triton."""
+
+    def suits(self, target: Target) -> bool:
+        return target.capability >= self.least_capability and (target.architecture == "Hopper" or not self.hopper_only)
 
     def is_usable(self, target: Target, dtype: DTypeLike, implementation: str | None) -> bool:
         """Returns whether the kernel may run, and warns once if it is broken."""
-        if target.capability < self.least_capability:
-            return False
-        if back_end_for(target, dtype, implementation) not in (self.back_end, HOPPER):
+        users = (HOPPER,) if self.hopper_only else (self.back_end, HOPPER)
+        if not self.suits(target) or back_end_for(target, dtype, implementation) not in users:
             return False
         with optional(self.back_end.name):
             self_check.require_usable(self.back_end, target, dtype, by_method=True)
@@ -49,7 +53,10 @@ class Kernel(NamedTuple):
 # Triton uses tensor cores from compute capability 8.0 on.
 DEPTHWISE = Kernel("depthwise", TRITON, (7, 5), "conv.triton.depthwise", "conv.triton.depthwise")
 LINEAR_ATTENTION = Kernel("linear attention", TRITON, (8, 0), "linear_attention.triton", "linear_attention.triton")
-LONG_ATTENTION = Kernel("long attention", TRITON, (9, 0), "long_attention.triton", "long_attention.api")
+# Its tiles are sized for Hopper, and it would add half to a first call on the `triton` back end.
+LONG_ATTENTION = Kernel(
+    "long attention", TRITON, (9, 0), "long_attention.triton", "long_attention.api", hopper_only=True
+)
 ROTARY_ATTENTION = Kernel("rotary attention", TRITON, (8, 0), "transformer.rotary_triton", "transformer.rotary")
 GATED_PRODUCT = Kernel("gated product", HOPPER, (9, 0), "transformer.gated_hopper", "transformer.gated")
 KERNELS = DEPTHWISE, LINEAR_ATTENTION, LONG_ATTENTION, ROTARY_ATTENTION, GATED_PRODUCT

@@ -8,8 +8,7 @@ import numpy as np
 from jaxvae.compilation.autodiff import opaque, with_gradient_of
 from jaxvae.compilation.target import Target
 from jaxvae.kernels.attention import attention
-from jaxvae.kernels.conv import back_end_for, self_check
-from jaxvae.kernels.conv.hopper import HOPPER
+from jaxvae.kernels.conv import self_check
 from jaxvae.kernels.table import LONG_ATTENTION
 
 _KEYS = range(2**13 + 1, 2**16 + 1)
@@ -23,9 +22,7 @@ def long_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, *rest: jax.Array | None, target: Target, implementation: str | None
 ) -> jax.Array:
     """Does `attention`, in Triton where that is quicker. Any frame numbers must be in ascending order."""
-    # The kernels are tuned for Hopper, and would add half to a first call on the `triton` back end.
-    is_wanted = _suits(q, k, v) and back_end_for(target, q.dtype, implementation) is HOPPER
-    if not (is_wanted and LONG_ATTENTION.is_usable(target, q.dtype, implementation)):
+    if not (_suits(q, k, v) and LONG_ATTENTION.is_usable(target, q.dtype, implementation)):
         return attention(q, k, v, *rest)
     from jaxvae.kernels.long_attention import triton  # Triton takes a while to import.
 

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 from jaxvae.compilation.target import Target, default_target
+from jaxvae.kernels.conv import self_check
+from jaxvae.kernels.diagnosis import diagnose
 from jaxvae.kernels.long_attention import api, long_attention
 from jaxvae.parallel.collectives import frame_attention
 from jaxvae.parallel.mesh import using
@@ -72,6 +74,12 @@ def test_where_the_kernels_are_chosen(settings, dtype, side, is_chosen):
     x = jax.ShapeDtypeStruct((1, 1, side, side, 512), dtype)
     with using(**settings):
         assert ("weigh_keys" in str(jax.make_jaxpr(frame_attention)(x, x, x))) == is_chosen
+
+
+@pytest.mark.parametrize(("target", "is_checked"), [(H100, True), (Target("gpu", (12, 0), 84), False)])
+def test_the_doctor_checks_them_only_where_they_are_used(no_known_faults, target, is_checked):
+    diagnose(target, "bfloat16")
+    assert (("long attention", target) in self_check._checks) == is_checked
 
 
 def compile_kernels():
