@@ -74,9 +74,9 @@ def attention(
 
 
 def attention_in_float16(
-    q: jax.Array, k: jax.Array, v: jax.Array, *frames: jax.Array, attend: Callable[..., jax.Array] = attention
+    q: jax.Array, k: jax.Array, v: jax.Array, *frames: jax.Array, attend: Callable[..., jax.Array]
 ) -> jax.Array:
-    """Does `attention` on float32 arrays, with operands scaled into float16's range. Derivatives stay in float32."""
+    """Does `attention` on float32 arrays, by `attend` on operands scaled into float16. Derivatives stay in float32."""
 
     def in_float16(q: jax.Array, k: jax.Array, v: jax.Array, *frames: jax.Array) -> jax.Array:
         scales = [power_of_two(PEAK, peak(x)) for x in (q, k, v)]
