@@ -29,6 +29,8 @@ _PRODUCTS_PER_CYCLE = 1700
 """The multiplications that cuBLAS gets from a multiprocessor, of the 2048 at its peak."""
 _WORTH_COMPILING = 0.93
 """Winograd over two axes adds kernels and larger filters, so it must take at most this share of its rival's time."""
+_WORTH_THE_MEMORY = 0.75
+"""The share for a video whose transformed arrays are large. A picture's rival has none, and is then always kept."""
 _WORTH_KEEPING = 0.67
 """The share for a picture that is smaller than those filters, which then make up much of a call's memory."""
 
@@ -51,10 +53,15 @@ def _two_axes(problem: Problem, rival: Method) -> TwoAxes | None:
     multiply, cycles = HopperRows.of(problem, tiling) if tiling.is_video else _matrices(problem, tiling)
     cycles += 3 * LAUNCH_CYCLES + moved_bytes(problem, tiling) / MEMORY_BYTES_PER_CYCLE
     measuring = 2 * math.prod(problem.positions) * problem.out_channels if problem.needs_moments else 0
-    filters_outweigh = not tiling.is_video and tiling.products * problem.out_channels > math.prod(problem.positions)
-    share = _WORTH_KEEPING if filters_outweigh else _WORTH_COMPILING
-    to_beat = share * (rival.cycles + measuring / MEMORY_BYTES_PER_CYCLE)
+    to_beat = _share(problem, tiling) * (rival.cycles + measuring / MEMORY_BYTES_PER_CYCLE)
     return TwoAxes(problem, tiling, multiply) if cycles < to_beat else None
+
+
+def _share(problem: Problem, tiling: WinogradTiles) -> float:
+    if tiling.is_large(problem):
+        return _WORTH_THE_MEMORY if tiling.is_video else 0
+    filters_outweigh = not tiling.is_video and tiling.products * problem.out_channels > math.prod(problem.positions)
+    return _WORTH_KEEPING if filters_outweigh else _WORTH_COMPILING
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,7 +25,8 @@ def plan(problem: Problem) -> Method | None:
     if problem.minor:
         return None
     tiling = WinogradTiles.of(problem)
-    if tiling and min(problem.in_channels, problem.out_channels) >= _TWO_AXES_CHANNELS[tiling.is_video]:
+    narrowest = min(problem.in_channels, problem.out_channels)
+    if tiling and not tiling.is_large(problem) and narrowest >= _TWO_AXES_CHANNELS[tiling.is_video]:
         # With no norm for the first pass to take over, and a third pass for the range, a picture is quicker in cuDNN.
         if not tiling.is_video and not winograd.is_measured(problem):
             return two_axes.TwoAxes(problem, tiling, two_axes.MatrixProducts())

@@ -23,7 +23,7 @@ _PROGRAMS_PER_CORE = 64
 _COLUMNS = 4
 """The columns of a tile."""
 _MAX_ELEMENTS = 2**31
-"""The limit on the transformed input and products together. More would set the peak of memory and pass 32 bits."""
+"""The limit on the transformed input and on the products, which the kernels index with 32 bits."""
 
 Transformed = Float[Array, "product row tile channels"]
 
@@ -40,7 +40,7 @@ class WinogradTiles(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem) -> "WinogradTiles | None":
-        """Returns the problem's tiles, or None where two axes do not apply, or would cost accuracy or much memory."""
+        """Returns the problem's tiles, or None where two axes do not apply, cost accuracy or pass 32 bits."""
         batch, frames, height, width = problem.positions
         # The larger tile rounds less than bfloat16 does, but would cost a float16 model two of its bits.
         most = 4 if problem.dtype == jnp.bfloat16 else 2
@@ -52,7 +52,11 @@ class WinogradTiles(NamedTuple):
             tiling = cls(batch * frames, height, 1, width, most, (0, most, _COLUMNS))
         else:
             return None
-        return tiling if tiling.positions * (problem.in_channels + problem.out_channels) <= _MAX_ELEMENTS else None
+        return tiling if tiling.positions * max(problem.in_channels, problem.out_channels) <= _MAX_ELEMENTS else None
+
+    def is_large(self, problem: Problem) -> bool:
+        """Returns whether the transformed input and the products pass 4 GiB, and so may set the peak of memory."""
+        return self.positions * (problem.in_channels + problem.out_channels) > _MAX_ELEMENTS
 
     @property
     def is_video(self) -> bool:
@@ -87,7 +91,8 @@ def moved_bytes(problem: Problem, tiling: WinogradTiles) -> float:
     history = 4 * positions / tiling.length if tiling.is_video else 0
     joining = 2 * positions + history if problem.is_joined else 0
     measuring = positions if winograd.is_measured(problem) else 0
-    filters = 2 * tiling.products * (3 if tiling.is_video else 1) * inputs * outputs
+    # They are written and read. A video's rival reads half as many of its own, which is taken off.
+    filters = (3 * 1.5 if tiling.is_video else 2) * tiling.products * inputs * outputs
     before = measuring + positions + history + joining + tiling.positions
     after = tiling.positions + 1.5 * positions
     return 2 * (before * inputs + after * outputs + filters)
