@@ -279,6 +279,13 @@ _IN_TORCH_LAYOUT = {
 OPERATIONS.update({f"aten.{name}": in_torch_layout(template) for name, template in _IN_TORCH_LAYOUT.items()})
 
 
+@rule("meshgrid")
+def _meshgrid(b: Builder, a: Arguments) -> list[Tensor]:
+    lines = [plain(b, reshape(b, x, [product(x.shape)])) for x in a.tensors]
+    grids = b.compute((), "jnp.meshgrid(*{0}, indexing={1})", lines, a.get("indexing", "ij"))
+    return [Tensor.of(b.compute(shape, "{0}[{1}]", grids, index)) for index, shape in enumerate(b.shapes)]
+
+
 @rule("index")
 def _index(b: Builder, a: Arguments) -> Tensor:
     code = ", ".join(":" if x is None else f"{{{index}}}" for index, x in enumerate(a.indices, 1))
