@@ -7,7 +7,7 @@ from jaxvae.nn._block import Block
 from jaxvae.nn._chain import Chain, Residual
 from jaxvae.nn._check import CheckSize, at_least
 from jaxvae.nn._conv import CausalConv, Conv
-from jaxvae.nn._feed_forward import SwiGLU
+from jaxvae.nn._feed_forward import SwiGLU, swiglu_with
 from jaxvae.nn._fold import AverageChannels as AverageChannels
 from jaxvae.nn._fold import Fold as Fold
 from jaxvae.nn._fold import Patchify as Patchify
@@ -18,7 +18,7 @@ from jaxvae.nn._fold import Unfold as Unfold
 from jaxvae.nn._fold import first_frame_only as first_frame_only
 from jaxvae.nn._fold import fold as fold
 from jaxvae.nn._fold import unfold as unfold
-from jaxvae.nn._functions import attend, convolve, resize, rms_norm_with
+from jaxvae.nn._functions import attend, convolve, resize, rms_norm_with, rotary_attention
 from jaxvae.nn._layer import Activations as Activations
 from jaxvae.nn._layer import Epilogue as Epilogue
 from jaxvae.nn._layer import Layer, Step
@@ -70,4 +70,6 @@ __all__ = [
     "nearest_code",
     "resize",
     "rms_norm_with",
+    "rotary_attention",
+    "swiglu_with",
 ]

@@ -1,5 +1,6 @@
 """Functions that look at neighbours as the layers do, for operands and sizes that a model computes as it runs."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxvae.kernels.transformer.rotary import Rotary
 from jaxvae.nn._conv import Conv
 from jaxvae.nn._geometry import check_streams
 from jaxvae.nn._layer import Layer, State, Step, Video
@@ -14,8 +16,8 @@ from jaxvae.nn._norm import RMSNorm
 from jaxvae.nn._resize import Resize
 from jaxvae.nn._temporal import TemporalAttention
 from jaxvae.nn._transpose import ConvTranspose
-from jaxvae.parallel.collectives import frame_attention
-from jaxvae.parallel.mesh import TIME
+from jaxvae.parallel.collectives import frame_attention, splitting_tokens, token_attention
+from jaxvae.parallel.mesh import TIME, Placement, has_settings, shard
 
 
 def convolve(
@@ -91,6 +93,42 @@ class FrameAttention(Layer):
 
     def _stream_refusal(self) -> str | None:
         return "it attends over the whole clip. Give it the whole clip" if self.spans_frames else None
+
+
+def rotary_attention(q: jax.Array, k: jax.Array, v: jax.Array, angles: jax.Array, *, epsilon: float) -> jax.Array:
+    """Computes attention among tokens, after an RMS norm without a gain and a rotary embedding of `q` and `k`.
+
+    In half precision from compute capability 8.0, with heads of 16, 32 or 64 channels, all of that runs in Triton.
+
+    Args:
+        q: The queries, (batch, tokens, heads, channels).
+        k: The keys, of the same shape.
+        v: The values, of the same shape.
+        angles: (tokens, n) or (batch, tokens, n), in radians. Channel `i` of each head turns with channel `n + i`, as
+            with `rotate_half`, and those from `2 * n` on stay.
+        epsilon: What the norm adds to a head's mean square.
+
+    Examples:
+        >>> x = jnp.ones((1, 5, 2, 16))
+        >>> nn.rotary_attention(x, x, x, jnp.zeros((5, 6)), epsilon=1e-5).shape
+        (1, 5, 2, 16)
+    """
+    if not q.shape == k.shape == v.shape or q.ndim != 4:
+        raise ValueError(
+            f"rotary_attention needs one shape (batch, tokens, heads, channels), but got {q.shape}, {k.shape} and "
+            f"{v.shape}."
+        )
+    if angles.shape[:-1] not in (q.shape[1:2], q.shape[:2]) or not 0 < 2 * angles.shape[-1] <= q.shape[3]:
+        raise ValueError(
+            f"For queries of {q.shape}, angles must be (tokens, n) or (batch, tokens, n) with n from 1 to "
+            f"{q.shape[3] // 2}, but got {angles.shape}."
+        )
+    if not has_settings() and Placement.find(None, None, (q, k, v)).mesh is not None:
+        return shard(functools.partial(rotary_attention, epsilon=epsilon))(q, k, v, angles)
+    angles = jnp.asarray(angles, jnp.promote_types(angles.dtype, jnp.float32))
+    q, k, v = (jnp.asarray(x, jnp.result_type(q, k, v, float))[:, None] for x in (q, k, v))
+    with splitting_tokens():
+        return token_attention(q, k, v, Rotary(jnp.cos(angles), jnp.sin(angles)), q.shape[2], epsilon)[:, 0]
 
 
 def resize(x: jax.Array, size: Sequence[int], method: str = "linear", *, align_corners: bool = False) -> jax.Array:
