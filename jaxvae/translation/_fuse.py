@@ -1,4 +1,4 @@
-"""Simplifies a program: drops what nothing reads, and folds padding, upsampling and SiLU into their neighbours."""
+"""Simplifies a program: drops what nothing reads, and folds padding, upsampling and gating into their neighbours."""
 
 import collections
 import dataclasses
@@ -13,7 +13,8 @@ _SILU = "jax.nn.silu({0})"
 
 def simplify(program: Program) -> Program:
     statements = _needed(program.statements, leaves(program.result))
-    for fold in (_fold_sigmoid, _fold_rms_norm, _fold_gain, _fold_silu, *[_fold_padding] * 3, _fold_upsampling):
+    pointwise = _fold_sigmoid, _fold_swiglu, _fold_rms_norm, _fold_gain, _fold_silu
+    for fold in (*pointwise, *[_fold_padding] * 3, _fold_upsampling):
         context = _Context(statements, leaves(program.result))
         for statement in statements:
             fold(statement, context)
@@ -36,9 +37,9 @@ class _Context:
         self._reads = collections.Counter([*results, *(x for each in statements for x in each.operands)])
         self._calls = collections.Counter(each.path for each in statements)
 
-    def sole_source(self, x: Array) -> Statement | None:
-        """Returns the statement that makes an array which only one other reads."""
-        return self._makers.get(x) if self._reads[x] == 1 else None
+    def sole_source(self, x: Array, reads: int = 1) -> Statement | None:
+        """Returns the statement that makes an array which is read only once, or so many times."""
+        return self._makers.get(x) if self._reads[x] == reads else None
 
     def can_change(self, statement: Statement) -> bool:
         """Returns whether a statement calls a layer that no other does."""
@@ -54,6 +55,22 @@ def _fold_sigmoid(product: Statement, context: _Context) -> None:
         source = context.sole_source(gate)
         if source and source.template == "jax.nn.sigmoid({0})" and source.operands == [x]:
             product.template, product.operands = _SILU, [x]
+
+
+def _fold_swiglu(product: Statement, context: _Context) -> None:
+    """Recognises `value * silu(gate)` on the two halves of a linear layer's result, if nothing else reads that."""
+    for x, y in (product.operands, product.operands[::-1]) if product.template == "{0} * {1}" else ():
+        value, silu = context.sole_source(x), context.sole_source(y)
+        gate = context.sole_source(silu.operands[0]) if silu and silu.template == _SILU else None
+        if not (value and gate and len(value.operands) == 1 and value.operands == gate.operands):
+            continue
+        linear = context.sole_source(value.operands[0], reads=2)
+        if linear and (layer := _layer(linear, "nnx.Linear")) and linear.wrapper == "{0}":
+            half, is_odd = divmod(layer.arguments["out_features"], 2)
+            first, second = f"{{0}}[..., :{half}]", f"{{0}}[..., {half}:]"
+            if not is_odd and {value.template, gate.template} == {first, second}:
+                linear.wrapper = f"nn.swiglu_with({{0}}{', gate_first=True' * (gate.template == first)})"
+                linear.results, product.results = product.results, []
 
 
 def _match(statement: Statement | None, context: _Context, *templates: str) -> tuple[Array, list[float]] | None:

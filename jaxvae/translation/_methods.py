@@ -56,7 +56,7 @@ class Method:
         if statement.path is None:
             assert statement.layer is not None
             return statement.layer.code().format(*(self._atom(x, {}) for x in filter(None, [statement.gain])))
-        code = self.module.reference(statement.path[len(self.path) :])
+        code = statement.wrapper.format(self.module.reference(statement.path[len(self.path) :]))
         return code if statement.method == "__call__" else f"{code}.{statement.method}"
 
     def chain(self) -> str | None:

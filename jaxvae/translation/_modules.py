@@ -168,5 +168,8 @@ def _outline(program: Program) -> list[object]:
     def key(x: Array) -> object:
         return numbers.get(x, x.path) if x.value is None else (x.value.shape, x.value.tobytes())
 
-    outline = [(s.template, s.layer, paths_read(s), s.method, list(map(key, s.operands))) for s in program.statements]
+    outline = [
+        (s.template, s.layer, s.wrapper, paths_read(s), s.method, list(map(key, s.operands)))
+        for s in program.statements
+    ]
     return [outline, list(map(key, leaves(program.result))), [len(x.shape) for x in program.inputs]]

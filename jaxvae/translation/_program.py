@@ -105,6 +105,8 @@ class Statement:
     method: str = "__call__"
     gain: Array | None = None
     """A weight in PyTorch's layout from which the layer is made. It stands in the layer's call as `{0}`."""
+    wrapper: str = "{0}"
+    """Code for what is called in place of the layer at `path`, which stands in it as `{0}`."""
 
     @property
     def weights(self) -> list[Path]:
