@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,14 @@ class Filled:
     value: Any
 
 
+class Operation(NamedTuple):
+    """One call of an ATen operation, as its rule saw it."""
+
+    name: str
+    arguments: Any
+    results: list[Any]
+
+
 @dataclasses.dataclass
 class Builder:
     """The statements so far, and the facts about the operation that is being translated."""
@@ -35,6 +43,8 @@ class Builder:
     """The submodules that were called in two ways, which one layer cannot do."""
     formulas: dict[Size, str] = dataclasses.field(default_factory=dict)
     """PyTorch's own formula for each size that it passes to an operation, with `{0}` and so on for the inputs."""
+    makers: dict[Tensor, Operation] = dataclasses.field(default_factory=dict)
+    """The operation that made each tensor. One that hands its operand on, such as `contiguous`, does not count."""
 
     scope: tuple[Frame, ...] = ()
     operands: list[Array] = dataclasses.field(default_factory=list)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxvae.checkpoints import TorchModule, TorchTensor
-from jaxvae.translation._builder import Builder, constant
+from jaxvae.translation._builder import Builder, Operation, constant
 from jaxvae.translation._errors import TranslationError, Unsupported
 from jaxvae.translation._export import HOLDER, Export
 from jaxvae.translation._guards import python_code
@@ -155,7 +155,11 @@ class _Walk:
         )
         if b.dtype.startswith("complex") and name.startswith("aten.") and name.split(".")[1] in ("to", "full"):
             raise Unsupported("it makes complex numbers")
-        return rule(b, Arguments(**bound))
+        result = rule(b, arguments := Arguments(**bound))
+        made = Operation(name, arguments, result if isinstance(result, list) else [result])
+        operands = [x for x in torch.utils._pytree.tree_leaves(bound) if isinstance(x, Tensor)]
+        b.makers |= {y: made for y in made.results if isinstance(y, Tensor) and y not in operands and y not in b.makers}
+        return result
 
     def _wrapped(self, node: Any, args: tuple[Any, ...]) -> list[Any]:
         """Translates a block under `no_grad` or `autocast`. The second only lowers precision, and is left out."""

@@ -9,6 +9,7 @@ from jaxvae.translation._errors import Unsupported
 from jaxvae.translation._layout import arrange, conform, isolate, plain, reshape
 from jaxvae.translation._operations._arithmetic import BUT_ZEROS, along, index_of, pointwise
 from jaxvae.translation._operations._origins import Distances, Mask, Scores
+from jaxvae.translation._operations._rotary import rotary_attention
 from jaxvae.translation._operations._table import Arguments, rule
 from jaxvae.translation._program import Call
 from jaxvae.translation._sizes import Size, product
@@ -61,6 +62,8 @@ def _scaled_dot_product_attention(b: Builder, a: Arguments) -> Tensor:
     scale = a.get("scale", fixed(a.query.shape[-1], "width") ** -0.5)
     is_boolean = a.attn_mask is not None and b.operand_dtypes[3] == "bool"
     causal = a.is_causal or Mask.of(a.attn_mask) == Mask("past" if is_boolean else "-inf")
+    if a.attn_mask is None and not causal and (y := rotary_attention(b, a.query, a.key, a.value, scale)):
+        return y
     if (a.attn_mask is None or causal) and (y := _attend(b, a.query, a.key, a.value, scale, causal=causal)):
         return y
     if a.attn_mask is None and not causal and (y := _attend_to_tokens(b, a.query, a.key, a.value, scale)):

@@ -16,6 +16,9 @@ from jaxvae.translation._program import Call
 from jaxvae.translation._sizes import Size
 from jaxvae.translation._tensor import Tensor, joined, solid
 
+RMS_EPSILON = 2.0**-23
+"""The epsilon of an RMS norm that is given none, which is that of float32."""
+
 _ONE = Size.of(1)
 _CONV_DEFAULTS = {"strides": 1, "output_padding": 0, "kernel_dilation": 1, "feature_group_count": 1, "use_bias": True}
 
@@ -181,7 +184,7 @@ def _layer_norm(b: Builder, a: Arguments) -> Tensor:
 
 @rule("rms_norm")
 def _rms_norm(b: Builder, a: Arguments) -> Tensor:
-    eps, dims = a.get("eps", 2.0**-23), range(-len(a.normalized_shape), 0)
+    eps, dims = a.get("eps", RMS_EPSILON), range(-len(a.normalized_shape), 0)
     if len(dims) == 1 and (path := b.owner(weight=a.weight)):
         x, arguments = _last_axis(b, a.input, -1), {"num_features": int(b.shape[-1]), "epsilon": eps}
         if x.space and len(x.axes) == x.space + 1:
