@@ -22,12 +22,12 @@ _HEAD_WIDTHS = (16, 32, 64)
 class Rotary(NamedTuple):
     """Each token's rotations. With `n` pairs, channel `i` of a head turns with channel `n + i`, and the rest stay."""
 
-    cos: Float[Array | np.ndarray, "tokens pairs"]
-    sin: Float[Array | np.ndarray, "tokens pairs"]
+    cos: Float[Array | np.ndarray, "*batch tokens pairs"]
+    sin: Float[Array | np.ndarray, "*batch tokens pairs"]
 
     def __call__(self, x: Heads) -> Heads:
-        pairs = self.cos.shape[1]
-        cos, sin = (jnp.asarray(table, x.dtype)[None, :, None] for table in (self.cos, self.sin))
+        pairs = self.cos.shape[-1]
+        cos, sin = (jnp.asarray(table, x.dtype).reshape(-1, x.shape[1], 1, pairs) for table in self)
         first, second, rest = jnp.split(x, [pairs, 2 * pairs], -1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
 

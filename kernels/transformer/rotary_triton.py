@@ -27,6 +27,8 @@ class _Config:
     channels: int
     pairs: int
     epsilon: float
+    per_sample: bool
+    """Whether each sample has rotations of its own."""
     queries: int = 128
     keys: int = 64
     """The keys in one step of the loop."""
@@ -76,7 +78,7 @@ def embed_keys(
 ) -> None:  # fmt: skip
     row = tl.program_id(0) * config.pass_rows + tl.arange(0, config.pass_rows)
     real = tl.minimum(row, rows - 1)
-    y = _embedded(k, cos, sin, real, real // heads % tokens, config)
+    y = _embedded(k, cos, sin, real, real // heads if config.per_sample else real // heads % tokens, config)
     tl.store(out + row[:, None] * config.channels + tl.arange(0, config.channels)[None, :], y, row[:, None] < rows)
 
 
@@ -92,7 +94,8 @@ def attend_to_keys(
     first_row = tl.program_id(1) * tokens * heads + tl.program_id(0) // blocks
     token = tl.program_id(0) % blocks * config.queries + tl.arange(0, config.queries)
     real = tl.minimum(token, tokens - 1)
-    queries = _embedded(q, cos, sin, first_row + real * heads, real, config) * config.query_scale
+    first_token = tl.program_id(1) * tokens if config.per_sample else 0
+    queries = _embedded(q, cos, sin, first_row + real * heads, first_token + real, config) * config.query_scale
     queries = queries.to(q.dtype.element_ty)
 
     channel, stride = tl.arange(0, config.channels)[None, :], heads * config.channels
@@ -116,7 +119,7 @@ def by_kernel(
     q: Heads, k: Heads, v: Heads, rotary: Sequence[ArrayLike], *, length: int, epsilon: float, target: Target
 ) -> Heads:
     (batch, tokens, heads, channels), (cos, sin) = q.shape, map(jnp.asarray, rotary)
-    config = _Config(channels=channels, pairs=cos.shape[1], epsilon=epsilon)
+    config = _Config(channels=channels, pairs=cos.shape[-1], epsilon=epsilon, per_sample=cos.ndim == 3)
 
     def run(kernel: Any, grid: tuple[int, ...], **inputs: jax.Array | int) -> Heads:
         inputs.update(cos=cos, sin=sin, tokens=tokens, heads=heads)

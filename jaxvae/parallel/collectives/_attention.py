@@ -119,17 +119,12 @@ def token_attention(
     names, target, implementation = settings().layout.axes[HEIGHT], settings().target, settings().implementation
     tokens, heads, batch_names = q.shape[HEIGHT], q.shape[WIDTH], settings().layout.axes[BATCH]
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array, rotary: Rotary) -> jax.Array:
-        return rotary_attention(q, k, v, rotary, length, epsilon, target, implementation)
-
     def local(blocks: tuple[jax.Array, ...], rotary: Rotary) -> jax.Array:
         q, k, v = (all_to_all(x, names, split_axis=WIDTH, concat_axis=HEIGHT, concat_size=tokens)[:, 0] for x in blocks)
-        if rotary.cos.ndim == 2:
-            y = attend(q, k, v, rotary)[:, None]
-        else:
-            samples = jnp.arange(len(q)) + (len(q) * lax.axis_index(batch_names) if batch_names else 0)
-            own = Rotary(*(jnp.take(table, samples, 0, mode="clip") for table in rotary))
-            y = jax.vmap(attend)(q[:, None], k[:, None], v[:, None], own)
+        if rotary.cos.ndim == 3 and batch_names:
+            samples = len(q) * lax.axis_index(batch_names) + jnp.arange(len(q))
+            rotary = Rotary(*(jnp.take(table, samples, 0, mode="clip") for table in rotary))
+        y = rotary_attention(q, k, v, rotary, length, epsilon, target, implementation)[:, None]
         return all_to_all(y, names, split_axis=HEIGHT, concat_axis=WIDTH, concat_size=heads)
 
     return strip_padding(per_device(local, (pad_to_blocks(q), pad_to_blocks(k), pad_to_blocks(v)), rotary), q.shape)
