@@ -7,18 +7,19 @@ import functools
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import PyTree
 
 from jaxvae.compilation import export_cache
-from jaxvae.compilation.program import NO_AUTOTUNING
+from jaxvae.compilation.program import NO_AUTOTUNING, XlaOptions
 from jaxvae.compilation.target import Target
 from jaxvae.kernels.conv.back_end import BackEnd, Choice
-from jaxvae.kernels.conv.fusion_hints import Affine, FusionHints, Moments
+from jaxvae.kernels.conv.fusion_hints import Affine, FusionHints, Interior, Moments
 from jaxvae.kernels.conv.problem import Method, Operands, Problem, Weights, applies_relu
 from jaxvae.kernels.conv.xla import XLA, XlaDirect
 from jaxvae.kernels.fallback import guard
@@ -35,7 +36,6 @@ Trial = Callable[[jax.Device], None]
 
 _checks: dict[tuple[str, Target], Future[None]] = {}
 _running = threading.Lock()
-"""cuDNN captures a stream to load a plan, which fails if another thread waits for the whole GPU meanwhile."""
 _awaited_later = contextvars.ContextVar[list[Future[None]] | None]("awaited_later", default=None)
 
 
@@ -99,9 +99,9 @@ def beside_trials(trace: Callable[[], T]) -> T:
 
 
 def _shrunk(problem: Problem) -> Problem:
-    """Returns the same layer on one small sample, with a border of zeros."""
+    """Returns the same layer on one small sample, with a border of zeros or, if it is strided, of copies."""
     rows, columns = ((taps // 2, taps // 2) for taps in problem.taps[1:])
-    return dataclasses.replace(
+    small = dataclasses.replace(
         problem,
         positions=(1, min(problem.positions[1], 4), *_TRIAL_SIZE),
         padding=((0, 0), rows, columns),
@@ -109,6 +109,9 @@ def _shrunk(problem: Problem) -> Problem:
         has_interior=False,
         keep_raw=True,
     )
+    if problem.is_dense:
+        return small
+    return dataclasses.replace(small, padding=((0, 0),) * 3, halos=(1, 1), has_interior=True, norm=None, bounded=False)
 
 
 def _trials(back_end: BackEnd, problems: Sequence[Problem]) -> list[Trial]:
@@ -137,13 +140,8 @@ def run_trial(back_end: BackEnd, problem: Problem, device: jax.Device) -> None:
     """Solves a problem on random arrays, and raises an `ArithmeticError` if any result differs from XLA's."""
     method = back_end.plan(problem)
     assert method is not None
-    arrays = jax.device_put(random_arrays(problem), device)
-    choices = Choice(back_end, method), Choice(XLA, XlaDirect(problem))
-    options = {**back_end.xla_options(problem.target), **NO_AUTOTUNING} if device.platform == "gpu" else None
-    both = jax.jit(lambda *xs: [choice.solve(*xs) for choice in choices]).lower(*arrays).compile(options)
-    with _running:
-        actual, expected = jax.device_get(both(*arrays))
-        del both
+    solvers = Choice(back_end, method).solve, Choice(XLA, XlaDirect(problem)).solve
+    actual, expected = results(solvers, random_arrays(problem), device, back_end.xla_options(problem.target))
     what, raw = f"a convolution of {problem.kernel_shape}", np.asarray(expected.raw, np.float32)
     compare(what, actual.raw, np.maximum(raw, 0) if applies_relu(method) else raw)
     if expected.history is not None:
@@ -153,6 +151,23 @@ def run_trial(back_end: BackEnd, problem: Problem, device: jax.Device) -> None:
         moments = raw.sum(positions), np.square(raw).sum(positions), np.abs(raw).max(positions)
         for name, ours, theirs in zip(Moments._fields, actual.hints.moments, moments, strict=True):
             compare(f"one of the {name} of {what}", np.reshape(np.asarray(ours), theirs.shape), theirs)
+
+
+def results(
+    functions: Sequence[Callable[..., PyTree]], arrays: PyTree, device: jax.Device, options: XlaOptions | None = None
+) -> list[PyTree]:
+    """Returns each function's result for these arguments. Trials compile side by side, but run one at a time.
+
+    cuDNN captures a stream to load a plan. That fails if another thread waits for the whole GPU meanwhile, as it does
+    to autotune or to unload a program.
+    """
+    arrays = jax.device_put(arrays, device)
+    lowered = jax.jit(lambda *xs: [function(*xs) for function in functions]).lower(*arrays)
+    program = lowered.compile({**(options or {}), **NO_AUTOTUNING} if device.platform == "gpu" else None)
+    with _running:
+        found: list[PyTree] = jax.device_get(program(*arrays))
+        del lowered, program
+    return found
 
 
 def compare(what: str, actual: ArrayLike, expected: ArrayLike) -> None:
@@ -182,5 +197,15 @@ def random_arrays(problem: Problem) -> tuple[Operands, Weights]:
         bound = np.linalg.norm(x, axis=4, keepdims=True).max((1, 2, 3), keepdims=True)
         hints = FusionHints(Affine(operands.x, scale, shift), bound)
         operands = operands._replace(x=x.astype(problem.dtype), hints=hints)
+    operands = _with_reflected_border(operands) if problem.has_interior else operands
     kernel = draw(*problem.kernel_shape, scale=float(np.prod(problem.kernel_shape[:4])) ** -0.5)
     return operands, Weights(kernel, bias=draw(outputs), gain=draw(inputs), next_gain=draw(outputs))
+
+
+def _with_reflected_border(operands: Operands) -> Operands:
+    x, history = operands.x, operands.history
+    assert history is not None
+    whole = np.pad(np.concatenate([history, x], 1), [(0, 0), (0, 0), (1, 1), (1, 1), (0, 0)], "reflect")
+    above, middle, below = np.split(whole, [1, -1], 2)
+    parts: list[Any] = [*np.split(middle, [history.shape[1]], 1)[::-1], above, below, operands.residual]
+    return Operands(*parts)._replace(hints=FusionHints(interior=Interior(x, history, "reflect", normed=True)))

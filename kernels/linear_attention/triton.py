@@ -81,12 +81,15 @@ def trial(device: jax.Device) -> None:
     target, width, rng = Target.of(device), SUMMARIZING.head_width, np.random.default_rng(0)
     x, mixing = rng.standard_normal((1, 1, 7, 9, 6 * width)), rng.standard_normal((width, 6 * width)) / math.sqrt(width)
 
-    def both(scales: list[Scale]) -> tuple[jax.Array, jax.Array]:
-        ours = attend(target, width, scales, [summarize(target, width, scale) for scale in scales])
-        return ours, reference.attend(width, scales, [reference.summarize(width, scale) for scale in scales])
+    def ours(scales: list[Scale]) -> jax.Array:
+        return attend(target, width, scales, [summarize(target, width, scale) for scale in scales])
+
+    def theirs(scales: list[Scale]) -> jax.Array:
+        return reference.attend(width, scales, [reference.summarize(width, scale) for scale in scales])
 
     video, kernel = jax.device_put((np.float16(x), np.float16(mixing)), device)
-    self_check.compare("linear attention", *jax.jit(both)([Scale(video), Scale(video, kernel)]))
+    scales = [Scale(video), Scale(video, kernel)]
+    self_check.compare("linear attention", *self_check.results((ours, theirs), [scales], device))
 
 
 @triton.jit

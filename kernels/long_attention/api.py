@@ -41,6 +41,5 @@ def trial(device: jax.Device) -> None:
 
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, 300, 128)).astype(np.float16)
     frames = np.arange(300, dtype=np.int32) // 100
-    arrays = jax.device_put((4 * q, k, v, frames, frames), device)
-    actual, expected = (jax.jit(fn)(*arrays) for fn in (functools.partial(triton.attend, Target.of(device)), attention))
-    self_check.compare("long attention", actual, expected)
+    both = functools.partial(triton.attend, Target.of(device)), attention
+    self_check.compare("long attention", *self_check.results(both, (4 * q, k, v, frames, frames), device))

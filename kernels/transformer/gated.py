@@ -45,6 +45,6 @@ def trial(device: jax.Device) -> None:
     from jaxvae.kernels.transformer.gated_hopper import by_kernel
 
     rng, shapes = np.random.default_rng(0), ((2**12 + 8, 320), (320, 2048), (2048,))
-    arrays = jax.device_put([rng.uniform(-0.5, 0.5, shape).astype(np.float16) for shape in shapes], device)
-    actual = jax.jit(functools.partial(by_kernel, target=Target.of(device)))(*arrays)
-    self_check.compare("a gated product", actual, jax.jit(by_reference)(*arrays))
+    arrays = [rng.uniform(-0.5, 0.5, shape).astype(np.float16) for shape in shapes]
+    both = functools.partial(by_kernel, target=Target.of(device)), by_reference
+    self_check.compare("a gated product", *self_check.results(both, arrays, device))

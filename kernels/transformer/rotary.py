@@ -71,8 +71,8 @@ def trial(device: jax.Device) -> None:
     rng = np.random.default_rng(0)
     angles = rng.uniform(-np.pi, np.pi, (152, 24)).astype(np.float32)
     arrays = *rng.standard_normal((3, 2, 152, 3, 64)).astype(np.float16), Rotary(np.cos(angles), np.sin(angles))
-    actual, expected = (
-        jax.jit(functools.partial(fn, length=149, epsilon=1e-5, target=target))(*jax.device_put(arrays, device))
+    both = [
+        functools.partial(fn, length=149, epsilon=1e-5, target=target)
         for fn, target in ((by_kernel, Target.of(device)), (by_reference, Target("gpu")))  # The second spares cuDNN.
-    )
-    self_check.compare("rotary attention", actual, expected)
+    ]
+    self_check.compare("rotary attention", *self_check.results(both, arrays, device))

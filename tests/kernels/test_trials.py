@@ -4,12 +4,14 @@ import dataclasses
 import importlib
 
 import jax
+import numpy as np
 import pytest
 
 from jaxvae.compilation.target import Target
 from jaxvae.kernels.conv import choose, self_check
 from jaxvae.kernels.conv.back_end import Choice
 from jaxvae.kernels.conv.hopper import HOPPER
+from jaxvae.kernels.conv.problem import Problem
 from jaxvae.kernels.conv.triton import TRITON
 from tests.kernels import cases, interpreter
 from tests.kernels.cases import CASES
@@ -107,6 +109,24 @@ def test_a_calls_own_layer_is_checked_on_a_small_copy(in_triton, no_known_faults
     spoil(monkeypatch, "out0")
     with pytest.raises(ValueError, match=r"failed its check against XLA.* is off by"):
         choose(problem, "triton")
+
+
+@pytest.mark.parametrize(
+    "back_end", [TRITON, pytest.param(HOPPER, marks=cases.needs_mosaic_gpu)], ids=["triton", "hopper"]
+)
+def test_a_strided_layer_is_checked_with_a_border_of_copies(in_triton, no_known_faults, back_end, monkeypatch):
+    problem = Problem((1, 1, 8, 8), (3, 3, 3, 64, 64), np.dtype("float16"), cases.H100, strides=(2, 2, 2))
+    monkeypatch.setattr(self_check.Target, "of", lambda _: cases.H100)
+    monkeypatch.setattr(self_check, "_TRIAL_SIZE", (2, 3))
+    monkeypatch.setattr(TRITON, "is_tested", lambda _: False)
+    monkeypatch.setattr(TRITON, "trials", lambda _: [])
+    monkeypatch.setattr(HOPPER, "trials", lambda _: [])
+    assert choose(problem, back_end.name).back_end is back_end
+    self_check._checks.clear()
+    monkeypatch.setattr("jaxvae.kernels.conv.triton.direct._INWARD", {"reflect": 1})
+    jax.clear_caches()
+    with pytest.warns(RuntimeWarning, match="is off by"):
+        assert choose(problem).back_end.name == "xla"
 
 
 def spoil(monkeypatch, output):

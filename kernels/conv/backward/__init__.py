@@ -103,7 +103,7 @@ def _try(kernels: BackwardKernels, device: jax.Device) -> None:
         wanted = jax.tree.map(lambda _: True, (operands, weights, None))
         return kernels((operands, weights, None), None, results, wanted)[:2], pull_back(results)
 
-    actual, expected = jax.jit(both)(*jax.device_put(self_check.random_arrays(problem), device))
+    ((actual, expected),) = self_check.results([both], self_check.random_arrays(problem), device)
     for part, name in (0, "x"), (0, "history"), (1, "kernel"), (1, "gain"):
         what = f"the gradient of the {name} for a convolution of {problem.kernel_shape}"
         self_check.compare(what, getattr(actual[part], name), getattr(expected[part], name))

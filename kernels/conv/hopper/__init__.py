@@ -27,7 +27,7 @@ class _Hopper(GpuBackEnd):
 
     def plan(self, problem: Problem) -> Method | None:
         if problem.is_strided_3x3x3 and problem.is_half and _has_triton(problem.target):
-            return TRITON.plan(problem)
+            return _checked_in_triton(problem)
         if not problem.is_dense_3x3:
             return None
         # In float32, a cheap layer is not worth a kernel of its own, and Triton has none that serves all sizes.
@@ -62,6 +62,15 @@ def require_mosaic_gpu(target: Target) -> None:
         raise Declined(f"needs a Hopper GPU (H100, H200), not {target}")
     if jax.__version_info__ < (0, 11, 2):
         raise Unusable(f"needs JAX 0.11.2 or later, not {jax.__version__}. {versions.remedy('gpu')}")
+
+
+def _checked_in_triton(problem: Problem) -> Method | None:
+    """Returns Triton's method for a layer that its own trials leave out, unless that fails on a small copy."""
+    with optional(TRITON.name):
+        if method := TRITON.plan(problem):
+            self_check.require_right(TRITON, method)
+        return method
+    return None
 
 
 def _has_triton(target: Target) -> bool:

@@ -90,12 +90,15 @@ def trial(device: jax.Device) -> None:
     problem = Problem((1, 1, 10, 8), (1, 3, 3, 1, 32), jnp.dtype(jnp.float16), Target.of(device), groups=32)
     ours, theirs = Depthwise.of(problem, Pointwise(True, "swiglu")), XlaDirect(problem)
 
-    def both(x: jax.Array, weights: Weights) -> tuple[Any, jax.Array]:
-        y: Any = theirs.run(Operands(jax.nn.silu(x)), theirs.pack(weights)).raw
-        return ours.run(Operands(x), ours.pack(weights)).raw, swiglu(y)
+    def by_kernel(operands: Operands, weights: Weights) -> jax.Array | None:
+        return ours.run(Operands(operands.x), ours.pack(weights)).raw
 
-    operands, weights = jax.device_put(self_check.random_arrays(problem), device)
-    self_check.compare("a depthwise convolution", *jax.jit(both)(operands.x, weights))
+    def by_xla(operands: Operands, weights: Weights) -> jax.Array:
+        y: Any = theirs.run(Operands(jax.nn.silu(operands.x)), theirs.pack(weights)).raw
+        return swiglu(y)
+
+    arrays = self_check.random_arrays(problem)
+    self_check.compare("a depthwise convolution", *self_check.results((by_kernel, by_xla), arrays, device))
 
 
 @triton.jit
