@@ -132,7 +132,7 @@ def main() -> None:
     add("--steps", type=int, help="in place of --seconds and the run that finds the speed")
     add("--trial-steps", type=int, default=100, help="of the run that finds the speed; at least 8")
     add("--side", type=int, default=256)
-    add("--batch", type=int, default=32)
+    add("--batch", type=int, default=96)
     add("--learning-rate", type=float, default=5e-5)
     add("--pixel-loss", default="l1")
     add("--lpips-weight", type=float, default=1.0)
@@ -146,7 +146,7 @@ def main() -> None:
         args.model, dtype="float32" if jax.default_backend() == "cpu" else "bfloat16", param_dtype="float32"
     )
     settings = {name: getattr(args, name) for name in ("vgg", "batch", "learning_rate", "pixel_loss", "lpips_weight")}
-    settings |= {"size": size, "held_out": 1}
+    settings |= {"size": size, "held_out": 1, "steps_per_read": PIECE}
     args.out.mkdir(parents=True, exist_ok=True)
     results = json.loads(file.read_text()) if file.exists() else {"released": {}}
     with tempfile.TemporaryDirectory() as name:

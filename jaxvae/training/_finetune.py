@@ -25,9 +25,10 @@ from jaxvae.training._losses import Loss, ReconstructionLoss
 from jaxvae.training._monitor import Monitor
 from jaxvae.training._recipe import Recipe, check_effect, clip_length, with_defaults
 from jaxvae.training._step import Logs, State, Trainer
-from jaxvae.video import caching, check_round_trips
+from jaxvae.video import caching, check_round_trips, in_background
 
 _STEPS_IN_FLIGHT = 3  # The host reads a step's loss only this many steps later, so the devices always have work.
+_STATES_TO_FREE = 64  # They hold no memory on the devices, since a step takes over their arrays.
 _MOST_STEPS_BETWEEN_SAVES = 1000
 
 
@@ -147,7 +148,9 @@ class _Loop:
 
     def run(self, dataset: Dataset, mesh: Mesh) -> State:
         done, started = self.folder.done, deque[tuple[int, Logs]]()
-        with dataset.batches(done, mesh) as batches:
+        # Freeing an array gives up Python's lock, and winning that back from the readers for each weight would take
+        # this thread longer than a small model's step takes a GPU.
+        with dataset.batches(done, mesh) as batches, in_background(list.clear, _STATES_TO_FREE) as free:
             state = self.trainer.first_state()
             scores = None if self.monitor.history else self._score(0, state)
             state = self.folder.restore(state) if done else state
@@ -157,7 +160,8 @@ class _Loop:
             for step in range(done + 1, self.steps + 1):
                 began, clips = time.perf_counter(), next(batches)
                 self.waited += time.perf_counter() - began if step > done + 1 else 0
-                state, logs = self.trainer.step(state, clips, step)
+                spent, (state, logs) = [state], self.trainer.step(state, clips, step)
+                free(spent)
                 started.append((step, logs))
                 is_due = step % self.save_every == 0 or step == self.steps
                 while len(started) > (0 if is_due else _STEPS_IN_FLIGHT):
