@@ -78,6 +78,10 @@ def swiglu_with(linear: nnx.Linear, *, gate_first: bool = False) -> Layer:
         >>> nn.swiglu_with(nnx.Linear(8, 64, rngs=nnx.Rngs(0)))(jnp.ones((2, 5, 8))).shape
         (2, 5, 32)
     """
+    if not isinstance(linear, nnx.Module):
+        raise TypeError(f"swiglu_with needs a Flax layer, such as nnx.Linear, but got a {type(linear).__name__}.")
+    if isinstance(linear, nnx.Linear) and linear.out_features % 2:
+        raise ValueError(f"out_features={linear.out_features} must be even, to be split into a value and a gate.")
     return _GatedLinear(linear, gate_first)
 
 

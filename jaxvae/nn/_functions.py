@@ -1,6 +1,7 @@
 """Functions that look at neighbours as the layers do, for operands and sizes that a model computes as it runs."""
 
 import functools
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -113,11 +114,16 @@ def rotary_attention(q: jax.Array, k: jax.Array, v: jax.Array, angles: jax.Array
         >>> nn.rotary_attention(x, x, x, jnp.zeros((5, 6)), epsilon=1e-5).shape
         (1, 5, 2, 16)
     """
-    if not q.shape == k.shape == v.shape or q.ndim != 4:
+    if not q.shape == k.shape == v.shape or q.ndim != 4 or not q.size:
         raise ValueError(
-            f"rotary_attention needs one shape (batch, tokens, heads, channels), but got {q.shape}, {k.shape} and "
-            f"{v.shape}."
+            f"rotary_attention needs one shape (batch, tokens, heads, channels), with no size of 0, but got {q.shape}, "
+            f"{k.shape} and {v.shape}."
         )
+    if not (isinstance(epsilon, numbers.Real) and float(epsilon) >= 0):
+        raise ValueError(f"epsilon={epsilon!r} must be a number, at least 0. PyTorch's None means 2**-23 in float32.")
+    if jnp.iscomplexobj(angles := jnp.asarray(angles)):
+        raise ValueError(f"angles must be real, but got {angles.dtype}. For complex rotations, pass jnp.angle(angles).")
+    angles = angles[0] if angles.ndim == 3 and len(angles) == 1 else angles
     if angles.shape[:-1] not in (q.shape[1:2], q.shape[:2]) or not 0 < 2 * angles.shape[-1] <= q.shape[3]:
         raise ValueError(
             f"For queries of {q.shape}, angles must be (tokens, n) or (batch, tokens, n) with n from 1 to "

@@ -83,6 +83,8 @@ class Method:
         used = _flat(links)
         if len(set(used)) < len(used) or all(s.template for s in used) or program.result not in makers:
             return None
+        if any(statement.method != "__call__" for statement in used):  # A chain cannot see a bound method's weights.
+            return None
         return tidy(self._link(links[0]) if len(links) == 1 and isinstance(links[0], _Residual) else self._chain(links))
 
     def _chain(self, links: Sequence[Statement | _Residual], name: str = "nn.Chain", *more: str) -> str:

@@ -81,3 +81,19 @@ def test_rotary_attention_checks_its_shapes(keys, angles):
     q = np.ones((2, 5, 1, 8), np.float32)
     with pytest.raises(ValueError, match="but got"):
         nn.rotary_attention(q, q[:, :keys], q, jnp.zeros(angles), epsilon=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "epsilon", "message"), [("complex64", 0.1, "jnp.angle"), ("float32", None, "None"), ("float32", -1, "-1")]
+)
+def test_rotary_attention_checks_its_numbers(dtype, epsilon, message):
+    q = np.ones((2, 5, 1, 8), np.float32)
+    with pytest.raises(ValueError, match=message):
+        nn.rotary_attention(q, q, q, np.ones((1, 5, 2), dtype), epsilon=epsilon)
+
+
+def test_swiglu_with_checks_its_layer():
+    with pytest.raises(ValueError, match="out_features=5 must be even"):
+        nn.swiglu_with(nnx.Linear(4, 5, rngs=nnx.Rngs(0)))
+    with pytest.raises(TypeError, match="but got a ndarray"):
+        nn.swiglu_with(np.ones((4, 6)))

@@ -105,7 +105,7 @@ def attention(embed=None, embed_keys=None, **options):
 
 def rotated(m, x, angles, *, gain=None, eps=None, sin=torch.sin, sign=1):
     first, second = functional.rms_norm(x, [4], gain, eps).chunk(2, 3)
-    cos, sin = angles.cos(), sin(angles)
+    cos, sin = angles.cos(), sin(angles).view(1, 1, -1, 2)
     return torch.cat([first * cos - second * sin, cos * second + sign * sin * first], 3)
 
 
@@ -155,6 +155,16 @@ def test_a_gate_that_comes_first_streams():
     model = jaxvae.translate(module, random(2, 2, 2, 3, 8))
     assert "nn.swiglu_with(self.up, gate_first=True)" in source_of(model)
     assert_exact(np.concatenate(reference.stream(jaxvae.stream(model), x, [1, 2]), 1), in_torch(module, x))
+
+
+def test_a_block_that_is_gated_in_two_ways():
+    def forward(m, x):
+        value, gate = m.halves(x.movedim(1, -1))
+        gate, value = m.halves(value * functional.silu(gate))
+        return (value * functional.silu(gate)).movedim(-1, 1)
+
+    module, x = Apply(forward, halves=Apply(lambda m, x: m.up(x).chunk(2, -1), up=nn.Linear(4, 8))), random(2, 3, 5, 4)
+    assert_exact(jax.jit(jaxvae.translate(module, x))(x), in_torch(module, x))
 
 
 NO_SWIGLU = {

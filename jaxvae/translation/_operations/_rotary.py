@@ -19,6 +19,7 @@ from jaxvae.translation._tensor import Tensor
 _Axes = tuple[int | None, ...]
 """The axis of (batch, tokens, heads, channels) along which each dimension of a tensor lies, or None for a size of 1."""
 
+_REARRANGING = "aten.permute", "aten.transpose", "aten.unsqueeze", "aten.view", "aten.reshape"
 _ARITHMETIC = {"aten.add": np.add, "aten.sub": np.subtract, "aten.mul": np.multiply, "aten.neg": np.negative}
 
 
@@ -85,7 +86,7 @@ class _Channels:
         if not all(isinstance(y, Tensor) and y.ndim and y.shape[-1].is_fixed for y in (*operands, *results)):
             return symbols
         parts, is_last = (self.of(y, axes) for y in operands), a.get("dim") in (-1, x.ndim - 1)
-        if name in ("aten.permute", "aten.transpose", "aten.unsqueeze") and a.input.dims[-1] == x.dims[-1]:
+        if name in _REARRANGING and a.input.dims[-1] == x.dims[-1] and set(a.input.dims) <= set(x.dims):
             return self.of(a.input, tuple(axes[x.dims.index(dim)] for dim in a.input.dims))
         if name in _ARITHMETIC and a.get("alpha", 1) == 1:
             return _ARITHMETIC[name](*parts)
