@@ -7,7 +7,7 @@ It trains on the first three quarters of each video, and `jaxvae evaluate` score
 held-out frames are unseen, but come from the same films. A short run first finds how many steps fill the time. The
 GPU's busy share is the mean of nvidia-smi's utilisation, which is sampled five times a second: once from the first step
 on, with the scoring and checkpoints, and once over the whole call, with compiling. It writes `results.json`,
-`report.html` and `comparison.png` in the output folder.
+`report.html` and a picture of each video in the output folder.
 """
 
 import argparse
@@ -101,22 +101,22 @@ def train(vae: jaxvae.VAE, data: Path, run: Path, **settings: Any) -> dict[str, 
     }
 
 
-def draw(models: dict[str, str], held_out: Path, size: tuple[int, int], target: Path) -> None:
-    """Shows the middle of a frame of each held-out clip, enlarged, beside each model's result."""
-    frames = np.stack([read_video(path, size=size, frames=1)[0][0] for path in sorted(held_out.iterdir())[:4]])
-    columns = {"original": frames}
-    for title, model in models.items():
-        vae = jaxvae.load(model, precision="highest")
-        inputs = (frame.reshape(*frame_axes(vae), *frame.shape) for frame in frames)
-        columns[title] = np.stack([np.reshape(vae.decode(vae.encode(x).mean), frames.shape[1:]) for x in inputs])
-    figure = Figure((2.6 * len(columns), 2.6 * len(frames) + 0.3), layout="constrained")
-    axes = figure.subplots(len(frames), len(columns), squeeze=False)
-    middle = np.s_[:, size[0] // 4 : -size[0] // 4, size[1] // 4 : -size[1] // 4]
-    for column, (title, pictures) in zip(axes.T, columns.items(), strict=True):
-        column[0].set_title(title)
-        for axis, picture in zip(column, pictures[middle], strict=True):
-            axis.imshow(np.clip(picture / 2 + 0.5, 0, 1), interpolation="nearest")
-            axis.set_axis_off()
+def draw(models: dict[str, jaxvae.VAE], frame: np.ndarray, target: Path) -> None:
+    """Shows the middle of a frame, enlarged, beside each model's result and above that result's error."""
+    pictures = {"original": frame}
+    for title, vae in models.items():
+        copy = vae.decode(vae.encode(frame.reshape(*frame_axes(vae), *frame.shape)).mean)
+        pictures[title] = np.reshape(copy, frame.shape).clip(-1, 1)
+    figure = Figure((2.6 * len(pictures), 5.6), layout="constrained")
+    middle = tuple(slice(size // 4, -size // 4) for size in frame.shape[:2])
+    for (above, below), (title, picture) in zip(figure.subplots(2, len(pictures)).T, pictures.items(), strict=True):
+        above.imshow(picture[middle] / 2 + 0.5, interpolation="nearest")
+        above.set_title(title)
+        if picture is not frame:
+            below.imshow(np.abs(picture - frame)[middle].mean(2) / 2, "gray", vmin=0, vmax=1 / 8)
+            below.set_title("its error, times 8")
+    for axis in figure.axes:
+        axis.set_axis_off()
     figure.savefig(target)
 
 
@@ -173,7 +173,9 @@ def main() -> None:
             result |= {key: scores[key] for key in ("psnr", "ssim", "lpips", "flicker")}
         file.write_text(json.dumps(results, indent=2))
         print(jax.devices()[0].device_kind, file.read_text())
-        draw(models, work / "held_out", size, args.out / "comparison.png")
+        loaded = {title: jaxvae.load(model, precision="highest") for title, model in models.items()}
+        for path in (work / "held_out").iterdir():
+            draw(loaded, read_video(path, size=size, frames=1)[0][0], args.out / f"{path.stem}.png")
 
 
 if __name__ == "__main__":
