@@ -115,7 +115,6 @@ class Bench:
         for weight in model.parameters():
             weight.data = weight.data.to(memory_format=layouts.get(weight.ndim, torch.preserve_format))
         (model.encoder if self.work.direction == "encode" else model.decoder).compile(dynamic=False)
-        self._compiled_peer = model
 
         def first_call() -> None:
             with self._compiled_call(model, benchmark=False) as call, contextlib.suppress(torch.OutOfMemoryError):
@@ -124,6 +123,7 @@ class Bench:
         # PyTorch keeps cuDNN's plans for each thread, so the timed calls choose theirs anew, on a quiet device.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             thread.submit(first_call).result()
+        self._compiled_peer = model
         torch.cuda.empty_cache()
 
     def diffusers(self, *, timed: bool) -> tuple[Row, Any, Any]:

@@ -12,6 +12,7 @@ It fails if, in half precision, jaxvae's error against float32 is larger than di
 
 import argparse
 import contextlib
+import itertools
 import json
 import multiprocessing
 import os
@@ -65,11 +66,15 @@ def worker(name: str, variants: list[str], arguments: argparse.Namespace, pipe: 
         bench = Bench(work)
         for variant in variants:
             bench.compile(variant)
-        if arguments.peer == "compiled" and work.compare:
-            bench.compile_peer()
+        faults = []
+        try:
+            if arguments.peer == "compiled" and work.compare:
+                bench.compile_peer()
+        except RuntimeError as error:  # The other figures can still be taken.
+            faults.append({"work": f"{name} compiled", "failure": f"{str(error)[:200]}\n"})
         pipe.send(None)
         pipe.recv()
-        for row in measure(name, variants, bench, arguments):
+        for row in itertools.chain(faults, measure(name, variants, bench, arguments)):
             pipe.send(row)
     except Exception:
         pipe.send({"work": name, "failure": traceback.format_exc()[-1200:]})
@@ -138,7 +143,8 @@ def main() -> None:
     if arguments.publish and (arguments.works or arguments.peer != "compiled"):
         parser.error("--publish runs every work beside the compiled peer; leave out the names and --peer")
     chosen = []
-    for name, _, listed in (text.partition(":") for text in arguments.works or WORKS):
+    every = [name for name, work in WORKS.items() if work.is_published or not arguments.publish]
+    for name, _, listed in (text.partition(":") for text in arguments.works or every):
         if name not in works:
             parser.error(f"unknown work {name!r}; choose from {list(works)}")
         variants = listed.split(",") if listed else list(works[name].variants)

@@ -39,6 +39,8 @@ class Work:
     dtype: str = "bfloat16"
     compare: bool = True
     """False where diffusers cannot hold the work, or has no class for the model."""
+    is_published: bool = True
+    """False for a second size of a model, which the manual's table leaves out."""
     drawn_on: str = "cpu"
     """PyTorch's device for drawing the weights. Billions take a while on a CPU."""
 
@@ -62,7 +64,7 @@ WORKS = {
             "jit-step": {"step": True, "jit": True},
         },
     ),
-    "wan2.1-720p": Work("wan2.1", "decode", (81, 720, 1280), 2),
+    "wan2.1-720p": Work("wan2.1", "decode", (81, 720, 1280), 2, is_published=False),
     "wan2.1-encode": Work("wan2.1", "encode", (81, 480, 832), 5),
     "wan2.2": Work("wan2.2", "decode", (121, 704, 1280), 2),
     "wan2.1-float32": Work("wan2.1", "decode", (81, 480, 832), 2, DEFAULT, dtype="float32"),
@@ -79,7 +81,9 @@ WORKS = {
     "dc-ae": Work("dc-ae", "decode", (1024, 1024), variants=WITH_FLOAT16),
     "minimax-h3": Work("minimax-h3", "decode", (22, 768, 1344), variants=DEFAULT, drawn_on="cuda"),
     "hunyuan-video": Work("hunyuan-video", "decode", (17, 480, 832)),
-    "hunyuan-video-large": Work("hunyuan-video", "decode", (153, 480, 832), variants=DEFAULT, compare=False),
+    "hunyuan-video-large": Work(
+        "hunyuan-video", "decode", (153, 480, 832), variants=DEFAULT, compare=False, is_published=False
+    ),
 }
 WORKS |= {
     f"{name}-encode": dataclasses.replace(WORKS[name], direction="encode", variants=DEFAULT)

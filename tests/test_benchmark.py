@@ -18,7 +18,7 @@ def test_an_error_above_diffusers_is_a_failure(error, fails):
 
 def test_every_model_is_timed_in_both_directions():
     expected = {(name, direction) for name in MODELS for direction in ("encode", "decode")}
-    assert {(work.config, work.direction) for work in WORKS.values()} == expected
+    assert {(work.config, work.direction) for work in WORKS.values() if work.is_published} == expected
 
 
 def test_a_run_replaces_the_first_table_and_draws_its_default_calls(tmp_path):
