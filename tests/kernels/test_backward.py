@@ -1,7 +1,6 @@
 """The backward pass's kernels: in Triton's interpreter, compiled for each architecture, and on a GPU."""
 
 import dataclasses
-import functools
 import os
 import subprocess
 import sys
@@ -240,7 +239,7 @@ def unproven(monkeypatch, no_known_faults):
 
 def test_the_trials_reach_every_kernel(launched, unproven, monkeypatch):
     """They are only traced here, and run on a GPU."""
-    monkeypatch.setattr(jax, "jit", lambda fn: functools.partial(jax.eval_shape, fn))
+    monkeypatch.setattr(self_check, "results", lambda fns, arrays, _: [jax.eval_shape(fn, *arrays) for fn in fns])
     monkeypatch.setattr(self_check, "compare", lambda *_: None)
     backward.require_usable(TRITON, A100)
     assert launched == {"norm_gradient", "spread_tiles", "gather_tiles", "transposed_conv", "correlate"}
