@@ -50,6 +50,7 @@ def test_lowers_without_triton(monkeypatch, name):
     [
         ("minor", "ImplicitGemm"),
         ("winograd over two axes", "TwoAxes"),
+        ("winograd of two over two axes", "TwoAxes"),
         ("wide picture", "TwoAxes"),
         ("winograd combined", "HopperWinograd"),
         ("winograd combined, reflected", "WithPrologue"),
@@ -59,6 +60,19 @@ def test_lowers_without_triton(monkeypatch, name):
 def test_what_it_takes_from_triton(name, kind):
     choice = choose(CASES[name].problem("bfloat16", H100))
     assert type(choice.method).__name__ == kind
+
+
+@needs_mosaic_gpu
+@pytest.mark.skipif(not interpreter.has_triton, reason="needs Triton and jax-triton")
+@pytest.mark.parametrize(
+    ("name", "frames_per_tile"),
+    [("winograd of two", 2), ("winograd combined of two", 2), ("winograd with halos", 4), ("winograd combined", 4)],
+)
+def test_the_gpu_cases_reach_every_kind_of_winograd_along_time(name, frames_per_tile):
+    """The GPU tests run whichever method is chosen, so a change of the cost model could leave one untested."""
+    method = choose(CASES[name].problem("bfloat16", H100)).method
+    assert type(method).__name__ == "HopperWinograd"
+    assert (method.m, method.kernel.conv.combines) == (frames_per_tile, "combined" in name)
 
 
 @needs_mosaic_gpu
