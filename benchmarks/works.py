@@ -90,6 +90,8 @@ WORKS |= {
     for name in MODELS
     if name in WORKS
 }
+# diffusers runs this encoder in float32 whatever it is asked for, and so does `dtype="auto"`.
+WORKS["minimax-h3-encode"] = dataclasses.replace(WORKS["minimax-h3-encode"], dtype="float32")
 
 ALSO_PUBLISHED = {"wan2.1-480p": ("triton", "float16", "step"), "flux.1": ("triton", "float16")}
 """The variants that the manual shows, beside each work's default."""

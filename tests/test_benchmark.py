@@ -21,6 +21,16 @@ def test_every_model_is_timed_in_both_directions():
     assert {(work.config, work.direction) for work in WORKS.values() if work.is_published} == expected
 
 
+def test_a_network_that_diffusers_keeps_in_float32_is_timed_in_float32():
+    """In bfloat16 its error would be the larger, and nothing would be published."""
+    diffusers, dtypes = pytest.importorskip("diffusers"), {}
+    for name, work in WORKS.items():
+        if work.compare:
+            kept = getattr(diffusers, reference.config(work.config, True)["_class_name"])._keep_in_fp32_modules
+            dtypes |= {name: work.dtype} if f"{work.direction}r" in (kept or ()) else {}
+    assert dtypes == {"minimax-h3-encode": "float32"}
+
+
 def test_a_run_replaces_the_first_table_and_draws_its_default_calls(tmp_path):
     (tmp_path / "images").mkdir()
     (page := tmp_path / "performance.md").write_text("Before\n\n| old |\n|---|\n| 1 |\n\nAfter\n\n| other |\n")
