@@ -172,8 +172,8 @@ def test_tritons_kernels_are_kept(cache):
 @needs_mosaic_gpu
 def test_the_convolutions_kernels_are_kept(cache):
     jax.clear_caches()
-    fn = solve(choose(CASES["winograd"].problem("float16", H100)))
-    text = fn.trace(*CASES["winograd"].arrays("float16")).lower(lowering_platforms=("cuda",)).as_text()
+    fn = solve(choose(CASES["winograd of two"].problem("bfloat16", H100)))
+    text = fn.trace(*CASES["winograd of two"].arrays("bfloat16")).lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("mosaic_gpu_v2") == len(list((cache / "jaxvae").iterdir())) == 3
 
 
