@@ -114,6 +114,9 @@ class Bench:
         layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
         for weight in model.parameters():
             weight.data = weight.data.to(memory_format=layouts.get(weight.ndim, torch.preserve_format))
+        for module in model.modules():  # HunyuanVideo 1.5 fills its mask row by row, which would be unrolled.
+            if hasattr(module, "prepare_causal_attention_mask"):
+                torch.compiler.assume_constant_result(module.prepare_causal_attention_mask)
         (model.encoder if self.work.direction == "encode" else model.decoder).compile(dynamic=False)
 
         def first_call() -> None:
@@ -123,7 +126,7 @@ class Bench:
         # PyTorch keeps cuDNN's plans for each thread, so the timed calls choose theirs anew, on a quiet device.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             thread.submit(first_call).result()
-        self._compiled_peer = model
+        self._compiled_peer = model.cpu()  # Until its turn, the other works need the memory.
         torch.cuda.empty_cache()
 
     def diffusers(self, *, timed: bool) -> tuple[Row, Any, Any]:
@@ -146,12 +149,12 @@ class Bench:
         if self.on_gpu:
             torch.cuda.reset_peak_memory_stats()
         row = {"diffusers_seconds": median_seconds(call)}
-        compiled, self._compiled_peer = self._compiled_peer, None
         if self.on_gpu:
-            others = sum(weight.nbytes for weight in compiled.parameters()) if compiled else 0
-            row["diffusers_peak_gib"] = (torch.cuda.max_memory_allocated() - others) / 2**30
+            drawn = sum(weight.nbytes for weight in self.model.parameters() if weight.is_cuda)
+            row["diffusers_peak_gib"] = (torch.cuda.max_memory_allocated() - drawn) / 2**30
+        compiled, self._compiled_peer = self._compiled_peer, None
         if compiled:
-            with self._compiled_call(compiled, benchmark=True) as call:
+            with self._compiled_call(compiled.to(model.device), benchmark=True) as call:
                 call()
                 row["compiled_seconds"] = median_seconds(call)
         return row, y, truth
