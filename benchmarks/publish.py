@@ -23,9 +23,10 @@ COLUMNS = {
 
 def publish(rows: list[Row], docs: Path = DOCS) -> None:
     page = docs / "performance.md"
-    page.write_text(re.sub(r"(^\|.*\n)+", lambda _: table(rows), page.read_text(), count=1, flags=re.M))
+    text = page.read_text()
+    page.write_text(re.sub(r"(^\|.*\n)+", lambda _: table(rows), text, count=1, flags=re.M))
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "jaxvae"}):
-        chart(rows).savefig(docs / "images" / "speed.svg", metadata={"Date": None, "Creator": None})
+        chart(rows, text).savefig(docs / "images" / "speed.svg", metadata={"Date": None, "Creator": None})
 
 
 def title(row: Row) -> str:
@@ -41,15 +42,25 @@ def table(rows: list[Row]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def chart(rows: list[Row]) -> Figure:
-    """Draws each default call's speed, relative to the faster way of running diffusers."""
-    rows = [row for row in rows if "ratio" in row and row["work"].endswith(":default")]
-    figure = Figure(figsize=(8, 0.9 + 0.33 * len(rows)), layout="constrained")
+def peers(row: Row, page: str) -> list[tuple[float, str]]:
+    """Returns the seconds and name of each peer that the page lists for a row, and diffusers' seconds with no name."""
+    listed = re.findall(rf"^\| {re.escape(title(row))} \| ([^`|]+) \| ([\d.]+) s \|", page, re.M)
+    times = [(float(seconds), peer.split()[0]) for peer, seconds in listed]
+    return times + [(row[key], "") for key in ("compiled_seconds", "diffusers_seconds") if key in row]
+
+
+def chart(rows: list[Row], page: str) -> Figure:
+    """Draws each default call's speed relative to its fastest peer, which is named unless it is diffusers."""
+    rows = [row for row in rows if row["work"].endswith(":default") and peers(row, page)]
+    figure = Figure(figsize=(8, 0.9 + 0.25 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    axes.bar_label(axes.barh(list(map(title, rows)), [row["ratio"] for row in rows]), fmt="%.1fx", padding=3)
+    for row in rows:
+        seconds, peer = min(peers(row, page))
+        ratio, colour = seconds / row["seconds"], "C1" if "-encode" in row["work"] else "C0"
+        axes.bar_label(axes.barh(title(row), ratio, color=colour), [f"{ratio:.1f}x {peer}"], padding=3)
     axes.axvline(1, color="black", linewidth=1, linestyle="--")
     axes.invert_yaxis()
-    axes.margins(x=0.08)
-    axes.set_xlabel("speed relative to the faster of eager and compiled diffusers (dashed)")
+    axes.margins(x=0.15, y=0.01)
+    axes.set_xlabel("speed relative to the fastest peer (dashed): diffusers, unless named")
     axes.spines[["top", "right"]].set_visible(False)
     return figure

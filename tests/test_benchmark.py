@@ -1,6 +1,7 @@
 """The speed benchmark, on a tiny model: it reports, and it fails where the error rule is broken."""
 
 import argparse
+import re
 
 import pytest
 
@@ -31,15 +32,24 @@ def test_a_network_that_diffusers_keeps_in_float32_is_timed_in_float32():
     assert dtypes == {"minimax-h3-encode": "float32"}
 
 
-def test_a_run_replaces_the_first_table_and_draws_its_default_calls(tmp_path):
+def test_a_run_replaces_the_first_table_and_draws_its_default_calls_beside_their_fastest_peers(tmp_path):
     (tmp_path / "images").mkdir()
-    (page := tmp_path / "performance.md").write_text("Before\n\n| old |\n|---|\n| 1 |\n\nAfter\n\n| other |\n")
-    flux = {"work": "flux.1:default", "seconds": 0.02, "compiled_seconds": 0.05, "ratio": 2.5}
-    publish([flux, flux | {"work": "flux.1:xla", "ratio": 1.3}, {"work": "taehv:default", "seconds": 0.5}], tmp_path)
+    peers = [
+        "| FLUX.1 decode, 1024x1024 | Slower 1.0 | 0.06 s |",
+        "| Wan 2.2 decode, 121x704x1280 | Slower 1.0 | 3.0 s |",
+        "| Wan 2.2 decode, 121x704x1280 | Faster 2.0, tuned | 2.2 s |",
+    ]
+    rest = "\nAfter\n\n" + "\n".join(peers)
+    (page := tmp_path / "performance.md").write_text("Before\n\n| old |\n|---|\n| 1 |\n" + rest)
+    flux = {"work": "flux.1:default", "seconds": 0.02, "compiled_seconds": 0.05, "diffusers_seconds": 0.09}
+    wan = {"work": "wan2.2:default", "seconds": 2.0, "compiled_seconds": 4.0}
+    no_peer = {"work": "taehv:default", "seconds": 0.5}
+    for _ in range(2):  # The first run's rows are no peers of the second's.
+        publish([flux, flux | {"work": "flux.1:xla", "seconds": 0.04}, wan, no_peer], tmp_path)
     text, chart = page.read_text(), (tmp_path / "images" / "speed.svg").read_text()
-    assert text.startswith("Before\n\n| workload |") and text.endswith("|\n\nAfter\n\n| other |\n")
+    assert text.startswith("Before\n\n| workload |") and text.endswith("|\n" + rest)
     assert "| FLUX.1 decode, 1024x1024 | `flux.1` | 0.0200 s | 0.0500 s |" in text and "`taehv`" in text
-    assert "2.5x" in chart and "1.3x" not in chart and "TAEHV" not in chart
+    assert re.findall(r">(\d\.\dx[^<]*?) ?<", chart) == ["2.5x", "1.1x Faster"]
 
 
 @pytest.mark.slow
