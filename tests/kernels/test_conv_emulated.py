@@ -56,6 +56,17 @@ def test_matches_the_reference(monkeypatch, name):
             assert_close(actual, wanted, TOLERANCE["float16"])
 
 
+def test_the_last_layer_of_taesds_encoder_is_rounded_once(monkeypatch):
+    """Rounding its three column taps apart would make that encoder less accurate than diffusers'."""
+    layer = case(1, 1, 9, 11, 64, 4, time_taps=1)
+    operands, weights = layer.arrays("float16")
+    expected = np.asarray(cases.truth(layer, operands, weights).raw)
+    emulator.install(monkeypatch)
+    method = methods.plan(layer.problem("float16", SMALL_GPU))
+    actual = np.asarray(method.run(operands, jax.jit(method.pack)(weights)).raw)
+    assert np.mean(actual == expected.astype(np.float16)) > 0.98
+
+
 @pytest.mark.parametrize("name", ["fused", "winograd combined with halos"])
 def test_scaled_float16_keeps_float32s_range(monkeypatch, name):
     problem = dataclasses.replace(CASES[name].problem("float32", SMALL_GPU), scales_to_float16=True, keep_raw=False)

@@ -39,8 +39,8 @@ class HopperNarrow:
 
     @staticmethod
     def suits(problem: Problem) -> bool:
-        """Takes up to 5 output channels; or 12 from a wide video, whose time taps make one more rounding worth it."""
-        most = 12 if problem.taps[0] == 3 and problem.in_channels >= 128 else 5
+        """Takes up to 3 output channels. From a wide input, one more rounding is worth it for 5, or 12 in a video."""
+        most = 3 if problem.in_channels < 128 else 12 if problem.taps[0] == 3 else 5
         return problem.out_channels <= most and not problem.upsample
 
     @classmethod
