@@ -163,14 +163,16 @@ class GroupNorm(FusedLayer):
             groups = y.reshape(*y.shape[:-1], self.num_groups, self.num_features // self.num_groups)
             return jnp.broadcast_to(groups.mean(-1, keepdims=True), groups.shape).reshape(y.shape)
 
-        def group_mean(y: jax.Array) -> jax.Array:
-            return over_groups(y.sum(pooled, keepdims=True)) / count
+        def offset_and_factor(moments: Moments) -> tuple[jax.Array, jax.Array]:
+            offset, mean_square = over_groups(jnp.stack([moments.sums, moments.squares])) / count
+            variance = jnp.maximum(mean_square - offset * offset, 0)
+            return offset, lax.rsqrt(variance + self.epsilon) * scale
 
         # Subtracting a first estimate of the mean is exact, and leaves numbers whose moments can be summed safely.
         if wide == x.dtype and moments is None:
-            y = x - lax.stop_gradient(group_mean(x))
-            y = y - group_mean(y)
-            return Normalized(y * (lax.rsqrt(group_mean(y * y) + self.epsilon) * scale) + bias)
+            y = x - over_groups(lax.stop_gradient(x).sum(pooled, keepdims=True)) / count
+            offset, factor = offset_and_factor(Moments.of(y, pooled))
+            return Normalized((y - offset) * factor + bias)
 
         # Half-precision data has few digits to lose, so one position is estimate enough and one pass does. What a
         # convolution has just rounded has lost more to that rounding than plain sums in float32 can.
@@ -179,9 +181,8 @@ class GroupNorm(FusedLayer):
             moments = Moments.of(x.astype(wide) - estimate, pooled)
         else:
             estimate, moments = jnp.zeros((), wide), known_moments(x, moments)
-        offset, mean_square = over_groups(jnp.stack([moments.sums, moments.squares])) / count
-        variance = jnp.maximum(mean_square - offset * offset, 0)
-        mean, factor = estimate + offset, lax.rsqrt(variance + self.epsilon) * scale
+        offset, factor = offset_and_factor(moments)
+        mean = estimate + offset
         y = (x.astype(wide) - mean) * factor + bias
         peaks = (moments.peaks + jnp.abs(offset)) * jnp.abs(factor) + jnp.abs(bias)
         if factor.shape[TIME] > 1:  # Each frame's scale and shift are a modulation of one pixel for each device.
