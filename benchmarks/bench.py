@@ -119,13 +119,15 @@ class Bench:
                 torch.compiler.assume_constant_result(module.prepare_causal_attention_mask)
         (model.encoder if self.work.direction == "encode" else model.decoder).compile(dynamic=False)
 
-        def first_call() -> None:
+        def first_calls() -> None:
+            # If memory runs out beside the other works, the rest compiles in this one's turn.
             with self._compiled_call(model, benchmark=False) as call, contextlib.suppress(torch.OutOfMemoryError):
-                call()  # If memory runs out beside the other works, the rest compiles in this one's turn.
+                call()
+                call()  # A graph break in a later chunk, as in Wan, has the earlier ones compiled again, in pieces.
 
         # PyTorch keeps cuDNN's plans for each thread, so the timed calls choose theirs anew, on a quiet device.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            thread.submit(first_call).result()
+            thread.submit(first_calls).result()
         self._compiled_peer = model.cpu()  # Until its turn, the other works need the memory.
         torch.cuda.empty_cache()
 
@@ -138,6 +140,7 @@ class Bench:
         def as_ours(y: Any) -> Any:
             return reference.from_torch(y if self.work.direction == "encode" else reference.our_pixels(model, y))
 
+        held_before = torch.cuda.memory_allocated()  # Drawn weights, and the cache of a compiled call that failed
         model = self._peer("float32")
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             truth = as_ours(self._peers_call(model, "float32", self.checked_in)())
@@ -150,8 +153,7 @@ class Bench:
             torch.cuda.reset_peak_memory_stats()
         row = {"diffusers_seconds": median_seconds(call)}
         if self.on_gpu:
-            drawn = sum(weight.nbytes for weight in self.model.parameters() if weight.is_cuda)
-            row["diffusers_peak_gib"] = (torch.cuda.max_memory_allocated() - drawn) / 2**30
+            row["diffusers_peak_gib"] = (torch.cuda.max_memory_allocated() - held_before) / 2**30
         compiled, self._compiled_peer = self._compiled_peer, None
         if compiled:
             with self._compiled_call(compiled.to(model.device), benchmark=True) as call:
