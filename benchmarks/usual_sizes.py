@@ -37,6 +37,8 @@ USUAL = {
 def measure(arguments: argparse.Namespace, name: str) -> tuple[str, bool]:
     """A row of the table, and whether it fits."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    if arguments.gpu_spec:  # Or JAX drops its CUDA plugin on a machine without a driver.
+        os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
     import jax
     from flax import nnx
     from jax.experimental import topologies
