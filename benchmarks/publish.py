@@ -61,6 +61,6 @@ def chart(rows: list[Row], page: str) -> Figure:
     axes.axvline(1, color="black", linewidth=1, linestyle="--")
     axes.invert_yaxis()
     axes.margins(x=0.15, y=0.01)
-    axes.set_xlabel("speed relative to the fastest peer (dashed): diffusers, unless named")
+    axes.set_xlabel("speed relative to the fastest peer: diffusers, unless named")
     axes.spines[["top", "right"]].set_visible(False)
     return figure
