@@ -93,7 +93,8 @@ class ImplicitGemm:
     @staticmethod
     def spares_stacking(problem: Problem) -> bool:
         is_wide = min(problem.in_channels, problem.out_channels) >= 64 and problem.out_channels % VECTOR == 0
-        return problem.is_strided_3x3x3 and is_wide and not problem.minor and _fits(problem)
+        has_thin_border = max(map(max, problem.padding)) <= 1  # `_copied` would fill a wider one with pixels.
+        return problem.is_strided_3x3x3 and is_wide and has_thin_border and not problem.minor and _fits(problem)
 
     def pack(self, weights: Weights) -> Weights:
         problem, kernel = self.problem, weights.kernel[None]
@@ -261,7 +262,7 @@ def convolve_pictures(
 
 @triton.jit
 def _copied(index: tl.tensor, size: tl.tensor, inward: tl.tensor) -> tl.tensor:
-    """Moves the rows or columns -1 and `size` so far `inward`, and leaves those between them."""
+    """Moves the rows or columns -1 and `size` so far `inward`, and leaves those between them. It takes no others."""
     return tl.minimum(tl.maximum(index, inward - 2 - index), 2 * size - inward - index)
 
 
