@@ -121,10 +121,10 @@ class Problem:
         return self.is_dense and self.taps[1:] == (3, 3) and self.padding[0] == (0, 0)
 
     @property
-    def is_strided_3x3x3(self) -> bool:
-        """Whether this is the geometry by which some encoders shrink a video."""
+    def is_strided_3d(self) -> bool:
+        """Whether this is a strided kernel over several frames, of up to 3x3 pixels, as encoders shrink a video by."""
         is_plain = self.dilation == (1, 1, 1) and self.groups == 1 and self.padding[0] == (0, 0)
-        return is_plain and self.taps == (3, 3, 3) and max(self.strides) > 1
+        return is_plain and self.taps[0] > 1 and max(self.taps[1:]) <= 3 and max(self.strides) > 1
 
 
 class Weights(NamedTuple):

@@ -99,7 +99,10 @@ def beside_trials(trace: Callable[[], T]) -> T:
 
 
 def _shrunk(problem: Problem) -> Problem:
-    """Returns the same layer on one small sample, with a border of zeros or, if it is strided, of copies."""
+    """Returns the same layer on one small sample, with a border of zeros.
+
+    Strided layers share one kernel and one trial, so theirs is 3x3x3 with a border of copies, which reaches all of it.
+    """
     rows, columns = ((taps // 2, taps // 2) for taps in problem.taps[1:])
     small = dataclasses.replace(
         problem,
@@ -111,6 +114,7 @@ def _shrunk(problem: Problem) -> Problem:
     )
     if problem.is_dense:
         return small
+    small = dataclasses.replace(small, kernel_shape=(3, 3, 3, *problem.kernel_shape[3:]))
     return dataclasses.replace(small, padding=((0, 0),) * 3, halos=(1, 1), has_interior=True, norm=None, bounded=False)
 
 

@@ -1,4 +1,6 @@
-"""Strided 3x3x3 convolutions in Triton, which read the history and make the border as they load."""
+"""Strided 3-D convolutions in Triton, which read the history and make the border as they load."""
+
+import re
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +22,8 @@ LAYERS = {
     "replicate": {"strides": (1, 2, 2), "padding": 1, "padding_mode": "replicate"},
     "reflect": {"strides": (2, 2, 2), "padding": ((2, 0), (0, 1), (0, 1)), "padding_mode": ("zeros", *["reflect"] * 2)},
     "circular": {"strides": (2, 1, 2), "padding": ((2, 0), 1, 1), "padding_mode": ("zeros", *["circular"] * 2)},
+    "pool": {"kernel_size": (2, 1, 1), "strides": (2, 1, 1), "padding": ((1, 0), 0, 0)},
+    "overlapping pool": {"kernel_size": (3, 1, 1), "strides": (2, 1, 1), "padding": ((2, 0), 0, 0)},
 }
 
 
@@ -29,17 +33,26 @@ def in_chunks(layer, x):
 
 
 def check(name, shape, dtype, target, run):
-    conv = nn.Conv(shape[4], shape[4], (3, 3, 3), **LAYERS[name], bias_init=jax.nn.initializers.ones, rngs=nnx.Rngs(0))
+    geometry = {"kernel_size": (3, 3, 3)} | LAYERS[name]
+    conv = nn.Conv(shape[4], shape[4], **geometry, bias_init=jax.nn.initializers.ones, rngs=nnx.Rngs(0))
     layer, x = nn.Chain(nn.RMSNorm(shape[4]), conv), np.random.default_rng(0).standard_normal(shape).astype(dtype)
     with using(target=target, implementation="triton"):
         traced = jax.jit(run).trace(layer, x)
-    assert "conv_general_dilated" not in str(traced.jaxpr)
+    assert not re.search("conv_general_dilated|dot_general", str(traced.jaxpr))
     with jax.default_matmul_precision("highest"):
         expected = jax.jit(nn.Layer.__call__)(layer, np.float32(x))
     assert_close(traced.lower().compile()(layer, x), expected, TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize(("name", "shape"), [("replicate", (1, 3, 5, 4)), ("reflect", (1, 3, 4, 6))])
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("replicate", (1, 3, 5, 4)),
+        ("reflect", (1, 3, 4, 6)),
+        ("pool", (2, 6, 2, 3)),
+        ("overlapping pool", (2, 5, 2, 3)),
+    ],
+)
 def test_a_stream_matches_xla(in_triton, name, shape):
     check(name, (*shape, 64), "float16", H100, in_chunks)
 
@@ -82,7 +95,7 @@ def test_where_the_kernel_is_chosen(target, dtype, time_taps, kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["replicate", "reflect"])
+@pytest.mark.parametrize("name", ["replicate", "reflect", "pool", "overlapping pool"])
 def test_on_a_gpu(name):
     if default_target().capability < (8, 0):
         pytest.skip("needs a GPU of compute capability 8.0 or later")

@@ -115,7 +115,8 @@ def test_a_calls_own_layer_is_checked_on_a_small_copy(in_triton, no_known_faults
     "back_end", [TRITON, pytest.param(HOPPER, marks=cases.needs_mosaic_gpu)], ids=["triton", "hopper"]
 )
 def test_a_strided_layer_is_checked_with_a_border_of_copies(in_triton, no_known_faults, back_end, monkeypatch):
-    problem = Problem((1, 1, 8, 8), (3, 3, 3, 64, 64), np.dtype("float16"), cases.H100, strides=(2, 2, 2))
+    """Even a pool, which has no border: the layers after it rely on its trial."""
+    problem = Problem((1, 1, 8, 8), (2, 1, 1, 64, 64), np.dtype("float16"), cases.H100, cases.VALID, strides=(2, 1, 1))
     monkeypatch.setattr(self_check.Target, "of", lambda _: cases.H100)
     monkeypatch.setattr(self_check, "_TRIAL_SIZE", (2, 3))
     monkeypatch.setattr(TRITON, "is_tested", lambda _: False)

@@ -137,7 +137,7 @@ def _for_each_device(hints: FusionHints) -> FusionHints:
 def _border(problem: Problem, windows: tuple[Window, Window, Window]) -> str | None:
     """Returns the padding mode, if the windows have a border of one pixel that a kernel can make."""
     rows, columns = windows[1:]
-    paddings = ((1, 1), (0, 1)) if problem.is_strided_3x3x3 else ((1, 1),) if problem.is_dense_3x3 else ()
+    paddings = ((1, 1), (0, 1)) if problem.is_strided_3d else ((1, 1),) if problem.is_dense_3x3 else ()
     return rows.mode if rows == columns and rows.padding in paddings and rows.mode != "circular" else None
 
 

@@ -26,7 +26,7 @@ class _Hopper(GpuBackEnd):
         require_mosaic_gpu(target)
 
     def plan(self, problem: Problem) -> Method | None:
-        if problem.is_strided_3x3x3 and problem.is_half and _has_triton(problem.target):
+        if problem.is_strided_3d and problem.is_half and _has_triton(problem.target):
             return _checked_in_triton(problem)
         if not problem.is_dense_3x3:
             return None

@@ -77,7 +77,7 @@ class _Triton(GpuBackEnd):
         return {**options, **_BY_HEURISTICS} if options and is_here and target.capability >= (8, 0) else options
 
     def plan(self, problem: Problem) -> Method | None:
-        has_geometry = problem.is_dense_3x3 or problem.is_strided_3x3x3
+        has_geometry = problem.is_dense_3x3 or problem.is_strided_3d
         if not has_geometry or max(problem.in_channels, problem.out_channels) > MAX_CHANNELS:
             return None
         from jaxvae.kernels.conv.triton import methods  # Triton takes a while to import.

@@ -75,7 +75,7 @@ class ImplicitGemm:
     """A method for layers that take less time in a whole clip than a kernel of their own would take to compile.
 
     It also takes two kinds of layer where the passes that it spares outweigh cuDNN's quicker products: up to 64
-    channels before a ReLU, and a strided 3x3x3 kernel, whose frames cuDNN needs stacked in a copy.
+    channels before a ReLU, and a strided kernel over several frames, which XLA needs stacked in a copy.
     """
 
     problem: Problem
@@ -94,7 +94,7 @@ class ImplicitGemm:
     def spares_stacking(problem: Problem) -> bool:
         is_wide = min(problem.in_channels, problem.out_channels) >= 64 and problem.out_channels % VECTOR == 0
         has_thin_border = max(map(max, problem.padding)) <= 1  # `_copied` would fill a wider one with pixels.
-        return problem.is_strided_3x3x3 and is_wide and has_thin_border and not problem.minor and _fits(problem)
+        return problem.is_strided_3d and is_wide and has_thin_border and not problem.minor and _fits(problem)
 
     def pack(self, weights: Weights) -> Weights:
         problem, kernel = self.problem, weights.kernel[None]
