@@ -18,7 +18,7 @@ from jaxvae.kernels.conv import back_end_for, choose, xla
 from jaxvae.kernels.conv.back_end import Choice
 from jaxvae.kernels.conv.fusion_hints import FusionHints, Moments
 from jaxvae.kernels.conv.triton import TRITON
-from jaxvae.parallel.mesh import _entry
+from jaxvae.parallel.mesh import _entry, using
 from tests.kernels import cases, interpreter
 from tests.kernels.cases import AFTER_GROUP_NORM, NORM, VALID, case
 from tests.kernels.interpreter import A100
@@ -169,6 +169,26 @@ def test_a_layer_whole_and_in_chunks(in_triton, monkeypatch, time_padding, borde
 
     cases.assert_close(in_chunks(layer, x), expected, cases.TOLERANCE["float16"])
     assert configs[0].m and (configs[0].border is not None) == interior
+
+
+@pytest.mark.parametrize(
+    ("kernel_size", "strides", "groups", "border"),
+    [
+        ((3, 3, 3), (1, 2, 2), 1, (2, 0)),
+        ((3, 3, 3), (1, 2, 2), 1, (0, 2)),
+        ((3, 3, 3), 1, 1, (3, 2)),
+        ((1, 3, 3), 1, 1, (3, 2)),
+        ((1, 3, 3), 1, 64, (3, 2)),
+    ],
+)
+def test_a_border_of_several_pixels_is_all_zeros(in_triton, kernel_size, strides, groups, border):
+    padding = 0, border, border
+    conv = nn.Conv(64, 64, kernel_size, strides, padding=padding, feature_group_count=groups, rngs=nnx.Rngs(0))
+    layer = nn.Chain(nn.RMSNorm(64), conv) if groups == 1 else conv
+    x = np.random.default_rng(0).standard_normal((1, kernel_size[0], 3, 3, 64)).astype(np.float16)
+    with using(target=A100, implementation="triton"):
+        actual = layer(x)
+    cases.assert_close(actual, layer(np.float32(x)), cases.TOLERANCE["float16"])
 
 
 @pytest.mark.parametrize(("cached", "padding"), [(2, ((2, 0), (1, 1), (1, 1))), (1, ((3, 1), (0, 2), (3, 0)))])

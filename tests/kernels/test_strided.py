@@ -61,15 +61,6 @@ def test_a_border_that_is_fetched(in_triton):
     check("circular", (1, 2, 3, 4, 64), "float16", A100, nn.Layer.__call__)
 
 
-@pytest.mark.parametrize("padding", [(2, 0), (0, 2)])
-def test_a_wide_border_of_zeros_is_not_filled_with_copies(in_triton, padding):
-    conv = nn.Conv(64, 64, (3, 3, 3), (1, 2, 2), padding=(0, padding, padding), rngs=nnx.Rngs(0))
-    x = np.random.default_rng(0).standard_normal((1, 3, 3, 3, 64)).astype("float16")
-    with using(target=H100, implementation="triton"):
-        actual = conv(x)
-    assert_close(actual, conv(np.float32(x)), TOLERANCE["float16"])
-
-
 def test_passes_its_trial_with_moments(in_triton):
     problem = Problem(
         (2, 1, 2, 3), (3, 3, 3, 64, 64), jnp.dtype("float16"), H100, strides=(2, 2, 2), needs_moments=True
