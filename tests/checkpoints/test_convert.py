@@ -71,6 +71,7 @@ def test_a_folder_for_diffusers_needs_the_scaling_but_save_keeps_it_unknown(conv
     assert (jaxvae.load("unknown").tiles, jaxvae.load("unknown", family="sdxl").tiles.size) == (None, (1024, 1024))
 
 
+@pytest.mark.slow
 def test_a_tiny_model_gets_the_dtype_by_which_comfyui_knows_it(convert):
     source = taehv_samples.write_checkpoint("taew2_1", Path())
     assert "Choose float16" in convert(source, "taehv.safetensors", "--dtype", "float32")

@@ -66,6 +66,7 @@ def seamless(model):
     return model
 
 
+@pytest.mark.slow
 def test_a_seamless_model_wraps_round_on_a_mesh_too(image_model, tmp_path):
     x, z = reference.random(2, 10, 6, 3), reference.random(2, 5, 3, 4)
     plain = reference.torch_decode(image_model, z)

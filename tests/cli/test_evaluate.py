@@ -54,6 +54,7 @@ def test_scores_are_means_over_frames_and_then_files(facts, saved, data):
         assert result["lpips"] is None and result["frames_per_second"] > 0
 
 
+@pytest.mark.slow
 def test_one_file_with_lpips(facts, model, data, tmp_path):
     import torch
 

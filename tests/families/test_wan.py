@@ -22,7 +22,7 @@ def test_one_device(name):
     ("name", "axes"),
     [
         ("wan2.1", {"height": 2, "width": 4}),
-        ("wan2.2", {"height": 3}),
+        pytest.param("wan2.2", {"height": 3}, marks=pytest.mark.slow),
         pytest.param("qwen-image", {"height": 8}, marks=pytest.mark.slow),
         pytest.param("wan2.2", {"height": 8}, marks=pytest.mark.slow),
         pytest.param("wan2.2", {"time": 2, "height": 2, "width": 2}, marks=pytest.mark.slow),

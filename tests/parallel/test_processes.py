@@ -78,10 +78,8 @@ def test_no_process_holds_the_whole_video(tmp_path):
     assert all("stream_in_time passed" in log for log in logs), "\n".join(logs)
 
 
-@pytest.mark.parametrize(
-    ("job", "killed"),
-    [("convolve_for_ever", 1), pytest.param("gather_for_ever", 0, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("job", "killed"), [("convolve_for_ever", 1), ("gather_for_ever", 0)])
 def test_when_one_is_killed_the_other_ends_with_an_error(job, killed, tmp_path):
     with two_processes([job], tmp_path) as processes:
         wait_until(lambda: len(list(tmp_path.glob("running*"))) == 2 or any(p.poll() for p in processes))

@@ -107,12 +107,13 @@ def autograd(direction, shape):
     ("direction", "shape", "axes", "remat"),
     [
         ("decode", (1, 3, 3, 4, 4), {"height": 4}, True),
-        slow("decode", (1, 3, 3, 4, 4), {"time": 2, "width": 2}, False),
-        slow("decode", (1, 11, 2, 2, 4), None, True),  # Two levels of checkpoints, the last not full.
-        slow("encode", (1, 5, 12, 8, 3), {"height": 2}, False),
+        ("decode", (1, 3, 3, 4, 4), {"time": 2, "width": 2}, False),
+        ("decode", (1, 11, 2, 2, 4), None, True),  # Two levels of checkpoints, the last not full.
+        ("encode", (1, 5, 12, 8, 3), {"height": 2}, False),
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_gradients_match_autograd(direction, shape, axes, remat):
     x, cotangent, x_expected, weights_expected = autograd(direction, shape)
 

@@ -114,6 +114,7 @@ def test_the_gradients_of_both_halves_are_compared():
     assert min(report.gradients[f"{half}.conv_in.weight"] for half in ("encoder", "decoder")) > 0
 
 
+@pytest.mark.slow
 def test_a_model_that_takes_each_frame_alone_is_tried_on_one():
     model, vae = reference.tiny("qwen-image-2.1")
     assert_parity(vae, model)

@@ -43,6 +43,7 @@ class Framewise(nn.Module):
         return torch.cat([self.decoder(z[:, :, i : i + self.size]) for i in range(0, z.shape[2], self.size)], 2)
 
 
+@pytest.mark.slow
 def test_the_network_inside_a_loop_is_taken_if_that_is_exact(tmp_path):
     module, mesh = Framewise(), reference.mesh(height=2)
     vae = jaxvae.from_torch(module, example=random(1, 3, 8, 12, 3), source=tmp_path / "vae.py", mesh=mesh)

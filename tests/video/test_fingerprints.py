@@ -15,6 +15,7 @@ from tests.planning.models import abstract_model, random_model
 DTYPES = ("float32", "bfloat16", "float16")
 
 
+@pytest.mark.slow
 def test_dtype_and_layout_make_no_difference(tmp_path):
     prints = []
     for stored in DTYPES:
