@@ -122,7 +122,7 @@ class Problem:
 
     @property
     def is_strided_3d(self) -> bool:
-        """Whether this is a strided kernel over several frames, of up to 3x3 pixels, as encoders shrink a video by."""
+        """Whether the kernel is strided and spans several frames of up to 3x3 pixels, as in a video's encoder."""
         is_plain = self.dilation == (1, 1, 1) and self.groups == 1 and self.padding[0] == (0, 0)
         return is_plain and self.taps[0] > 1 and max(self.taps[1:]) <= 3 and max(self.strides) > 1
 
