@@ -122,7 +122,8 @@ def attend(
     """Does `attention`, on as many queries at a time as give each multiprocessor one program of the second kernel."""
     (batch, queries, channels), keys = q.shape, k.shape[1]
     # Two programs of the first kernel fit a multiprocessor, so that one multiplies as the other takes exponentials.
-    first, second = _Config(channels, queries=128, stages=3, warps=4), _Config(channels, queries=256, stages=4, warps=8)
+    # On four warps, it takes three times as long to assemble.
+    first, second = _Config(channels, queries=128, stages=3, warps=8), _Config(channels, queries=256, stages=4, warps=8)
     slices, key_tiles = channels // second.columns, math.ceil(keys / first.columns)
     spans = max(1, min(target.cores // slices * second.queries, _MAX_WEIGHTS // keys) // _SPAN)
     blocks = math.ceil(queries / (spans * _SPAN))
