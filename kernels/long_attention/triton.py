@@ -72,9 +72,7 @@ def weigh_keys(
     y = tl.exp2(scores - exponent[:, None]).to(weights.dtype.element_ty)
     tl.store(weights + row[:, None] * config.columns + column[None, :], y)
     tl.store(exponents + row, exponent)
-    # A product sums the rounded weights without widening each again.
-    first_column = tl.broadcast_to(tl.arange(0, 16)[None, :] == 0, (config.columns, 16))
-    tl.store(sums + row, tl.sum(tl.dot(y, first_column.to(y.dtype)), 1))
+    tl.store(sums + row, tl.sum(y.to(tl.float32), 1))
 
 
 @triton.jit
