@@ -51,8 +51,10 @@ class _Container:
     holds_pixel_aspect: bool = False
 
 
-# A short look-ahead, because the encoder holds that many frames.
-_H264 = _Codec("libx264", "yuv420p", {"crf": "14", "preset": "fast", "rc-lookahead": "10"})
+# A short look-ahead, because the encoder holds that many frames. Without `cpu-independent`, x264's rate control reads
+# uninitialised memory on processors with AVX-512, so the same frames sometimes give another file.
+_H264_OPTIONS = {"crf": "14", "preset": "fast", "rc-lookahead": "10", "x264-params": "cpu-independent=1"}
+_H264 = _Codec("libx264", "yuv420p", _H264_OPTIONS)
 _VP9_OPTIONS = {"crf": "18", "b": "0", "cpu-used": "4", "row-mt": "1", "lag-in-frames": "10"}
 _VP9, _VP9_ALPHA = (_Codec("libvpx-vp9", name, _VP9_OPTIONS) for name in ("yuv420p", "yuva420p"))
 _MP4 = _Container("mp4", _H264, None, "aac", holds_pixel_aspect=True)

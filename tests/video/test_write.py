@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jaxvae.video import Clip, VideoReader, check_not_an_input, video_writer, write_video
+from jaxvae.video import Clip, VideoReader, _sinks, check_not_an_input, video_writer, write_video
 from tests.video.clips import largest_difference, make_video, moving_pattern
 
 PATTERN = moving_pattern(6, 24, 40)
@@ -52,6 +52,14 @@ def test_the_matrix_and_range_are_tagged(tmp_path, name):
     with av.open(str(tmp_path / name)) as container:
         frame = next(container.decode(video=0))
     assert (frame.format.name, frame.colorspace, frame.color_range) == ("yuv420p", 1, 1)
+
+
+def test_h264_gives_the_frames_of_x264s_plain_code(tmp_path, monkeypatch):
+    frames, options = moving_pattern(12, 480, 832), _sinks._H264.options
+    write_video(tmp_path / "a.mp4", frames)
+    monkeypatch.setitem(options, "x264-params", "asm=0")
+    write_video(tmp_path / "plain.mp4", frames)
+    assert largest_difference(*(np.stack(list(VideoReader(tmp_path / name))) for name in ("a.mp4", "plain.mp4"))) == 0
 
 
 def test_pixel_aspect_and_hdr_tags_are_kept(tmp_path):
