@@ -8,6 +8,7 @@ import contextlib
 import functools
 import gc
 import importlib
+import multiprocessing.util
 import os
 import sys
 from collections.abc import Callable, Hashable, Sequence
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 _MOST_WORKERS = 8
 _IDLE_SECONDS = 30
+_EXIT_PRIORITY = 20  # Queues close at 10, and a worker is told to end through its queue.
 _ENVIRONMENT = {
     "JAX_PLATFORMS": "cpu",
     "CUDA_VISIBLE_DEVICES": "",
@@ -57,6 +59,8 @@ class _Worker:
     def __init__(self) -> None:
         self.unfinished: set[object] = set()
         self._executor: Executor | None = None
+        # Before Python 3.13, a child of `multiprocessing` waits for its own children before loky tells them to end.
+        multiprocessing.util.Finalize(None, self._stop, exitpriority=_EXIT_PRIORITY)
 
     def submit(self, task: Callable[[], T]) -> Future[T]:
         try:
@@ -71,6 +75,10 @@ class _Worker:
         self.unfinished.add(future)
         future.add_done_callback(self.unfinished.discard)
         return future
+
+    def _stop(self) -> None:
+        if self._executor is not None:
+            self._executor.shutdown()
 
 
 class _Pool:

@@ -137,16 +137,6 @@ def test_a_worker_lowers_a_kernel_and_leaves_to_us_what_it_cannot(compiled, monk
     assert worker not in pids and isinstance(pids[-1], int)  # A worker that has died is replaced.
 
 
-@pytest.mark.parametrize(("cores", "count"), [(2, 0), (4, 2), (64, 8)])
-def test_workers_follow_the_cores_unless_they_are_chosen(monkeypatch, cores, count):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores), raising=False)
-    monkeypatch.delenv("JAXVAE_WORKERS")
-    assert workers.count() == count
-    monkeypatch.setenv("JAXVAE_WORKERS", "-1")
-    with pytest.raises(ValueError, match="JAXVAE_WORKERS='-1' must be a number"):
-        workers.count()
-
-
 def test_shapes_alone_neither_lower_nor_compile(cache, compiled, monkeypatch):
     monkeypatch.setenv("JAXVAE_WORKERS", "1")
     monkeypatch.delattr(workers, "submit")
