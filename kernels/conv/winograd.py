@@ -49,8 +49,8 @@ class Transforms(NamedTuple):
 
 
 class Packed(NamedTuple):
-    filters: Float[Array, "time height width in_channels out_channels"]
-    """The transformed kernel, with m + 2 in place of the 3 taps along each axis that is transformed."""
+    """A layer's weights apart from its filters, which each back end lays out in its own way."""
+
     input_scale: Float[Array, ""]
     output_scale: Float[Array, " out_channels"]
     """The factor that undoes the scaling of both operands."""
@@ -109,7 +109,8 @@ def combine(matrix: np.ndarray, frames: Sequence[jax.Array]) -> list[jax.Array]:
     ]
 
 
-def pack(problem: Problem, tile: Tile, weights: Weights) -> Packed:
+def pack(problem: Problem, tile: Tile, weights: Weights) -> tuple[Float[Array, "t h w inputs outputs"], Packed]:
+    """Returns the filters, with m + 2 in place of the 3 taps along each transformed axis, and the other weights."""
     wide = jnp.promote_types(problem.dtype, jnp.float32)
     filters = weights.kernel.astype(wide)
     input_scale, filter_scale = jnp.ones((), wide), jnp.ones(problem.out_channels, wide)
@@ -129,7 +130,7 @@ def pack(problem: Problem, tile: Tile, weights: Weights) -> Packed:
     bias = jnp.zeros(problem.out_channels, wide) if weights.bias is None else weights.bias.astype(wide)
     gain = None if weights.gain is None else weights.gain.astype(wide)
     filters = filters.astype(jnp.float16 if problem.is_half else problem.dtype)
-    return Packed(filters, input_scale, 1 / (input_scale * filter_scale), bias, gain)
+    return filters, Packed(input_scale, 1 / (input_scale * filter_scale), bias, gain)
 
 
 def for_operands(tile: Tile, packed: Packed, operands: Operands) -> Packed:

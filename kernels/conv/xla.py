@@ -107,9 +107,9 @@ class XlaWinograd:
     m: int
 
     def pack(self, weights: Weights) -> tuple[winograd.Packed, list[jax.Array]]:
-        packed = winograd.pack(self.problem, (self.m, 0, 0), weights)
+        filters, packed = winograd.pack(self.problem, (self.m, 0, 0), weights)
         # The barrier keeps XLA from compiling a transpose for each product.
-        banks = lax.optimization_barrier(jax.vmap(lambda bank: _laid_out(self.problem, bank[None]))(packed.filters))
+        banks = lax.optimization_barrier(jax.vmap(lambda bank: _laid_out(self.problem, bank[None]))(filters))
         return packed, list(jnp.unstack(banks))
 
     def run(self, operands: Operands, packed: tuple[winograd.Packed, list[jax.Array]]) -> Result:

@@ -1,5 +1,7 @@
 """A pass through the whole library that needs no PyTorch, so that CI can repeat it on the newest JAX."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -34,7 +36,10 @@ def test_a_sharded_decode_lowers_with_the_hopper_kernel_doing_the_work(monkeypat
     z = jax.ShapeDtypeStruct((1, 21, 90, 160, 16), "bfloat16")
     vae = abstract_model(reference.config("wan2.1", True), dtype="bfloat16")
     traced = jax.jit(lambda vae, z: vae.decode(z, mesh=mesh(height=8))).trace(vae, z)
-    assert "mosaic_gpu_v2" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu_v2" in text
+    operands = re.findall(r": tensor<(\w+)>", "".join(re.findall(r"sdy\.manual_computation.*", text)))
+    assert operands and not [shape for shape in operands if "0" in shape.split("x")], "These crash Shardy."
     *heavy, last = (method for method in methods if method and method.problem.taps == (3, 3, 3))
     assert len(heavy) == 29 and type(last).__name__ == "Projected"
     own = [method for method in heavy if type(method).__name__ not in ("TwoAxes", "ImplicitGemm")]

@@ -83,14 +83,16 @@ class Gradient:
         scale = winograd.cotangent_scale(m, _longest(cotangent))
         spread = transforms.transform_cotangent(problem.target, m, cotangent, scale)
         mirrored = weights.kernel[:, ::-1, ::-1].swapaxes(3, 4)
-        packed = winograd.pack(dataclasses.replace(problem, kernel_shape=mirrored.shape), tile, Weights(mirrored))
-        range_scale = winograd.for_operands(tile, winograd.pack(problem, tile, weights), operands).input_scale
+        transposed = dataclasses.replace(problem, kernel_shape=mirrored.shape)
+        filters, packed = winograd.pack(transposed, tile, Weights(mirrored))
+        _, forward = winograd.pack(problem, tile, weights)
+        range_scale = winograd.for_operands(tile, forward, operands).input_scale
         gradients = transforms.differentiate_inputs(
             problem.target,
             NormConfig(m, problem.in_channels, None if problem.normed else problem.norm),
             operands.x,
             weights.gain,
-            self._convolve_banks(spread, packed.filters),
+            self._convolve_banks(spread, filters),
             packed.output_scale / scale,
             history=operands.history,
             late=late,

@@ -46,9 +46,9 @@ class HopperWinograd:
         return cls(problem, m, DirectKernel(conv, tiles, problem.origin), cycles)
 
     def pack(self, weights: Weights) -> tuple[Filters, winograd.Packed]:
-        packed, kernel = winograd.pack(self.problem, (self.m, 0, 0), weights), self.kernel
-        filters = kernel.pack(packed.filters[:, None]) if isinstance(kernel, DirectKernel) else kernel.pack(packed)
-        return filters, packed._replace(filters=packed.filters[:0])
+        filters, packed = winograd.pack(self.problem, (self.m, 0, 0), weights)
+        kernel, banks = self.kernel, filters[:, None]
+        return kernel.pack(banks) if isinstance(kernel, DirectKernel) else kernel.pack(banks, packed), packed
 
     def run(self, operands: Operands, packed: tuple[Filters, winograd.Packed]) -> Result:
         weights = winograd.for_operands((self.m, 0, 0), packed[1], operands)

@@ -43,8 +43,8 @@ class WinogradKernel(Pipeline):
     frames: int
     """The result's frames, which need not fill the last tile."""
 
-    def pack(self, packed: winograd.Packed) -> Filters:
-        return self.lay_out(packed.filters[:, None], packed.output_scale, packed.bias)
+    def pack(self, kernel: jax.Array, packed: winograd.Packed) -> Filters:
+        return self.lay_out(kernel, packed.output_scale, packed.bias)
 
     def rescaled(self, filters: Filters, output_scale: jax.Array) -> Filters:
         return filters._replace(vectors=filters.vectors.at[:, 0].set(output_scale.reshape(-1, self.tiles.channels)))

@@ -124,10 +124,10 @@ class TwoAxes:
     multiply: Multiplier
 
     def pack(self, weights: Weights) -> tuple[PyTree, winograd.Packed]:
-        packed = winograd.pack(self.problem, self.tiling.tile, weights)
-        filters = packed.filters.swapaxes(1, 2) if self.tiling.is_video else packed.filters
+        filters, packed = winograd.pack(self.problem, self.tiling.tile, weights)
+        filters = filters.swapaxes(1, 2) if self.tiling.is_video else filters
         filters = filters.reshape(self.tiling.products, -1, *filters.shape[3:])
-        return self.multiply.pack(filters), packed._replace(filters=packed.filters[:0])
+        return self.multiply.pack(filters), packed
 
     def run(self, operands: Operands, packed: tuple[PyTree, winograd.Packed]) -> Result:
         filters, weights = packed
