@@ -1,4 +1,4 @@
-"""The kernels in JAX's interpreter and in the real TPU compiler, with no accelerator."""
+"""The kernels in JAX's interpreter and in the real compilers for TPUs and GPUs, with no accelerator."""
 
 import importlib.util
 import os
@@ -15,7 +15,7 @@ import pytest
 from jaxvae.kernels.cat_pad import reference
 from jaxvae.kernels.conv import Choice, choose, winograd
 from jaxvae.kernels.conv.xla import XLA
-from tests.kernels.cases import H100, NORM, TOLERANCE, assert_close, case, check
+from tests.kernels.cases import H100, NORM, TOLERANCE, assert_close, case, check, needs_mosaic_gpu
 from tests.kernels.tpu import WITHOUT_A_TPU
 
 
@@ -75,3 +75,11 @@ def test_the_tpu_compiler_takes_the_kernel_and_a_sharded_decoder():
     can_isolate = shutil.which("unshare") and subprocess.run(["unshare", "-n", "true"]).returncode == 0
     command = [*(["unshare", "-n"] if can_isolate else []), sys.executable, "-m", "tests.kernels.tpu"]
     subprocess.run(command, check=True, timeout=600, cwd=Path(__file__).parents[2], env=os.environ | WITHOUT_A_TPU)
+
+
+@needs_mosaic_gpu
+@pytest.mark.slow
+@pytest.mark.skipif(importlib.util.find_spec("jax_cuda13_plugin") is None, reason="needs jax[cuda13]")
+def test_the_gpu_compiler_takes_a_sharded_decoder():
+    command = [sys.executable, "-m", "tests.kernels.several_gpus"]
+    subprocess.run(command, check=True, timeout=600, cwd=Path(__file__).parents[2])
