@@ -9,6 +9,7 @@ whatever its receiving buffers held, and degenerate values draw less power than 
 """
 
 import argparse
+import concurrent.futures
 import json
 import multiprocessing
 import os
@@ -70,9 +71,10 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="list the kernels that take the time")
     arguments = parser.parse_args()
     counts, context = sorted({1, *arguments.devices}), multiprocessing.get_context("spawn")
-    with context.Manager() as manager, context.Pool(len(counts)) as pool:
+    with context.Manager() as manager, concurrent.futures.ProcessPoolExecutor(len(counts), context) as pool:
         shared = arguments, manager.Barrier(len(counts)), manager.Lock()
-        rows = pool.starmap(share, [(devices, *shared) for devices in counts], chunksize=1)
+        runs = [pool.submit(share, devices, *shared) for devices in counts]
+        rows = [run.result() for run in runs]
     for devices, row in zip(counts, rows, strict=True):
         print(f"{devices} devices: {row['memory'] / 1e9:.1f} GB each, {row['received'] / 1e9:.2f} GB received")
         if "seconds" in row:
